@@ -60,6 +60,12 @@ LANE_INLINE void cast_chunk(const span_state *state, span_action action, cast_re
     if (action == SPAN_ENCODE && RARELY(state->flags & GUARD_GROUPS)) {
         UNROLLED for (int k = 0; k < UNROLL; k++) x[k] = v_keep(~v_is_nan(x[k]), x[k]);
     }
+    if (action == SPAN_ENCODE && RARELY(state->flags & KEEP_POSITIVE)) {
+        UNROLLED for (int k = 0; k < UNROLL; k++) {
+            const vreal raised = v_max(state->constants->min_positive, x[k]);
+            x[k] = v_select(V_MASK(input[k] > 0), raised, x[k]);
+        }
+    }
     /* Where overflow is not a clamp, one look at the chunk spares most of them the rule. */
     if (recipe.kind == RDL_ELEMENT_FLOAT && recipe.plain && recipe.overflow == RDL_OVERFLOW_INF &&
         !RARELY(!all_within(x, state->constants->cast.floats.max))) {

@@ -34,7 +34,9 @@ typedef struct rdl_span {
     rdl_scaling scaling;    /* Unused if the scheme is unscaled. */
     const uint32_t *random; /* Padded. Used by stochastic rounding alone. */
     bool stream;            /* Bypass the cache; `target` is aligned to 16 bytes. */
-    int64_t lookahead; /* Bytes from `source` to prefetch. If negative, the span runs backward. */
+    bool backward;          /* Take the whole chunks from last to first. */
+    bool keep_positive;     /* Encoding: raise a positive value's quotient to `min_positive`. */
+    int64_t lookahead;      /* Bytes from `source` to prefetch. */
 } rdl_span;
 
 /* Padded arrays of reals, one entry a group: magnitudes, ordered by their bits so that NaN wins.

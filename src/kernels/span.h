@@ -21,11 +21,13 @@ enum {
     STREAM = 256,
     POWER_OF_TWO = 512, /* A chunk's one divisor is a normal power of two. */
     BACKWARD = 1024,
+    KEEP_POSITIVE = 2048,
 };
 
 typedef struct span_constants {
     cast_constants cast;
     vreal limit; /* The dtype's largest value. */
+    vreal min_positive;
 } span_constants;
 
 /* Loops copy this, so that no store to the output can seem to change it. */
@@ -44,7 +46,8 @@ LANE_INLINE unsigned span_flags(const rdl_span *span, span_action action) {
     const rdl_cast *cast = &scheme->cast;
     const rdl_element *element = &cast->element;
     unsigned flags = span->stream ? STREAM : 0;
-    if (span->lookahead < 0) flags |= BACKWARD;
+    if (span->backward) flags |= BACKWARD;
+    if (span->keep_positive) flags |= KEEP_POSITIVE;
     if (span->dtype != RDL_FLOAT64) flags |= element->bits > 29 ? SINGLE | LONG_PRODUCT : SINGLE;
     if (scheme->scale == RDL_SCALE_NONE) return flags | GUARD_VALUES;
 
@@ -67,6 +70,7 @@ LANE_INLINE span_state span_prepare(span_constants *constants, const rdl_span *s
     const int64_t value_size = rdl_dtype_size(span->dtype);
     const int64_t code_size = action == SPAN_CLIPS ? 1 : rdl_code_size(cast->element.bits);
     constants->limit = v_constant(rdl_dtype_max(span->dtype));
+    constants->min_positive = v_constant(cast->element.min_positive);
     cast_prepare(&constants->cast, cast, span->dtype != RDL_FLOAT64);
     return (span_state){.constants = constants,
                         .scheme = span->scheme,

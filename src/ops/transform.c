@@ -68,6 +68,7 @@ static void run_span(const transform_job *job, const dense_panel *panel, int64_t
      * ahead of the input that is every load, unless the span runs backward. */
     const bool aliased = ((uintptr_t)span.target - (uintptr_t)span.source) % 4096 < ALIASING_BYTES;
     if (span.stream && job->x && job->out && span.count > RDL_SPAN && job->table && aliased) {
+        span.backward = true;
         span.lookahead = -span.lookahead;
     }
 

@@ -260,6 +260,7 @@ static void trial(const check_target *target, operation kind, int64_t count) {
     const bool in_place = kind == ROUND && draw_one_in(4);
     rdl_span span = span_of(test, target->real, stream, in_place);
     span.lookahead = draw_one_in(2) ? 0 : draw_between(-8192, 8192);
+    span.backward = span.lookahead < 0;
     report_describe(", %s, %s, shift %d%s%s%s", scheme->text, dtype_name(dtype), test->shift,
                     test->ordinary ? ", ordinary" : "", stream ? ", streamed" : "",
                     in_place ? ", in place" : "");
