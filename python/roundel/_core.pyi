@@ -1,7 +1,10 @@
+from collections.abc import Sequence
 from typing import Any, NewType, SupportsIndex, TypeAlias, TypedDict
 
 from numpy.typing import NDArray
 from torch import Tensor
+
+from roundel.torch.optim._engine import Group
 
 _Array: TypeAlias = NDArray[Any]
 # An array comes with its dtype code. A tensor on the CPU needs none, and runs on torch's threads.
@@ -98,3 +101,4 @@ def rounded_matmul(
     offset: SupportsIndex,
     /,
 ) -> None: ...
+def optimizer_step(groups: Sequence[Group], /) -> int: ...
