@@ -8,6 +8,7 @@
 #include "core/context.h"
 #include "format/dtype.h"
 #include "format/scheme.h"
+#include "format/update.h"
 #include "kernels/runs.h"
 
 enum { RDL_PADDING = 64, RDL_ONE_SCALE = 62, RDL_RANDOM_BLOCK = 128 };
@@ -164,7 +165,20 @@ typedef struct rdl_wide_kernels {
     /* Value i goes into partial sum i % 16, and those are added in order. */
     rdl_sums (*compare)(const void *reference, rdl_dtype reference_dtype, const void *other,
                         rdl_dtype other_dtype, int64_t count);
+    /* Of the finite values, in the same order. */
+    double (*squares)(const void *values, rdl_dtype dtype, int64_t count);
 } rdl_wide_kernels;
+
+/* Consecutive values of a parameter. No dtype is float64. */
+typedef struct rdl_update_span {
+    const rdl_update *update;
+    int64_t count;
+    const void *weight, *gradient;
+    void *moments[RDL_MOMENTS]; /* float32, updated in place; NULL if the rule keeps none. */
+    void *target;               /* For the new weights. May equal `weight`. */
+    rdl_dtype weight_dtype, gradient_dtype, target_dtype; /* The last is the first, or float32. */
+    bool directions; /* Write nothing but the directions, to a float32 `target`. */
+} rdl_update_span;
 
 /* Always on 32-bit lanes. */
 typedef struct rdl_narrow_kernels {
@@ -173,6 +187,8 @@ typedef struct rdl_narrow_kernels {
     const uint32_t *(*random)(uint64_t seed, uint64_t stream, uint64_t index, int64_t count,
                               int bits, uint32_t *buffer);
     rdl_digits (*digits)(const void *values, int64_t count);
+    /* Returns how many values it skipped. */
+    int64_t (*update)(const rdl_update_span *span);
 } rdl_narrow_kernels;
 
 /* What the two translation units of a backend export. */

@@ -17,9 +17,13 @@
 
 #include "kernels/accumulate_narrow.h"
 #include "kernels/random.h"
+#include "kernels/update.h"
 
 #define KERNEL_TABLE                                                                               \
-    { .values = VALUE_KERNELS, .only.random = kernel_random, .only.digits = kernel_digits }
+    {                                                                                              \
+        .values = VALUE_KERNELS, .only.random = kernel_random, .only.digits = kernel_digits,       \
+        .only.update = kernel_update                                                               \
+    }
 
 #else
 
@@ -27,13 +31,15 @@
 #include "kernels/compare.h"
 #include "kernels/pack.h"
 #include "kernels/scale.h"
+#include "kernels/squares.h"
 
 #define KERNEL_TABLE                                                                               \
     {                                                                                              \
         .values = VALUE_KERNELS, .only.compute_scales = kernel_compute_scales,                     \
         .only.raw_scales = kernel_raw_scales, .only.decode_scales = kernel_decode_scales,          \
         .only.encode_scales = kernel_encode_scales, .only.pack = kernel_pack,                      \
-        .only.unpack = kernel_unpack, .only.compare = kernel_compare                               \
+        .only.unpack = kernel_unpack, .only.compare = kernel_compare,                              \
+        .only.squares = kernel_squares                                                             \
     }
 
 #endif

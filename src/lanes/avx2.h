@@ -108,6 +108,8 @@ LANE_INLINE vbits v_mul_high(vbits a, vbits b) {
     return (vbits)_mm256_blend_epi32(_mm256_shuffle_epi32(even, 0xF5), odd, 0xAA);
 }
 
+LANE_INLINE vreal v_sqrt(vreal x) { return _mm256_sqrt_ps(x); }
+
 #define LANES_CONVERT_HALF
 
 LANE_INLINE vreal v_load_half(const void *source) {

@@ -113,8 +113,8 @@ LANE_INLINE vreal v_with_sign(vreal magnitude, vreal sign) {
  *   v_put(p, bits, stream)   a store that, if `stream`, bypasses the cache and needs p % 16 == 0
  *   v_fence()                orders such stores before later ones
  *
- * for 32-bit lanes:  v_mul_high(a, b), the upper half of the unsigned product, and optionally
- *                    (LANES_CONVERT_HALF) v_load_half(p) and v_store_half(p, v[UNROLL], stream)
- * for 64-bit lanes:  v_fma, and v_load_single, v_store_single, v_round_single for float32 */
+ * for 32-bit lanes:  v_sqrt, v_mul_high(a, b), the upper half of the unsigned product, and
+ * optionally (LANES_CONVERT_HALF) v_load_half(p) and v_store_half(p, v[UNROLL], stream) for 64-bit
+ * lanes:  v_fma, and v_load_single, v_store_single, v_round_single for float32 */
 
 #endif

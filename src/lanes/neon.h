@@ -85,6 +85,8 @@ LANE_INLINE vbits v_mul_high(vbits a, vbits b) {
     return vuzp2q_u32((uint32x4_t)low, (uint32x4_t)vmull_high_u32(a, b));
 }
 
+LANE_INLINE vreal v_sqrt(vreal x) { return vsqrtq_f32(x); }
+
 #define LANES_CONVERT_HALF
 
 LANE_INLINE vreal v_load_half(const void *source) {

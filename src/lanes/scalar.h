@@ -68,6 +68,7 @@ LANE_INLINE void v_fence(void) {}
 #if LANE_BITS == 32
 
 LANE_INLINE vbits v_mul_high(vbits a, vbits b) { return (vbits)(((uint64_t)a * b) >> 32); }
+LANE_INLINE vreal v_sqrt(vreal x) { return sqrtf(x); }
 
 #else
 

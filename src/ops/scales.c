@@ -49,20 +49,19 @@ static void set_real(const rdl_plan *plan, double *slot, double value) {
     if (plan->values->real_size == sizeof single) memcpy(slot, &single, sizeof single);
 }
 
-static void fill_fixed(const rdl_plan *plan, rdl_table *table) {
+void rdl_table_fix(const rdl_plan *plan, double entries[3], rdl_table *table) {
     const rdl_scheme *scheme = plan->scheme;
     double divisor = scheme->fixed_scale;
     if (scheme->reciprocal) {
         divisor = 1 / divisor;
         if (plan->dtype != RDL_FLOAT64) divisor = divisor < FLT_MAX ? (float)divisor : FLT_MAX;
     }
-    set_real(plan, &table->fixed[0], divisor);
-    set_real(plan, &table->fixed[1], scheme->fixed_scale);
-    set_real(plan, &table->fixed[2], (double)scheme->fixed_zero_point);
-    table->scaling =
-        (rdl_scaling){.divisor = &table->fixed[0],
-                      .scale = &table->fixed[1],
-                      .zero_point = scheme->fixed_zero_point ? &table->fixed[2] : NULL};
+    set_real(plan, &entries[0], divisor);
+    set_real(plan, &entries[1], scheme->fixed_scale);
+    set_real(plan, &entries[2], (double)scheme->fixed_zero_point);
+    table->scaling = (rdl_scaling){.divisor = &entries[0],
+                                   .scale = &entries[1],
+                                   .zero_point = scheme->fixed_zero_point ? &entries[2] : NULL};
 }
 
 static rdl_status allocate_table(const rdl_plan *plan, bool divisor, bool scale, rdl_table *table) {
@@ -165,7 +164,7 @@ static rdl_status compute_outer_level(table_job *job, rdl_outer_level *outer) {
 
 rdl_status rdl_table_compute(const rdl_plan *plan, const rdl_view *x, rdl_table *table) {
     *table = (rdl_table){0};
-    if (plan->scheme->scale == RDL_SCALE_FIXED) fill_fixed(plan, table);
+    if (plan->scheme->scale == RDL_SCALE_FIXED) rdl_table_fix(plan, table->fixed, table);
     if (!rdl_scale_is_computed(plan->scheme)) return RDL_OK;
 
     const bool signs = rdl_rule_reads_signs(plan->scheme->scale);
@@ -196,7 +195,7 @@ rdl_status rdl_outer_level_decode(const rdl_plan *plan, rdl_outer_level *outer) 
 
 rdl_status rdl_table_decode(const rdl_plan *plan, rdl_table *table) {
     *table = (rdl_table){0};
-    if (plan->scheme->scale == RDL_SCALE_FIXED) fill_fixed(plan, table);
+    if (plan->scheme->scale == RDL_SCALE_FIXED) rdl_table_fix(plan, table->fixed, table);
     if (!rdl_scale_is_computed(plan->scheme)) return RDL_OK;
 
     table_job job = {.plan = plan, .table = table};

@@ -23,6 +23,9 @@ bool rdl_scales_compute(const rdl_plan *plan, rdl_scale_batch batch, int64_t fir
 /* Fills it from storage, and returns the same. */
 bool rdl_scales_decode(const rdl_plan *plan, rdl_scale_batch batch, int64_t first);
 
+/* Points the table at a fixed scale, which it writes to `entries`. */
+void rdl_table_fix(const rdl_plan *plan, double entries[3], rdl_table *table);
+
 /* Tables for the whole tensor, which a fixed scale fills too. Whatever they return, follow them
  * with free(table->memory). They allocate all they need before they write to storage. */
 rdl_status rdl_table_compute(const rdl_plan *plan, const rdl_view *x, rdl_table *table);

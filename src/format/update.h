@@ -1,0 +1,27 @@
+/* An update rule at one step, as the float32 constants of docs/update-rules.md. */
+#ifndef RDL_FORMAT_UPDATE_H
+#define RDL_FORMAT_UPDATE_H
+
+#include <roundel/optimizer.h>
+
+typedef enum rdl_moment {
+    RDL_MOMENTUM,
+    RDL_SECOND_MOMENT,
+    RDL_SLOW_MOMENTUM,
+    RDL_MOMENTS
+} rdl_moment;
+
+typedef struct rdl_update {
+    rdl_update_rule rule;
+    /* A moment becomes `keep` times itself plus `take` times the gradient, or its square. */
+    float keep[RDL_MOMENTS], take[RDL_MOMENTS];
+    float blend_keep, blend_take; /* Lion's direction. */
+    float first_correction, second_correction, epsilon, alpha;
+    float weight_decay;   /* Of the gradient if `coupled`, or of LAMB's direction. */
+    float gradient_scale; /* LARS */
+    float look_ahead;     /* Nesterov's factor on the momentum. */
+    float decay, rate;    /* The rate includes the trust. */
+    bool momentum, coupled, nesterov, maximize;
+} rdl_update;
+
+#endif

@@ -1,0 +1,200 @@
+#include "ops/update_rule.h"
+
+#include <math.h>
+
+#include "core/status.h"
+
+/* Sets of rules. */
+enum {
+    SGD = 1 << RDL_UPDATE_SGD,
+    ADAM = 1 << RDL_UPDATE_ADAM,
+    LION = 1 << RDL_UPDATE_LION,
+    RMSPROP = 1 << RDL_UPDATE_RMSPROP,
+    ADAGRAD = 1 << RDL_UPDATE_ADAGRAD,
+    ADEMAMIX = 1 << RDL_UPDATE_ADEMAMIX,
+    LAMB = 1 << RDL_UPDATE_LAMB,
+    LARS = 1 << RDL_UPDATE_LARS,
+    ALL = 2 * LARS - 1,
+    CORRECTED = ADAM | ADEMAMIX | LAMB, /* These divide by 1 - beta^t. */
+    HEAVY_BALL = SGD | LARS,
+};
+
+static bool is_among(const rdl_optimizer *optimizer, int rules) {
+    return (rules >> optimizer->rule & 1) != 0;
+}
+
+const char *rdl_update_rule_name(rdl_update_rule rule) {
+    static const char *const names[] = {"SGD",     "Adam",     "Lion", "RMSprop",
+                                        "Adagrad", "AdEMAMix", "LAMB", "LARS"};
+    return names[rule];
+}
+
+typedef struct setting {
+    const char *name;
+    double value;
+    int read_by, at_most_one_for;
+} setting;
+
+static rdl_status check_setting(const rdl_optimizer *optimizer, setting s) {
+    const char *rule = rdl_update_rule_name(optimizer->rule);
+    if (!(s.value >= 0 && s.value <= 0x1p127)) {
+        return RDL_INVALID("%s is %g; it must be between 0 and 2^127", s.name, s.value);
+    }
+    if (s.value != 0 && !is_among(optimizer, s.read_by)) {
+        return RDL_INVALID("%s is %g, but %s has no use for it; leave it 0", s.name, s.value, rule);
+    }
+    if (s.value > 1 && is_among(optimizer, s.at_most_one_for)) {
+        return RDL_INVALID("%s is %g; for %s it must be at most 1", s.name, s.value, rule);
+    }
+    return RDL_OK;
+}
+
+static rdl_status check_together(const rdl_optimizer *o) {
+    if (is_among(o, CORRECTED) && (o->beta1 == 1 || o->beta2 == 1)) {
+        return RDL_INVALID("beta%d is 1; for %s it must be less", o->beta1 == 1 ? 1 : 2,
+                           rdl_update_rule_name(o->rule));
+    }
+    if (o->nesterov && (o->beta1 == 0 || o->dampening != 0)) {
+        return RDL_INVALID("nesterov needs a beta1 above 0 and no dampening, not %g and %g",
+                           o->beta1, o->dampening);
+    }
+    if (o->beta3_warmup > 0 && (o->beta1 == 0 || o->beta3 == 0 || o->beta3 == 1)) {
+        return RDL_INVALID("beta3_warmup needs beta1 and beta3 strictly between 0 and 1, not %g "
+                           "and %g",
+                           o->beta1, o->beta3);
+    }
+    return RDL_OK;
+}
+
+rdl_status rdl_optimizer_read(const rdl_optimizer *theirs, rdl_optimizer *o) {
+    if (!theirs) return RDL_INVALID("optimizer must not be NULL");
+    rdl_status status = rdl_read_struct("rdl_optimizer", theirs, o, sizeof *o);
+    if (status != RDL_OK) return status;
+    if ((unsigned)o->rule > RDL_UPDATE_LARS) {
+        return RDL_INVALID("rule is %d, which is not an rdl_update_rule", (int)o->rule);
+    }
+    const setting settings[] = {
+        {"learning_rate", o->learning_rate, ALL, 0},
+        {"beta1", o->beta1, ALL & ~ADAGRAD, CORRECTED | LION},
+        {"beta2", o->beta2, CORRECTED | LION | RMSPROP, ALL},
+        {"beta3", o->beta3, ADEMAMIX, ALL},
+        {"epsilon", o->epsilon, ALL & ~(SGD | LION), 0},
+        {"weight_decay", o->weight_decay, ALL, 0},
+        {"dampening", o->dampening, HEAVY_BALL, 0},
+        {"learning_rate_decay", o->learning_rate_decay, ADAGRAD, 0},
+        {"alpha", o->alpha, ADEMAMIX, 0},
+        {"alpha_warmup", o->alpha_warmup, ADEMAMIX, 0},
+        {"beta3_warmup", o->beta3_warmup, ADEMAMIX, 0},
+        {"trust_coefficient", o->trust_coefficient, LARS, 0},
+        {"max_update_ratio", o->max_update_ratio, ALL & ~(LAMB | LARS), 0},
+        {"decoupled_decay", o->decoupled_decay, ALL & ~(LAMB | LARS), 0},
+        {"nesterov", o->nesterov, HEAVY_BALL, 0},
+    };
+    for (size_t i = 0; status == RDL_OK && i < sizeof settings / sizeof *settings; i++) {
+        status = check_setting(o, settings[i]);
+    }
+    return status == RDL_OK ? check_together(o) : status;
+}
+
+bool rdl_optimizer_keeps(const rdl_optimizer *optimizer, rdl_moment moment) {
+    if (moment == RDL_SLOW_MOMENTUM) return is_among(optimizer, ADEMAMIX);
+    if (moment == RDL_SECOND_MOMENT) return is_among(optimizer, CORRECTED | RMSPROP | ADAGRAD);
+    return is_among(optimizer, CORRECTED | LION) || optimizer->beta1 != 0;
+}
+
+bool rdl_optimizer_needs_norms(const rdl_optimizer *optimizer) {
+    return is_among(optimizer, LAMB | LARS) || optimizer->max_update_ratio > 0;
+}
+
+static double power(double base, int64_t exponent) {
+    double result = 1;
+    for (; exponent > 0; exponent >>= 1, base *= base) {
+        if (exponent & 1) result *= base;
+    }
+    return result;
+}
+
+#define LN_2 0x1.62E42FEFA39EFp-1
+
+/* For 0 < x < 1, as twice an inverse hyperbolic tangent. */
+static double logarithm(double x) {
+    int exponent;
+    const double fraction = frexp(x, &exponent);
+    const double z = (fraction - 1) / (fraction + 1);
+    double sum = 0;
+    for (int k = 41; k > 0; k -= 2)
+        sum = sum * z * z + 1.0 / k;
+    return 2 * z * sum + exponent * LN_2;
+}
+
+/* For the logarithm of such an x. */
+static double exponential(double x) {
+    const int exponent = (int)(x / LN_2);
+    const double rest = x - exponent * LN_2;
+    double sum = 1;
+    for (int k = 20; k > 0; k--)
+        sum = 1 + sum * rest / k;
+    return ldexp(sum, exponent);
+}
+
+/* The half-life of the slow momentum rises evenly from that of the fast one. */
+static double slow_beta(const rdl_optimizer *o, double step) {
+    if (step >= o->beta3_warmup) return o->beta3;
+    const double r = step / o->beta3_warmup;
+    const double fast = logarithm(o->beta1), slow = logarithm(o->beta3);
+    return fmin(o->beta3, exponential(fast * slow / ((1 - r) * slow + r * fast)));
+}
+
+static void set_average(rdl_update *update, rdl_moment moment, double keep, double take) {
+    update->keep[moment] = (float)keep;
+    update->take[moment] = (float)take;
+}
+
+static void set_averages(rdl_update *update, const rdl_optimizer *o, int64_t step) {
+    const double beta = o->rule == RDL_UPDATE_LION ? o->beta2 : o->beta1;
+    const double slow = slow_beta(o, (double)step);
+    set_average(update, RDL_MOMENTUM, beta, 1 - beta);
+    set_average(update, RDL_SECOND_MOMENT, o->rule == RDL_UPDATE_ADAGRAD ? 1 : o->beta2,
+                1 - o->beta2);
+    set_average(update, RDL_SLOW_MOMENTUM, slow, 1 - slow);
+    if (is_among(o, HEAVY_BALL)) {
+        set_average(update, RDL_MOMENTUM, step == 1 ? 0 : beta, step == 1 ? 1 : 1 - o->dampening);
+    }
+}
+
+static double trust_of(const rdl_optimizer *o, const rdl_norms *norms) {
+    if (!norms) return 1;
+    const double weight = sqrt(norms->weight), other = sqrt(norms->other);
+    if (other == 0) return 1;
+    if (o->max_update_ratio > 0) return fmin(1, o->max_update_ratio * weight / other);
+    if (weight == 0) return 1;
+    if (o->rule == RDL_UPDATE_LAMB) return weight / other;
+    return o->trust_coefficient * weight / (other + o->weight_decay * weight + o->epsilon);
+}
+
+rdl_update rdl_update_at(const rdl_optimizer *o, int64_t step, const rdl_norms *norms) {
+    const double t = (double)step, trust = trust_of(o, norms);
+    const bool corrected = is_among(o, CORRECTED), lars = o->rule == RDL_UPDATE_LARS;
+    const double correction = corrected ? 1 / (1 - power(o->beta1, step)) : 1;
+    double rate = o->learning_rate / (1 + (t - 1) * o->learning_rate_decay);
+    if (o->rule == RDL_UPDATE_ADAM) rate *= correction;
+    rdl_update update = {
+        .rule = o->rule,
+        .blend_keep = (float)o->beta1,
+        .blend_take = (float)(1 - o->beta1),
+        .first_correction = (float)correction,
+        .second_correction = corrected ? (float)(1 / sqrt(1 - power(o->beta2, step))) : 1,
+        .epsilon = (float)o->epsilon,
+        .alpha = (float)(t < o->alpha_warmup ? t * o->alpha / o->alpha_warmup : o->alpha),
+        .weight_decay = (float)o->weight_decay,
+        .gradient_scale = (float)trust,
+        .look_ahead = (float)o->beta1,
+        .decay = o->decoupled_decay ? (float)(1 - o->learning_rate * o->weight_decay) : 1,
+        .rate = (float)(lars ? rate : rate * trust),
+        .momentum = rdl_optimizer_keeps(o, RDL_MOMENTUM),
+        .coupled = o->weight_decay != 0 && !o->decoupled_decay && o->rule != RDL_UPDATE_LAMB,
+        .nesterov = o->nesterov,
+        .maximize = o->maximize};
+    set_averages(&update, o, step);
+    return update;
+}

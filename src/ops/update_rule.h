@@ -1,0 +1,22 @@
+/* An optimizer's settings: their checks, and the constants that they give at one step. */
+#ifndef RDL_OPS_UPDATE_RULE_H
+#define RDL_OPS_UPDATE_RULE_H
+
+#include "format/update.h"
+
+/* Sums of squares. `other` is of LARS's gradient, or else of the direction. */
+typedef struct rdl_norms {
+    double weight, other;
+} rdl_norms;
+
+/* Reads the caller's struct into `ours`. */
+rdl_status rdl_optimizer_read(const rdl_optimizer *theirs, rdl_optimizer *ours);
+
+const char *rdl_update_rule_name(rdl_update_rule rule);
+bool rdl_optimizer_keeps(const rdl_optimizer *optimizer, rdl_moment moment);
+bool rdl_optimizer_needs_norms(const rdl_optimizer *optimizer);
+
+/* `norms` is NULL if they are not needed, or not known yet. */
+rdl_update rdl_update_at(const rdl_optimizer *optimizer, int64_t step, const rdl_norms *norms);
+
+#endif
