@@ -6,6 +6,7 @@ add_library(roundel_python MODULE
   ext/context.c
   ext/matmul.c
   ext/module.c
+  ext/optimizer.c
   ext/quantized.c
   ext/round.c
   ext/scheme.c

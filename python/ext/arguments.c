@@ -48,6 +48,15 @@ bool read_scheme(PyObject *handle, const rdl_scheme **scheme) {
     return *scheme != NULL;
 }
 
+bool read_scheme_of(PyObject *object, const rdl_scheme **scheme) {
+    static PyObject *name; /* Kept for the life of the process. */
+    if (!name) name = PyUnicode_InternFromString("_handle");
+    PyObject *handle = name ? PyObject_GetAttr(object, name) : NULL;
+    const bool read = handle && read_scheme(handle, scheme);
+    Py_XDECREF(handle);
+    return read;
+}
+
 static void free_scheme_handle(PyObject *handle) {
     rdl_scheme_free(PyCapsule_GetPointer(handle, SCHEME_HANDLE));
 }

@@ -17,6 +17,9 @@ bool read_text(PyObject *object, const char *name, const char **text);
 /* The scheme inside a handle, valid while the handle lives. */
 bool read_scheme(PyObject *handle, const rdl_scheme **scheme);
 
+/* The same for a roundel.Scheme. */
+bool read_scheme_of(PyObject *object, const rdl_scheme **scheme);
+
 /* A tuple of sizes. `shape` has room for RDL_MAX_RANK. */
 bool read_shape(PyObject *sizes, int *rank, int64_t *shape);
 

@@ -26,4 +26,7 @@ core_function core_buffer_sizes, core_quantize, core_dequantize, core_convert_la
 /* matmul.c */
 core_function core_rounded_matmul;
 
+/* optimizer.c */
+core_function core_optimizer_step;
+
 #endif

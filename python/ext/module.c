@@ -16,7 +16,8 @@ static PyMethodDef functions[] = {
     FUNCTION(dequantize),      FUNCTION(convert_layout),
     FUNCTION(unpack),          FUNCTION(pack),
     FUNCTION(attach_torch),    FUNCTION(advise_huge_pages),
-    FUNCTION(rounded_matmul),  {NULL, NULL, 0, NULL},
+    FUNCTION(rounded_matmul),  FUNCTION(optimizer_step),
+    {NULL, NULL, 0, NULL},
 };
 
 static PyModuleDef definition = {

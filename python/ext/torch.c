@@ -191,6 +191,15 @@ bool view_torch_tensor(PyObject *object, borrowed_tensor *tensor) {
     return true;
 }
 
+static bool is_dense(const rdl_tensor *view) {
+    int64_t step = 1;
+    for (int axis = view->rank - 1; axis >= 0; axis--) {
+        if (view->shape[axis] != 1 && view->strides[axis] != step) return false;
+        step *= view->shape[axis];
+    }
+    return true;
+}
+
 uint8_t *view_torch_bytes(PyObject *object, Py_ssize_t size) {
     dlpack_tensor source;
     borrowed_tensor tensor;
@@ -198,13 +207,20 @@ uint8_t *view_torch_bytes(PyObject *object, Py_ssize_t size) {
     if (!(is_torch_tensor(object) || refuse("is not torch's")) ||
         !describe(object, &source, &tensor, &count))
         return NULL;
-    bool fits = source.type_bits == 8 && count == size;
-    int64_t step = 1;
-    for (int axis = tensor.view.rank - 1; fits && axis >= 0; axis--) {
-        fits = tensor.shape[axis] == 1 || tensor.strides[axis] == step;
-        step *= tensor.shape[axis];
-    }
-    if (fits) return tensor.view.data;
+    if (source.type_bits == 8 && count == size && is_dense(&tensor.view)) return tensor.view.data;
     PyErr_Format(PyExc_ValueError, "expected a dense tensor of %zd bytes", size);
     return NULL;
+}
+
+bool view_torch_buffer(PyObject *object, rdl_buffer *buffer) {
+    dlpack_tensor source;
+    borrowed_tensor tensor;
+    int64_t count = 0;
+    if (!(is_torch_tensor(object) || refuse("is not torch's")) ||
+        !describe(object, &source, &tensor, &count))
+        return false;
+    if (count > 0 && !is_dense(&tensor.view)) return refuse("is not contiguous");
+    const Py_ssize_t item_size = source.type_bits * source.type_lanes / 8;
+    *buffer = (rdl_buffer){.data = tensor.view.data, .size = (size_t)(count * item_size)};
+    return check_holds_values(object, &tensor.view, item_size);
 }

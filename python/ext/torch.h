@@ -20,4 +20,7 @@ bool view_torch_tensor(PyObject *object, borrowed_tensor *tensor);
  * exception. `size` is not 0. */
 uint8_t *view_torch_bytes(PyObject *object, Py_ssize_t size);
 
+/* The memory of a dense torch tensor of any dtype on the host. Raises BufferError for others. */
+bool view_torch_buffer(PyObject *object, rdl_buffer *buffer);
+
 #endif
