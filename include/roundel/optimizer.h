@@ -59,7 +59,7 @@ typedef struct rdl_parameter {
 
 /* Updates the weights and states of an array of `count` parameters, having checked them all. No
  * state may overlap any other buffer of the call, nor a gradient any weight. Parameters whose
- * weights overlap are updated one after the other.
+ * weights overlap may share states, and are updated in turn, after all norms have been taken.
  *
  * A value whose gradient, new state or new weight is not finite keeps its weight and its state.
  * Unless `skipped` is NULL, it gets the number of such values. */

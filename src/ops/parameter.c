@@ -100,14 +100,28 @@ static bool any_overlap(rdl_extent *extents, size_t count) {
     return false;
 }
 
+/* The memory that all parameters write, but for scales. */
+typedef struct written {
+    rdl_extent *weights, *states;
+    size_t weight_count, state_count;
+} written;
+
+static void note_written(written *w, const rdl_open_parameter *p) {
+    if (p->weight.count == 0) return;
+    w->weights[w->weight_count++] = p->weight.extent;
+    for (rdl_moment i = 0; i < RDL_MOMENTS; i++) {
+        if (p->kept[i]) w->states[w->state_count++] = p->moments[i].storage.extents[RDL_PART_CODES];
+    }
+}
+
 rdl_status rdl_parameters_check(const rdl_team *team, rdl_parameter_list *list) {
     void *memory;
-    rdl_status status =
-        rdl_allocate((int64_t)list->count + 1, sizeof(int64_t) + sizeof(rdl_extent), &memory);
+    const size_t each = sizeof(int64_t) + (1 + RDL_MOMENTS) * sizeof(rdl_extent);
+    rdl_status status = rdl_allocate((int64_t)list->count + 1, each, &memory);
     list->starts = memory;
     if (status != RDL_OK) return status;
-    rdl_extent *weights = (rdl_extent *)(list->starts + list->count + 1);
-    size_t filled = 0;
+    rdl_extent *extents = (rdl_extent *)(list->starts + list->count + 1);
+    written w = {.weights = extents, .states = extents + list->count};
     const rdl_scheme *passed[RDL_MOMENTS] = {0};
     list->starts[0] = 0;
     for (size_t index = 0; index < list->count; index++) {
@@ -118,8 +132,13 @@ rdl_status rdl_parameters_check(const rdl_team *team, rdl_parameter_list *list) 
         if (status != RDL_OK) return blame(index, status);
         list->starts[index + 1] = list->starts[index] + p.weight.count;
         list->strided |= !p.weight.dense || !p.gradient.dense;
-        if (p.weight.count > 0) weights[filled++] = p.weight.extent;
+        note_written(&w, &p);
     }
-    list->overlapping = any_overlap(weights, filled);
+    /* One thread then takes them in turn, so a parameter that is listed twice may keep one state.
+     */
+    list->overlapping = any_overlap(w.weights, w.weight_count);
+    if (!list->overlapping && any_overlap(w.states, w.state_count)) {
+        return RDL_INVALID("two parameters share the memory of a state; each must have its own");
+    }
     return RDL_OK;
 }

@@ -29,10 +29,36 @@ static void call_everything(const char *text) {
     rdl_scheme_free(scheme);
 }
 
+static void step_optimizer(void) {
+    static const int64_t shape[] = {ROWS, COLUMNS}, strides[] = {4, INT64_C(4) * ROWS};
+    static const int64_t flat[] = {SIZE};
+    static float zeros[SIZE];
+    const rdl_tensor nothing = {zeros, RDL_FLOAT32, 1, flat, NULL};
+    rdl_scheme *scheme = parse_scheme("uint3:group=8,rounding=stochastic");
+    rdl_quantized states[2];
+    for (size_t i = 0; i < COUNT(states); i++) {
+        states[i] = allocate_packed(scheme, &nothing, RDL_LAYOUT_NATIVE);
+        EXPECT_OK(rdl_quantize(NULL, &nothing, &states[i], NULL));
+    }
+    const rdl_optimizer lamb = {
+        .struct_size = sizeof lamb, .rule = RDL_UPDATE_LAMB, .stochastic_weights = true};
+    const rdl_parameter parameter = {.struct_size = sizeof parameter,
+                                     .weight = {unpacked, RDL_BFLOAT16, 2, shape, strides},
+                                     .gradient = {values, RDL_FLOAT32, 2, shape, strides},
+                                     .momentum = &states[0],
+                                     .second_moment = &states[1],
+                                     .step = 1};
+    EXPECT_OK(rdl_optimizer_step(NULL, &lamb, &parameter, 1, NULL));
+    free_packed(&states[0]);
+    free_packed(&states[1]);
+    rdl_scheme_free(scheme);
+}
+
 static void *call_on_painted_stack(void *unused) {
     stack_top = (uintptr_t)__builtin_frame_address(0);
     call_everything("uint3:group=3,rounding=stochastic");
     call_everything("uint3:group=3,rounding=stochastic,scale_format=(e3m2:group=5)");
+    step_optimizer();
     return unused;
 }
 
