@@ -5,10 +5,10 @@
 #include "kernels/cast.h"
 #include "kernels/measure.h"
 
-#define VALUE_KERNELS                                                                              \
+#define VALUE_KERNELS(encoder, decoder)                                                            \
     {                                                                                              \
-        .lanes = LANES, .real_size = sizeof(real), .round = kernel_round, .encode = kernel_encode, \
-        .decode = kernel_decode, .clips = kernel_clips, .accumulate = kernel_accumulate,           \
+        .lanes = LANES, .real_size = sizeof(real), .round = kernel_round, .encode = (encoder),     \
+        .decode = (decoder), .clips = kernel_clips, .accumulate = kernel_accumulate,               \
         .fence = kernel_fence, .measure = kernel_measure, .merge = kernel_merge,                   \
         .spread = kernel_spread, .find = kernel_find                                               \
     }
@@ -17,12 +17,13 @@
 
 #include "kernels/accumulate_narrow.h"
 #include "kernels/random.h"
+#include "kernels/short_float.h"
 #include "kernels/update.h"
 
 #define KERNEL_TABLE                                                                               \
     {                                                                                              \
-        .values = VALUE_KERNELS, .only.random = kernel_random, .only.digits = kernel_digits,       \
-        .only.update = kernel_update                                                               \
+        .values = VALUE_KERNELS(kernel_encode_or_shortcut, kernel_decode_or_shortcut),             \
+        .only.random = kernel_random, .only.digits = kernel_digits, .only.update = kernel_update   \
     }
 
 #else
@@ -35,10 +36,10 @@
 
 #define KERNEL_TABLE                                                                               \
     {                                                                                              \
-        .values = VALUE_KERNELS, .only.compute_scales = kernel_compute_scales,                     \
-        .only.raw_scales = kernel_raw_scales, .only.decode_scales = kernel_decode_scales,          \
-        .only.encode_scales = kernel_encode_scales, .only.pack = kernel_pack,                      \
-        .only.unpack = kernel_unpack, .only.compare = kernel_compare,                              \
+        .values = VALUE_KERNELS(kernel_encode, kernel_decode),                                     \
+        .only.compute_scales = kernel_compute_scales, .only.raw_scales = kernel_raw_scales,        \
+        .only.decode_scales = kernel_decode_scales, .only.encode_scales = kernel_encode_scales,    \
+        .only.pack = kernel_pack, .only.unpack = kernel_unpack, .only.compare = kernel_compare,    \
         .only.squares = kernel_squares                                                             \
     }
 
