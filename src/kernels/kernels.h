@@ -186,6 +186,9 @@ typedef struct rdl_narrow_kernels {
      * count + 2 * RDL_RANDOM_BLOCK entries, and returns where in it the first value's R is. */
     const uint32_t *(*random)(uint64_t seed, uint64_t stream, uint64_t index, int64_t count,
                               int bits, uint32_t *buffer);
+    /* Adds `shift` to each R, modulo 2^bits. Both arrays are padded. */
+    void (*shift_random)(const uint32_t *random, int64_t count, uint32_t shift, int bits,
+                         uint32_t *out);
     rdl_digits (*digits)(const void *values, int64_t count);
     /* Returns how many values it skipped. */
     int64_t (*update)(const rdl_update_span *span);

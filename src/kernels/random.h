@@ -56,4 +56,14 @@ static const uint32_t *kernel_random(uint64_t seed, uint64_t stream, uint64_t in
     return buffer + skipped;
 }
 
+static void kernel_shift_random(const uint32_t *random, int64_t count, uint32_t shift, int bits,
+                                uint32_t *out) {
+    const word mask = UINT32_MAX >> (32 - bits);
+    for (int64_t i = 0; i < count; i += CHUNK) {
+        UNROLLED for (int64_t k = i; k < i + CHUNK; k += LANES) {
+            v_store_bits(out + k, (v_load_bits(random + k) + shift) & mask);
+        }
+    }
+}
+
 #endif

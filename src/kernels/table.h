@@ -23,7 +23,8 @@
 #define KERNEL_TABLE                                                                               \
     {                                                                                              \
         .values = VALUE_KERNELS(kernel_encode_or_shortcut, kernel_decode_or_shortcut),             \
-        .only.random = kernel_random, .only.digits = kernel_digits, .only.update = kernel_update   \
+        .only.random = kernel_random, .only.digits = kernel_digits,                                \
+        .only.shift_random = kernel_shift_random, .only.update = kernel_update                     \
     }
 
 #else

@@ -6,6 +6,7 @@
 #include "core/float_env.h"
 #include "core/status.h"
 #include "ops/parameter.h"
+#include "ops/step_random.h"
 #include "ops/update_rule.h"
 
 enum {
@@ -16,7 +17,7 @@ enum {
 typedef struct worker_room {
     _Alignas(64) float moments[RDL_MOMENTS][RDL_SPAN];
     float weights[RDL_SPAN];
-    uint32_t random[RDL_SPAN + 2 * RDL_RANDOM_BLOCK + RDL_PADDING];
+    rdl_step_random random;
     rdl_moment_room moment;
 } worker_room;
 
@@ -37,8 +38,6 @@ typedef struct step_task {
     rdl_open_parameter parameter;
     rdl_update update;
     rdl_norms *norms;
-    const uint32_t *random; /* The current span's draw, of this many bits. */
-    int random_bits;
     int64_t skipped;
 } step_task;
 
@@ -48,14 +47,7 @@ static rdl_norms *norms_of(const step_job *job, size_t index) {
 
 static const uint32_t *draw(step_task *task, const rdl_scheme *scheme, int64_t begin,
                             int64_t count) {
-    const int bits = scheme->cast.random_bits;
-    if (bits == 0 || bits == task->random_bits) return task->random;
-    const rdl_parameter *given = &task->parameter.given;
-    task->random_bits = bits;
-    task->random = task->job->team.kernels.narrow->only.random(
-        task->job->list.optimizer->seed, ((uint64_t)given->step << 32) + given->key,
-        given->offset + (uint64_t)begin, count, bits, task->room->random);
-    return task->random;
+    return rdl_step_random_at(&task->room->random, scheme->cast.random_bits, begin, count);
 }
 
 static void read_moments(step_task *task, int64_t begin, rdl_update_span *span) {
@@ -105,7 +97,6 @@ static void update_span(step_task *task, int64_t begin, rdl_update_span span) {
     /* Encoding leaves memory idle, so it fetches the next span's weights and gradients. */
     const char *next[2] = {(const char *)span.weight + span.count * parameter->weight.size,
                            (const char *)span.gradient + span.count * parameter->gradient.size};
-    task->random_bits = 0;
     for (int i = 0; i < RDL_MOMENTS; i++) {
         const rdl_stored_moment *stored = &parameter->moments[i];
         if (!parameter->kept[i] || stored->in_place) continue;
@@ -158,6 +149,9 @@ static void step_worker(void *argument, int worker) {
         const int64_t first = share_in(job, index, worker), last = share_in(job, index, worker + 1);
         if (first == last) continue;
         (void)rdl_parameter_open(&job->team, &job->list, index, &task.parameter);
+        rdl_step_random_start(&task.room->random, &job->team.kernels.narrow->only,
+                              job->list.optimizer->seed, &task.parameter.given,
+                              job->list.starts[index + 1] - job->list.starts[index]);
         task.norms = norms_of(job, index);
         task.update = rdl_update_at(job->list.optimizer, task.parameter.given.step,
                                     job->measuring ? NULL : task.norms);
