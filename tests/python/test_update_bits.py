@@ -207,6 +207,14 @@ def test_the_usual_states_at_every_magnitude(rng, variant, name, rounding):
         check_step(optimizer, [twin], [as_tensor(gradient)])
 
 
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_extreme_weights(rng, variant):
+    optimizer = VARIANTS[variant].but(seed=SEED, stochastic_weights=len(variant) % 2 == 0)
+    twins = [Twin(optimizer, _spoiled(rng, dtype), formats("bfloat16")) for dtype in DTYPES]
+    gradients = [as_tensor(_spoiled(rng, dtype)) for dtype in DTYPES]
+    assert check_step(optimizer, twins, gradients) >= 12
+
+
 @pytest.mark.parametrize("variant", ["lamb, decay", "lars, decay", "adam, held"])
 def test_norms_of_zero(rng, variant):
     optimizer, zeros, values = VARIANTS[variant], np.zeros(SIZE, np.float32), spread(rng, SIZE)
