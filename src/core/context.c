@@ -19,8 +19,10 @@ struct rdl_context {
 };
 
 /* Best last. */
-static const char *const backend_names[] = {
-    [RDL_BACKEND_SCALAR] = "scalar", [RDL_BACKEND_AVX2] = "avx2", [RDL_BACKEND_NEON] = "neon"};
+static const char *const backend_names[] = {[RDL_BACKEND_SCALAR] = "scalar",
+                                            [RDL_BACKEND_AVX2] = "avx2",
+                                            [RDL_BACKEND_AVX512] = "avx512",
+                                            [RDL_BACKEND_NEON] = "neon"};
 
 enum { BACKEND_COUNT = sizeof backend_names / sizeof *backend_names };
 

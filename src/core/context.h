@@ -4,7 +4,12 @@
 
 #include <roundel/context.h>
 
-typedef enum rdl_backend { RDL_BACKEND_SCALAR, RDL_BACKEND_AVX2, RDL_BACKEND_NEON } rdl_backend;
+typedef enum rdl_backend {
+    RDL_BACKEND_SCALAR,
+    RDL_BACKEND_AVX2,
+    RDL_BACKEND_AVX512,
+    RDL_BACKEND_NEON
+} rdl_backend;
 
 /* A snapshot, so that a call sees one thread count from start to end. */
 typedef struct rdl_executor {

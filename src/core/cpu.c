@@ -8,23 +8,27 @@
 #ifdef RDL_HAVE_AVX2
 #include <cpuid.h>
 
-static bool has_avx2(void) {
+/* The wide registers are usable only if the operating system saves them. */
+enum { YMM_STATE = 0x06, ZMM_STATE = 0xE6 };
+
+/* AVX2, FMA and F16C, and these further features of leaf 7. */
+static bool has_vectors(unsigned state, unsigned extended) {
     const unsigned features = bit_AVX | bit_FMA | bit_F16C | bit_OSXSAVE;
-    const unsigned xmm_and_ymm_state = 0x6;
     unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
     if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || (ecx & features) != features) return false;
-
-    /* The wide registers are usable only if the operating system saves them. */
     __asm__ volatile("xgetbv" : "=a"(eax), "=d"(edx) : "c"(0));
-    if ((eax & xmm_and_ymm_state) != xmm_and_ymm_state) return false;
-
-    return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (ebx & bit_AVX2);
+    if ((eax & state) != state) return false;
+    extended |= bit_AVX2;
+    return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (ebx & extended) == extended;
 }
 #endif
 
 bool rdl_cpu_supports(rdl_backend backend) {
 #ifdef RDL_HAVE_AVX2
-    if (backend == RDL_BACKEND_AVX2) return has_avx2();
+    if (backend == RDL_BACKEND_AVX2) return has_vectors(YMM_STATE, 0);
+    if (backend == RDL_BACKEND_AVX512) {
+        return has_vectors(ZMM_STATE, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+    }
 #endif
 #ifdef RDL_HAVE_NEON
     if (backend == RDL_BACKEND_NEON) return true;

@@ -1,12 +1,14 @@
 #include "kernels/kernels.h"
 
-extern const rdl_kernels32 rdl_kernels32_scalar, rdl_kernels32_avx2, rdl_kernels32_neon;
+extern const rdl_kernels32 rdl_kernels32_scalar, rdl_kernels32_avx2, rdl_kernels32_avx512,
+    rdl_kernels32_neon;
 extern const rdl_kernels64 rdl_kernels64_scalar, rdl_kernels64_avx2, rdl_kernels64_neon;
 
 rdl_kernels rdl_kernels_for(rdl_backend backend) {
     switch (backend) {
 #ifdef RDL_HAVE_AVX2
     case RDL_BACKEND_AVX2: return (rdl_kernels){&rdl_kernels32_avx2, &rdl_kernels64_avx2};
+    case RDL_BACKEND_AVX512: return (rdl_kernels){&rdl_kernels32_avx512, &rdl_kernels64_avx2};
 #endif
 #ifdef RDL_HAVE_NEON
     case RDL_BACKEND_NEON: return (rdl_kernels){&rdl_kernels32_neon, &rdl_kernels64_neon};

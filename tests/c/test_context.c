@@ -64,7 +64,7 @@ static void test_backends(void) {
 #endif
     EXPECT_INVALID(rdl_context_create(&options, &context), "not a backend of this machine");
 #ifdef RDL_HAVE_AVX2
-    EXPECT(count == (__builtin_cpu_supports("avx2") ? 2 : 1));
+    EXPECT(count == 1U + !!__builtin_cpu_supports("avx2") + !!__builtin_cpu_supports("avx512bw"));
 #endif
 }
 
