@@ -8,7 +8,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define RDL_MAX_SCHEME_TEXT 4096
+#define RDL_MAX_SCHEME_TEXT 32768
+#define RDL_MAX_TABLE 256 /* Entries of a codebook. */
 
 /* Immutable, so any number of threads may share one. */
 typedef struct rdl_scheme rdl_scheme;
@@ -35,7 +36,7 @@ RDL_API const char *rdl_scheme_name(size_t index);
 /* Strings and `scale_format` are owned by the scheme. Ranges are the element's, before scaling. */
 typedef struct rdl_scheme_info {
     size_t struct_size;
-    const char *kind;               /* "float", "int", "uint" or "fixed" */
+    const char *kind;               /* "float", "int", "uint", "fixed" or "codebook" */
     const char *rounding;           /* As in the text form, like the next three. */
     const char *overflow;           /* "none" under clamp=false. */
     const char *group;              /* NULL if unscaled. */
@@ -47,10 +48,10 @@ typedef struct rdl_scheme_info {
     double bits_per_value; /* With the scales and zero points of full groups of a fixed size. */
     double max;            /* Largest finite value; infinity under clamp=false. */
     double min;            /* Lowest finite value; minus infinity under clamp=false. */
-    double min_positive;
-    double min_normal; /* For an integer, the same as min_positive. */
-    int64_t nan_code;  /* The code written for NaN, or -1. */
-    int64_t inf_code;  /* The code of positive infinity, or -1. */
+    double min_positive;   /* 0 if no value is positive. */
+    double min_normal;     /* For an integer or a codebook, the same as min_positive. */
+    int64_t nan_code;      /* The code written for NaN, or -1. */
+    int64_t inf_code;      /* The code of positive infinity, or -1. */
     bool has_negative_zero;
     bool has_zero_point; /* Under minmax, or a fixed scale whose zero point is not 0. */
     bool signed_codes;   /* Unpacked codes are signed integers rather than bit patterns. */
@@ -63,5 +64,9 @@ RDL_API rdl_status rdl_scheme_describe(const rdl_scheme *scheme, rdl_scheme_info
  * a `capacity` of at least that count. */
 RDL_API rdl_status rdl_scheme_values(const rdl_scheme *scheme, double *values, size_t capacity,
                                      size_t *count);
+
+/* A codebook's entries in the order of their codes, owned by the scheme; NULL for other kinds.
+ * Sets `*count`, unless `count` is NULL, to how many there are. */
+RDL_API const float *rdl_scheme_table(const rdl_scheme *scheme, size_t *count);
 
 #endif

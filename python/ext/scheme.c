@@ -33,9 +33,11 @@ PyObject *core_describe_scheme(PyObject *Py_UNUSED(module), PyObject *const *arg
     if (!expect_count(count, 1) || !read_scheme(arguments[0], &scheme) ||
         !succeeded(rdl_scheme_describe(scheme, &info)))
         return NULL;
+    size_t entries = 0;
+    const float *table = rdl_scheme_table(scheme, &entries);
     /* clang-format off */
     return Py_BuildValue(
-        "{ss ss ss ss ss sz sz sz si si si sd sd sd sd sd sL sL sO sO sO}",
+        "{ss ss ss ss ss sz sz sz si si si sd sd sd sd sd sL sL sO sO sO sN}",
         "text", rdl_scheme_text(scheme),
         "expansion", rdl_scheme_expansion(scheme),
         "kind", info.kind,
@@ -56,7 +58,8 @@ PyObject *core_describe_scheme(PyObject *Py_UNUSED(module), PyObject *const *arg
         "inf_code", (long long)info.inf_code,
         "has_negative_zero", as_bool(info.has_negative_zero),
         "has_zero_point", as_bool(info.has_zero_point),
-        "signed_codes", as_bool(info.signed_codes));
+        "signed_codes", as_bool(info.signed_codes),
+        "table", PyBytes_FromStringAndSize((const char *)table, (Py_ssize_t)(entries * sizeof *table)));
     /* clang-format on */
 }
 

@@ -35,6 +35,7 @@ class _Description(TypedDict):
     has_negative_zero: bool
     has_zero_point: bool
     signed_codes: bool
+    table: bytes
 
 def version() -> str: ...
 def backend() -> str: ...

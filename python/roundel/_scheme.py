@@ -42,7 +42,7 @@ class Scheme:
 
     @property
     def kind(self) -> str:
-        """The kind of element: "float", "int", "uint" or "fixed"."""
+        """The kind of element: "float", "int", "uint", "fixed" or "codebook"."""
         return self._description["kind"]
 
     @property
@@ -72,12 +72,12 @@ class Scheme:
 
     @property
     def min_positive(self) -> float:
-        """The least positive value."""
+        """The least positive value; 0 for a codebook that has none."""
         return self._description["min_positive"]
 
     @property
     def min_normal(self) -> float:
-        """The least positive normal value; for an integer, the same as `min_positive`."""
+        """The least positive normal value; for an integer or a codebook, the same as `min_positive`."""
         return self._description["min_normal"]
 
     @property
@@ -127,6 +127,12 @@ class Scheme:
         """The scheme that the scales are stored under; None unless they are computed."""
         text = self._description["scale_format"]
         return None if text is None else _parse(text)
+
+    @property
+    def table(self) -> NDArray[np.float32] | None:
+        """A codebook's entries in the order of their codes, as a new array; else None."""
+        entries = self._description["table"]
+        return np.frombuffer(entries, np.float32).copy() if entries else None
 
     def values(self) -> NDArray[np.float64]:
         """The element's distinct finite values in ascending order, for up to 24 bits."""

@@ -2,6 +2,9 @@
 
 #include <float.h>
 #include <math.h>
+#include <string.h>
+
+#include "format/codebook.h"
 
 /* Every value here is a normal float64 number, so the arithmetic is exact. */
 
@@ -61,6 +64,7 @@ static void place_specials(rdl_element *element) {
 static void derive_float(rdl_element *element) {
     element->is_signed = element->specials != RDL_SPECIALS_FNU;
     element->bits = element->is_signed + element->exp + element->man;
+    element->has_zero = element->is_signed;
     place_specials(element);
 
     const uint32_t least = least_positive_code(element);
@@ -88,19 +92,45 @@ static void derive_integer(rdl_element *element) {
     element->min = (double)lowest_integer(element) * step;
     element->min_positive = step;
     element->min_normal = step;
+    element->has_zero = true;
     element->has_negative_zero = false;
     element->fits_float32 = is_float32(element->max) && is_float32(element->min);
+}
+
+static void derive_codebook(rdl_element *element) {
+    const rdl_entries *entries = element->entries;
+    element->bits = entries->count > 1 ? bit_length((uint32_t)entries->count - 1) : 1;
+    element->max = element->min = entries->values[0];
+    for (int i = 0; i < entries->count; i++) {
+        const double value = entries->values[i];
+        const bool least = element->min_positive == 0 || value < element->min_positive;
+        if (value > element->max) element->max = value;
+        if (value < element->min) element->min = value;
+        if (value > 0 && least) element->min_positive = value;
+        element->has_zero |= value == 0;
+    }
+    element->is_signed = element->min < 0;
+    element->min_normal = element->min_positive;
+    element->precision = element->bits;
+    element->fits_float32 = true;
 }
 
 void rdl_element_derive(rdl_element *element) {
     element->nan_code = -1;
     element->inf_code = -1;
-    if (element->kind == RDL_ELEMENT_FLOAT) {
-        derive_float(element);
-    } else {
-        derive_integer(element);
+    switch (element->kind) {
+    case RDL_ELEMENT_FLOAT: derive_float(element); break;
+    case RDL_ELEMENT_INTEGER: derive_integer(element); break;
+    case RDL_ELEMENT_CODEBOOK: derive_codebook(element); break;
     }
+    element->reach = element->entries ? fmax(element->max, -element->min) : element->max;
     element->top_binade = element->max > 0 ? ldexp(1, ilogb(element->max)) : 0;
+}
+
+bool rdl_entries_equal(const rdl_entries *a, const rdl_entries *b) {
+    if (!a || !b) return a == b;
+    return a->count == b->count &&
+           memcmp(a->values, b->values, (size_t)a->count * sizeof(float)) == 0;
 }
 
 static int64_t positive_float_count(const rdl_element *element) {
@@ -108,6 +138,7 @@ static int64_t positive_float_count(const rdl_element *element) {
 }
 
 int64_t rdl_element_value_count(const rdl_element *element) {
+    if (element->codebook) return element->codebook->value_count;
     if (element->kind == RDL_ELEMENT_INTEGER) {
         return element->max_code - lowest_integer(element) + 1;
     }
@@ -116,6 +147,7 @@ int64_t rdl_element_value_count(const rdl_element *element) {
 }
 
 double rdl_element_value_at(const rdl_element *element, int64_t index) {
+    if (element->codebook) return rdl_codebook_value(element->codebook, index);
     if (element->kind == RDL_ELEMENT_INTEGER) {
         return ldexp((double)(lowest_integer(element) + index), -element->fraction_bits);
     }

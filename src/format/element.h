@@ -2,11 +2,24 @@
 #ifndef RDL_FORMAT_ELEMENT_H
 #define RDL_FORMAT_ELEMENT_H
 
+#include <roundel/scheme.h>
 #include <stdbool.h>
 #include <stdint.h>
 
 /* Fixed point is an integer with fraction bits. */
-typedef enum rdl_element_kind { RDL_ELEMENT_FLOAT, RDL_ELEMENT_INTEGER } rdl_element_kind;
+typedef enum rdl_element_kind {
+    RDL_ELEMENT_FLOAT,
+    RDL_ELEMENT_INTEGER,
+    RDL_ELEMENT_CODEBOOK
+} rdl_element_kind;
+
+/* A codebook's finite entries in the order of their codes. None is -0. */
+typedef struct rdl_entries {
+    int count;
+    float values[RDL_MAX_TABLE];
+} rdl_entries;
+
+typedef struct rdl_codebook rdl_codebook;
 
 typedef enum rdl_specials {
     RDL_SPECIALS_IEEE,
@@ -51,16 +64,21 @@ typedef struct rdl_element {
     int fraction_bits;
     bool symmetric;
 
+    /* Codebooks; NULL otherwise. The scheme owns both, and builds the second last of all. */
+    const rdl_entries *entries;
+    const rdl_codebook *codebook;
+
     /* Derived from the above. The range is that of the codes, whatever the overflow rule. */
     double max, min;
+    double reach; /* What scale rules take for `max`: a codebook's largest magnitude. */
     double min_positive;
     double min_normal; /* 2^(1 - bias), or 2^-bias under fnu; an integer's step. */
-    double top_binade; /* 2^floor(log2 max), or 0 if max is 0. */
+    double top_binade; /* 2^floor(log2 max), or 0 if max is not positive. */
     int precision;     /* Significant bits in that binade. */
     uint32_t max_code; /* The code of `max`. */
     int64_t nan_code;  /* -1 if there is none. */
     int64_t inf_code;  /* -1 if there is none. */
-    bool has_negative_zero;
+    bool has_zero, has_negative_zero;
     bool fits_float32; /* Every finite value is a float32 number. */
 } rdl_element;
 
@@ -72,13 +90,15 @@ typedef struct rdl_cast {
     rdl_overflow overflow;
 } rdl_cast;
 
-/* Fills in the derived fields, and a float's `bits` and `is_signed`. A float that has no positive
- * finite value gets a `max` of 0. */
+/* Fills in the derived fields, and but for an integer `bits` and `is_signed`. A float that has no
+ * positive finite value gets a `max` of 0. */
 void rdl_element_derive(rdl_element *element);
 
 /* How many distinct finite values there are, and the one at `index` in ascending order. */
 int64_t rdl_element_value_count(const rdl_element *element);
 double rdl_element_value_at(const rdl_element *element, int64_t index);
+
+bool rdl_entries_equal(const rdl_entries *a, const rdl_entries *b);
 
 /* Bytes that one unpacked code takes. */
 static inline int rdl_code_size(int bits) {

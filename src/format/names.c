@@ -4,10 +4,11 @@
 
 /* clang-format off */
 const char *const rdl_key_words[RDL_KEY_COUNT + 1] = {
-    "exp", "man", "bias", "subnormals", "specials", "wl", "fl", "symmetric", "clamp", "group",
-    "scale", "zero_point", "scale_format", "scale_min", "scale_use", "quotient", "rounding",
-    "random_bits", "overflow", NULL};
-const char *const rdl_family_words[] = {"float", "fixed", "bfp", "int", "uint", NULL};
+    "exp", "man", "bias", "subnormals", "specials", "wl", "fl", "symmetric", "clamp", "table",
+    "group", "scale", "zero_point", "scale_format", "scale_min", "scale_use", "quotient",
+    "rounding", "random_bits", "overflow", NULL};
+const char *const rdl_family_words[] = {"float", "fixed", "bfp", "codebook", "int", "uint", NULL};
+const char *const rdl_table_words[] = {"dynamic8", "udynamic8", "nf4", "bnb_fp4", NULL};
 const char *const rdl_boolean_words[] = {"false", "true", NULL};
 const char *const rdl_specials_words[] = {"ieee", "fn", "fnuz", "p3109", "none", "fnu", NULL};
 const char *const rdl_rounding_words[] = {
@@ -60,6 +61,10 @@ const rdl_name rdl_names[] = {
     {"nvfp4", "e2m1:group=16,scale_format=(e4m3:group=tensor),scale_min=2^-6,quotient=reciprocal"},
     {"q8_0", "int8:" GGUF_KEYS ",rounding=nearest_away"},
     {"q4_0", "int4:" GGUF_KEYS ",scale=signed_max,rounding=offset_half_up"},
+    {"dynamic8", NULL},
+    {"udynamic8", NULL},
+    {"nf4", NULL},
+    {"bnb_fp4", NULL},
     {NULL, NULL},
 };
 

@@ -15,6 +15,7 @@ typedef enum rdl_key {
     RDL_KEY_FL,
     RDL_KEY_SYMMETRIC,
     RDL_KEY_CLAMP,
+    RDL_KEY_TABLE,
     RDL_KEY_GROUP,
     RDL_KEY_SCALE,
     RDL_KEY_ZERO_POINT,
@@ -34,13 +35,23 @@ typedef enum rdl_family {
     RDL_FAMILY_FLOAT,
     RDL_FAMILY_FIXED,
     RDL_FAMILY_BFP,
+    RDL_FAMILY_CODEBOOK,
     RDL_FAMILY_INT,
     RDL_FAMILY_UINT
 } rdl_family;
 
+/* Each is a value of the key `table`, and the name of that table under absmax in flat blocks. */
+typedef enum rdl_named_table {
+    RDL_TABLE_DYNAMIC8,
+    RDL_TABLE_UDYNAMIC8,
+    RDL_TABLE_NF4,
+    RDL_TABLE_BNB_FP4
+} rdl_named_table;
+
 /* Each is indexed by the enum, or the boolean, that it spells. */
 extern const char *const rdl_key_words[];
 extern const char *const rdl_family_words[];
+extern const char *const rdl_table_words[];
 extern const char *const rdl_boolean_words[];
 extern const char *const rdl_specials_words[];
 extern const char *const rdl_rounding_words[];

@@ -11,12 +11,14 @@
 typedef struct spelling {
     const char *values[RDL_KEY_COUNT];
     char numbers[RDL_KEY_COUNT][RDL_NUMBER_TEXT_SIZE];
+    char table[RDL_ENTRIES_TEXT_SIZE];
     char scale_format[RDL_PRINTED_SIZE];
 } spelling;
 
 rdl_family rdl_scheme_family(const rdl_scheme *scheme) {
     const rdl_element *element = &scheme->cast.element;
     if (element->kind == RDL_ELEMENT_FLOAT) return RDL_FAMILY_FLOAT;
+    if (element->kind == RDL_ELEMENT_CODEBOOK) return RDL_FAMILY_CODEBOOK;
     if (!element->is_signed) return RDL_FAMILY_UINT;
     const bool is_int = rdl_element_is_whole(element) && scheme->scale != RDL_SCALE_NONE;
     return is_int ? RDL_FAMILY_INT : RDL_FAMILY_FIXED;
@@ -48,6 +50,11 @@ static void spell_element(const rdl_scheme *scheme, spelling *keys) {
         spell_integer(keys, RDL_KEY_BIAS, element->bias);
         keys->values[RDL_KEY_SUBNORMALS] = rdl_boolean_words[element->subnormals];
         keys->values[RDL_KEY_SPECIALS] = rdl_specials_words[element->specials];
+        return;
+    }
+    if (element->kind == RDL_ELEMENT_CODEBOOK) {
+        rdl_entries_print(element->entries, keys->table);
+        keys->values[RDL_KEY_TABLE] = keys->table;
         return;
     }
     if (element->is_signed) keys->values[RDL_KEY_SYMMETRIC] = rdl_boolean_words[element->symmetric];
@@ -105,8 +112,8 @@ static bool casts_equal(const rdl_cast *a, const rdl_cast *b) {
            x->exp == y->exp && x->man == y->man && x->bias == y->bias &&
            x->subnormals == y->subnormals && x->specials == y->specials &&
            x->fraction_bits == y->fraction_bits && x->symmetric == y->symmetric &&
-           a->rounding == b->rounding && a->random_bits == b->random_bits &&
-           a->overflow == b->overflow;
+           rdl_entries_equal(x->entries, y->entries) && a->rounding == b->rounding &&
+           a->random_bits == b->random_bits && a->overflow == b->overflow;
 }
 
 static bool schemes_equal(const rdl_scheme *a, const rdl_scheme *b) {
@@ -120,8 +127,8 @@ static bool schemes_equal(const rdl_scheme *a, const rdl_scheme *b) {
 }
 
 static bool means(const rdl_settings *settings, const rdl_scheme *scheme) {
-    rdl_scheme levels[RDL_MAX_SCHEME_LEVELS];
-    return rdl_resolve(settings, levels) == RDL_OK && schemes_equal(levels, scheme);
+    rdl_resolved resolved;
+    return rdl_resolve(settings, &resolved) == RDL_OK && schemes_equal(resolved.levels, scheme);
 }
 
 typedef struct search {
@@ -183,6 +190,8 @@ static void print_canonical(const rdl_scheme *scheme, const char *family_name, s
         try_name(&state, rdl_family_words[RDL_FAMILY_BFP]);
         keys->values[RDL_KEY_WL] = NULL;
     }
+    if (rdl_text_find(rdl_text_of(keys->table), rdl_table_words) >= 0)
+        try_name(&state, keys->table);
     try_name(&state, family_name);
     for (const rdl_name *row = rdl_names; row->name; row++) {
         if (row->definition) try_name(&state, row->name);

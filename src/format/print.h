@@ -2,12 +2,14 @@
 #ifndef RDL_FORMAT_PRINT_H
 #define RDL_FORMAT_PRINT_H
 
+#include "format/entries.h"
 #include "format/names.h"
 #include "format/number.h"
 #include "format/scheme.h"
 
-/* No level of an expansion takes more than 300 bytes, and a canonical text is shorter. */
-enum { RDL_PRINTED_SIZE = 300 * RDL_MAX_SCHEME_LEVELS };
+/* No level of an expansion takes more than 300 bytes and a table, and a canonical text is shorter.
+ */
+enum { RDL_PRINTED_SIZE = (300 + RDL_ENTRIES_TEXT_SIZE) * RDL_MAX_SCHEME_LEVELS };
 
 typedef struct rdl_scheme_texts {
     char canonical[RDL_PRINTED_SIZE];

@@ -90,10 +90,13 @@ static bool parse_sized_group(rdl_text text, rdl_group *group) {
 
 static bool is_group_size(int64_t size) { return size >= 1 && size <= INT32_MAX; }
 
-rdl_group rdl_read_group(rdl_reader *reader) {
+rdl_group rdl_read_group(rdl_reader *reader, bool computed) {
     static const char *const forms[] = {"tensor", "row", "axisK", "N", "flatN", "RxC", NULL};
     rdl_text text = reader->settings->values[RDL_KEY_GROUP];
     rdl_group group = {.kind = RDL_GROUP_TENSOR};
+    if (!text.start && computed && reader->settings->block) {
+        return (rdl_group){.kind = RDL_GROUP_FLAT, .length = reader->settings->block};
+    }
     if (!text.start || rdl_text_is(text, "tensor")) return group;
 
     if (rdl_text_is(text, "row")) {

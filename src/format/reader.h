@@ -30,7 +30,7 @@ int64_t rdl_read_integer(rdl_reader *reader, rdl_key key, int64_t low, int64_t h
                          int64_t fallback);
 int rdl_read_word(rdl_reader *reader, rdl_key key, const char *const *words, int fallback);
 
-/* `tensor` if not given. */
-rdl_group rdl_read_group(rdl_reader *reader);
+/* If not given: a named codebook's flat blocks where the scale is `computed`, else `tensor`. */
+rdl_group rdl_read_group(rdl_reader *reader, bool computed);
 
 #endif

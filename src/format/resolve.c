@@ -2,18 +2,20 @@
 
 #include <float.h>
 
+#include "format/entries.h"
 #include "format/number.h"
 #include "format/reader.h"
 
 enum { MAX_BIAS = 512, MAX_FRACTION_BITS = 960, DEFAULT_RANDOM_BITS = 16 };
 
-static rdl_status resolve_level(const rdl_settings *settings, rdl_scheme *scheme, int level);
+static rdl_status resolve_level(const rdl_settings *settings, rdl_resolved *resolved, int level);
 
 static bool read_boolean(rdl_reader *reader, rdl_key key, bool fallback) {
     return rdl_read_word(reader, key, rdl_boolean_words, fallback) != 0;
 }
 
 static rdl_scale_rule default_scale(const rdl_reader *reader) {
+    if (reader->settings->block) return RDL_SCALE_ABSMAX;
     switch (reader->settings->family) {
     case RDL_FAMILY_BFP: return RDL_SCALE_POW2;
     case RDL_FAMILY_INT: return RDL_SCALE_ABSMAX;
@@ -97,7 +99,14 @@ static void read_integer(rdl_reader *reader, rdl_scheme *scheme) {
     rdl_element_derive(element);
 }
 
-static void read_element(rdl_reader *reader, rdl_scheme *scheme) {
+static void read_codebook(rdl_reader *reader, rdl_element *element, rdl_entries *entries) {
+    element->kind = RDL_ELEMENT_CODEBOOK;
+    element->entries = entries;
+    rdl_entries_read(reader, entries);
+    rdl_element_derive(element);
+}
+
+static void read_element(rdl_reader *reader, rdl_scheme *scheme, rdl_entries *entries) {
     const rdl_family family = reader->settings->family;
     if (family != RDL_FAMILY_FLOAT) {
         rdl_reader_forbid(reader, RDL_KEY_EXP, RDL_KEY_SPECIALS, "to a float");
@@ -109,11 +118,16 @@ static void read_element(rdl_reader *reader, rdl_scheme *scheme) {
         rdl_reader_forbid(reader, RDL_KEY_FL, RDL_KEY_FL, "to fixed");
         rdl_reader_forbid(reader, RDL_KEY_CLAMP, RDL_KEY_CLAMP, "to fixed");
     }
-    if (family == RDL_FAMILY_FLOAT || family == RDL_FAMILY_UINT) {
+    if (family != RDL_FAMILY_CODEBOOK) {
+        rdl_reader_forbid(reader, RDL_KEY_TABLE, RDL_KEY_TABLE, "to a codebook");
+    }
+    if (family == RDL_FAMILY_FLOAT || family == RDL_FAMILY_UINT || family == RDL_FAMILY_CODEBOOK) {
         rdl_reader_forbid(reader, RDL_KEY_SYMMETRIC, RDL_KEY_SYMMETRIC, "to intN and fixed");
     }
     if (family == RDL_FAMILY_FLOAT) {
         read_float(reader, &scheme->cast.element);
+    } else if (family == RDL_FAMILY_CODEBOOK) {
+        read_codebook(reader, &scheme->cast.element, entries);
     } else {
         read_integer(reader, scheme);
     }
@@ -128,8 +142,8 @@ static rdl_overflow default_overflow(const rdl_scheme *scheme) {
 /* Whether storing a scale under `format` never rounds it. */
 static bool is_plain_float32(const rdl_scheme *format) {
     const rdl_element *element = &format->cast.element;
-    return format->scale == RDL_SCALE_NONE && element->max == FLT_MAX &&
-           element->min_positive == 0x1p-149;
+    return format->scale == RDL_SCALE_NONE && element->kind == RDL_ELEMENT_FLOAT &&
+           element->max == FLT_MAX && element->min_positive == 0x1p-149;
 }
 
 /* The rule that `format` breaks as a way to store scales, or NULL. */
@@ -137,7 +151,7 @@ static const char *scale_format_fault(const rdl_scheme *format) {
     const rdl_element *element = &format->cast.element;
     if (format->cast.overflow == RDL_OVERFLOW_UNBOUNDED) return "cannot have clamp=false";
     if (!element->fits_float32) return "must have only values that are float32 numbers";
-    if (element->max == 0) return "must have a positive value";
+    if (element->max <= 0) return "must have a positive value";
     if (format->cast.rounding == RDL_ROUND_STOCHASTIC) return "cannot round stochastically";
     if (rdl_scheme_has_zero_point(format)) return "cannot have a zero point";
     if (format->scale == RDL_SCALE_SIGNED_MAX) return "cannot have scale=signed_max";
@@ -146,17 +160,17 @@ static const char *scale_format_fault(const rdl_scheme *format) {
     return NULL;
 }
 
-static void read_scale_format(rdl_reader *reader, rdl_scheme *format, int level) {
+static void read_scale_format(rdl_reader *reader, rdl_resolved *resolved, int level) {
+    rdl_scheme *format = &resolved->levels[level];
     rdl_text text = reader->settings->values[RDL_KEY_SCALE_FORMAT];
     if (!text.start) text = rdl_text_of("(fp32)");
-    if (!rdl_text_skip(&text, "(") || text.length == 0 || text.start[text.length - 1] != ')') {
+    if (!rdl_text_unwrap(&text)) {
         rdl_reader_refuse(reader, RDL_KEY_SCALE_FORMAT, "must be in parentheses, as in (fp16)");
         return;
     }
-    text.length--;
     rdl_settings settings;
     if (rdl_settings_parse(text, &settings) != RDL_OK ||
-        resolve_level(&settings, format, level) != RDL_OK) {
+        resolve_level(&settings, resolved, level) != RDL_OK) {
         reader->status = RDL_INVALID("in scale_format: %s", rdl_last_error());
         return;
     }
@@ -183,9 +197,10 @@ static void read_scale_min(rdl_reader *reader, rdl_scheme *scheme) {
     }
 }
 
-static void read_computed_scale(rdl_reader *reader, rdl_scheme *scheme, int level) {
+static void read_computed_scale(rdl_reader *reader, rdl_resolved *resolved, int level) {
+    rdl_scheme *scheme = &resolved->levels[level];
     const rdl_element *element = &scheme->cast.element;
-    if (element->max < 0x1p-126 || element->max > 0x1p129) {
+    if (element->reach < 0x1p-126 || element->reach > 0x1p129) {
         rdl_reader_refuse(reader, RDL_KEY_SCALE,
                           "needs an element whose largest value lies within 2^-126..2^129");
     }
@@ -194,8 +209,8 @@ static void read_computed_scale(rdl_reader *reader, rdl_scheme *scheme, int leve
     }
     if (reader->status != RDL_OK) return;
 
-    rdl_scheme *format = scheme + 1;
-    read_scale_format(reader, format, level + 1);
+    const rdl_scheme *format = scheme + 1;
+    read_scale_format(reader, resolved, level + 1);
     if (reader->status != RDL_OK) return;
     scheme->scale_format = format;
     if (scheme->scale == RDL_SCALE_SIGNED_MAX &&
@@ -207,7 +222,8 @@ static void read_computed_scale(rdl_reader *reader, rdl_scheme *scheme, int leve
     if (level == 0 && is_plain_float32(format)) scheme->exact_scale = false;
 }
 
-static void read_scaling(rdl_reader *reader, rdl_scheme *scheme, int level) {
+static void read_scaling(rdl_reader *reader, rdl_resolved *resolved, int level) {
+    rdl_scheme *scheme = &resolved->levels[level];
     const rdl_element *element = &scheme->cast.element;
     if (scheme->scale == RDL_SCALE_NONE) {
         rdl_reader_forbid(reader, RDL_KEY_QUOTIENT, RDL_KEY_QUOTIENT, "to a scaled scheme");
@@ -217,7 +233,7 @@ static void read_scaling(rdl_reader *reader, rdl_scheme *scheme, int level) {
         rdl_reader_refuse(reader, RDL_KEY_SCALE, "would be a third level; scales have at most two");
     }
     scheme->reciprocal = rdl_read_word(reader, RDL_KEY_QUOTIENT, rdl_quotient_words, 0) != 0;
-    scheme->group = rdl_read_group(reader);
+    scheme->group = rdl_read_group(reader, rdl_scale_is_computed(scheme));
 
     if (scheme->scale != RDL_SCALE_FIXED || !rdl_element_is_whole(element)) {
         rdl_reader_forbid(reader, RDL_KEY_ZERO_POINT, RDL_KEY_ZERO_POINT,
@@ -228,7 +244,7 @@ static void read_scaling(rdl_reader *reader, rdl_scheme *scheme, int level) {
     }
 
     if (rdl_scale_is_computed(scheme)) {
-        read_computed_scale(reader, scheme, level);
+        read_computed_scale(reader, resolved, level);
         return;
     }
     if (scheme->scale == RDL_SCALE_NONE || scheme->group.kind != RDL_GROUP_TENSOR) {
@@ -250,6 +266,9 @@ static void read_rounding(rdl_reader *reader, rdl_scheme *scheme) {
     } else {
         rdl_reader_forbid(reader, RDL_KEY_RANDOM_BITS, RDL_KEY_RANDOM_BITS,
                           "with rounding=stochastic");
+    }
+    if (cast->rounding == RDL_ROUND_ODD && element->kind == RDL_ELEMENT_CODEBOOK) {
+        rdl_reader_refuse(reader, RDL_KEY_ROUNDING, "cannot be used with a codebook");
     }
     const bool is_small_int = rdl_element_is_whole(element) && element->is_signed &&
                               element->bits <= 16 && cast->overflow != RDL_OVERFLOW_UNBOUNDED;
@@ -282,6 +301,9 @@ static void read_overflow(rdl_reader *reader, rdl_scheme *scheme) {
     if (cast->overflow == RDL_OVERFLOW_WRAP && cast->rounding == RDL_ROUND_OFFSET_HALF_UP) {
         rdl_reader_refuse(reader, RDL_KEY_OVERFLOW, "cannot follow rounding=offset_half_up");
     }
+    if (cast->overflow == RDL_OVERFLOW_SATURATE_FINITE && element->kind == RDL_ELEMENT_CODEBOOK) {
+        rdl_reader_refuse(reader, RDL_KEY_OVERFLOW, "cannot be used with a codebook");
+    }
     /* An infinity makes its whole group NaN, so none is left to let through. */
     if (cast->overflow == RDL_OVERFLOW_SATURATE_FINITE && rdl_scale_is_computed(scheme)) {
         cast->overflow = RDL_OVERFLOW_SATURATE;
@@ -289,17 +311,18 @@ static void read_overflow(rdl_reader *reader, rdl_scheme *scheme) {
 }
 
 /* Each default depends only on what is read before it. */
-static rdl_status resolve_level(const rdl_settings *settings, rdl_scheme *scheme, int level) {
+static rdl_status resolve_level(const rdl_settings *settings, rdl_resolved *resolved, int level) {
     rdl_reader reader = {settings, RDL_OK};
+    rdl_scheme *scheme = &resolved->levels[level];
     *scheme = (rdl_scheme){0};
     read_scale_rule(&reader, scheme);
-    read_element(&reader, scheme);
-    read_scaling(&reader, scheme, level);
+    read_element(&reader, scheme, &resolved->entries[level]);
+    read_scaling(&reader, resolved, level);
     read_rounding(&reader, scheme);
     read_overflow(&reader, scheme);
     return reader.status;
 }
 
-rdl_status rdl_resolve(const rdl_settings *settings, rdl_scheme levels[RDL_MAX_SCHEME_LEVELS]) {
-    return resolve_level(settings, levels, 0);
+rdl_status rdl_resolve(const rdl_settings *settings, rdl_resolved *resolved) {
+    return resolve_level(settings, resolved, 0);
 }

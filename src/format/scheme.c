@@ -5,41 +5,58 @@
 #include <stdlib.h>
 
 #include "core/float_env.h"
+#include "format/codebook.h"
 #include "format/print.h"
 #include "format/resolve.h"
 
 enum { MAX_LISTED_BITS = 24 };
 
-/* One allocation, which begins with the scheme that the caller holds. */
+/* It begins with the scheme that the caller holds. */
 typedef struct owned_scheme {
-    rdl_scheme levels[RDL_MAX_SCHEME_LEVELS];
+    rdl_resolved resolved;
+    rdl_codebook *codebooks[RDL_MAX_SCHEME_LEVELS];
     rdl_scheme_texts texts[RDL_MAX_SCHEME_LEVELS];
 } owned_scheme;
 
 /* Innermost first, since each level's text holds the next one's. */
 static void print_levels(owned_scheme *owned) {
     int level = 0;
-    while (level + 1 < RDL_MAX_SCHEME_LEVELS && owned->levels[level].scale_format)
+    while (level + 1 < RDL_MAX_SCHEME_LEVELS && owned->resolved.levels[level].scale_format)
         level++;
     for (; level >= 0; level--)
-        rdl_scheme_print(&owned->levels[level], &owned->texts[level]);
+        rdl_scheme_print(&owned->resolved.levels[level], &owned->texts[level]);
+}
+
+static rdl_status build_codebooks(owned_scheme *owned) {
+    for (int level = 0;; level++) {
+        rdl_scheme *scheme = &owned->resolved.levels[level];
+        if (scheme->cast.element.kind == RDL_ELEMENT_CODEBOOK) {
+            rdl_codebook *codebook = owned->codebooks[level] = malloc(sizeof *codebook);
+            if (!codebook) return RDL_FAIL(RDL_OUT_OF_MEMORY, "out of memory for a codebook");
+            rdl_codebook_build(&scheme->cast, codebook);
+            scheme->cast.element.codebook = codebook;
+        }
+        if (!scheme->scale_format) return RDL_OK;
+    }
 }
 
 static rdl_status create(const rdl_settings *settings, rdl_scheme **scheme) {
     owned_scheme *owned = malloc(sizeof *owned);
     if (!owned) return RDL_FAIL(RDL_OUT_OF_MEMORY, "out of memory for a scheme");
+    memset((void *)owned->codebooks, 0, sizeof owned->codebooks);
 
     rdl_float_env saved;
     rdl_float_env_enter(&saved);
-    const rdl_status status = rdl_resolve(settings, owned->levels);
+    rdl_status status = rdl_resolve(settings, &owned->resolved);
+    if (status == RDL_OK) status = build_codebooks(owned);
     if (status == RDL_OK) print_levels(owned);
     rdl_float_env_leave(&saved);
 
     if (status != RDL_OK) {
-        free(owned);
+        rdl_scheme_free(owned->resolved.levels);
         return status;
     }
-    *scheme = owned->levels;
+    *scheme = owned->resolved.levels;
     return RDL_OK;
 }
 
@@ -69,12 +86,23 @@ rdl_status rdl_scheme_with_rounding(const rdl_scheme *scheme, const char *roundi
     return create(&settings, result);
 }
 
-void rdl_scheme_free(rdl_scheme *scheme) { free(scheme); }
+void rdl_scheme_free(rdl_scheme *scheme) {
+    owned_scheme *owned = (owned_scheme *)scheme;
+    for (int level = 0; owned && level < RDL_MAX_SCHEME_LEVELS; level++)
+        free(owned->codebooks[level]);
+    free(owned);
+}
 
 const char *rdl_scheme_text(const rdl_scheme *scheme) { return scheme ? scheme->text : NULL; }
 
 const char *rdl_scheme_expansion(const rdl_scheme *scheme) {
     return scheme ? scheme->expansion : NULL;
+}
+
+const float *rdl_scheme_table(const rdl_scheme *scheme, size_t *count) {
+    const rdl_entries *entries = scheme ? scheme->cast.element.entries : NULL;
+    if (count) *count = entries ? (size_t)entries->count : 0;
+    return entries ? entries->values : NULL;
 }
 
 static double bits_per_value(const rdl_scheme *scheme) {

@@ -64,7 +64,8 @@ static inline bool rdl_scale_is_nested(const rdl_scheme *scheme) {
 /* Whether every computed scale is a power of two, or zero or NaN. */
 static inline bool rdl_scale_is_power_of_two(const rdl_scheme *scheme) {
     return scheme->scale >= RDL_SCALE_POW2 && !rdl_scale_is_nested(scheme) &&
-           scheme->scale_min == 0;
+           scheme->scale_min == 0 &&
+           scheme->scale_format->cast.element.kind != RDL_ELEMENT_CODEBOOK;
 }
 
 #endif

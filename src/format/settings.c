@@ -27,6 +27,13 @@ static bool is_balanced(rdl_text text) {
 }
 
 static rdl_status read_family(rdl_text name, rdl_settings *settings) {
+    const int table = rdl_text_find(name, rdl_table_words);
+    if (table >= 0) {
+        *settings = (rdl_settings){.family = RDL_FAMILY_CODEBOOK,
+                                   .block = table < RDL_TABLE_NF4 ? 256 : 64,
+                                   .values[RDL_KEY_TABLE] = name};
+        return RDL_OK;
+    }
     for (int family = 0; rdl_family_words[family]; family++) {
         rdl_text suffix = name;
         if (!rdl_text_skip(&suffix, rdl_family_words[family])) continue;

@@ -11,6 +11,7 @@ typedef struct rdl_settings {
     rdl_text name;
     rdl_family family;
     int width; /* The N of intN and uintN. */
+    int block; /* The default group of a named codebook, as in flatN; otherwise 0. */
     rdl_text values[RDL_KEY_COUNT];
     bool inherited[RDL_KEY_COUNT]; /* The value comes from the name. */
 } rdl_settings;

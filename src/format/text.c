@@ -11,6 +11,13 @@ bool rdl_text_skip(rdl_text *piece, const char *prefix) {
     return true;
 }
 
+bool rdl_text_unwrap(rdl_text *piece) {
+    if (piece->length < 2 || piece->start[0] != '(' || piece->start[piece->length - 1] != ')')
+        return false;
+    *piece = (rdl_text){piece->start + 1, piece->length - 2};
+    return true;
+}
+
 rdl_text rdl_text_cut(rdl_text *rest, char separator) {
     const rdl_text whole = *rest;
     int depth = 0;

@@ -26,6 +26,9 @@ static inline rdl_quoted rdl_text_quote(rdl_text piece) {
 /* Removes `prefix` from the front of `piece` if it is there, and says whether it was. */
 bool rdl_text_skip(rdl_text *piece, const char *prefix);
 
+/* Removes the parentheses around `piece`, and says whether it had them. */
+bool rdl_text_unwrap(rdl_text *piece);
+
 /* Returns what precedes the first `separator` outside parentheses, and leaves what follows it in
  * `rest`. With no such separator, returns everything and leaves `rest` absent. */
 rdl_text rdl_text_cut(rdl_text *rest, char separator);

@@ -3,6 +3,7 @@
 #ifndef RDL_KERNELS_CAST_H
 #define RDL_KERNELS_CAST_H
 
+#include "kernels/codebook.h"
 #include "kernels/span.h"
 
 /* Rounds and writes the quotients `x` of `input`. */
@@ -57,7 +58,8 @@ LANE_INLINE void cast_chunk(const span_state *state, span_action action, cast_re
     load_chunk(input, source, 0, state->dtype);
     UNROLLED for (int k = 0; k < UNROLL; k++) x[k] = input[k];
     if (state->flags & SCALED) take_quotients(x, state, place);
-    if (action == SPAN_ENCODE && RARELY(state->flags & GUARD_GROUPS)) {
+    const bool codebook = recipe.kind == RDL_ELEMENT_CODEBOOK;
+    if (action == SPAN_ENCODE && !codebook && RARELY(state->flags & GUARD_GROUPS)) {
         UNROLLED for (int k = 0; k < UNROLL; k++) x[k] = v_keep(~v_is_nan(x[k]), x[k]);
     }
     if (action == SPAN_ENCODE && RARELY(state->flags & KEEP_POSITIVE)) {
@@ -65,6 +67,10 @@ LANE_INLINE void cast_chunk(const span_state *state, span_action action, cast_re
             const vreal raised = v_max(state->constants->min_positive, x[k]);
             x[k] = v_select(V_MASK(input[k] > 0), raised, x[k]);
         }
+    }
+    if (codebook) {
+        finish_codebook_chunk(x, state, action, recipe, target, place);
+        return;
     }
     /* Where overflow is not a clamp, one look at the chunk spares most of them the rule. */
     if (recipe.kind == RDL_ELEMENT_FLOAT && recipe.plain && recipe.overflow == RDL_OVERFLOW_INF &&
@@ -133,7 +139,9 @@ LANE_INLINE void span_loop(const span_state *shared, span_action action, cast_re
     const int64_t last = part.first + part.count - CHUNK - start;
     for (int64_t place = part.first + start;; place += step) {
         prefetch(part.source, state.lookahead, UNROLL * sizeof(vreal));
-        if (action == SPAN_DECODE) {
+        if (action == SPAN_DECODE && recipe.kind == RDL_ELEMENT_CODEBOOK) {
+            decode_codebook_chunk(&state, recipe, part.source, part.target, place);
+        } else if (action == SPAN_DECODE) {
             decode_chunk(&state, recipe, part.source, part.target, place);
         } else {
             cast_chunk(&state, action, recipe, part.source, part.target, place);
@@ -196,6 +204,18 @@ LANE_INLINE void span_dispatch(const span_state *state, span_action action, span
     }
 }
 
+/* Every mode but the stochastic one is settled by the cuts. */
+LANE_INLINE void span_dispatch_codebook(const span_state *state, span_action action,
+                                        span_part part) {
+    cast_recipe recipe = {.kind = RDL_ELEMENT_CODEBOOK, .rounding = state->scheme->cast.rounding};
+    if (action != SPAN_CLIPS && state->codebook->depth == RDL_SMALL_DEPTH) {
+        recipe.plain = true;
+        span_loop(state, action, recipe, part);
+    } else {
+        span_loop(state, action, recipe, part);
+    }
+}
+
 #define SPAN_LOOPS static __attribute__((noinline)) void
 
 SPAN_LOOPS round_part(const span_state *state, const span_part *part) {
@@ -214,29 +234,50 @@ SPAN_LOOPS clips_part(const span_state *state, const span_part *part) {
     span_dispatch(state, SPAN_CLIPS, *part);
 }
 
+SPAN_LOOPS codebook_part(const span_state *state, span_action action, const span_part *part) {
+    switch (action) {
+    case SPAN_ROUND: span_dispatch_codebook(state, SPAN_ROUND, *part); break;
+    case SPAN_ENCODE: span_dispatch_codebook(state, SPAN_ENCODE, *part); break;
+    case SPAN_DECODE: span_dispatch_codebook(state, SPAN_DECODE, *part); break;
+    case SPAN_CLIPS: span_dispatch_codebook(state, SPAN_CLIPS, *part); break;
+    }
+}
+
+LANE_INLINE void run_part(const span_state *state, span_action action, const span_part *part) {
+    if (state->codebook) {
+        codebook_part(state, action, part);
+        return;
+    }
+    switch (action) {
+    case SPAN_ROUND: round_part(state, part); break;
+    case SPAN_ENCODE: encode_part(state, part); break;
+    case SPAN_DECODE: decode_part(state, part); break;
+    case SPAN_CLIPS: clips_part(state, part); break;
+    }
+}
+
 /* The values after the last whole chunk go through a zero-filled one. */
-static void span_run(const rdl_span *span, span_action action,
-                     void (*loops)(const span_state *, const span_part *)) {
+static void span_run(const rdl_span *span, span_action action) {
     span_constants constants;
     span_state state = span_prepare(&constants, span, action);
     const int64_t rest = span->count % CHUNK;
     const int64_t whole = span->count - rest;
-    if (whole > 0) loops(&state, &(span_part){span->source, span->target, 0, whole});
+    if (whole > 0) run_part(&state, action, &(span_part){span->source, span->target, 0, whole});
     if (rest == 0) return;
 
     vreal source[UNROLL] = {0}, target[UNROLL];
     memcpy(source, (const char *)span->source + whole * state.source_size,
            (size_t)(rest * state.source_size));
     state.flags &= ~(unsigned)STREAM;
-    loops(&state, &(span_part){(const char *)source, (char *)target, whole, CHUNK});
+    run_part(&state, action, &(span_part){(const char *)source, (char *)target, whole, CHUNK});
     memcpy((char *)span->target + whole * state.target_size, target,
            (size_t)(rest * state.target_size));
 }
 
-static void kernel_round(const rdl_span *span) { span_run(span, SPAN_ROUND, round_part); }
-static void kernel_encode(const rdl_span *span) { span_run(span, SPAN_ENCODE, encode_part); }
-static void kernel_decode(const rdl_span *span) { span_run(span, SPAN_DECODE, decode_part); }
-static void kernel_clips(const rdl_span *span) { span_run(span, SPAN_CLIPS, clips_part); }
+static void kernel_round(const rdl_span *span) { span_run(span, SPAN_ROUND); }
+static void kernel_encode(const rdl_span *span) { span_run(span, SPAN_ENCODE); }
+static void kernel_decode(const rdl_span *span) { span_run(span, SPAN_DECODE); }
+static void kernel_clips(const rdl_span *span) { span_run(span, SPAN_CLIPS); }
 static void kernel_fence(void) { v_fence(); }
 
 #endif

@@ -21,6 +21,7 @@ bool rdl_fits_narrow_lanes(const rdl_scheme *scheme, bool codes) {
     const rdl_cast *cast = &scheme->cast;
     const rdl_element *element = &cast->element;
     if (cast->random_bits > 30) return false;
+    if (element->kind == RDL_ELEMENT_CODEBOOK) return true;
     if (element->kind == RDL_ELEMENT_FLOAT) {
         return element->fits_float32 && element->min_normal >= FLT_MIN &&
                element->min_normal <= FLT_MAX;

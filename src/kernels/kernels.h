@@ -16,7 +16,9 @@ enum { RDL_PADDING = 64, RDL_ONE_SCALE = 62, RDL_RANDOM_BLOCK = 128 };
 /* Padded arrays of reals, with one entry for each 2^shift values. `shift` is 0, or 2^shift is at
  * least the kernels' lane count; with RDL_ONE_SCALE the arrays have a single entry, unpadded. */
 typedef struct rdl_scaling {
-    void *divisor;    /* Or its reciprocal; 1 for a group of zeros. Unused in decoding. */
+    /* Or its reciprocal. For a group of zeros it is 1, but NaN if the element is a codebook without
+     * a zero, and then the scaling is not ordinary. Unused in decoding. */
+    void *divisor;
     void *scale;      /* Unused in encoding. */
     void *zero_point; /* NULL if there is none. */
     int shift;

@@ -5,6 +5,7 @@
 #define RDL_KERNELS_SCALE_H
 
 #include "kernels/kernels.h"
+#include "math/codebook_element.h"
 #include "math/dtype.h"
 #include "math/scale.h"
 
@@ -126,13 +127,25 @@ LANE_INLINE void block_round_by(const scale_state *state, scale_block *restrict 
     }
 }
 
+/* Under the cuts in `row`. A scale that is NaN is never stored in a codebook. */
+static void block_round_to_codebook(const rdl_codebook *book, rdl_codebook_row row,
+                                    scale_block *restrict block) {
+    for (int64_t k = 0; k < block->count; k++) {
+        const vbits rank = codebook_search_tree(book, row, block->stored[k]);
+        block->codes[k] = codebook_code(book, rank, block->stored[k], false);
+        block->stored[k] = block->inner[k] = codebook_value(book, rank, false);
+    }
+}
+
 LANE_INLINE void block_round(const scale_state *state, scale_block *restrict block) {
     const rdl_scheme *scheme = state->batch.scheme;
     const rdl_cast *cast = &state->cast;
     /* A held power of two is on the grid of any float format, so no mode moves it. */
     const bool on_grid = rdl_scale_is_power_of_two(scheme);
     const bool nearest = cast->rounding == RDL_ROUND_NEAREST && cast_is_plain(cast);
-    if (cast->element.kind == RDL_ELEMENT_FLOAT && (on_grid || nearest)) {
+    if (cast->element.codebook) {
+        block_round_to_codebook(cast->element.codebook, RDL_ROW_CUTS, block);
+    } else if (cast->element.kind == RDL_ELEMENT_FLOAT && (on_grid || nearest)) {
         block_round_by(
             state, block,
             cast_plain_recipe(RDL_ELEMENT_FLOAT, RDL_ROUND_NEAREST, RDL_OVERFLOW_SATURATE, false));
@@ -189,7 +202,7 @@ LANE_INLINE void block_zero_points(const scale_state *state, scale_block *block,
 LANE_INLINE vreal largest_ordinary(const scale_state *state) {
     const rdl_element *element = &state->batch.scheme->cast.element;
     const double step = element->kind == RDL_ELEMENT_INTEGER ? element->min_positive : 0;
-    const double reach = state->zero_points ? element->max - element->min : element->max + step;
+    const double reach = state->zero_points ? element->max - element->min : element->reach + step;
     const double largest = rdl_dtype_max(state->batch.dtype) / reach * (1 - 0x1p-20);
     return v_min(v_splat(FLT_MAX), v_splat(largest));
 }
@@ -204,6 +217,9 @@ LANE_INLINE vbits block_save(const scale_state *state, const scale_block *block,
                              const vreal *divisor) {
     const rdl_scaling out = state->batch.scaling;
     const vreal largest = largest_ordinary(state);
+    const rdl_element *element = &state->batch.scheme->cast.element;
+    const bool marks_zeros = element->codebook && !element->has_zero;
+    const vreal of_zeros = marks_zeros ? v_nan() : v_splat(1);
     vbits unusual = v_splat_bits(0);
     for (int64_t k = 0, i = block->first; k < block->count; k++, i += LANES) {
         const vbits zeros = V_MASK(block->magnitude[k] == 0);
@@ -212,10 +228,11 @@ LANE_INLINE vbits block_save(const scale_state *state, const scale_block *block,
         if (out.scale) save_reals(state, out.scale, i, stored);
         if (out.divisor) {
             save_reals(state, out.divisor, i,
-                       v_select(zeros, v_splat(1), v_select(finite, divisor[k], v_nan())));
+                       v_select(zeros, of_zeros, v_select(finite, divisor[k], v_nan())));
         }
-        const vbits subnormal = V_MASK(v_abs(stored) < FLT_MIN) & ~zeros;
-        unusual |= (~V_MASK(v_abs(stored) <= largest) | subnormal) & inside_batch(state, i);
+        const vbits small =
+            v_select_bits(zeros, v_is_nan(of_zeros), V_MASK(v_abs(stored) < FLT_MIN));
+        unusual |= (~V_MASK(v_abs(stored) <= largest) | small) & inside_batch(state, i);
     }
     return unusual;
 }
@@ -271,7 +288,9 @@ static bool kernel_decode_scales(const rdl_scale_batch *given) {
     for (int64_t first = 0; block_open(&state, &block, first); first += block.count * LANES) {
         for (int64_t k = 0, i = first; k < block.count; k++, i += LANES) {
             const vbits code = load_code(batch->codes, i, format);
-            vreal scale = cast_decode(&state.format, format->kind, code, v_splat(0));
+            vreal scale = format->codebook
+                              ? codebook_decode(format->codebook, code, false)
+                              : cast_decode(&state.format, format->kind, code, v_splat(0));
             if (state.nested) scale = scale_times_outer(scale, block.outer[k]);
             save_reals(&state, batch->scaling.scale, i, v_canonical(scale));
             unusual |= ~V_MASK(v_abs(scale) <= largest) & inside_batch(&state, i);
@@ -298,11 +317,17 @@ static void kernel_encode_scales(const rdl_scale_batch *batch) {
     scale_state_prepare(&state, batch);
     cast_recipe recipe = cast_recipe_of(&state.cast);
     recipe.rounding = RDL_ROUND_NEAREST;
+    const rdl_codebook *book = state.cast.element.codebook;
     const word mask = UINT32_MAX >> (32 - state.cast.element.bits);
     for (int64_t first = 0; block_open(&state, &block, first); first += block.count * LANES) {
         for (int64_t k = 0; k < block.count; k++) {
             vreal scale = load_reals(&state, batch->scaling.scale, first + k * LANES);
             if (state.nested) scale = inner_of_stored(&state, scale, block.outer[k]);
+            block.stored[k] = scale;
+        }
+        if (book) block_round_to_codebook(book, RDL_ROW_NEAREST_CUTS, &block);
+        for (int64_t k = 0; !book && k < block.count; k++) {
+            const vreal scale = block.stored[k];
             const cast_result rounded =
                 cast_round(&state.format, recipe, scale, scale, v_splat(0), v_splat_bits(0));
             block.codes[k] = cast_code(&state.format, recipe.kind, rounded) & mask;

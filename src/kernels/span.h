@@ -34,6 +34,7 @@ typedef struct span_constants {
 typedef struct span_state {
     const span_constants *constants;
     const rdl_scheme *scheme;
+    const rdl_codebook *codebook;
     unsigned flags;
     rdl_dtype dtype;
     rdl_scaling scaling;
@@ -74,6 +75,7 @@ LANE_INLINE span_state span_prepare(span_constants *constants, const rdl_span *s
     cast_prepare(&constants->cast, cast, span->dtype != RDL_FLOAT64);
     return (span_state){.constants = constants,
                         .scheme = span->scheme,
+                        .codebook = cast->element.codebook,
                         .flags = span_flags(span, action),
                         .dtype = span->dtype,
                         .scaling = span->scaling,

@@ -110,6 +110,39 @@ LANE_INLINE vbits v_mul_high(vbits a, vbits b) {
 
 LANE_INLINE vreal v_sqrt(vreal x) { return _mm256_sqrt_ps(x); }
 
+LANE_INLINE vbits v_lookup8(const word *table, vbits index) {
+    return (vbits)_mm256_permutevar8x32_epi32((__m256i)v_load_bits(table), (__m256i)index);
+}
+
+LANE_INLINE vbits v_lookup16(const word *table, vbits index) {
+    const vreal low = v_real(v_lookup8(table, index)), high = v_real(v_lookup8(table + 8, index));
+    return v_bits(v_select(index << 28, high, low));
+}
+
+/* Broadcasts and blends, which on many processors take half the time of a gather instruction. */
+LANE_INLINE vbits avx2_gather(const word *table, const int64_t places[LANES]) {
+    __m256i x[LANES];
+    UNROLLED for (int i = 0; i < LANES; i++) x[i] = (__m256i)v_splat_bits(table[places[i]]);
+    UNROLLED for (int i = 0; i < LANES; i += 2) x[i] = _mm256_blend_epi32(x[i], x[i + 1], 0xAA);
+    return (vbits)_mm256_blend_epi32(_mm256_blend_epi32(x[0], x[2], 0xCC),
+                                     _mm256_blend_epi32(x[4], x[6], 0xCC), 0xF0);
+}
+
+LANE_INLINE vbits v_lookup(const word *table, vbits index) {
+    int32_t stored[LANES];
+    int64_t places[LANES];
+    v_store_bits(stored, index);
+    __asm__("" : "+m"(stored)); /* Loading the lanes again is cheaper than extracting them. */
+    UNROLLED for (int i = 0; i < LANES; i++) places[i] = stored[i];
+    return avx2_gather(table, places);
+}
+
+LANE_INLINE vbits v_lookup_bytes(const word *table, const uint8_t *bytes) {
+    int64_t places[LANES];
+    UNROLLED for (int i = 0; i < LANES; i++) places[i] = bytes[i];
+    return avx2_gather(table, places);
+}
+
 #define LANES_CONVERT_HALF
 
 LANE_INLINE vreal v_load_half(const void *source) {
@@ -123,6 +156,8 @@ LANE_INLINE void v_store_half(char *target, const vreal v[UNROLL], bool stream) 
 }
 
 #else
+
+#include "lanes/lookup.h"
 
 LANE_INLINE vreal v_select(vbits mask, vreal a, vreal b) {
     return _mm256_blendv_pd(b, a, (__m256d)mask);

@@ -87,6 +87,21 @@ LANE_INLINE vbits v_mul_high(vbits a, vbits b) {
 
 LANE_INLINE vreal v_sqrt(vreal x) { return vsqrtq_f32(x); }
 
+#define LANES_SHUFFLE_TABLES
+
+/* The four bytes of each item. */
+LANE_INLINE uint8x16_t neon_item_bytes(vbits index) {
+    return (uint8x16_t)(index * 0x04040404 + 0x03020100);
+}
+
+LANE_INLINE vbits v_lookup8(const word *table, vbits index) {
+    return (vbits)vqtbl2q_u8(vld1q_u8_x2((const uint8_t *)table), neon_item_bytes(index));
+}
+
+LANE_INLINE vbits v_lookup16(const word *table, vbits index) {
+    return (vbits)vqtbl4q_u8(vld1q_u8_x4((const uint8_t *)table), neon_item_bytes(index));
+}
+
 #define LANES_CONVERT_HALF
 
 LANE_INLINE vreal v_load_half(const void *source) {
@@ -149,4 +164,7 @@ LANE_INLINE void v_store_single(void *target, vreal x) {
 }
 
 #endif
+
+#include "lanes/lookup.h"
+
 #endif

@@ -3,6 +3,7 @@
 #define RDL_LANES_SCALAR_H
 
 #include "lanes/lanes.h"
+#include "lanes/lookup.h"
 
 LANE_INLINE vreal v_select(vbits mask, vreal a, vreal b) {
     return v_real((mask & v_bits(a)) | (~mask & v_bits(b)));

@@ -1,4 +1,4 @@
-/* One face for all kinds of element: value to value, value to code, and code to value. */
+/* One face for floats and integers: value to value, value to code, and code to value. */
 #ifndef RDL_MATH_CAST_H
 #define RDL_MATH_CAST_H
 
@@ -12,7 +12,8 @@ typedef struct cast_recipe {
     rdl_rounding rounding;
     rdl_overflow overflow; /* Unbounded also serves where nothing can overflow. */
     bool zero_points;      /* Whether they may be other than zero. */
-    bool plain; /* Neither a sparse float, nor clamp=false, nor a mode that sees tiny values. */
+    bool plain; /* Neither a sparse float, nor clamp=false, nor a mode that sees tiny values.
+                 * Of a codebook: a small one. */
 } cast_recipe;
 
 typedef struct cast_constants {
@@ -50,7 +51,7 @@ LANE_INLINE void cast_prepare(cast_constants *c, const rdl_cast *cast, bool sing
     c->tiny = v_constant(cast->element.min_positive * 0x1p-4);
     if (cast->element.kind == RDL_ELEMENT_FLOAT) {
         float_prepare(&c->floats, cast);
-    } else {
+    } else if (cast->element.kind == RDL_ELEMENT_INTEGER) {
         integer_prepare(&c->integers, &cast->element);
     }
 }

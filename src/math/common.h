@@ -14,6 +14,13 @@ LANE_INLINE double power_of_two(int exponent) {
     return x;
 }
 
+/* floor(log2 x) for a positive normal number. */
+LANE_INLINE int exponent_of(double x) {
+    uint64_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    return (int)(bits >> 52) - 1023;
+}
+
 LANE_INLINE vbits v_select_bits(vbits mask, vbits a, vbits b) {
     return v_bits(v_select(mask, v_real(a), v_real(b)));
 }

@@ -22,12 +22,12 @@ LANE_INLINE scale_constants scale_prepare(const rdl_scheme *scheme) {
     const rdl_element *element = &scheme->cast.element;
     const rdl_element *format = &scheme->scale_format->cast.element;
     const bool pow2 = scheme->scale >= RDL_SCALE_POW2;
-    double span = element->max;
+    double span = element->reach;
     word nudge = 0;
-    if (pow2) span = 1 / element->top_binade;
+    if (pow2) span = power_of_two(-exponent_of(element->reach));
     if (scheme->scale == RDL_SCALE_MINMAX) span = element->max - element->min;
     if (scheme->scale == RDL_SCALE_SIGNED_MAX) span = element->min;
-    if (scheme->scale == RDL_SCALE_POW2_RCEIL) span = (float)(1 / element->max);
+    if (scheme->scale == RDL_SCALE_POW2_RCEIL) span = (float)(1 / element->reach);
     if (scheme->scale == RDL_SCALE_POW2_CEIL) nudge = EXPONENT_ONE - 1;
     if (scheme->scale == RDL_SCALE_POW2_EVEN) nudge = EXPONENT_ONE >> element->precision;
 
@@ -36,6 +36,9 @@ LANE_INLINE scale_constants scale_prepare(const rdl_scheme *scheme) {
     c.least = v_min(c.most, v_max(v_splat(format->min_positive), v_splat(scheme->scale_min)));
     const bool never_zero = scheme->scale_min > 0 || format->specials == RDL_SPECIALS_FNU;
     c.of_zeros = never_zero ? c.least : v_splat(0);
+    if (format->entries && !format->has_zero && !never_zero) {
+        c.of_zeros = v_splat(format->entries->values[0]);
+    }
     return c;
 }
 

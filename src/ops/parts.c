@@ -25,7 +25,8 @@ static bool has_part(const rdl_scheme *scheme, rdl_part part) {
     case RDL_PART_SCALES: return scheme->scale != RDL_SCALE_NONE;
     case RDL_PART_ZERO_POINTS:
         return scheme->scale == RDL_SCALE_MINMAX ||
-               (scheme->scale == RDL_SCALE_FIXED && scheme->cast.element.kind != RDL_ELEMENT_FLOAT);
+               (scheme->scale == RDL_SCALE_FIXED &&
+                scheme->cast.element.kind == RDL_ELEMENT_INTEGER);
     case RDL_PART_OUTER_SCALES: return rdl_scale_is_nested(scheme);
     }
     return false;

@@ -215,6 +215,11 @@ static rdl_status read_accumulation(const rdl_accumulation *given, matmul_job *j
                                "fixed-point format",
                                names[role], scheme->text);
         }
+        if (scheme && scheme->cast.element.kind == RDL_ELEMENT_CODEBOOK) {
+            return RDL_INVALID(
+                "%s is a codebook; it must be an unscaled float or fixed-point format",
+                names[role]);
+        }
         if (scheme && scheme->cast.random_bits > 0) {
             job->block_rows = RDL_STRIP_ROWS;
             job->block_steps = RANDOM_STEPS;

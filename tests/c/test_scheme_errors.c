@@ -150,7 +150,7 @@ static void test_length_limit(void) {
 
     memset(text, '\x01', sizeof text - 1);
     text[RDL_MAX_SCHEME_TEXT + 1] = '\0';
-    expect_refused(text, "longer than 4096 bytes");
+    expect_refused(text, "longer than 32768 bytes");
     text[RDL_MAX_SCHEME_TEXT] = '\0';
     expect_refused(text, "\\x01...' is not supported");
 }
