@@ -50,7 +50,7 @@ static double cut_of(const ranking *ranks, rdl_rounding mode, int gap) {
     case RDL_ROUND_UP: return low;
     case RDL_ROUND_DOWN: return just_below(high);
     case RDL_ROUND_STOCHASTIC: return high;
-    case RDL_ROUND_TOWARD_ZERO: return low >= 0 ? just_below(high) : low;
+    case RDL_ROUND_TOWARD_ZERO: return fabsf(high) < fabsf(low) ? low : just_below(high);
     default: return threshold;
     }
 }

@@ -207,6 +207,9 @@ static void read_computed_scale(rdl_reader *reader, rdl_resolved *resolved, int 
     if (scheme->scale == RDL_SCALE_MINMAX && !rdl_element_is_whole(element)) {
         rdl_reader_refuse(reader, RDL_KEY_SCALE, "applies only to intN and uintN");
     }
+    if (scheme->scale == RDL_SCALE_POW2_EVEN && element->kind == RDL_ELEMENT_CODEBOOK) {
+        rdl_reader_refuse(reader, RDL_KEY_SCALE, "cannot be used with a codebook");
+    }
     if (reader->status != RDL_OK) return;
 
     const rdl_scheme *format = scheme + 1;
