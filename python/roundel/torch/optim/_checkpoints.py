@@ -1,0 +1,208 @@
+"""Reading a state_dict: Roundel's own, torch's, or bitsandbytes'."""
+
+from __future__ import annotations
+
+import copy
+import numbers
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from roundel._scheme import Scheme
+from roundel.torch.optim import _engine, _moments
+
+if TYPE_CHECKING:
+    from roundel.torch.optim._optimizer import FusedOptimizer, Group, Plan
+
+KEY = "roundel"
+_VERSION = 1
+_STARTS_ANY_TIME = ("sgd", "lars", "rmsprop")
+_BNB_NESTED = "__bnb_optimizer_quant_state__"
+_BNB_BLOCKS = (256, 2048)  # Since and before bitsandbytes 0.44.
+_BNB_SETTINGS = ("betas", "eps", "alpha", "t_alpha", "t_beta3")
+
+
+class Loaded(NamedTuple):
+    state: defaultdict[Tensor, Any]
+    param_groups: list[Group]
+    seed: int
+    skipped: int
+
+
+def integer(value: Any, name: str, bits: int = 63) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | numbers.Integral):
+        raise TypeError(f"{name} is {value!r:.60}, but must be an integer")
+    if not 0 <= int(value) < 2**bits:
+        raise ValueError(f"{name} is {value}, but must be from 0 to 2**{bits} - 1")
+    return int(value)
+
+
+def header(rule: str, seed: int, skipped: int) -> dict[str, Any]:
+    return {"version": _VERSION, "rule": rule, "seed": seed, "skipped": skipped}
+
+
+def read(optimizer: FusedOptimizer, saved: Mapping[str, Any]) -> Loaded:
+    """What `optimizer` is to hold. It shares no memory with `saved`."""
+    _check_outline(optimizer.param_groups, saved)
+    groups = copy.deepcopy(saved["param_groups"])
+    own = [group.pop(KEY, None) for group in groups][0]
+    seed, skipped = (optimizer._seed, 0) if own is None else _read_header(optimizer, own)
+    from_bnb = own is None and _is_bitsandbytes(saved)
+    loaded = Loaded(defaultdict(dict), [], seed, skipped)
+    for current, group in zip(optimizer.param_groups, groups, strict=True):
+        entries = _bnb_group(optimizer, group) if from_bnb else group
+        loaded.param_groups.append(optimizer._loaded_group(current, entries))
+        plan = optimizer._check(loaded.param_groups[-1])
+        for index, parameter in zip(group["params"], current["params"], strict=True):
+            if not (state := saved["state"].get(index)):
+                continue
+            try:
+                if from_bnb:
+                    state = _bnb_state(state, optimizer._names, plan, parameter.shape)
+                loaded.state[parameter] = _read_state(state, optimizer._names, plan, parameter)
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"the saved state of parameter {index}: {error}") from None
+    return loaded
+
+
+def _check_outline(groups: list[Group], saved: Mapping[str, Any]) -> None:
+    for key in ("state", "param_groups"):
+        if key not in saved:
+            raise ValueError(f"the state_dict has no {key!r}, so it is not an optimizer's")
+    theirs, ours = ([len(g["params"]) for g in some] for some in (saved["param_groups"], groups))
+    if theirs != ours:
+        raise ValueError(
+            f"the state_dict has groups of {theirs} parameters, but this optimizer has {ours}"
+        )
+    known = {index for group in saved["param_groups"] for index in group["params"]}
+    for index, state in saved["state"].items():
+        if state and index not in known:
+            raise ValueError(f"the state_dict has state for {index!r:.60}, which is in no group")
+
+
+def _read_header(optimizer: FusedOptimizer, own: Mapping[str, Any]) -> tuple[int, int]:
+    if own.get("version") != _VERSION:
+        raise ValueError(
+            f"the state_dict has version {own.get('version')!r}, but this Roundel reads {_VERSION}"
+        )
+    if own.get("rule") != (rule := optimizer._settings(optimizer.defaults).rule):
+        raise ValueError(
+            f"the state_dict is of the rule {own.get('rule')!r}, but this optimizer's is {rule!r}"
+        )
+    return integer(own.get("seed"), "the saved seed", 64), integer(own.get("skipped"), "skipped")
+
+
+def _read_state(
+    saved: Mapping[str, Any], names: _moments.Names, plan: Plan, parameter: Tensor
+) -> dict[str, Any]:
+    known = {key for name in names if name is not None for key in _moments.keys_of(name)}
+    if unknown := sorted(map(repr, saved.keys() - known - {"step"})):
+        raise ValueError(f"it has {', '.join(unknown)}, which this rule does not keep")
+    state: dict[str, Any] = {"step": _read_step(saved, names, plan)}
+    for role, (name, moment) in enumerate(zip(names, plan.moments_for(parameter), strict=True)):
+        if name is None:
+            continue
+        if not _moments.is_stored(saved, name):
+            # A momentum can have been turned on since the last step.
+            if state["step"] and (role == 1 or plan.settings.rule not in _STARTS_ANY_TIME):
+                raise ValueError(f"it has no {name}")
+        elif saved.get(name) is None:
+            state |= _copy_packed(saved, name, parameter.numel())
+        else:
+            values = _moments.decoded(saved, name, parameter.shape)
+            if not values.isfinite().all() or (role == 1 and (values < 0).any()):
+                raise ValueError(f"{name} must be finite{' and not negative' * (role == 1)}")
+            state[name] = values
+            if moment is not None:
+                moment.store(state, values)
+    return state
+
+
+def _read_step(saved: Mapping[str, Any], names: _moments.Names, plan: Plan) -> int:
+    if "step" not in saved and names.second_moment is None:
+        # torch's SGD counts no steps: all it needs to know is whether the first has been taken.
+        return int(saved.get(names.momentum or "") is not None)
+    step = saved.get("step")
+    if isinstance(step, Tensor) and step.numel() == 1:
+        step = step.item()
+    return integer(int(step) if isinstance(step, float) and step.is_integer() else step, "step")
+
+
+def _copy_packed(saved: Mapping[str, Any], name: str, count: int) -> dict[str, Any]:
+    scheme_key, *keys = _moments.keys_of(name)[1:]
+    copied = {scheme_key: saved[scheme_key]}
+    for key, size in zip(keys, _engine.buffer_sizes(Scheme(saved[scheme_key]), count), strict=True):
+        if key in saved or size or key == keys[0]:
+            part = _tensor(saved, key, torch.uint8, size)
+            copied[key] = part.clone(memory_format=torch.contiguous_format)
+    return copied
+
+
+def _tensor(saved: Mapping[str, Any], key: str, dtype: torch.dtype, count: int | None) -> Tensor:
+    """A saved tensor, flat and on the host."""
+    tensor = saved.get(key)
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"it has no tensor {key}")
+    if tensor.dtype != dtype or count not in (None, tensor.numel()):
+        raise ValueError(
+            f"{key} has {tensor.numel()} values of {tensor.dtype}, but must have "
+            f"{tensor.numel() if count is None else count} of {dtype}"
+        )
+    return tensor.detach().cpu().reshape(-1)
+
+
+# bitsandbytes
+
+
+def _is_bitsandbytes(saved: Mapping[str, Any]) -> bool:
+    if states := [state for state in saved["state"].values() if state]:
+        return "state1" in states[0] or _BNB_NESTED in states[0]
+    group = saved["param_groups"][0]  # Saved before the first step.
+    return "betas" in group and "eps" in group and "maximize" not in group
+
+
+def _bnb_group(optimizer: FusedOptimizer, group: Group) -> Group:
+    rest = {key: value for key, value in group.items() if key not in _BNB_SETTINGS}
+    return rest | optimizer._from_bitsandbytes(group)
+
+
+def _bnb_state(
+    nested: Mapping[str, Any], names: _moments.Names, plan: Plan, shape: torch.Size
+) -> dict[str, Any]:
+    """The state under torch's names, in float32."""
+    saved = {**nested, **nested.get(_BNB_NESTED, {})}
+    if plan.settings.rule in ("rmsprop", "adagrad"):
+        held = {"1": [names.second_moment], "2": []}
+    else:
+        held = {"1": [names.momentum, names.slow_momentum], "2": [names.second_moment]}
+    state = {"step": saved.get("step")}
+    for digit, given in held.items():
+        if rows := [name for name in given if name is not None]:
+            state |= zip(rows, _bnb_values(saved, digit, len(rows), shape), strict=True)
+        elif f"state{digit}" in saved:
+            raise ValueError(f"it has 'state{digit}', which this rule does not keep")
+    return state
+
+
+def _bnb_values(saved: Mapping[str, Any], digit: str, rows: int, shape: torch.Size) -> list[Tensor]:
+    key, count = f"state{digit}", shape.numel()
+    dtype = torch.uint8 if f"qmap{digit}" in saved else torch.float32
+    stored = _tensor(saved, key, dtype, rows * count).view(rows, count)
+    if saved[key].shape != (expected := (rows,) * (rows > 1) + tuple(shape)):
+        raise ValueError(f"{key} has shape {tuple(saved[key].shape)}, but must have {expected}")
+    if dtype == torch.float32:
+        return [row.view(shape) for row in stored]
+    table = _tensor(saved, f"qmap{digit}", torch.float32, 256)
+    scales = _tensor(saved, f"absmax{digit}", torch.float32, None)
+    blocks = [size for size in _BNB_BLOCKS if rows * -(-count // size) == len(scales)]
+    if not blocks:
+        raise ValueError(
+            f"absmax{digit} has {len(scales)} values, but must have one for each block of 256 or 2048"
+        )
+    return [
+        (table[codes.int()] * absmax.repeat_interleave(blocks[0])[:count]).view(shape)
+        for codes, absmax in zip(stored, scales.view(rows, len(scales) // rows), strict=True)
+    ]

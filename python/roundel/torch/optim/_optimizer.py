@@ -1,0 +1,274 @@
+"""What the fused optimizers share: groups, the step, and the state_dict."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypedDict
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.optim.optimizer import Optimizer, ParamsT
+
+from roundel._tensors import draw_seed
+from roundel.torch.optim import _checkpoints, _engine, _moments
+from roundel.torch.optim._engine import Settings
+from roundel.torch.optim._moments import Moments, Names, StateFormat
+
+Group: TypeAlias = dict[str, Any]
+
+_NOT_IMPLEMENTED = ("amsgrad", "centered", "capturable", "differentiable")
+_OF_SOME_RULES = ("nesterov", "decoupled_weight_decay")
+
+
+class StateOptions(TypedDict, total=False):
+    """The keyword-only arguments that torch's optimizers lack."""
+
+    state: StateFormat
+    state_rounding: str | None
+    weight_rounding: str
+    min_state_size: int
+    seed: int | None
+
+
+class Options(StateOptions, total=False):
+    """Every keyword-only argument of `FusedOptimizer`."""
+
+    maximize: bool
+    foreach: bool | None
+    fused: bool | None
+    capturable: bool
+    differentiable: bool
+
+
+class Plan(NamedTuple):
+    """A group's entries, checked and in the form that a step needs."""
+
+    settings: Settings
+    small: Moments
+    large: Moments
+    min_state_size: int
+    first_value: float
+
+    def moments_for(self, parameter: Tensor) -> Moments:
+        return self.small if parameter.numel() < self.min_state_size else self.large
+
+
+def number(value: Any, name: str) -> float:
+    """A setting that is a number, or a tensor of one."""
+    if type(value) is not float:
+        if isinstance(value, Tensor) and value.numel() == 1:
+            value = value.item()
+        if not isinstance(value, numbers.Real):
+            raise TypeError(f"{name} is {value!r:.60}, but must be a number or a tensor of one")
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{name} is {value}, but must be finite and not negative")
+    return float(value)
+
+
+class FusedOptimizer(Optimizer):
+    """An optimizer whose step is one call of `rdl_optimizer_step` for each group."""
+
+    _names: ClassVar[Names]
+    _momentum_is_optional: ClassVar[bool] = False
+
+    skipped: int
+    """How many updates of a value were left out so far, because they were not finite."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        defaults: Group,
+        *,
+        state: StateFormat = "fp8",
+        state_rounding: str | None = "stochastic",
+        weight_rounding: str = "nearest",
+        min_state_size: int = 4096,
+        seed: int | None = None,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        defaults = defaults | {
+            "state": state,
+            "state_rounding": state_rounding,
+            "weight_rounding": weight_rounding,
+            "min_state_size": min_state_size,
+            "maximize": maximize,
+            "foreach": foreach,
+            "fused": fused,
+            "capturable": capturable,
+            "differentiable": differentiable,
+        }
+        self.defaults, self.skipped = defaults, 0
+        self._seed = 0 if seed is None else _checkpoints.integer(seed, "seed", 64)
+        self._check(defaults)
+        super().__init__(params, defaults)
+        if seed is None:
+            self._seed = draw_seed()
+
+    # What a rule supplies.
+
+    def _settings(self, group: Group) -> Settings:
+        """The rule's own settings, without those that `_plan` reads for every rule."""
+        raise NotImplementedError
+
+    def _from_bitsandbytes(self, saved: Group) -> Group:
+        """What a group of bitsandbytes means here, besides its `lr` and `weight_decay`."""
+        raise NotImplementedError
+
+    # Groups.
+
+    def _plan(self, group: Group) -> Plan:
+        for name in _NOT_IMPLEMENTED + _OF_SOME_RULES:
+            if group.get(name) and (name in _NOT_IMPLEMENTED or name not in self.defaults):
+                raise NotImplementedError(
+                    f"{name} is {group[name]!r:.60}, but Roundel's {type(self).__name__} does not "
+                    "implement it"
+                )
+        if "seed" in group:
+            raise ValueError("a group has a seed, but that is an argument of the whole optimizer")
+        if (rounding := group["weight_rounding"]) not in ("nearest", "stochastic"):
+            raise ValueError(
+                f"weight_rounding is {rounding!r:.60}, but must be 'nearest' or 'stochastic'"
+            )
+        settings = self._settings(group)._replace(
+            learning_rate=number(group["lr"], "lr"),
+            weight_decay=number(group["weight_decay"], "weight_decay"),
+            maximize=group["maximize"],
+            stochastic_weights=rounding == "stochastic",
+            seed=self._seed,
+        )
+        names = self._names
+        if self._momentum_is_optional and not settings.beta1:
+            names = names._replace(momentum=None)
+        first = "initial_accumulator_value"
+        return Plan(
+            settings,
+            _moments.moments(names, "float32", None),
+            _moments.moments(names, group["state"], group["state_rounding"]),
+            _checkpoints.integer(group["min_state_size"], "min_state_size"),
+            number(group[first], first) if first in self.defaults else 0.0,
+        )
+
+    def _check(self, group: Group) -> Plan:
+        """`_plan`, and the checks that the library would make at the next step."""
+        plan = self._plan(group)
+        _engine.step(plan.settings, [])
+        return plan
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            self._check(self.defaults | param_group)
+        super().add_param_group(param_group)
+
+    # The step.
+
+    @_disable_dynamo  # type: ignore[untyped-decorator, unused-ignore]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient, and return what `closure` returned."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        calls: list[_engine.Group] = []
+        counted: list[dict[str, Any]] = []
+        first_key = 0
+        try:
+            for group in self.param_groups:
+                plan, parameters = self._plan(group), group["params"]
+                fields = self._gather(plan, parameters, first_key, counted)
+                first_key += len(parameters)
+                if len(set(map(id, parameters))) == len(parameters):
+                    calls.append((plan.settings, fields))
+                else:  # One that is listed twice steps twice, and a call has each state once.
+                    calls += [(plan.settings, [one]) for one in fields]
+            self.skipped += _engine.step_groups(calls)
+        except Exception:
+            for state in counted:
+                state["step"] -= 1
+            raise
+        return loss
+
+    def _gather(
+        self, plan: Plan, parameters: list[Tensor], first_key: int, counted: list[dict[str, Any]]
+    ) -> list[_engine.ParameterFields]:
+        """Count a step for each parameter with a gradient, adding its state to `counted`.
+
+        This loop is most of the time of a step on small tensors, so it is written out.
+        """
+        fields: list[_engine.ParameterFields] = []
+        states, (_, small, large, least, first) = self.state, plan
+        for key, p in enumerate(parameters, first_key):
+            if (gradient := p.grad) is None:
+                continue
+            if not (state := states.get(p)):
+                _engine.check_tensors(p, gradient, key)
+                state = states[p]
+            m, v, n = small if p.numel() < least else large
+            momentum = m and (m.find(state) or m.adopt(state, p.shape, 0.0))
+            second = v and (v.find(state) or v.adopt(state, p.shape, first))
+            slow = n and (n.find(state) or n.adopt(state, p.shape, 0.0))
+            state["step"] = step = int(state.get("step", 0)) + 1
+            counted.append(state)
+            fields.append((p, gradient, step, key, momentum, second, slow, 0))
+        return fields
+
+    # Looking at the state.
+
+    def state_bytes(self) -> int:
+        """The bytes of all tensors of the state."""
+        values = (value for state in self.state.values() for value in state.values())
+        return sum(value.nbytes for value in values if isinstance(value, Tensor))
+
+    def decoded_state(self, parameter: Tensor) -> dict[str, Tensor]:
+        """Copies of a parameter's moments in float32, with its shape and under torch's names."""
+        if not any(parameter is p for group in self.param_groups for p in group["params"]):
+            raise ValueError("the tensor is not one of this optimizer's parameters")
+        state = self.state.get(parameter, {})
+        return {
+            name: _moments.decoded(state, name, parameter.shape).to(parameter.device)
+            for name in self._names
+            if name is not None and _moments.is_stored(state, name)
+        }
+
+    # Saving and copying.
+
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's. Each group has a "roundel" entry, with the format's version and the seed."""
+        with self.register_state_dict_post_hook(FusedOptimizer._complete, prepend=True):
+            return super().state_dict()
+
+    def _complete(self: Any, saved: dict[str, Any]) -> None:
+        # Wrappers that shard or gather a state_dict keep only its state and its groups.
+        for group in saved["param_groups"]:
+            given = group["state"]
+            is_pair = isinstance(given, tuple | list)
+            group["state"] = tuple(map(str, given)) if is_pair else str(given)
+            rule = self._settings(group).rule
+            group[_checkpoints.KEY] = _checkpoints.header(rule, self._seed, self.skipped)
+
+    @_disable_dynamo  # type: ignore[untyped-decorator, unused-ignore]
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a state_dict of this class, or of torch's or bitsandbytes' for the same rule.
+
+        Nothing changes if it is refused.
+        """
+        # torch's own would cast the state to each parameter's dtype, and check nothing in it.
+        saved = dict(state_dict)
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            saved = before(self, saved) or saved
+        loaded = _checkpoints.read(self, saved)
+        self.state, self.param_groups, self._seed, self.skipped = loaded
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
+
+    def _loaded_group(self, current: Group, saved: Mapping[str, Any]) -> Group:
+        """Saved entries win, as in torch. The settings that they lack stay as they are."""
+        kept = {key: current[key] for key in (*self.defaults, "param_names") if key in current}
+        return kept | dict(saved) | {"params": current["params"]}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_seed": self._seed, "skipped": self.skipped}
