@@ -106,7 +106,7 @@ def test_values_of_a_wide_element_are_refused():
         ("mxfp44", ValueError, "mxfp4"),
         ("float:exp=0,man=3", ValueError, "exp"),
         ("e4m3\0:group=32", ValueError, "NUL"),
-        pytest.param("e4m3" + " " * 5000, ValueError, "4096", id="long"),
+        pytest.param("e4m3" + " " * 40_000, ValueError, "32768", id="long"),
         pytest.param("x" + "é" * 1000, ValueError, "x", id="not-ascii"),
         (b"e4m3", TypeError, "a scheme must be .* not b'e4m3'"),
         (["e4m3"], TypeError, "a scheme must be"),

@@ -1,6 +1,7 @@
 """Every backend of this machine gives the same bits. Run as a script, this prints their digests."""
 
 import hashlib
+import itertools
 import os
 import subprocess
 import sys
@@ -8,8 +9,9 @@ import sys
 import numpy as np
 
 import roundel
-from oracle import samples
-from oracle.formats import NAMED, PRESETS
+from oracle import codebook_samples, samples
+from oracle.codebooks import CODEBOOK_MODES, CODEBOOKS
+from oracle.formats import NAMED, PRESETS, Recipe
 from oracle.precision import DTYPES
 
 
@@ -22,20 +24,33 @@ def recipes(rng, shape):
         yield samples.random_fixed_scale(rng)
         yield samples.random_computed_scale(rng, shape, levels=1)
         yield samples.random_computed_scale(rng, shape, levels=2)
+    yield from CODEBOOKS.values()
+    for _ in range(15):
+        yield codebook_samples.random_scaled(rng, shape)
+
+
+def cases(rng, shape):
+    for recipe in recipes(rng, shape):
+        for dtype in DTYPES:
+            yield recipe, samples.hostile(rng, shape, dtype, recipe.group)
+    tables = [recipe.element for recipe in CODEBOOKS.values()]
+    tables += [codebook_samples.random_table(rng, kind) for kind in codebook_samples.KINDS]
+    for table, mode in itertools.product(tables, CODEBOOK_MODES):
+        for dtype in (np.float32, np.float64):
+            x = codebook_samples.edges(rng, table, dtype)
+            yield Recipe(table, mode), x[~np.isnan(x)]
 
 
 def digests():
-    rng, shape = np.random.default_rng(0), (9, 203)
-    for recipe in recipes(rng, shape):
-        for dtype in DTYPES:
-            x = samples.hostile(rng, shape, dtype, recipe.group)
-            digest = hashlib.sha256(roundel.round(x, str(recipe), seed=1, offset=5).tobytes())
-            try:
-                quantized = roundel.quantize(x, str(recipe), seed=2)
-                digest.update(quantized.data.tobytes() + quantized.dequantize().tobytes())
-            except ValueError as refusal:
-                digest.update(str(refusal).encode())
-            yield f"{recipe} {dtype} {digest.hexdigest()}"
+    for recipe, x in cases(np.random.default_rng(0), (9, 203)):
+        text = str(recipe)
+        digest = hashlib.sha256(roundel.round(x, text, seed=1, offset=5).tobytes())
+        try:
+            quantized = roundel.quantize(x, text, seed=2)
+            digest.update(quantized.data.tobytes() + quantized.dequantize().tobytes())
+        except ValueError as refusal:
+            digest.update(str(refusal).encode())
+        yield f"{text} {x.dtype} {digest.hexdigest()}"
 
 
 def test_backends_agree():

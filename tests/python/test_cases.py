@@ -19,6 +19,8 @@ ROUNDED = {
     "NaN stays NaN": ("e5m2", [np.nan], [np.nan]),
     "zeros need no scale": ("e4m3:group=tensor", [0, -0.0, 0], [0, -0.0, 0]),
     "a shared exponent near the top": ("bfp:wl=8", [2.0**126, 1], [2.0**126, 0]),
+    "zero is not lost": ("dynamic8", [1, 0], [1, 0]),
+    "zero is not lost without a sign": ("udynamic8", [1, 0], [1, 0]),
 }
 CODES = {
     "infinity takes the top code": ("uint8:scale=1,zero_point=133", np.float32([np.inf]), [255]),
@@ -62,7 +64,7 @@ def test_a_33rd_value_is_a_group_of_its_own(scheme):
     assert quantized.scales[1] == 1024 * quantized.scales[0]
 
 
-@pytest.mark.parametrize("scheme", ["int4:group=flat64", "nvfp4"])
+@pytest.mark.parametrize("scheme", ["int4:group=flat64", "nvfp4", "nf4"])
 def test_a_vector_stays_a_vector(scheme):
     assert roundel.quantize(np.ones(64, np.float32), scheme).dequantize().shape == (64,)
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .codebooks import Codebook
 from .formats import Float
 
 quiet = np.errstate(all="ignore")
@@ -91,7 +92,9 @@ def round_element(recipe, t, infinite=None, random=0, zero_point=0):
     may have an infinite quotient too.
     """
     infinite = np.isinf(t) if infinite is None else infinite
-    if isinstance(recipe.element, Float):
+    if isinstance(recipe.element, Codebook):
+        value = recipe.element.round(recipe, t, random)
+    elif isinstance(recipe.element, Float):
         value = _round_float(recipe, t.astype(np.float64), infinite, random)
     else:
         value = _round_integer(recipe, t, infinite, random, zero_point)
@@ -108,8 +111,13 @@ def can_hold(element, value):
 
 
 @quiet
-def encode(element, value):
-    """The codes of values that the element holds; those of a signed integer keep their sign."""
+def encode(element, value, t=-np.inf):
+    """The codes of values that the element holds; those of a signed integer keep their sign.
+
+    `t` is what was rounded, which chooses among a codebook's equal entries.
+    """
+    if isinstance(element, Codebook):
+        return element.encode(value, t)
     if not isinstance(element, Float):
         return (value / element.least).astype(np.int64)
     size = np.abs(value)
@@ -127,6 +135,8 @@ def encode(element, value):
 def decode(element, code):
     """The value of any bit pattern."""
     code = np.asarray(code, np.int64) & (2**element.bits - 1)
+    if isinstance(element, Codebook):
+        return element.decode(code)
     if not isinstance(element, Float):
         negative = element.signed & (code >> (element.bits - 1) == 1)
         return (code - negative * 2**element.bits) * element.least

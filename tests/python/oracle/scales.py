@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .codebooks import Codebook
 from .elements import decode, floor_log2, quiet, round_element, step_exponent
 from .formats import POW2_RULES
 from .layout import group_numbers
@@ -40,11 +41,16 @@ def _ceil_log2(x):
     return floor_log2(x) + (np.frexp(x)[0] > 0.5)
 
 
+def _reach(element):
+    """The `max` of the scale rules."""
+    return max(element.max, -element.min) if isinstance(element, Codebook) else element.max
+
+
 def _power_of_two(recipe, size):
     element = recipe.element
-    emax = int(floor_log2(element.max))
+    emax = int(floor_log2(_reach(element)))
     if recipe.scale == "pow2_rceil":
-        ratio = widen(multiply(size, np.float32(1 / element.max), np.float32))
+        ratio = widen(multiply(size, np.float32(1 / _reach(element)), np.float32))
         return np.where((ratio == 0) | np.isinf(ratio), ratio, np.ldexp(1.0, _ceil_log2(ratio)))
     exponent = _ceil_log2(size) if recipe.scale == "pow2_ceil" else floor_log2(size)
     if recipe.scale == "pow2_even":
@@ -56,7 +62,7 @@ def _power_of_two(recipe, size):
 def _raw_scales(recipe, x, numbers, lowest, highest):
     element, size = recipe.element, np.maximum(highest, -lowest)
     if recipe.scale == "absmax":
-        return size / element.max
+        return size / _reach(element)
     if recipe.scale == "minmax":
         return (highest - lowest) / (element.max - element.min)
     if recipe.scale == "signed_max":
@@ -101,7 +107,8 @@ def _store(recipe, unit, zero):
     held = np.copysign(np.minimum(np.maximum(np.abs(unit), bottom), top), unit)
     value = round_element(storage, held)
     if not recipe.scale_min:
-        value[zero] = decode(storage.element, 0)
+        has_zero = isinstance(storage.element, Codebook) and 0 in storage.element.table
+        value[zero] = 0 if has_zero else decode(storage.element, 0)
     return value, held != unit
 
 

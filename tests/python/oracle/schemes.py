@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from .codebooks import Codebook
 from .elements import can_hold, encode, quiet, round_element
 from .formats import Recipe
 from .layout import group_numbers, pack
@@ -29,10 +30,11 @@ class Parts:
     outer_scales: np.ndarray | None = None
     inner_scales: np.ndarray | None = None
     unstorable: np.ndarray | None = None
+    quotients: np.ndarray | None = None
 
     @cached_property
     def codes(self):
-        return encode(self.recipe.element, self.elements).reshape(self.shape)
+        return encode(self.recipe.element, self.elements, self.quotients).reshape(self.shape)
 
     def buffers(self):
         """The bytes of the native layout."""
@@ -70,7 +72,7 @@ def _under_fixed_scale(recipe, x, random):
     t = _quotients(recipe, x, scale, finite(1 / scale)).ravel()
     elements = round_element(recipe, t, np.isinf(x).ravel(), random, recipe.zero_point)
     zero_point = np.array(recipe.zero_point) if recipe.zero_point else None
-    return Parts(recipe, x.shape, elements, np.array(scale, np.float32), zero_point)
+    return Parts(recipe, x.shape, elements, np.array(scale, np.float32), zero_point, quotients=t)
 
 
 def _zero_points(element, scales):
@@ -89,8 +91,13 @@ def _under_computed_scale(recipe, x, random):
         zero_points = _zero_points(recipe.element, scales).reshape(scales.shape)
         shift = zero_points.ravel()[numbers]
     elements = round_element(recipe, t, np.zeros(t.shape, bool), random, shift)
+    if isinstance(recipe.element, Codebook):
+        idle = (scales.zero | scales.spoiled)[numbers]
+        elements[idle] = round_element(recipe.but(rounding="nearest"), t[idle])
     stored = scales.stored.reshape(scales.shape)
-    return Parts(recipe, x.shape, elements, stored, zero_points, scales.outer, scales.inner)
+    return Parts(
+        recipe, x.shape, elements, stored, zero_points, scales.outer, scales.inner, quotients=t
+    )
 
 
 @quiet
@@ -99,7 +106,8 @@ def quantize(recipe, x, **stream):
     x = x.astype(working(x.dtype))
     random = draw(x.size, recipe.random_bits, **stream) if recipe.rounding == "stochastic" else 0
     if recipe.scale is None:
-        parts = Parts(recipe, x.shape, round_element(recipe, x.ravel(), random=random))
+        elements = round_element(recipe, x.ravel(), random=random)
+        parts = Parts(recipe, x.shape, elements, quotients=x.ravel())
     elif recipe.computed:
         parts = _under_computed_scale(recipe, x, random)
     else:
