@@ -8,8 +8,9 @@ import onnx
 import pytest
 
 from onnx_runs import deterministic, run, sessions
-from oracle import samples
+from oracle import codebook_samples, samples
 from oracle.bits import assert_same
+from oracle.codebooks import CODEBOOK_MODES, CODEBOOKS
 from oracle.formats import DETERMINISTIC_MODES, NAMED, PRESETS, Integer, Recipe
 from oracle.precision import BFLOAT16, DTYPES, narrow
 from oracle.schemes import quantize
@@ -99,6 +100,22 @@ def test_groups_take_their_first_largest_value(rng, group):
     recipe = Recipe(Integer(4), scale="signed_max", group=group)
     shapes = [(3, 5, 7), (4, 6), (0, 3), (2, 0, 4)]
     check(recipe, *(rng.integers(-2, 3, shape).astype(np.float32) for shape in shapes))
+
+
+@pytest.mark.parametrize("mode", [mode for mode in CODEBOOK_MODES if mode != "stochastic"])
+def test_codebooks_at_their_thresholds(rng, mode):
+    tables = [recipe.element for recipe in CODEBOOKS.values()]
+    tables += [codebook_samples.random_table(rng, kind) for kind in codebook_samples.KINDS]
+    for table in tables:
+        check(Recipe(table, mode), codebook_samples.edges(rng, table, samples.pick(rng, *DTYPES)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_scaled_codebooks(rng, dtype):
+    for _ in range(8):
+        shape = samples.random_shape(rng)
+        recipe = deterministic(codebook_samples.random_scaled, rng, shape)
+        check(recipe, *(samples.hostile(rng, shape, dtype, recipe.group) for _ in range(4)))
 
 
 def test_a_wide_product_is_rounded_once():

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from roundel._scheme import Scheme
+from roundel.torch._onnx.codebooks import round_to_entry
 from roundel.torch._onnx.fields import field
 from roundel.torch._onnx.graph import Operand, Value, binade, is_even, is_infinite, where
 
@@ -21,6 +22,8 @@ def round_element(
     """`q - zero_point` for the quotient `t`. `x` is the input, if it can be infinite."""
     if scheme.kind == "float":
         return round_float(scheme, t, x)
+    if scheme.kind == "codebook":
+        return round_to_entry(scheme, t)
     if scheme.rounding == "offset_half_up":
         middle = 2.0 ** (scheme.bits - 1)
         code = fl(t + (middle + 0.5)).floor() - middle

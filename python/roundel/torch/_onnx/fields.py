@@ -9,7 +9,8 @@ from roundel._scheme import Scheme
 
 def field(scheme: Scheme, key: str, absent: str = "") -> str:
     """The text of a key; `absent` if the key does not apply to the scheme."""
-    own_keys = re.sub(r"\(.*\)", "", scheme.expansion).partition(":")[2]
+    no_tables = re.sub(r"table=\([^)]*\)", "table=", scheme.expansion)
+    own_keys = re.sub(r"\(.*\)", "", no_tables).partition(":")[2]
     return dict(pair.split("=") for pair in own_keys.split(",")).get(key, absent)
 
 

@@ -47,6 +47,9 @@ class Graph:
     def real(self, number: float) -> Value:
         return self._constant(np.array([number], np.float64))
 
+    def reals(self, numbers: np.ndarray[Any, Any]) -> Value:
+        return self._constant(np.array(numbers, np.float64))
+
     def integers(self, *numbers: int) -> Value:
         return self._constant(np.array(numbers, np.int64))
 

@@ -16,6 +16,7 @@ _FLOAT32 = Scheme("fp32")
 
 
 class Scales(NamedTuple):
+    zero: Value
     spoiled: Value
     """Marks the groups that are not finite, whose other fields mean nothing."""
     stored: Value
@@ -48,7 +49,7 @@ def compute_scales(scheme: Scheme, groups: Groups, fl: Callable[[Value], Value])
     if field(scheme, "scale_use") == "exact":
         divisor = where(unchanged, exact if sign is None else exact * sign, stored)
         reciprocal = where(unchanged, fl(1 / divisor), reciprocal)
-    return Scales(spoiled, stored, where(zero, 1, divisor), where(zero, 1, reciprocal))
+    return Scales(zero, spoiled, stored, where(zero, 1, divisor), where(zero, 1, reciprocal))
 
 
 def zero_points(scheme: Scheme, rows: Value, divisor: Value, fl: Callable[[Value], Value]) -> Value:
@@ -74,7 +75,7 @@ def _first_largest(rows: Value) -> Value:
 def _raw_size(scheme: Scheme, rows: Value, largest: Value) -> Value:
     """The magnitude of the raw scale."""
     if scheme.scale == "absmax":
-        return _ratio(largest, scheme.max)
+        return _ratio(largest, _extent(scheme))
     if scheme.scale == "signed_max":
         return _ratio(largest, -scheme.min)
     if scheme.scale == "minmax":
@@ -95,17 +96,22 @@ def _power_of_two(scheme: Scheme, size: Value) -> Value:
 
     size = tame(size)
     if scheme.scale == "pow2_rceil":
-        size = tame(fl32_product(size, float(np.float32(1 / scheme.max))))
+        size = tame(fl32_product(size, float(np.float32(1 / _extent(scheme)))))
     power = binade(size)
     if scheme.scale == "pow2_even":
         power = where(size >= power * (2 - 2.0**-scheme.precision), power * 2, power)
     elif scheme.scale != "pow2":
         power = where(size > power, power * 2, power)
-    return power if scheme.scale == "pow2_rceil" else power / _top_power(scheme)
+    return power if scheme.scale == "pow2_rceil" else power / _top_power(_extent(scheme))
 
 
-def _top_power(scheme: Scheme) -> float:
-    return math.ldexp(0.5, math.frexp(scheme.max)[1])
+def _extent(scheme: Scheme) -> float:
+    """The `max` of the scale rules."""
+    return max(scheme.max, -scheme.min) if scheme.kind == "codebook" else scheme.max
+
+
+def _top_power(largest: float) -> float:
+    return math.ldexp(0.5, math.frexp(largest)[1])
 
 
 def _store(
@@ -114,14 +120,21 @@ def _store(
     """The value of each scale's code, and whether holding left the scale as it was."""
     scale_min = float32_field(scheme, "scale_min")
     powers = str(scheme.scale).startswith("pow2") and storage.scale is None
-    top = _top_power(storage) if powers else storage.max
+    top = _top_power(storage.max) if powers else storage.max
     held = size.at_least(min(max(scale_min, storage.min_positive), top)).at_most(top)
     value = held if sign is None else held * sign
     if storage != _FLOAT32:
         value = round_element(storage, value, fl32)
     if scale_min == 0:
-        value = where(zero, max(storage.min, 0), value)
+        value = where(zero, _scale_of_zeros(storage), value)
     return value, held.equals(size)
+
+
+def _scale_of_zeros(storage: Scheme) -> float:
+    """+0, or the value of code 0 in a format with no zero."""
+    if (table := storage.table) is None:
+        return max(storage.min, 0)
+    return 0 if 0 in table else float(table[0])
 
 
 def _outer_scales(storage: Scheme, raw: Value, left_out: Value, shape: Value) -> Value:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from roundel._scheme import Scheme
+from roundel.torch._onnx.codebooks import nearest_to_zero
 from roundel.torch._onnx.elements import round_element, round_float
 from roundel.torch._onnx.fields import field, float32_field
 from roundel.torch._onnx.graph import (
@@ -70,6 +71,8 @@ def _under_computed_scale(scheme: Scheme, x: Value, shape: Value, precision: _Pr
     if scheme.scale == "minmax":
         zero_point = zero_points(scheme, groups.rows, scales.divisor, precision.fl)
     element = round_element(scheme, t, precision.fl, None, zero_point)
+    if scheme.kind == "codebook":
+        element = where(scales.zero, nearest_to_zero(scheme), element)
     product = _product(scheme, element, scales.stored, precision)
     y = saturate(product, precision.largest_output)
     if scheme.overflow == "inf":
