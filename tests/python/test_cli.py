@@ -124,6 +124,36 @@ def test_formats_describes_one_scheme(run):
     assert "-inf to inf" in run("formats fixed:wl=4,fl=2,clamp=false")
 
 
+def test_formats_describes_a_codebook(run):
+    assert ["nf4", "4.5", "1", "0.0795803", "flat64"] in rows(run("formats"))
+    facts = [" ".join(row) for row in rows(run("formats 'codebook:table=(-0.1, -2, 0)'"))]
+    assert "element codebook, 2 bits" in facts
+    assert "least positive none" in facts
+    assert "entries by code -0.1 -2 0" in facts
+
+
+def test_round_to_a_codebook(run):
+    assert rows(run("round 'codebook:table=(1,-0.5,0)' -0.4 7 nan"))[2:] == [
+        ["-0.4", "0x1", "01", "-0.5", "-0.1"],
+        ["7", "0x0", "00", "1.0", "-6"],
+        ["nan", "none", "nan"],
+    ]
+
+
+def test_a_long_codebook_is_abridged_in_tables_and_whole_in_json(run, tensors):
+    text = f"codebook:table=({','.join(map(str, range(-100, 100)))}),group=row"
+    scheme = roundel.Scheme(text)
+    for line in (
+        f"quantize {MODEL} -s '{text}' -o {OUT}",
+        f"inspect {OUT}",
+        f"compare {MODEL} -s nf4 -s '{text}'",
+    ):
+        assert "codebook:table=(-100,...198 more...,99),group=row" in run(line)
+    listed = strict_json(run(f"inspect {OUT} --json"))["tensors"]
+    assert {tensor["scheme"] for tensor in listed} == {None, str(scheme)}
+    assert roundel.load(OUT)["embed.weight"] == roundel.quantize(tensors["embed.weight"], scheme)
+
+
 def test_round_shows_code_value_and_error(run):
     assert rows(run("round e4m3 0.3 -1e-3 1000 -inf nan -0 -2^-9 0x1.8p1"))[2:] == [
         ["0.3", "0x2a", "00101010", "0.3125", "0.0125"],

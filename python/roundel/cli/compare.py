@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import roundel
+from roundel._text import abridged
 from roundel.cli import arguments, plot
 from roundel.cli.measure import TIMED_RUNS, Result, measure
 from roundel.cli.selection import select, share
@@ -93,7 +94,7 @@ def print_results(model: Model, results: Sequence[Result]) -> None:
     say()
     rows = [
         (
-            str(result.scheme),
+            abridged(result.scheme),
             f"{result.bits_per_weight:.2f}",
             _decibels(result.sqnr),
             f"{result.gigabytes_per_second:.2f}",
@@ -110,7 +111,8 @@ def print_results(model: Model, results: Sequence[Result]) -> None:
     for result in results:
         if result.not_finite:
             count = counted(result.not_finite, "value")
-            say(f"{result.scheme}: the SQNR leaves out {count} that came out NaN or infinite.")
+            name = abridged(result.scheme)
+            say(f"{name}: the SQNR leaves out {count} that came out NaN or infinite.")
 
 
 def _decibels(sqnr: float) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import roundel
+from roundel._text import abridged
 from roundel.cli import arguments
 from roundel.cli.failures import UsageError
 from roundel.cli.selection import select, share, stream_of
@@ -78,7 +79,8 @@ def _quantize(options: Namespace) -> None:
     changed = [_quantized(entry, scheme, options.seed) for entry in chosen]
     written = _write(model, changed, options, "Quantizing")
     bits = 8 * total_bytes(changed) / total_values(changed)
-    say(f"Quantized {share(changed, model)} to {scheme}, at {bits:.2f} bits per weight.")
+    name = abridged(scheme)
+    say(f"Quantized {share(changed, model)} to {name}, at {bits:.2f} bits per weight.")
     say(written)
 
 

@@ -19,7 +19,7 @@ def register(commands: arguments.Commands) -> None:
         _run,
         summary="list the named formats, or describe one scheme",
         details="Range and precision are those of the element, before any scale.",
-        examples=["", "e4m3", "float:exp=5,man=4,specials=fn"],
+        examples=["", "e4m3", "float:exp=5,man=4,specials=fn", "'codebook:table=(-1,0,0.5,1)'"],
     )
     parser.add_argument("scheme", metavar="SCHEME", nargs="?", help="name[:key=value,...]")
 
@@ -33,6 +33,7 @@ def _run(options: Namespace) -> None:
     say()
     say("Bits include a value's share of its scale. Your own schemes work the same way:")
     say("  float:exp=5,man=4   fixed:wl=8,fl=4   int3:group=64   bfp:wl=8,group=16")
+    say("  'codebook:table=(-1,-0.25,0,0.25,1),group=64'")
 
 
 def _summary(name: str) -> tuple[str, ...]:
@@ -42,12 +43,13 @@ def _summary(name: str) -> tuple[str, ...]:
         "nan": scheme.nan_code is not None,
         "-0": scheme.has_negative_zero,
     }
+    codebook = scheme.kind == "codebook"
     return (
         name,
         f"{scheme.bits_per_value:g}",
-        str(scheme.precision),
+        "" if codebook else str(scheme.precision),
         f"{scheme.max:.6g}",
-        _power_or_decimal(scheme.min_positive),
+        f"{scheme.min_positive:.6g}" if codebook else _power_or_decimal(scheme.min_positive),
         " ".join(special for special, present in specials.items() if present),
         scheme.group or "",
     )
@@ -59,9 +61,12 @@ def _facts(scheme: Scheme) -> list[tuple[str, str]]:
         ("scheme", str(scheme)),
         ("expansion", scheme.expansion),
         ("element", f"{scheme.kind}, {scheme.bits} bits"),
-        ("precision", f"{scheme.precision} bits"),
+    ]
+    if scheme.kind != "codebook":
+        facts.append(("precision", f"{scheme.precision} bits"))
+    facts += [
         ("range", f"{_decimal(scheme.min)} to {_decimal(scheme.max)}"),
-        ("least positive", _both_ways(scheme.min_positive)),
+        ("least positive", _both_ways(scheme.min_positive) if scheme.max > 0 else "none"),
     ]
     if scheme.kind == "float":
         facts.append(("least normal", _both_ways(scheme.min_normal)))
@@ -79,7 +84,9 @@ def _facts(scheme: Scheme) -> list[tuple[str, str]]:
             ("scale format", str(scheme.scale_format)),
             ("bits per value", f"{scheme.bits_per_value:g}"),
         ]
-    if scheme.bits <= _MOST_BITS_LISTED and math.isfinite(scheme.max):
+    if (table := scheme.table) is not None:
+        facts.append(("entries by code", " ".join(str(e).removesuffix(".0") for e in table)))
+    elif scheme.bits <= _MOST_BITS_LISTED and math.isfinite(scheme.max):
         facts.append(("values", " ".join(map(_decimal, scheme.values().tolist()))))
     return facts
 

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 
+from roundel._text import abridged
 from roundel.cli import arguments
 from roundel.cli.terminal import byte_size, counted, print_json, print_table, say
 from roundel.io import hub
@@ -46,7 +47,7 @@ def _row(entry: Entry) -> tuple[str, ...]:
     return (
         entry.name,
         "x".join(map(str, entry.shape)) or "scalar",
-        entry.dtype.name if entry.scheme is None else str(entry.scheme),
+        entry.dtype.name if entry.scheme is None else abridged(entry.scheme),
         f"{8 * entry.nbytes / entry.size:.2f}" if entry.size else "",
         byte_size(entry.nbytes),
     )

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import BinaryIO
 
-from roundel._text import printable
+from roundel._text import abridged, printable
 from roundel.cli.measure import Result
 
 _FORMATS = ("png", "svg", "pdf")
@@ -35,7 +35,7 @@ def draw(results: Sequence[Result], title: str, file: BinaryIO, image_format: st
         figure = Figure(figsize=(7, 5))
         axes = figure.add_subplot()
         for number, result in enumerate(results):
-            label = f"{result.scheme}  ({_figures(result)})"
+            label = f"{abridged(result.scheme)}  ({_figures(result)})"
             marker = _MARKERS[number % len(_MARKERS)]
             axes.plot(result.bits_per_weight, result.sqnr, marker, label=label, alpha=0.85)
         axes.set_title(printable(title))

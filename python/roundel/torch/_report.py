@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from roundel._scheme import Scheme
-from roundel._text import printable
+from roundel._text import abridged, printable
 from roundel.torch._lowered import lowering_of
 from roundel.torch._quantizer import Quantizer
 from roundel.torch._report_tally import Place, measure, percent
@@ -168,7 +168,8 @@ class Report:
                 place.first_not_finite = step
                 if self._first_not_finite is None:
                     made = values.isfinite().all()
-                    cause = f"made by rounding to {place.scheme}" if made else "before rounding"
+                    scheme = abridged(place.scheme)
+                    cause = f"made by rounding to {scheme}" if made else "before rounding"
                     self._first_not_finite = f"First NaN or infinity: {where}, {cause}."
 
 
@@ -199,4 +200,5 @@ def _cells(row: Row) -> list[str]:
         trouble += f"; step {row.first_not_finite}: not finite"
     sqnr = {"nan": "-", "inf": "exact"}.get(text := f"{row.sqnr:.1f}", text)
     shares = map(percent, (row.clipped, row.flushed, row.not_finite))
-    return [row.name, row.side, row.scheme, *shares, sqnr, trouble if row.values else "never ran"]
+    trouble = trouble if row.values else "never ran"
+    return [row.name, row.side, abridged(row.scheme), *shares, sqnr, trouble]
