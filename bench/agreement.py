@@ -15,6 +15,9 @@ import roundel
 Array: TypeAlias = NDArray[Any]
 Check: TypeAlias = Callable[[Array, Any, Any], str | None]
 
+# What float32 rounding of a quotient within [-1, 1], a reciprocal and a threshold can add up to.
+_ROUNDING = 2.0**-21
+
 
 def same_values(x: Array, ours: Array, theirs: torch.Tensor) -> str | None:
     """Equal, except in the sign of a zero, which fixed point and integers do not have."""
@@ -43,6 +46,26 @@ def same_storage(x: Array, ours: roundel.Quantized, theirs: tuple[Any, ...]) -> 
         scales = scales * factor
     wrong_codes = _count_differences("bytes of codes", ours.data.numpy(), codes.view(torch.uint8))
     return wrong_codes or _count_differences("scales", ours.scales.numpy(), scales)
+
+
+def nearest_entries(slack: float, unpack: Callable[[torch.Tensor], torch.Tensor]) -> Check:
+    """The same scales, and entries at most `slack` further from the quotient than Roundel's.
+
+    The peer gives its codes, which `unpack` spreads to one for each value, and a QuantState.
+    """
+
+    def check(x: Array, ours: roundel.Quantized, theirs: tuple[Any, Any]) -> str | None:
+        table, scales = ours.scheme.table, ours.scales.numpy()
+        assert table is not None
+        codes, their_codes = ours.codes.numpy().ravel(), unpack(theirs[0]).numpy().ravel()
+        differ = np.flatnonzero(codes != their_codes)
+        t = x.ravel()[differ].astype(np.float64) / scales[differ // (x.size // scales.size)]
+        excess = np.abs(t - table[their_codes[differ]]) - np.abs(t - table[codes[differ]])
+        if wrong := np.count_nonzero((excess > slack + _ROUNDING) | (excess < -_ROUNDING)):
+            return f"{wrong} codes differ away from a threshold"
+        return _count_differences("scales", scales, theirs[1].absmax)
+
+    return check
 
 
 def same_distribution(scheme: str) -> Check:

@@ -33,7 +33,7 @@ def describe_machine() -> dict[str, str]:
         "roundel": roundel.__version__,
         "python": platform.python_version(),
     }
-    for package in ("numpy", "torch", "torchao", "qtorch"):
+    for package in ("numpy", "torch", "torchao", "qtorch", "bitsandbytes"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             machine[package] = importlib.metadata.version(package)
     return machine

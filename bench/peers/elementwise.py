@@ -1,6 +1,7 @@
 """The peers of the elementwise suite, each written as its most careful user would."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.agreement import Check, same_but_for_ties, same_distribution, same_storage, same_values
+import roundel
+from bench.agreement import (
+    Check,
+    nearest_entries,
+    same_but_for_ties,
+    same_distribution,
+    same_storage,
+    same_values,
+)
 from bench.model import Call
 from bench.peers import inductor, qtorch_builds
 
@@ -18,6 +27,7 @@ FAKE_QUANTIZE = "fake_quantize"
 QTORCH = "qtorch"
 QTORCH_O3 = "qtorch -O3"
 TORCHAO = "torchao"
+BITSANDBYTES = "bitsandbytes"
 
 
 @dataclass(frozen=True)
@@ -117,6 +127,35 @@ def _torchao_nvfp4(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return codes, scales, outer
 
 
+def _bitsandbytes() -> Any:
+    return importlib.import_module("bitsandbytes.functional")
+
+
+def _bitsandbytes_dynamic8(x: Tensor) -> Callable[[], Any]:
+    return functools.partial(_bitsandbytes().quantize_blockwise, x, blocksize=256)
+
+
+def _bitsandbytes_nf4(x: Tensor) -> Callable[[], Any]:
+    return functools.partial(_bitsandbytes().quantize_4bit, x, blocksize=64, quant_type="nf4")
+
+
+def _high_nibble_first(packed: Tensor) -> Tensor:
+    return torch.cat([packed >> 4, packed & 15], 1)
+
+
+def _bitsandbytes_from_dynamic8(x: Tensor) -> Call:
+    """It decodes Roundel's codes, here and for nf4, so that the values must be equal."""
+    _, state = _bitsandbytes_dynamic8(x)()
+    codes = roundel.quantize(x, "dynamic8").codes
+    return functools.partial(_bitsandbytes().dequantize_blockwise, codes, state)
+
+
+def _bitsandbytes_from_nf4(x: Tensor) -> Call:
+    _, state = _bitsandbytes_nf4(x)()
+    data = roundel.quantize(x, "nf4").data.view(-1, 1)
+    return functools.partial(_bitsandbytes().dequantize_4bit, data << 4 | data >> 4, state)
+
+
 E4M3 = [
     _compiled(COMPILED, _e4m3_by_adding),
     _eager(TORCH, _e4m3_by_cast),
@@ -136,3 +175,10 @@ MXFP8 = [_compiled(COMPILED, _mxfp8), _eager(TORCHAO, _torchao_mxfp8)]
 MXFP4 = [_eager(TORCHAO, _torchao_mxfp4, same_storage)]
 NVFP4 = [_eager(TORCHAO, _torchao_nvfp4, same_storage)]
 INT8 = [_compiled(COMPILED, _int8, same_storage), _eager(TORCH, _int8, same_storage)]
+# Its native encoder first moves a quotient to one of 65,536 points of [-1, 1], by up to 1/65535. So
+# it may choose an entry that is twice that much further away than the nearest.
+DYNAMIC8 = [Peer(BITSANDBYTES, _bitsandbytes_dynamic8, nearest_entries(2 / 65535, Tensor.ravel))]
+# It multiplies by the reciprocal where Roundel divides.
+NF4 = [Peer(BITSANDBYTES, _bitsandbytes_nf4, nearest_entries(0, _high_nibble_first))]
+FROM_DYNAMIC8 = [Peer(BITSANDBYTES, _bitsandbytes_from_dynamic8, same_values)]
+FROM_NF4 = [Peer(BITSANDBYTES, _bitsandbytes_from_nf4, same_values)]

@@ -148,6 +148,34 @@ _WITH_PEERS = (
         copies=1.1,
         speed_ups={peers.TORCH: 4.5},
     ),
+    _case(
+        "dynamic8",
+        "quantize to dynamic8",
+        _Builder(_quantize, "dynamic8", peers.DYNAMIC8),
+        copies=1.4,
+        speed_ups={peers.BITSANDBYTES: 3},
+    ),
+    _case(
+        "nf4",
+        "quantize to nf4",
+        _Builder(_quantize, "nf4", peers.NF4),
+        copies=2.0,
+        speed_ups={peers.BITSANDBYTES: 30},
+    ),
+    _case(
+        "dequantize-dynamic8",
+        "dequantize dynamic8",
+        _Builder(_dequantize, "dynamic8", peers.FROM_DYNAMIC8),
+        copies=1.0,
+        speed_ups={peers.BITSANDBYTES: 1},
+    ),
+    _case(
+        "dequantize-nf4",
+        "dequantize nf4",
+        _Builder(_dequantize, "nf4", peers.FROM_NF4),
+        copies=0.7,
+        speed_ups={peers.BITSANDBYTES: 2.5},
+    ),
 )
 
 _ALONE = (
