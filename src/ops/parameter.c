@@ -116,7 +116,7 @@ static void note_written(written *w, const rdl_open_parameter *p) {
 
 rdl_status rdl_parameters_check(const rdl_team *team, rdl_parameter_list *list) {
     void *memory;
-    const size_t each = sizeof(int64_t) + (1 + RDL_MOMENTS) * sizeof(rdl_extent);
+    const int64_t each = sizeof(int64_t) + (1 + RDL_MOMENTS) * sizeof(rdl_extent);
     rdl_status status = rdl_allocate((int64_t)list->count + 1, each, &memory);
     list->starts = memory;
     if (status != RDL_OK) return status;

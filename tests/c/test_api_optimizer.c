@@ -35,7 +35,7 @@ static void lay_out(rdl_quantized *state, const rdl_scheme *scheme, unsigned cha
     EXPECT_OK(rdl_quantized_sizes(state));
     rdl_buffer *const buffers[] = {&state->codes, &state->scales, &state->zero_points,
                                    &state->outer_scales};
-    for (size_t i = 0; i < COUNT(buffers); i++) {
+    for (size_t i = 0; i <= RDL_PART_OUTER_SCALES; i++) {
         buffers[i]->data = room;
         room += buffers[i]->size;
     }

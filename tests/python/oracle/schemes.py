@@ -101,7 +101,7 @@ def _under_computed_scale(recipe, x, random):
 
 
 @quiet
-def quantize(recipe, x, **stream):
+def quantize(recipe, x, draw=draw, **stream):
     """`stream` is the seed, stream and offset of stochastic rounding."""
     x = x.astype(working(x.dtype))
     random = draw(x.size, recipe.random_bits, **stream) if recipe.rounding == "stochastic" else 0

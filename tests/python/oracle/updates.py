@@ -8,6 +8,7 @@ import numpy as np
 from .elements import quiet
 from .formats import NAMED
 from .layout import group_numbers
+from .philox import draw
 from .precision import BFLOAT16, largest, narrow, widen
 from .schemes import quantize
 
@@ -181,6 +182,13 @@ def advance(o, t, w, gradient, states):
     return moved, dict(zip(o.states, new, strict=True))
 
 
+def draw_for_step(count, bits, offset, **stream):
+    rows, places = np.divmod(np.arange(count, dtype=np.uint64) + np.uint64(offset), 2048)
+    rows, which = np.unique(rows, return_inverse=True)
+    by_row = np.array([draw(1, bits, offset=2048 + int(row), **stream)[0] for row in rows], int)
+    return (draw(2048, bits, **stream)[places] + by_row[which]) % 2**bits
+
+
 def store(recipe, values, second_moment=False, **stream):
     """A state. Rounding is monotonic, so raising a quotient is the same as raising its result."""
     parts = quantize(recipe.but(overflow="saturate"), values, **stream)
@@ -211,6 +219,7 @@ def step(o, weight, gradient, states, t, key=0, offset=0):
         good &= np.isfinite(values)
 
     stream = {"seed": o.seed, "stream": (t * 2**32 + key) % 2**64, "offset": offset}
+    stream["draw"] = draw_for_step
     stored = {
         name: store(
             states[name].recipe,
