@@ -11,6 +11,7 @@ import torch
 
 import roundel
 from oracle.bits import assert_same
+from oracle.codebooks import CODEBOOK_MODES, Codebook
 from oracle.formats import DETERMINISTIC_MODES
 from oracle.precision import largest, narrow
 from tensors import as_numpy
@@ -59,7 +60,8 @@ def test_every_rule_in_every_format(rng, rule, name):
 def test_a_state_is_rounded_as_its_scheme_says(rng, name):
     optimizer = PLAIN["adam"].but(**NOISY)
     first, second = formats(name)
-    recipes = [FORMATS[name], *(formats(name, mode) for mode in DETERMINISTIC_MODES)]
+    modes = CODEBOOK_MODES if isinstance(first.element, Codebook) else DETERMINISTIC_MODES
+    recipes = [FORMATS[name], *(formats(name, mode) for mode in modes)]
     recipes.append((first.but(random_bits=3), second.but(random_bits=32)))
     recipes.append((first.but(random_bits=17), second.but(rounding="up")))
     twins = [Twin(optimizer, spread(rng, SIZE, DTYPES[1]), pair) for pair in recipes]
@@ -193,7 +195,7 @@ def test_extreme_gradients(rng, rule, name):
 
 
 @pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
-@pytest.mark.parametrize("name", ["fp8", "bfloat16"])
+@pytest.mark.parametrize("name", ["fp8", "bfloat16", "dynamic8"])
 @pytest.mark.parametrize("variant", ["adam, decoupled", "lion, plain", "sgd, plain"])
 def test_the_usual_states_at_every_magnitude(rng, variant, name, rounding):
     optimizer = VARIANTS[variant].but(seed=SEED)
@@ -228,7 +230,9 @@ def check_backend():
         test_every_rule_in_every_format(rng, "ademamix", name)
         test_extreme_gradients(rng, rule, name)
         test_every_dtype_of_weight_and_gradient(rng, rule, stochastic=True)
-    for name, rounding in itertools.product(["fp8", "bfloat16"], ["nearest", "stochastic"]):
+    for name, rounding in itertools.product(
+        ["fp8", "bfloat16", "dynamic8"], ["nearest", "stochastic"]
+    ):
         test_the_usual_states_at_every_magnitude(rng, "adam, decoupled", name, rounding)
 
 

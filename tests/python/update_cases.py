@@ -8,6 +8,7 @@ import torch
 import roundel
 from oracle import updates
 from oracle.bits import assert_same
+from oracle.codebooks import CODEBOOKS
 from oracle.formats import NAMED, PRESETS, Float, Integer, Recipe
 from oracle.precision import BFLOAT16, narrow
 from oracle.updates import Optimizer
@@ -63,6 +64,8 @@ FORMATS = {
     "float32": (NAMED["fp32"], NAMED["fp32"]),
     "bfloat16": (NAMED["bf16"], NAMED["bf16"]),
     "fp8": (NAMED["e4m3"].but(**_BLOCKS), Recipe(Float(5, 3, 15, "fnu"), **_BLOCKS)),
+    "dynamic8": (CODEBOOKS["dynamic8"], CODEBOOKS["udynamic8"]),
+    "small tables": (CODEBOOKS["bnb_fp4"], CODEBOOKS["nf4"]),
     "4 bits": (
         Recipe(Integer(4, symmetric=True), scale="absmax", group="128"),
         Recipe(Integer(4, signed=False), scale="absmax", group="flat8"),
