@@ -33,17 +33,11 @@ class Candidate(NamedTuple):
         return ", ".join(f"`{scheme}`" for scheme in schemes)
 
 
+FOUR_BITS = ("e2m1:group=flat128", "float:exp=3,man=1,specials=fnu,group=flat128")
+_NARROW: tuple[str | tuple[str, str], ...] = ("bfloat16", "fp8", "dynamic8", FOUR_BITS)
 CANDIDATES = (
     Candidate("float32", "nearest"),
-    Candidate("bfloat16"),
-    Candidate("dynamic8"),
-    Candidate("dynamic8", "nearest"),
-    Candidate("fp8"),
-    Candidate("fp8", "nearest"),
-    Candidate(("e4m3", "float:exp=4,man=4,specials=fnu")),
-    Candidate(("e4m3", "e5m2")),
-    Candidate("int8"),
-    Candidate(("e2m1:group=flat128", "float:exp=3,man=1,specials=fnu,group=flat128")),
+    *(Candidate(state, rounding) for state in _NARROW for rounding in ("stochastic", "nearest")),
 )
 
 
@@ -110,7 +104,7 @@ def _train(options: argparse.Namespace, corpus: Corpus, job: tuple[int, int]) ->
         optimizer.step()
         schedule.step()
     loss = _held_out_loss(model, corpus.held_out, options)
-    size = optimizer.state_bytes / sum(parameter.numel() for parameter in model.parameters())
+    size = optimizer.state_bytes() / sum(parameter.numel() for parameter in model.parameters())
     return Outcome(candidate, seed, loss, size, time.perf_counter() - started)
 
 
@@ -183,8 +177,8 @@ def _parser() -> argparse.ArgumentParser:
         ("batch", 16, "rows of a batch"),
         ("context", 128, "words of a row"),
         ("held-out", 64, "batches that the final loss is taken on"),
-        ("vocabulary", 8192, "distinct words"),
-        ("width", 192, f"width of the model, a multiple of {HEAD_WIDTH}"),
+        ("vocabulary", 4096, "distinct words"),
+        ("width", 128, f"width of the model, a multiple of {HEAD_WIDTH}"),
         ("layers", 4, "transformer blocks"),
     ):
         meaning += " (default: %(default)s)"
