@@ -182,6 +182,22 @@ typedef struct rdl_update_span {
     bool directions; /* Write nothing but the directions, to a float32 `target`. */
 } rdl_update_span;
 
+enum { RDL_FUSED_MOMENTS = 2 };
+
+/* A saturating 8-bit element that reaches 1, whose quotient divides by a float32 absmax scale. */
+typedef struct rdl_fused_moment {
+    const rdl_scheme *scheme;
+    uint8_t *codes, *scales;
+} rdl_fused_moment;
+
+/* Adam's step on packed moments, from the start of a group. Their schemes have the same groups, and
+ * both round to nearest or stochastically with 16 bits. */
+typedef struct rdl_fused_span {
+    rdl_update_span values; /* Without `moments`. */
+    rdl_fused_moment moments[RDL_FUSED_MOMENTS];
+    const uint32_t *random;
+} rdl_fused_span;
+
 /* Always on 32-bit lanes. */
 typedef struct rdl_narrow_kernels {
     /* R for `count` values from `index`. Writes whole blocks to `buffer`, which has room for
@@ -194,6 +210,8 @@ typedef struct rdl_narrow_kernels {
     rdl_digits (*digits)(const void *values, int64_t count);
     /* Returns how many values it skipped. */
     int64_t (*update)(const rdl_update_span *span);
+    /* The same, or -1 with nothing written if the span needs the general kernels. */
+    int64_t (*update_fused)(const rdl_fused_span *span);
 } rdl_narrow_kernels;
 
 /* What the two translation units of a backend export. */

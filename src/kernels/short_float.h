@@ -16,8 +16,8 @@ static short_shape shortcut_for(const rdl_span *span) {
     return scaled ? shape : SHORT_NONE;
 }
 
-LANE_INLINE vbits short_random(const rdl_span *span, int kept, int64_t index) {
-    return kept ? v_load_bits(span->random + index) : v_splat_bits(0);
+LANE_INLINE vbits short_random(const uint32_t *random, int kept, int64_t index) {
+    return kept ? v_load_bits(random + index) : v_splat_bits(0);
 }
 
 LANE_INLINE bool encode_bytes(rdl_span span, short_shape shape, int kept) {
@@ -39,7 +39,7 @@ LANE_INLINE bool encode_bytes(rdl_span span, short_shape shape, int kept) {
         UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
             signs |= v_bits(x[k]);
             codes[k] =
-                short_encode(&c, shape, kept, x[k], short_random(&span, kept, i + k * LANES));
+                short_encode(&c, shape, kept, x[k], short_random(span.random, kept, i + k * LANES));
         }
         v_store_narrow((char *)span.target + i, codes, 1, false);
     }
@@ -60,9 +60,9 @@ LANE_INLINE bool encode_bfloat16(rdl_span span, int kept) {
             const vbits floor = least & v_less_bits(v_splat_bits(0), v_bits(x[k]));
             const vreal raised =
                 v_real(v_max_bits(v_bits(x[k]), floor | (v_bits(x[k]) & SIGN_BIT)));
-            codes[k] = kept
-                           ? short_encode_bfloat16(raised, short_random(&span, kept, i + k * LANES))
-                           : bfloat16_bits(raised);
+            codes[k] =
+                kept ? short_encode_bfloat16(raised, short_random(span.random, kept, i + k * LANES))
+                     : bfloat16_bits(raised);
         }
         v_store_narrow((char *)span.target + 2 * i, codes, 2, false);
     }

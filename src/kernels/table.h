@@ -18,13 +18,14 @@
 #include "kernels/accumulate_narrow.h"
 #include "kernels/random.h"
 #include "kernels/short_float.h"
-#include "kernels/update.h"
+#include "kernels/update_fused.h"
 
 #define KERNEL_TABLE                                                                               \
     {                                                                                              \
         .values = VALUE_KERNELS(kernel_encode_or_shortcut, kernel_decode_or_shortcut),             \
         .only.random = kernel_random, .only.digits = kernel_digits,                                \
-        .only.shift_random = kernel_shift_random, .only.update = kernel_update                     \
+        .only.shift_random = kernel_shift_random, .only.update_fused = kernel_update_fused,        \
+        .only.update = kernel_update                                                               \
     }
 
 #else

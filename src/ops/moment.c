@@ -90,6 +90,25 @@ rdl_status rdl_moment_open(const rdl_team *team, rdl_moment moment, const rdl_qu
                          &stored->plan);
 }
 
+static bool fuses(const rdl_scheme *scheme) {
+    const rdl_cast *cast = &scheme->cast;
+    return scheme->scale == RDL_SCALE_ABSMAX && !scheme->reciprocal &&
+           is_float32(scheme->scale_format) && cast->element.bits == 8 && cast->element.max >= 1 &&
+           (cast->rounding == RDL_ROUND_NEAREST || cast->random_bits == 16);
+}
+
+bool rdl_moments_fuse(const rdl_stored_moment moments[RDL_FUSED_MOMENTS]) {
+    const rdl_scheme *first = &moments[0].scheme, *second = &moments[1].scheme;
+    return fuses(first) && fuses(second) && first->group.length == second->group.length &&
+           first->cast.rounding == second->cast.rounding;
+}
+
+rdl_fused_moment rdl_moment_fused_at(const rdl_stored_moment *stored, int64_t begin) {
+    const int shift = __builtin_ctzll((uint64_t)stored->scheme.group.length);
+    return (rdl_fused_moment){&stored->scheme, rdl_plane_direct(stored->plan.codes, begin),
+                              rdl_plane_direct(stored->plan.scales, begin >> shift)};
+}
+
 /* The scaling of a span: computed from `values` and stored, or if that is NULL, read. */
 static rdl_scaling scale_span(const rdl_plan *plan, int64_t begin, int64_t count,
                               const void *values, rdl_moment_room *room) {

@@ -79,20 +79,21 @@ static void measure_span(step_task *task, int64_t begin, rdl_update_span span) {
     norms->other += sum_of_squares(task, span.target, RDL_FLOAT32, span.count);
 }
 
-static void update_span(step_task *task, int64_t begin, rdl_update_span span) {
+static bool update_fused(step_task *task, int64_t begin, const rdl_update_span *span) {
+    const rdl_stored_moment *moments = task->parameter.moments;
+    if (task->update.rule != RDL_UPDATE_ADAM || !rdl_moments_fuse(moments)) return false;
+    const int64_t skipped = task->job->team.kernels.narrow->only.update_fused(&(rdl_fused_span){
+        *span,
+        {rdl_moment_fused_at(&moments[0], begin), rdl_moment_fused_at(&moments[1], begin)},
+        draw(task, &moments[0].scheme, begin, span->count)});
+    task->skipped += rdl_max(0, skipped);
+    return skipped >= 0;
+}
+
+static void update_in_stages(step_task *task, int64_t begin, rdl_update_span span) {
     const rdl_open_parameter *parameter = &task->parameter;
-    const rdl_kernels32 *kernels = task->job->team.kernels.narrow;
-    void *weights = span.target;
-    const rdl_scheme *weight_scheme =
-        span.weight_dtype == RDL_FLOAT32
-            ? NULL
-            : task->job->weight_schemes[span.weight_dtype == RDL_BFLOAT16];
-    if (weight_scheme) {
-        span.target = task->room->weights;
-        span.target_dtype = RDL_FLOAT32;
-    }
     read_moments(task, begin, &span);
-    task->skipped += kernels->only.update(&span);
+    task->skipped += task->job->team.kernels.narrow->only.update(&span);
 
     /* Encoding leaves memory idle, so it fetches the next span's weights and gradients. */
     const char *next[2] = {(const char *)span.weight + span.count * parameter->weight.size,
@@ -104,6 +105,20 @@ static void update_span(step_task *task, int64_t begin, rdl_update_span span) {
                          draw(task, &stored->scheme, begin, span.count), next[i % 2],
                          &task->room->moment);
     }
+}
+
+static void update_span(step_task *task, int64_t begin, rdl_update_span span) {
+    const rdl_kernels32 *kernels = task->job->team.kernels.narrow;
+    void *weights = span.target;
+    const rdl_scheme *weight_scheme =
+        span.weight_dtype == RDL_FLOAT32
+            ? NULL
+            : task->job->weight_schemes[span.weight_dtype == RDL_BFLOAT16];
+    if (weight_scheme) {
+        span.target = task->room->weights;
+        span.target_dtype = RDL_FLOAT32;
+    }
+    if (!update_fused(task, begin, &span)) update_in_stages(task, begin, span);
     if (weight_scheme) {
         kernels->values.encode(&(rdl_span){.scheme = weight_scheme,
                                            .source = span.target,
