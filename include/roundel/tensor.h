@@ -40,4 +40,7 @@ typedef struct rdl_difference {
 RDL_API rdl_status rdl_compare(rdl_context *context, const rdl_tensor *reference,
                                const rdl_tensor *other, rdl_difference *difference);
 
+/* The mean of all values, from a float64 sum in the same fixed order. NaN if there are none. */
+RDL_API rdl_status rdl_mean(rdl_context *context, const rdl_tensor *x, double *mean);
+
 #endif

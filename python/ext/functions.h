@@ -17,7 +17,7 @@ core_function core_parse_scheme, core_with_rounding, core_describe_scheme, core_
 core_function core_attach_torch;
 
 /* round.c */
-core_function core_round, core_advise_huge_pages, core_compare;
+core_function core_round, core_advise_huge_pages, core_compare, core_mean;
 
 /* quantized.c */
 core_function core_buffer_sizes, core_quantize, core_dequantize, core_convert_layout, core_unpack,

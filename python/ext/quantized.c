@@ -18,7 +18,7 @@ static bool read_description(PyObject *const *objects, borrowed_packed *packed) 
     rdl_quantized *view = &packed->view;
     *view = (rdl_quantized){.struct_size = sizeof *view, .shape = packed->shape};
     if (!read_scheme(objects[0], &view->scheme) ||
-        !read_integer(objects[1], "a layout code", 0, RDL_LAYOUT_GGUF, &layout))
+        !read_integer(objects[1], "a layout code", 0, RDL_LAYOUT_BITSANDBYTES, &layout))
         return false;
     view->layout = (rdl_layout)layout;
     return read_shape(objects[2], &view->rank, packed->shape);

@@ -1,4 +1,4 @@
-/* Calls on two unpacked tensors. */
+/* Calls on unpacked tensors. */
 #include "functions.h"
 #include "tensor.h"
 #include "torch.h"
@@ -67,5 +67,18 @@ PyObject *core_compare(PyObject *Py_UNUSED(module), PyObject *const *arguments, 
         release_tensor(&other);
     }
     release_tensor(&reference);
+    return result;
+}
+
+PyObject *core_mean(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count) {
+    borrowed_tensor x;
+    if (!expect_count(count, 2) || !borrow_tensor(arguments[0], arguments[1], READ_ONLY, &x))
+        return NULL;
+    double mean = 0;
+    PyThreadState *state = release_interpreter(x.bytes);
+    const rdl_status status = rdl_mean(x.context, &x.view, &mean);
+    resume_interpreter(state);
+    PyObject *result = succeeded(status) ? PyFloat_FromDouble(mean) : NULL;
+    release_tensor(&x);
     return result;
 }

@@ -1,4 +1,4 @@
-"""How far one tensor is from another."""
+"""Sums in a fixed order: how far one tensor is from another, and a mean."""
 
 from typing import NamedTuple
 
@@ -24,3 +24,8 @@ class Difference(NamedTuple):
 def compare(reference: object, other: object) -> Difference:
     """Compare two arrays or tensors of one shape and any float dtypes, in one pass."""
     return Difference(*_core.compare(*as_input(reference, "reference"), *as_input(other, "other")))
+
+
+def mean(x: object) -> float:
+    """The mean of an array or tensor, the same on every machine. NaN if it is empty."""
+    return _core.mean(*as_input(x, "x"))

@@ -175,7 +175,7 @@ class Quantized:
 
     @property
     def layout(self) -> str:
-        """How the bytes are arranged: "native" or "gguf"."""
+        """How the bytes are arranged: "native", "gguf" or "bitsandbytes"."""
         return self._layout
 
     @property
@@ -185,7 +185,10 @@ class Quantized:
 
     @property
     def data(self) -> Any:
-        """The packed codes, of shape `shape[:-1] + (bytes in a row,)`: the storage, not a copy."""
+        """The packed codes: the storage, not a copy.
+
+        Their shape is `shape[:-1] + (bytes in a row,)`, or flat in the "bitsandbytes" layout.
+        """
         return self._give(self._buffers["codes"].view())
 
     @property
@@ -237,7 +240,7 @@ class Quantized:
         return out
 
     def to_layout(self, layout: str) -> Quantized:
-        """A copy with its bytes in `layout`. "gguf" is for Q8_0 and Q4_0 in whole blocks."""
+        """A copy in `layout`. "gguf" is for Q8_0 and Q4_0, and "bitsandbytes" for 4-bit codes."""
         result = self._allocate(self._scheme, self._shape, self._dtype, layout)
         _core.convert_layout(self._packed(), result._packed())
         result._device = self._device

@@ -15,7 +15,7 @@ Shape: TypeAlias = tuple[int, ...]
 ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
 # In the order of rdl_layout, and of rdl_part and the buffers of rdl_quantized.
-LAYOUTS = ("native", "gguf")
+LAYOUTS = ("native", "gguf", "bitsandbytes")
 PARTS = ("codes", "scales", "zero_points", "outer_scales")
 
 
@@ -32,7 +32,7 @@ def as_shape(shape: ShapeLike) -> Shape:
 
 def layout_code(layout: str) -> int:
     if not isinstance(layout, str) or layout not in LAYOUTS:
-        raise ValueError(f"layout must be 'native' or 'gguf', not {layout!r:.60}")
+        raise ValueError(f"layout must be 'native', 'gguf' or 'bitsandbytes', not {layout!r:.60}")
     return LAYOUTS.index(layout)
 
 
@@ -47,7 +47,7 @@ def shapes_of_buffers(scheme: Scheme, shape: Shape, layout: str) -> dict[str, Sh
     """`buffer_shapes`, for arguments that need no conversion."""
     code = layout_code(layout)
     codes, scales, zero_points, outer_scales = _core.buffer_sizes(scheme._handle, code, shape)
-    leading = shape[:-1]
+    leading = () if layout == "bitsandbytes" else shape[:-1]
     if rows := math.prod(leading):
         row_bytes = codes // rows
     else:
@@ -55,7 +55,7 @@ def shapes_of_buffers(scheme: Scheme, shape: Shape, layout: str) -> dict[str, Sh
         row_bytes = _core.buffer_sizes(scheme._handle, code, one_row)[0]
 
     shapes: dict[str, Shape] = {"codes": (*leading, row_bytes)}
-    if layout == "native" and (scale_format := scheme.scale_format) is not None:
+    if layout != "gguf" and (scale_format := scheme.scale_format) is not None:
         shapes["scales"] = (scales,)
         if scheme.scale == "minmax":
             shapes["zero_points"] = (zero_points,)

@@ -163,12 +163,18 @@ typedef struct rdl_wide_kernels {
     void (*pack)(void *codes, int bits, int64_t count, uint8_t *bytes, int64_t position);
     /* The reverse, into a padded array. */
     void (*unpack)(const uint8_t *bytes, int64_t position, int bits, int64_t count, void *codes);
+    /* The same for `pairs` bytes of two 4-bit codes, the first in the high half. Nothing is padded.
+     */
+    void (*pack_high_first)(const uint8_t *codes, int64_t pairs, uint8_t *bytes);
+    void (*unpack_high_first)(const uint8_t *bytes, int64_t pairs, uint8_t *codes);
 
     /* Value i goes into partial sum i % 16, and those are added in order. */
     rdl_sums (*compare)(const void *reference, rdl_dtype reference_dtype, const void *other,
                         rdl_dtype other_dtype, int64_t count);
     /* Of the finite values, in the same order. */
     double (*squares)(const void *values, rdl_dtype dtype, int64_t count);
+    /* Of all the values, in the same order. */
+    double (*sum)(const void *values, rdl_dtype dtype, int64_t count);
 } rdl_wide_kernels;
 
 /* Consecutive values of a parameter. No dtype is float64. */

@@ -44,13 +44,14 @@ LANE_INLINE void spread_out_all(char *words, int64_t count, int code_bits, int b
 
 /* A field of 4-bit codes is half a word, which lanes can store themselves. These two do whole
  * chunks, and return how many codes that was. */
-LANE_INLINE int64_t pack_nibbles(const char *codes, int64_t count, uint8_t *bytes) {
+LANE_INLINE int64_t pack_nibbles(const char *codes, int64_t count, uint8_t *bytes,
+                                 bool high_first) {
     int64_t i = 0;
     for (; i + 8 * (int64_t)CHUNK <= count; i += 8 * (int64_t)CHUNK) {
         vbits x[UNROLL];
         UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
             x[k] = v_load_bits(codes + i + 8 * k * LANES);
-            x[k] = (x[k] | x[k] >> 4) & low_of_pairs(8, 8);
+            x[k] = (high_first ? x[k] << 4 | x[k] >> 8 : x[k] | x[k] >> 4) & low_of_pairs(8, 8);
             x[k] = (x[k] | x[k] >> 8) & low_of_pairs(16, 16);
             x[k] = (x[k] | x[k] >> 16) & low_of_pairs(32, 32);
         }
@@ -59,13 +60,14 @@ LANE_INLINE int64_t pack_nibbles(const char *codes, int64_t count, uint8_t *byte
     return i;
 }
 
-LANE_INLINE int64_t unpack_nibbles(const uint8_t *bytes, int64_t count, char *codes) {
+LANE_INLINE int64_t unpack_nibbles(const uint8_t *bytes, int64_t count, char *codes,
+                                   bool high_first) {
     int64_t i = 0;
     for (; i + 8 * (int64_t)LANES <= count; i += 8 * (int64_t)LANES) {
         vbits x = v_load_narrow(bytes + (i >> 1), 4);
         x = (x | x << 16) & low_of_pairs(16, 16);
         x = (x | x << 8) & low_of_pairs(8, 8);
-        v_store_bits(codes + i, (x | x << 4) & low_of_pairs(4, 4));
+        v_store_bits(codes + i, (high_first ? x >> 4 | x << 8 : x | x << 4) & low_of_pairs(4, 4));
     }
     return i;
 }
@@ -118,7 +120,7 @@ static void gather_fields(const uint8_t *bytes, int skip, int field, int64_t tot
 
 static void kernel_pack(void *codes, int bits, int64_t count, uint8_t *bytes, int64_t position) {
     if (bits == 4 && position % 8 == 0) {
-        const int64_t done = pack_nibbles(codes, count, bytes + position / 8);
+        const int64_t done = pack_nibbles(codes, count, bytes + position / 8, false);
         if (done == count) return;
         codes = (char *)codes + done;
         count -= done;
@@ -136,7 +138,7 @@ static void kernel_pack(void *codes, int bits, int64_t count, uint8_t *bytes, in
 static void kernel_unpack(const uint8_t *bytes, int64_t position, int bits, int64_t count,
                           void *codes) {
     if (bits == 4 && position % 8 == 0) {
-        const int64_t done = unpack_nibbles(bytes + position / 8, count, codes);
+        const int64_t done = unpack_nibbles(bytes + position / 8, count, codes, false);
         if (done == count) return;
         codes = (char *)codes + done;
         count -= done;
@@ -148,6 +150,18 @@ static void kernel_unpack(const uint8_t *bytes, int64_t position, int bits, int6
     if (size == 1) spread_out_all(codes, words, 8, bits);
     if (size == 2) spread_out_all(codes, words, 16, bits);
     if (size == 4) spread_out_all(codes, words, 32, bits);
+}
+
+static void kernel_pack_high_first(const uint8_t *codes, int64_t pairs, uint8_t *bytes) {
+    for (int64_t i = pack_nibbles((const char *)codes, 2 * pairs, bytes, true) / 2; i < pairs; i++)
+        bytes[i] = (uint8_t)(codes[2 * i] << 4 | codes[2 * i + 1]);
+}
+
+static void kernel_unpack_high_first(const uint8_t *bytes, int64_t pairs, uint8_t *codes) {
+    for (int64_t i = unpack_nibbles(bytes, 2 * pairs, (char *)codes, true) / 2; i < pairs; i++) {
+        codes[2 * i] = bytes[i] >> 4;
+        codes[2 * i + 1] = bytes[i] & 15;
+    }
 }
 
 #endif

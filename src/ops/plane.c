@@ -6,17 +6,24 @@ enum { GGUF_SCALE_SIZE = 2, HALF_BLOCK = RDL_GGUF_BLOCK / 2 };
 
 rdl_plane rdl_plane_packed(int bits, int64_t count, int64_t width) {
     if (count == 0 || width * bits % 8 == 0) width = rdl_max(count, 1); /* No padding: one row. */
-    return (rdl_plane){RDL_PLANE_PACKED, NULL, bits, count, width, (width * bits + 7) / 8};
+    return (rdl_plane){RDL_PLANE_PACKED, NULL, bits, count, width, (width * bits + 7) / 8, 0};
+}
+
+rdl_plane rdl_plane_high_first(int64_t count, uint8_t filler) {
+    rdl_plane plane = rdl_plane_packed(4, count, count);
+    plane.kind = RDL_PLANE_HIGH_FIRST;
+    plane.filler = filler;
+    return plane;
 }
 
 rdl_plane rdl_plane_gguf_codes(int bits, int64_t count) {
     const int64_t block_size = GGUF_SCALE_SIZE + RDL_GGUF_BLOCK * bits / 8;
-    return (rdl_plane){RDL_PLANE_GGUF_CODES, NULL, bits, count, RDL_GGUF_BLOCK, block_size};
+    return (rdl_plane){RDL_PLANE_GGUF_CODES, NULL, bits, count, RDL_GGUF_BLOCK, block_size, 0};
 }
 
 rdl_plane rdl_plane_gguf_scales(const rdl_plane *codes) {
     const int64_t blocks = codes->count / RDL_GGUF_BLOCK;
-    return (rdl_plane){RDL_PLANE_GGUF_SCALES, NULL, 16, blocks, 1, codes->row_size};
+    return (rdl_plane){RDL_PLANE_GGUF_SCALES, NULL, 16, blocks, 1, codes->row_size, 0};
 }
 
 int64_t rdl_plane_size(const rdl_plane *plane) {
@@ -25,6 +32,7 @@ int64_t rdl_plane_size(const rdl_plane *plane) {
 }
 
 bool rdl_plane_can_split(const rdl_plane *plane, int64_t index) {
+    if (plane->kind == RDL_PLANE_HIGH_FIRST) return index % 2 == 0;
     if (plane->kind != RDL_PLANE_PACKED) return index % plane->width == 0;
     return plane->bits % 8 == 0 || index % plane->width * plane->bits % 8 == 0;
 }
@@ -61,6 +69,29 @@ static void move_gguf(const rdl_plane *plane, int64_t index, int64_t count, uint
     }
 }
 
+static void read_high_first(const rdl_wide_kernels *kernels, const rdl_plane *plane, int64_t index,
+                            int64_t count, uint8_t *codes) {
+    const uint8_t *bytes = plane->bytes + index / 2;
+    if (index % 2 != 0 && count > 0) {
+        *codes++ = *bytes++ & 15;
+        count--;
+    }
+    kernels->unpack_high_first(bytes, count / 2, codes);
+    if (count % 2 != 0) codes[count - 1] = bytes[count / 2] >> 4;
+}
+
+static void write_high_first(const rdl_wide_kernels *kernels, const rdl_plane *plane, int64_t index,
+                             int64_t count, const uint8_t *codes) {
+    uint8_t *bytes = plane->bytes + index / 2;
+    if (index % 2 != 0 && count > 0) {
+        *bytes = (uint8_t)((*bytes & 0xF0) | *codes++);
+        bytes++;
+        count--;
+    }
+    kernels->pack_high_first(codes, count / 2, bytes);
+    if (count % 2 != 0) bytes[count / 2] = (uint8_t)(codes[count - 1] << 4 | plane->filler);
+}
+
 /* A place in a packed plane. */
 typedef struct cursor {
     uint8_t *row;
@@ -79,6 +110,8 @@ void rdl_plane_read(const rdl_wide_kernels *kernels, const rdl_plane *plane, int
     const void *direct = rdl_plane_direct(plane, index);
     if (direct) {
         memcpy(codes, direct, (size_t)(count * size));
+    } else if (plane->kind == RDL_PLANE_HIGH_FIRST) {
+        read_high_first(kernels, plane, index, count, codes);
     } else if (plane->kind != RDL_PLANE_PACKED) {
         move_gguf(plane, index, count, codes, false);
     } else {
@@ -114,6 +147,8 @@ void rdl_plane_write(const rdl_wide_kernels *kernels, const rdl_plane *plane, in
     void *direct = rdl_plane_direct(plane, index);
     if (direct) {
         memcpy(direct, codes, (size_t)(count * rdl_code_size(plane->bits)));
+    } else if (plane->kind == RDL_PLANE_HIGH_FIRST) {
+        write_high_first(kernels, plane, index, count, codes);
     } else if (plane->kind != RDL_PLANE_PACKED) {
         move_gguf(plane, index, count, codes, true);
     } else {

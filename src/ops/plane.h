@@ -13,6 +13,7 @@ typedef struct rdl_code_buffer {
 
 typedef enum rdl_plane_kind {
     RDL_PLANE_PACKED,
+    RDL_PLANE_HIGH_FIRST,
     RDL_PLANE_GGUF_CODES,
     RDL_PLANE_GGUF_SCALES
 } rdl_plane_kind;
@@ -23,10 +24,12 @@ typedef struct rdl_plane {
     int bits; /* 0 if the plane is absent. */
     int64_t count;
     int64_t width, row_size; /* Codes and bytes from one padded row, or GGUF block, to the next. */
+    uint8_t filler;          /* The code that completes the last byte of a high-first plane. */
 } rdl_plane;
 
 /* These leave `bytes` NULL. */
 rdl_plane rdl_plane_packed(int bits, int64_t count, int64_t width);
+rdl_plane rdl_plane_high_first(int64_t count, uint8_t filler);
 rdl_plane rdl_plane_gguf_codes(int bits, int64_t count);
 rdl_plane rdl_plane_gguf_scales(const rdl_plane *codes);
 

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "core/status.h"
+#include "format/codebook.h"
 #include "ops/grouping.h"
 
 const char *rdl_part_name(rdl_part part) {
@@ -72,6 +73,18 @@ static rdl_status lay_out_native(rdl_storage *storage, int64_t count) {
     return RDL_OK;
 }
 
+static rdl_status lay_out_bitsandbytes(rdl_storage *storage, int64_t count) {
+    const rdl_element *element = &storage->scheme->cast.element;
+    if (element->bits != 4) {
+        return RDL_INVALID("the bitsandbytes layout holds 4-bit codes, not the %d bits of %s",
+                           element->bits, storage->scheme->text);
+    }
+    const rdl_status status = lay_out_native(storage, count);
+    const uint32_t zero = element->codebook ? element->codebook->zero_code : 0;
+    storage->planes[RDL_PART_CODES] = rdl_plane_high_first(count, (uint8_t)zero);
+    return status;
+}
+
 /* Reads the caller's struct into `ours`, and works out the planes but not their addresses. */
 static rdl_status lay_out(const char *name, const rdl_quantized *theirs, rdl_quantized *ours,
                           rdl_storage *storage) {
@@ -89,6 +102,7 @@ static rdl_status lay_out(const char *name, const rdl_quantized *theirs, rdl_qua
     if (status != RDL_OK) return status;
     if (ours->layout == RDL_LAYOUT_NATIVE) return lay_out_native(storage, count);
     if (ours->layout == RDL_LAYOUT_GGUF) return lay_out_gguf(storage, count);
+    if (ours->layout == RDL_LAYOUT_BITSANDBYTES) return lay_out_bitsandbytes(storage, count);
     return RDL_INVALID("%s has layout %d, which is not an rdl_layout", name, (int)ours->layout);
 }
 

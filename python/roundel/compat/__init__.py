@@ -10,10 +10,11 @@ __all__ = ["install"]
 
 
 def install() -> None:
-    """From here on, `import qtorch` gives `roundel.compat.qtorch`, even if QPyTorch is installed.
+    """From here on, `import qtorch` and `import bitsandbytes` give the packages in this one.
 
-    The same holds in Python processes started later, which learn of it through PYTHONPATH. If the
-    original has been imported already, a RuntimeWarning says so. A second call changes nothing.
+    That holds even if the originals are installed, and in Python processes started later, which
+    learn of it through PYTHONPATH. If an original has been imported already, a RuntimeWarning says
+    so. A second call changes nothing.
     """
     _startup.redirect_imports()
     others = os.environ.get("PYTHONPATH")

@@ -49,6 +49,36 @@ static void trial_unpack(const check_target *target, int64_t count) {
     }
 }
 
+static void trial_high_first(const check_target *target, int64_t count) {
+    const int64_t pairs = count / 2;
+    for (int64_t i = 0; i < pairs; i++) {
+        bytes[i] = draw_bits(8);
+        codes[2 * i] = bytes[i] / 16;
+        codes[2 * i + 1] = bytes[i] % 16;
+    }
+    const uint8_t *given =
+        buffer_freeze(buffer_new("given", BUFFER_UNALIGNED, codes, 2 * pairs, 1));
+    uint8_t *packed = buffer_new("bytes", BUFFER_UNALIGNED, NULL, pairs, 1);
+    uint8_t *unpacked = buffer_new("codes", BUFFER_UNALIGNED, NULL, 2 * pairs, 1);
+
+    target->kernels.wide->only.pack_high_first(given, pairs, packed);
+    target->kernels.wide->only.unpack_high_first(packed, pairs, unpacked);
+    for (int64_t i = 0; i < 2 * pairs && !report_failed(); i++) {
+        expect_bits("bytes", i / 2, packed[i / 2], bytes[i / 2]);
+        expect_bits("codes", i, unpacked[i], codes[i]);
+    }
+}
+
+static void bench_high_first(const check_target *target) {
+    static const uint64_t zeros[MAX_COUNT];
+    uint8_t *unpacked = buffer_new("codes", BUFFER_PADDED, zeros, MAX_COUNT, 1);
+    uint8_t *packed = buffer_new("bytes", BUFFER_UNALIGNED, zeros, MAX_COUNT, 1);
+    for (timer t = timer_start("pack"); timer_continues(&t);)
+        target->kernels.wide->only.pack_high_first(unpacked, MAX_COUNT / 2, packed);
+    for (timer t = timer_start("unpack"); timer_continues(&t);)
+        target->kernels.wide->only.unpack_high_first(packed, MAX_COUNT / 2, unpacked);
+}
+
 static void bench(const check_target *target, bool pack) {
     static const struct {
         const char *label;
@@ -73,5 +103,6 @@ static void bench_unpack(const check_target *target) { bench(target, false); }
 const check_kernel check_pack[] = {
     {"pack.pack", WIDE, 5000, trial_pack, bench_pack},
     {"pack.unpack", WIDE, 5000, trial_unpack, bench_unpack},
+    {"pack.high_first", WIDE, 1000, trial_high_first, bench_high_first},
     {0},
 };

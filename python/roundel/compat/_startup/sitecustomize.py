@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 # Each original's import name, and the package that has the same submodules.
-LAYERS = {"qtorch": "roundel.compat.qtorch"}
+LAYERS = {"bitsandbytes": "roundel.compat.bitsandbytes", "qtorch": "roundel.compat.qtorch"}
 
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 

@@ -1,0 +1,102 @@
+"""Blocks of codes under one absmax each, as calls of the library."""
+
+import functools
+import operator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from roundel import _core, _tensors
+from roundel._scheme import Scheme
+from roundel._storage import Shape, layout_code
+from roundel.compat.bitsandbytes._maps import SIZE
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def check_dtype(dtype: object, name: str) -> None:
+    if dtype not in DTYPES:
+        raise ValueError(f"{name} has dtype {dtype}, but must be float32, float16 or bfloat16")
+
+
+def check_blocksize(blocksize: int | None) -> int:
+    if blocksize is None or not 0 < operator.index(blocksize) < 2**31:
+        raise ValueError(f"blocksize is {blocksize}, but must be 1 to 2^31 - 1")
+    return operator.index(blocksize)
+
+
+def element_of(code: Tensor | None, name: str = "code", *, for_encoding: bool = False) -> str:
+    """The start of the text of an 8-bit scheme that has this table, ready for more keys."""
+    if code is None or code.ndim != 1 or not 0 < len(code) <= SIZE:
+        found = None if code is None else f"of shape {tuple(code.shape)}"
+        raise ValueError(f"{name} is {found}, but must be a vector of 1 to {SIZE} values")
+    table = _tensors.to_array(code, name).astype(np.float32)
+    if for_encoding and (largest := np.abs(table).max()) != 1:
+        raise ValueError(f"{name} has the largest magnitude {largest}, but must have 1")
+    return _element_text(table.tobytes())
+
+
+@functools.lru_cache(64)
+def _element_text(table: bytes) -> str:
+    entries = [entry.hex() for entry in np.frombuffer(table, np.float32).tolist()]
+    return f"codebook:table=({','.join(entries + entries[-1:] * (SIZE - len(entries)))}),"
+
+
+@functools.lru_cache(64)
+def scheme_of(element: str, blocksize: int, keys: str = "") -> Scheme:
+    return Scheme(f"{element}group=flat{blocksize}{keys}")
+
+
+def _packed(scheme: Scheme, shape: Shape, codes: Tensor, absmax: Tensor) -> "_core._Packed":
+    layout = layout_code("bitsandbytes" if scheme.bits == 4 else "native")
+    parts = _tensors.to_array(codes, "A"), _tensors.to_array(absmax, "absmax").view(np.uint8)
+    return scheme._handle, layout, shape, *parts, None, None
+
+
+def encode(values: Tensor, element: str, blocksize: int) -> tuple[Tensor, Tensor]:
+    """The flat bytes of the codes, and the absmax of each block, on the host."""
+    flat = _tensors.readable(values, "A").reshape(-1)
+    # bitsandbytes multiplies by a reciprocal in whole blocks, and divides in a short last one.
+    whole = scheme_of(element, blocksize, ",quotient=reciprocal")
+    short = scheme_of(element, blocksize, ",scale_min=1e-38")
+    blocks, rest = divmod(len(flat), blocksize)
+    count = len(flat) - rest
+    size = count * whole.bits // 8
+    codes = torch.empty(-(-len(flat) * whole.bits // 8), dtype=torch.uint8, device="cpu")
+    absmax = torch.empty(blocks + bool(rest), dtype=torch.float32, device="cpu")
+    if count:
+        target = _packed(whole, (count,), codes[:size], absmax[:blocks])
+        _core.quantize(target, flat[:count], None, 0, 0, 0)
+    if rest:
+        target = _packed(short, (rest,), codes[size:], absmax[blocks:])
+        _core.quantize(target, flat[count:], None, 0, 0, 0)
+    return codes, absmax
+
+
+def decode(
+    codes: Tensor,
+    absmax: Tensor,
+    element: str,
+    blocksize: int,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    out: Tensor | None,
+) -> Tensor:
+    """The values of flat bytes, in `out` or else in a new tensor on their device."""
+    scheme, count = scheme_of(element, blocksize), shape.numel()
+    size, blocks = -(-count * scheme.bits // 8), -(-count // blocksize)
+    if len(codes) != size:
+        raise ValueError(f"A has {len(codes)} bytes, but shape {tuple(shape)} takes {size}")
+    if absmax.numel() != blocks or not absmax.is_floating_point():
+        raise ValueError(
+            f"absmax has {absmax.numel()} values of {absmax.dtype}, but {count} values in blocks "
+            f"of {blocksize} need {blocks} floats"
+        )
+    scales = absmax.float().reshape(-1).contiguous()
+    packed = _packed(scheme, tuple(shape), _tensors.to_host(codes).contiguous(), scales)
+    if out is None:
+        return _tensors.dequantize(packed, dtype).to(codes.device)
+    _tensors.check_output(out, shape, dtype)
+    _tensors.dequantize_into(packed, out)
+    return out

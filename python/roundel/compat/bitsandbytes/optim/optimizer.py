@@ -1,0 +1,194 @@
+"""The base classes of the optimizers."""
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from roundel.compat.bitsandbytes.optim import _rules, _state
+from roundel.compat.bitsandbytes.optim._manager import ARGS_KEYS, GlobalOptimManager
+from roundel.torch.optim import _engine
+
+__all__ = ["GlobalOptimManager", "Optimizer1State", "Optimizer2State", "Optimizer8bit"]
+
+# Keys of torch's groups. These optimizers keep them elsewhere, so a group's would do nothing.
+_UNREAD = ("momentum", "dampening", "amsgrad", "centered", "maximize", "lr_decay")
+
+
+class _Sealed:
+    """Hides a state from torch's loader, which would cast it to the parameter's dtype."""
+
+    def __init__(self, state: _state.State) -> None:
+        self.state = state
+
+
+class Optimizer8bit(torch.optim.Optimizer):
+    """Steps, saves and loads. `skipped` counts the values that were not finite and stayed put."""
+
+    optimizer_name: str
+    args: Any
+    nesterov = False
+    adam_w_mode = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        defaults: dict[str, Any],
+        optim_bits: int = 32,
+        is_paged: bool = False,
+    ) -> None:
+        if not hasattr(self, "optimizer_name"):
+            raise TypeError("Optimizer8bit has no rule: use Optimizer1State or Optimizer2State")
+        self.is_paged, self.skipped, self._schemes = is_paged, 0, _state.Schemes()
+        super().__init__(params, defaults)
+
+    def _choose(self, name: str, names: Sequence[str], args: Any, *values: object) -> None:
+        if name not in names:
+            raise ValueError(f"optimizer_name is {name!r}, but must be one of {names}")
+        self.optimizer_name = name
+        self.args = args or SimpleNamespace(**dict(zip(ARGS_KEYS, values, strict=True)))
+
+    def _config(self, group: dict[str, Any]) -> dict[str, Any]:
+        own = {key: getattr(self.args, key) for key in ARGS_KEYS}
+        return {"nesterov": self.nesterov, "adam_w_mode": self.adam_w_mode, **own, **group}
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        for key in _UNREAD:
+            if group.get(key):
+                raise NotImplementedError(f"{key}={group[key]!r} in a group is not implemented")
+        _rules.check(_rules.RULES[self.optimizer_name], self._config({**self.defaults, **group}))
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._check_group(param_group)
+        super().add_param_group(param_group)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient, in one call of the library."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        work, states = self._gather()
+        self.skipped += _engine.step_groups(work)
+        for parameter, state in states:
+            state["step"] += 1
+            self.state[parameter] = state
+        return loss
+
+    def _gather(self) -> tuple[list[_engine.Group], list[tuple[torch.Tensor, _state.State]]]:
+        rule = _rules.RULES[self.optimizer_name]
+        overrides = GlobalOptimManager.get_instance()._overrides()
+        # Parameters share settings if they have one group and step, and no override.
+        work: dict[tuple[int, int], tuple[_engine.Settings, list[_engine.ParameterFields]]] = {}
+        states, key = [], -1
+        for group in self.param_groups:
+            shared = self._config(group)
+            for parameter in group["params"]:
+                key += 1
+                if (gradient := parameter.grad) is None:
+                    continue
+                own = overrides.get(id(parameter))
+                config = shared | own if own else shared
+                state = self.state.get(parameter)
+                if not state:
+                    _engine.check_tensors(parameter, gradient, key)
+                    state = _state.new(rule, parameter, config)
+                step = state["step"] + 1
+                place = id(own or group), step
+                if place not in work:
+                    _rules.check(rule, config)
+                    work[place] = _rules.settings(rule, config, step), []
+                settings, parameters = work[place]
+                moments = self._schemes.moments(rule, state)
+                if rule == "sgd" and settings.beta1 == 0:
+                    moments = None, None, None
+                parameters.append((parameter, gradient, step, key, *moments, 0))
+                states.append((parameter, state))
+        return list(work.values()), states
+
+    def state_dict(self) -> dict[str, Any]:
+        """In the form that bitsandbytes writes and reads."""
+        saved = super().state_dict()
+        return saved | {"state": {key: _state.saved(s) for key, s in saved["state"].items()}}
+
+    def load_state_dict(self, state_dict: dict[str, Any], move_to_device: bool = True) -> None:
+        """Load a checkpoint of this class or of bitsandbytes'. A bad one changes nothing."""
+        groups = state_dict["param_groups"]
+        theirs, ours = ([len(g["params"]) for g in side] for side in (groups, self.param_groups))
+        if theirs != ours:
+            raise ValueError(f"the checkpoint has groups of {theirs} parameters, not of {ours}")
+        rule, states = _rules.RULES[self.optimizer_name], {}
+        for saved, group in zip(groups, self.param_groups, strict=True):
+            for key, parameter in zip(saved["params"], group["params"], strict=True):
+                if given := state_dict["state"].get(key):
+                    name = f"the state of parameter {key}"
+                    states[key] = _Sealed(
+                        _state.loaded(rule, parameter, given, name, move_to_device)
+                    )
+            self._check_group(saved)
+        groups = [self.defaults | group for group in groups]
+        super().load_state_dict(state_dict | {"state": states, "param_groups": groups})
+
+    def __getstate__(self) -> dict[str, Any]:
+        names = "optimizer_name", "args", "nesterov", "adam_w_mode", "is_paged", "skipped"
+        return super().__getstate__() | {name: getattr(self, name) for name in names}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._schemes = _state.Schemes()
+        self.state.update({p: s.state for p, s in self.state.items() if isinstance(s, _Sealed)})
+
+
+class Optimizer1State(Optimizer8bit):
+    """The rules that keep `state1` alone."""
+
+    def __init__(
+        self,
+        optimizer_name: str,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: Sequence[float] = (0.9, 0.0),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        optim_bits: int = 32,
+        args: Any = None,
+        min_8bit_size: int = 4096,
+        max_unorm: float = 0.0,
+        skip_zeros: bool = False,
+        is_paged: bool = False,
+    ) -> None:
+        names = "momentum", "lars", "lion", "rmsprop", "adagrad"
+        self._choose(optimizer_name, names, args, optim_bits, min_8bit_size, max_unorm, skip_zeros)
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, defaults, optim_bits, is_paged)
+
+
+class Optimizer2State(Optimizer8bit):
+    """The rules that keep `state1` and `state2`."""
+
+    def __init__(
+        self,
+        optimizer_name: str,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: Sequence[float] | str = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        optim_bits: int = 32,
+        args: Any = None,
+        min_8bit_size: int = 4096,
+        max_unorm: float = 0.0,
+        skip_zeros: bool = False,
+        is_paged: bool = False,
+        alpha: float = 0.0,
+        t_alpha: int | None = None,
+        t_beta3: int | None = None,
+    ) -> None:
+        names = "adam", "lamb", "ademamix"
+        self._choose(optimizer_name, names, args, optim_bits, min_8bit_size, max_unorm, skip_zeros)
+        if isinstance(betas, str):
+            betas = [float(beta) for beta in betas.strip("() ").split(",")]
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        schedules = {"alpha": alpha, "t_alpha": t_alpha, "t_beta3": t_beta3}
+        super().__init__(params, defaults | schedules, optim_bits, is_paged)
