@@ -15,7 +15,8 @@ def parse_arguments() -> argparse.Namespace:
         prog="python -m bench",
         description=__doc__,
         epilog="example: python -m bench elementwise --case mxfp8 --size 16M --threads 1 "
-        "--memory warm --no-peers",
+        "--memory warm --no-peers. torch runs its best kernels, which the report names; set "
+        "ATEN_CPU_CAPABILITY=avx2 to hold it to the instructions that Roundel uses.",
     )
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(suites.names())} (default: all)")

@@ -44,13 +44,19 @@ class Target:
     "speed-up" is the fastest of `against` over Roundel, on one thread, and must reach the bound.
     "time" is its inverse, and must stay within the bound.
     "threads" is Roundel on one thread over Roundel on two, and must reach the bound.
+    "scratch" is no ratio, but the MB of temporaries in Roundel's call for each thread, at the worst
+    thread count, and must stay within the bound.
     """
 
-    kind: Literal["speed-up", "time", "threads"]
+    kind: Literal["speed-up", "time", "threads", "scratch"]
     against: tuple[str, ...] = ()
     bound: float | None = None
     beyond: str | None = None
     """A call whose time is first taken off both sides, so that added times are compared."""
+
+    @property
+    def is_ceiling(self) -> bool:
+        return self.kind in ("time", "scratch")
 
 
 @dataclass(frozen=True)
@@ -111,3 +117,5 @@ class Result:
     timings: Mapping[str, Timing]
     targets: tuple[Target, ...]
     binding: bool
+    scratch: int | None
+    """The bytes of temporaries in Roundel's call, if a target asks and the memory is warm."""

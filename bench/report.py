@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+import torch
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -30,6 +31,8 @@ def describe_machine() -> dict[str, str]:
         "processor": _processor(),
         "cores": str(os.cpu_count()),
         "backend": os.environ.get("ROUNDEL_BACKEND") or roundel.backends()[-1],
+        # The best that the processor has, unless ATEN_CPU_CAPABILITY names other kernels.
+        "torch kernels": torch.backends.cpu.get_cpu_capability(),
         "roundel": roundel.__version__,
         "python": platform.python_version(),
     }
@@ -120,6 +123,8 @@ def _targets_table(verdicts: Sequence[Verdict]) -> Table:
 def _ratio_name(target: Target) -> str:
     if target.kind == "threads":
         return "speed-up on 2 threads"
+    if target.kind == "scratch":
+        return "scratch memory, MB a thread"
     best = "the best of " if len(target.against) > 1 else ""
     added = f", in time added to {target.beyond}" if target.beyond else ""
     return f"{target.kind} over {best}{', '.join(target.against)}{added}"
@@ -128,4 +133,4 @@ def _ratio_name(target: Target) -> str:
 def _bound(target: Target) -> str:
     if target.bound is None:
         return ""
-    return f"{'<=' if target.kind == 'time' else '>='} {target.bound:g}"
+    return f"{'<=' if target.is_ceiling else '>='} {target.bound:g}"

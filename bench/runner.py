@@ -14,7 +14,8 @@ from pathlib import Path
 from unittest import mock
 
 from bench import suites
-from bench.model import BenchError, Case, Memory, Result, Setting, Suite
+from bench.model import ROUNDEL, BenchError, Case, Memory, Result, Setting, Suite
+from bench.scratch import scratch_bytes
 from bench.timing import time_interleaved
 
 OUTPUT = Path(__file__).resolve().parent.parent / "build" / "bench"
@@ -86,6 +87,9 @@ def _measure(name: str, suite: Suite, case: Case, setting: Setting) -> Result:
     where = f"{name} {case.name}, {setting.size}, threads={setting.threads}, {setting.memory}"
     print(where, file=sys.stderr, flush=True)
     workload = case.build(setting)
+    warm = setting.memory == "warm"
+    timings = time_interleaved(workload.calls, without_faults=warm)
+    wants_scratch = warm and any(target.kind == "scratch" for target in case.targets)
     return Result(
         suite=name,
         case=case.name,
@@ -93,7 +97,8 @@ def _measure(name: str, suite: Suite, case: Case, setting: Setting) -> Result:
         setting=setting,
         unit=suite.unit,
         work=workload.work,
-        timings=time_interleaved(workload.calls, without_faults=setting.memory == "warm"),
+        timings=timings,
         targets=case.targets,
         binding=setting.size in suite.binding_sizes,
+        scratch=scratch_bytes(workload.calls[ROUNDEL]) if wants_scratch else None,
     )

@@ -32,10 +32,20 @@ def judge(results: Sequence[Result]) -> Iterator[Verdict]:
         if threads != 1:
             continue
         for target in result.targets:
-            if sides := _sides(target, result, warm.get((suite, case, size, 2))):
-                ratio = _ratio(target, result, sides)
-                status = _status(target, ratio, sides) if result.binding else "reported"
-                yield Verdict(suite, case, size, target, ratio, status)
+            if target.kind == "scratch":
+                runs = [run for key, run in warm.items() if key[:3] == (suite, case, size)]
+                ratio, faulted = max(map(_megabytes_a_thread, runs)), False
+            elif sides := _sides(target, result, warm.get((suite, case, size, 2))):
+                ratio, faulted = _ratio(target, result, sides), any(s.faulted for s in sides)
+            else:
+                continue
+            status = _status(target, ratio, faulted) if result.binding else "reported"
+            yield Verdict(suite, case, size, target, ratio, status)
+
+
+def _megabytes_a_thread(result: Result) -> float:
+    assert result.scratch is not None
+    return result.scratch / result.setting.threads / 1e6
 
 
 def _sides(target: Target, result: Result, doubled: Result | None) -> tuple[Timing, Timing] | None:
@@ -55,10 +65,10 @@ def _ratio(target: Target, result: Result, sides: tuple[Timing, Timing]) -> floa
     return (sides[0].seconds - shared) / (sides[1].seconds - shared)
 
 
-def _status(target: Target, ratio: float, sides: tuple[Timing, Timing]) -> Status:
+def _status(target: Target, ratio: float, faulted: bool) -> Status:
     if target.bound is None:
         return "reported"
-    if any(side.faulted for side in sides):
+    if faulted:
         return "faulted"
-    met = ratio <= target.bound if target.kind == "time" else ratio >= target.bound
+    met = ratio <= target.bound if target.is_ceiling else ratio >= target.bound
     return "met" if met else "missed"
