@@ -53,7 +53,8 @@ class _Block(nn.Module):
         query, key, value = self.before(x).unflatten(2, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
         heads = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.after(heads.transpose(1, 2).flatten(2))
-        return x.add(self.feed_forward(x))
+        fed: Tensor = self.feed_forward(x)
+        return x + fed
 
 
 class Gpt(nn.Module):

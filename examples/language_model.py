@@ -37,7 +37,6 @@ def _count(text: str) -> int:
 
 def load(options: argparse.Namespace) -> tuple[nn.Module, Tensor]:
     """The model in float32, and the text as rows of tokens. Exits if either cannot be had."""
-    transformers.logging.disable_progress_bar()
     try:
         text = options.text.read_text("utf-8") if options.text else _language_reference()
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
