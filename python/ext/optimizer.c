@@ -93,8 +93,14 @@ static bool read_state(PyObject *tuple, const int64_t *count, rdl_quantized *sta
 
 /* Torch's tensors need no release. */
 static bool view_floats(PyObject *object, access_mode access, borrowed_tensor *tensor) {
-    if (is_torch_tensor(object)) return borrow_tensor(object, Py_None, access, tensor);
-    PyErr_Format(PyExc_TypeError, "a weight or gradient must be a tensor, not %.60R", object);
+    if (!is_torch_tensor(object)) {
+        PyErr_Format(PyExc_TypeError, "a weight or gradient must be a tensor, not %.60R", object);
+        return false;
+    }
+    if (!borrow_tensor(object, Py_None, access, tensor)) return false;
+    if (tensor->view.dtype != RDL_FLOAT64) return true;
+    /* The library would refuse it too, but only once the groups before it had moved. */
+    PyErr_SetString(PyExc_BufferError, "this tensor is float64");
     return false;
 }
 

@@ -48,7 +48,7 @@ def read(optimizer: FusedOptimizer, saved: Mapping[str, Any]) -> Loaded:
     """What `optimizer` is to hold. It shares no memory with `saved`."""
     _check_outline(optimizer.param_groups, saved)
     groups = copy.deepcopy(saved["param_groups"])
-    own = [group.pop(KEY, None) for group in groups][0]
+    own, *_ = [group.pop(KEY, None) for group in groups]
     seed, skipped = (optimizer._seed, 0) if own is None else _read_header(optimizer, own)
     from_bnb = own is None and _is_bitsandbytes(saved)
     loaded = Loaded(defaultdict(dict), [], seed, skipped)
@@ -101,7 +101,7 @@ def _read_state(
     known = {key for name in names if name is not None for key in _moments.keys_of(name)}
     if unknown := sorted(map(repr, saved.keys() - known - {"step"})):
         raise ValueError(f"it has {', '.join(unknown)}, which this rule does not keep")
-    state: dict[str, Any] = {"step": _read_step(saved, names, plan)}
+    state: dict[str, Any] = {"step": _read_step(saved, names)}
     for role, (name, moment) in enumerate(zip(names, plan.moments_for(parameter), strict=True)):
         if name is None:
             continue
@@ -115,13 +115,14 @@ def _read_state(
             values = _moments.decoded(saved, name, parameter.shape)
             if not values.isfinite().all() or (role == 1 and (values < 0).any()):
                 raise ValueError(f"{name} must be finite{' and not negative' * (role == 1)}")
-            state[name] = values
-            if moment is not None:
+            if moment is None:
+                state[name] = values
+            else:
                 moment.store(state, values)
     return state
 
 
-def _read_step(saved: Mapping[str, Any], names: _moments.Names, plan: Plan) -> int:
+def _read_step(saved: Mapping[str, Any], names: _moments.Names) -> int:
     if "step" not in saved and names.second_moment is None:
         # torch's SGD counts no steps: all it needs to know is whether the first has been taken.
         return int(saved.get(names.momentum or "") is not None)
@@ -136,8 +137,7 @@ def _copy_packed(saved: Mapping[str, Any], name: str, count: int) -> dict[str, A
     copied = {scheme_key: saved[scheme_key]}
     for key, size in zip(keys, _engine.buffer_sizes(Scheme(saved[scheme_key]), count), strict=True):
         if key in saved or size or key == keys[0]:
-            part = _tensor(saved, key, torch.uint8, size)
-            copied[key] = part.clone(memory_format=torch.contiguous_format)
+            copied[key] = _tensor(saved, key, torch.uint8, size).clone()
     return copied
 
 
@@ -151,7 +151,7 @@ def _tensor(saved: Mapping[str, Any], key: str, dtype: torch.dtype, count: int |
             f"{key} has {tensor.numel()} values of {tensor.dtype}, but must have "
             f"{tensor.numel() if count is None else count} of {dtype}"
         )
-    return tensor.detach().cpu().reshape(-1)
+    return tensor.detach().cpu().contiguous().view(-1)
 
 
 # bitsandbytes
@@ -200,9 +200,10 @@ def _bnb_values(saved: Mapping[str, Any], digit: str, rows: int, shape: torch.Si
     blocks = [size for size in _BNB_BLOCKS if rows * -(-count // size) == len(scales)]
     if not blocks:
         raise ValueError(
-            f"absmax{digit} has {len(scales)} values, but must have one for each block of 256 or 2048"
+            f"absmax{digit} has {len(scales)} values, but must have one for each 256 or 2048 codes"
         )
+    scheme = Scheme(f"codebook:table=({','.join(map(repr, table.tolist()))}),group=flat{blocks[0]}")
     return [
-        (table[codes.int()] * absmax.repeat_interleave(blocks[0])[:count]).view(shape)
+        _engine.decode(_engine.State(scheme, codes, absmax), count).view(shape)
         for codes, absmax in zip(stored, scales.view(rows, len(scales) // rows), strict=True)
     ]

@@ -97,6 +97,9 @@ def check_tensors(weight: Tensor, gradient: Tensor, key: int) -> None:
             raise TypeError(
                 f"{name} has dtype {tensor.dtype}, but must be float32, bfloat16 or float16"
             )
+    axes = zip(weight.shape, weight.stride(), strict=True)
+    if weight.numel() and any(size > 1 and stride == 0 for size, stride in axes):
+        raise ValueError(f"parameter {key} is expanded, so its values share memory: clone it")
 
 
 @torch.no_grad()

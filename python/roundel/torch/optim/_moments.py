@@ -49,15 +49,12 @@ def is_stored(state: Mapping[str, Any], name: str) -> bool:
     return state.get(name) is not None or f"{name}_scheme" in state
 
 
-def packed(state: Mapping[str, Any], name: str) -> _engine.State:
-    scheme, *parts = keys_of(name)[1:]
-    return _engine.State(Scheme(state[scheme]), *map(state.get, parts))  # type: ignore[arg-type]
-
-
 def decoded(state: Mapping[str, Any], name: str, shape: torch.Size) -> Tensor:
     """A moment as a new contiguous float32 tensor on the host."""
     if state.get(name) is None:
-        return _engine.decode(packed(state, name), shape.numel()).view(shape)
+        scheme, codes, scales, zero_points = keys_of(name)[1:]
+        fields = Scheme(state[scheme]), state[codes], state.get(scales), state.get(zero_points)
+        return _engine.decode(fields, shape.numel()).view(shape)
     values = _tensors.readable(state[name], name)
     if values.shape != shape:
         raise ValueError(
@@ -72,33 +69,44 @@ class Moment:
     def __init__(self, name: str, scheme: Scheme, is_second: bool) -> None:
         self.name, self.scheme, self.is_second = name, scheme, is_second
         self._nearest = resolve(scheme, "nearest")
+        self._bits = scheme.bits
         self._is_plain = self._nearest == _FLOAT32
         # The rounding does not change what the bytes mean, so it is not stored with them.
         self._text = self._nearest.expansion
         self._scheme_key, self._codes, self._scales, self._zero_points = keys_of(name)[1:]
 
-    def find(self, state: dict[str, Any]) -> _engine.StateFields | None:
-        """The moment as a step takes it, or None unless it is stored under this scheme."""
+    def fields(
+        self, state: dict[str, Any], parameter: Tensor, count: int, first: float = 0.0
+    ) -> _engine.StateFields:
+        """The moment as a step takes it, for a parameter of `count` values.
+
+        One that is absent starts at `first`, and one under another scheme is converted.
+        """
         if self._is_plain:
             values = state.get(self.name)
-            usable = values is not None and values.dtype is torch.float32 and values.is_contiguous()
-            return (_FLOAT32, state[self.name], None, None) if usable else None
-        if state.get(self._scheme_key) != self._text:
-            return None
+            if (
+                values is None
+                or values.numel() != count
+                or values.dtype is not torch.float32
+                or not values.is_contiguous()
+            ):
+                self._adopt(state, parameter.shape, first)
+            return _FLOAT32, state[self.name], None, None
+        if (
+            state.get(self._scheme_key) != self._text
+            or state[self._codes].numel() != (count * self._bits + 7) // 8
+        ):
+            self._adopt(state, parameter.shape, first)
         codes = state[self._codes]
         return self.scheme, codes, state.get(self._scales), state.get(self._zero_points)
 
-    def adopt(self, state: dict[str, Any], shape: torch.Size, first: float) -> _engine.StateFields:
-        """Store the moment under this scheme. One that is absent starts at `first`."""
+    def _adopt(self, state: dict[str, Any], shape: torch.Size, first: float) -> None:
         if is_stored(state, self.name):
             self.store(state, decoded(state, self.name, shape))
         elif self._is_plain:
             state[self.name] = torch.full(shape, first, dtype=torch.float32, device="cpu")
         else:
             self._put(state, _engine.new_state(self._nearest, shape.numel(), first))
-        fields = self.find(state)
-        assert fields is not None
-        return fields
 
     def store(self, state: dict[str, Any], values: Tensor) -> None:
         """Replace the moment by contiguous float32 `values`, which this may keep or change."""

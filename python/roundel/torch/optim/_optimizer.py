@@ -207,10 +207,13 @@ class FusedOptimizer(Optimizer):
             if not (state := states.get(p)):
                 _engine.check_tensors(p, gradient, key)
                 state = states[p]
-            m, v, n = small if p.numel() < least else large
-            momentum = m and (m.find(state) or m.adopt(state, p.shape, 0.0))
-            second = v and (v.find(state) or v.adopt(state, p.shape, first))
-            slow = n and (n.find(state) or n.adopt(state, p.shape, 0.0))
+            m, v, n = small if (count := p.numel()) < least else large
+            try:
+                momentum = None if m is None else m.fields(state, p, count)
+                second = None if v is None else v.fields(state, p, count, first)
+                slow = None if n is None else n.fields(state, p, count)
+            except ValueError as error:
+                raise ValueError(f"the state of parameter {key}: {error}") from None
             state["step"] = step = int(state.get("step", 0)) + 1
             counted.append(state)
             fields.append((p, gradient, step, key, momentum, second, slow, 0))
@@ -242,12 +245,12 @@ class FusedOptimizer(Optimizer):
             return super().state_dict()
 
     def _complete(self: Any, saved: dict[str, Any]) -> None:
+        rule = self._settings(self.defaults).rule
         # Wrappers that shard or gather a state_dict keep only its state and its groups.
         for group in saved["param_groups"]:
             given = group["state"]
             is_pair = isinstance(given, tuple | list)
             group["state"] = tuple(map(str, given)) if is_pair else str(given)
-            rule = self._settings(group).rule
             group[_checkpoints.KEY] = _checkpoints.header(rule, self._seed, self.skipped)
 
     @_disable_dynamo  # type: ignore[untyped-decorator, unused-ignore]
