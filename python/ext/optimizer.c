@@ -207,7 +207,8 @@ PyObject *core_optimizer_step(PyObject *Py_UNUSED(module), PyObject *const *argu
     if (!tuples) return NULL;
     step_call call = {.count = PyTuple_Size(tuples)};
     call.groups = PyMem_Calloc((size_t)call.count, sizeof *call.groups);
-    bool read = call.groups || PyErr_NoMemory();
+    bool read = call.groups != NULL;
+    if (!read) PyErr_NoMemory();
     for (Py_ssize_t index = 0; read && index < call.count; index++)
         read = read_group(PyTuple_GetItem(tuples, index), &call, &call.groups[index]);
     PyObject *result = read ? step_groups(&call) : NULL;

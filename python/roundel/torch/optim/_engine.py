@@ -172,4 +172,4 @@ def decode(state: StateFields, count: int) -> Tensor:
 
 def _packed(state: StateFields, count: int) -> "_core._Packed":
     parts = [None if part is None else _tensors.to_array(part, "a state") for part in state[1:]]
-    return state[0]._handle, _NATIVE, (count,), *parts, None
+    return state[0]._handle, _NATIVE, (count,), parts[0], parts[1], parts[2], None
