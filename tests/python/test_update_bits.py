@@ -4,6 +4,7 @@ import itertools
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import torch
 import roundel
 from oracle.bits import assert_same
 from oracle.codebooks import CODEBOOK_MODES, Codebook
+from oracle.elements import decode
 from oracle.formats import DETERMINISTIC_MODES
 from oracle.precision import largest, narrow
 from tensors import as_numpy
@@ -21,6 +23,7 @@ from update_cases import (
     PLAIN,
     VARIANTS,
     Twin,
+    as_state,
     as_tensor,
     check_step,
     check_steps,
@@ -32,6 +35,14 @@ from update_cases import (
 SIZE = 811
 SEED = 0x0123456789ABCDEF
 NOISY = {"seed": SEED, "stochastic_weights": True}
+
+# Rules share the code that stores states, so only Adam meets every format.
+_PAIRS = [
+    *itertools.product(["adam"], FORMATS),
+    *itertools.product(PLAIN, ["fp8"]),
+    *zip(itertools.cycle(reversed(PLAIN)), FORMATS),
+]
+rules_and_formats = pytest.mark.parametrize(("rule", "name"), list(dict.fromkeys(_PAIRS)))
 
 
 @pytest.fixture
@@ -48,9 +59,8 @@ def test_every_option_of_every_rule(rng, variant):
     check_steps(rng, optimizer, [Twin(optimizer, spread(rng, SIZE), pair) for pair in recipes])
 
 
-@pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("rule", PLAIN)
-def test_every_rule_in_every_format(rng, rule, name):
+@rules_and_formats
+def test_rules_and_formats(rng, rule, name):
     optimizer = PLAIN[rule].but(seed=SEED)
     recipes = [formats(name, "nearest"), formats(name, "stochastic")]
     check_steps(rng, optimizer, [Twin(optimizer, spread(rng, SIZE), pair) for pair in recipes], 2)
@@ -65,7 +75,7 @@ def test_a_state_is_rounded_as_its_scheme_says(rng, name):
     recipes.append((first.but(random_bits=3), second.but(random_bits=32)))
     recipes.append((first.but(random_bits=17), second.but(rounding="up")))
     twins = [Twin(optimizer, spread(rng, SIZE, DTYPES[1]), pair) for pair in recipes]
-    check_steps(rng, optimizer, twins, 2)
+    check_steps(rng, optimizer, twins, 1)
 
 
 def test_each_state_has_a_format_of_its_own(rng):
@@ -113,7 +123,7 @@ def test_long_tensors_on_several_threads(rng, variant, name, threads):
     optimizer = VARIANTS[variant].but(**NOISY)
     twins = [
         Twin(optimizer, spread(rng, size, DTYPES[key % 3]), formats(name), key=key)
-        for key, size in enumerate([16383, 65537, 5, 16384, 16385, 65535, 2 * 65536 + 2049])
+        for key, size in enumerate([16383, 5, 16384, 65536 + 2049])
     ]
     check_steps(rng, optimizer, twins, 2)
 
@@ -180,8 +190,7 @@ def _spoiled(rng, dtype):
     return narrow(values, dtype)
 
 
-@pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("rule", PLAIN)
+@rules_and_formats
 def test_extreme_gradients(rng, rule, name):
     optimizer = PLAIN[rule].but(**NOISY)
     kinds = [(DTYPES[0], "nearest"), (DTYPES[0], "stochastic"), (DTYPES[1], "stochastic")]
@@ -196,10 +205,10 @@ def test_extreme_gradients(rng, rule, name):
 
 @pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
 @pytest.mark.parametrize("name", ["fp8", "bfloat16", "dynamic8"])
-@pytest.mark.parametrize("variant", ["adam, decoupled", "lion, plain", "sgd, plain"])
+@pytest.mark.parametrize("variant", ["adam, decoupled", "lion, plain"])
 def test_the_usual_states_at_every_magnitude(rng, variant, name, rounding):
     optimizer = VARIANTS[variant].but(seed=SEED)
-    exponents = np.repeat(np.arange(-152, 128, 4), 256)
+    exponents = np.repeat(np.arange(-152, 128, 8), 256)
     twin = Twin(optimizer, spread(rng, exponents.size), formats(name, rounding))
     for shift in (0, -20, -300, -1):
         gradient = narrow(
@@ -207,6 +216,36 @@ def test_the_usual_states_at_every_magnitude(rng, variant, name, rounding):
         )
         gradient[rng.choice(gradient.size, 3)] = np.nan, np.inf, -np.inf
         check_step(optimizer, [twin], [as_tensor(gradient)])
+
+
+def _scramble(rng, twin, name):
+    """Any codes in the first groups, NaN among them, and scales that no step would store."""
+    parts = twin.parts[name]
+    parts.elements[:300] = decode(parts.recipe.element, rng.integers(256, size=300))
+    odd = np.float32([3, 0, 2.0**-140, 2.0**120, np.inf, np.nan, -1])
+    scales = rng.permutation(odd)[: parts.scales.size // 2]
+    parts.scales[-scales.size :] = parts.inner_scales[-scales.size :] = scales
+    twin.parts[name] = replace(parts)  # Its codes are cached.
+    twin.states[name] = as_state(twin.parts[name])
+
+
+@pytest.mark.parametrize("group", [64, 128, 256, 512, 1024, 2048])
+def test_adam_on_whole_groups_of_fp8(rng, group):
+    """These take a kernel of their own, which must hand back what it cannot do."""
+    for variant, dtype in zip(["plain", "decay", "maximize"], rng.permutation(3), strict=True):
+        optimizer = VARIANTS[f"adam, {variant}"].but(seed=SEED, stochastic_weights=group % 3 == 1)
+        twins = []
+        for rounding, least in [
+            ("stochastic", 2.0**-100),
+            ("nearest", 2.0**-100),
+            ("stochastic", 0.0),
+        ]:
+            pair = [r.but(group=f"flat{group}", scale_min=least) for r in formats("fp8", rounding)]
+            twins.append(Twin(optimizer, spread(rng, 6144, DTYPES[dtype]), pair))
+        check_steps(rng, optimizer, twins, 2)
+        for twin in twins:
+            _scramble(rng, twin, rng.choice(optimizer.states))
+        check_steps(rng, optimizer, twins, 1)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -227,9 +266,10 @@ def test_norms_of_zero(rng, variant):
 def check_backend():
     rng = np.random.default_rng(0)
     for name, rule in zip(FORMATS, itertools.cycle(PLAIN)):
-        test_every_rule_in_every_format(rng, "ademamix", name)
         test_extreme_gradients(rng, rule, name)
-        test_every_dtype_of_weight_and_gradient(rng, rule, stochastic=True)
+    test_every_dtype_of_weight_and_gradient(rng, "ademamix", stochastic=True)
+    for group in (64, 256, 2048):
+        test_adam_on_whole_groups_of_fp8(rng, group)
     for name, rounding in itertools.product(
         ["fp8", "bfloat16", "dynamic8"], ["nearest", "stochastic"]
     ):

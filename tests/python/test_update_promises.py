@@ -1,6 +1,7 @@
 """What narrow optimizer state is known to get wrong, through the public classes."""
 
 import math
+from itertools import cycle, product
 
 import pytest
 import torch
@@ -26,7 +27,12 @@ STATES = ["float32", "bfloat16", *EIGHT_BITS, "int4:group=32"]
 ROUNDINGS = ["stochastic", "nearest"]
 
 every_rule = pytest.mark.parametrize("rule", RULES)
-every_state = pytest.mark.parametrize("state", STATES)
+
+
+def pairs(rules, states):
+    """Adam with every state, and each other rule with the default and one more."""
+    chosen = [*product(["Adam"], states), *product(rules, ["fp8"]), *zip(rules, cycle(states))]
+    return pytest.mark.parametrize(("rule", "state"), list(dict.fromkeys(chosen)))
 
 
 class Run:
@@ -61,8 +67,7 @@ def ones_but_even(value):
     return gradient
 
 
-@every_state
-@every_rule
+@pairs(RULES, STATES)
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 def test_a_weight_whose_gradient_is_always_zero_never_moves(rule, state, rounding):
     for dtype in (torch.float32, torch.bfloat16):
@@ -75,8 +80,7 @@ def test_a_weight_whose_gradient_is_always_zero_never_moves(rule, state, roundin
         assert not same(run.weight[1::2], start[1::2])
 
 
-@every_state
-@every_rule
+@pairs(RULES, STATES)
 @pytest.mark.parametrize("bad", [math.inf, -math.inf, math.nan])
 def test_one_bad_gradient_harms_nothing(rule, state, bad):
     run, gradient = Run(rule, state, lr=0.1), sample(SIZE, seed=1)
@@ -97,8 +101,7 @@ def test_one_bad_gradient_harms_nothing(rule, state, bad):
     assert run.optimizer.skipped == 1
 
 
-@every_state
-@pytest.mark.parametrize("rule", ADAPTIVE)
+@pairs(ADAPTIVE, STATES)
 def test_a_gradient_whose_square_overflows_is_skipped(rule, state):
     run = Run(rule, state)
     moved = run.step(ones_but_even(1e30))
@@ -115,8 +118,7 @@ def test_a_float16_weight_never_becomes_infinite(rounding):
     assert (weight == 65504).all()
 
 
-@pytest.mark.parametrize("state", [*STATES, "e4m3:scale=none", "float16"])
-@pytest.mark.parametrize("rule", ADAPTIVE)
+@pairs(ADAPTIVE, [*STATES, "e4m3:scale=none", "float16"])
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 def test_a_positive_second_moment_is_never_stored_as_zero(rule, state, rounding):
     run = Run(rule, state, state_rounding=rounding)
