@@ -6,6 +6,8 @@
 /* A rank and the carry into it take the nine bits above the shift. */
 enum { WIDEST_SHIFT = 23 };
 
+enum { BINADE = 1 << 23 };
+
 /* The distinct values in ascending order. */
 typedef struct ranking {
     int count;
@@ -61,9 +63,13 @@ static void put_real(rdl_codebook *codebook, rdl_codebook_row row, int place, do
     memcpy(&codebook->wide[row][place], &value, sizeof value);
 }
 
+static int leaves_of(const rdl_codebook *codebook) {
+    return 1 << (codebook->small ? RDL_SMALL_DEPTH : RDL_FULL_DEPTH);
+}
+
 static void plant_tree(rdl_codebook *codebook, rdl_codebook_row row, const ranking *ranks,
                        rdl_rounding mode) {
-    const int leaves = 1 << codebook->depth;
+    const int leaves = leaves_of(codebook);
     for (int rank = 1; rank < leaves; rank++) {
         const int node = (leaves + rank) >> (__builtin_ctz((unsigned)rank) + 1);
         put_real(codebook, row, node, cut_of(ranks, mode, rank - 1));
@@ -82,7 +88,8 @@ static int32_t key_of(const rdl_codebook_index *index, float value) {
     return value < 0 ? ~key : key;
 }
 
-/* The cuts at 0 and just below it keep their meaning wherever the floor is. */
+/* The cuts at 0 and just below it keep their meaning wherever the floor is. It lies a binade
+ * below the others, so that they need no bucket in common. */
 static void bound_keys(rdl_codebook_index *index, const float *cuts, int count) {
     int32_t least = INT32_MAX, most = 2;
     for (int i = 0; i < count; i++) {
@@ -90,7 +97,7 @@ static void bound_keys(rdl_codebook_index *index, const float *cuts, int count) 
         if (bits > (cuts[i] < 0) && bits < least) least = bits;
         if (bits > most) most = bits;
     }
-    index->floor = least > 2 && least <= most ? least - 2 : 0;
+    index->floor = least > BINADE && least <= most ? least - BINADE : 0;
     index->ceiling = most + 1 - index->floor;
 }
 
@@ -128,9 +135,9 @@ void rdl_codebook_build(const rdl_cast *cast, rdl_codebook *codebook) {
     rank_entries(entries, &ranks);
     memset(codebook, 0, sizeof *codebook);
     codebook->value_count = ranks.count;
-    codebook->depth = cast->element.bits > RDL_SMALL_DEPTH ? cast->element.bits : RDL_SMALL_DEPTH;
+    codebook->small = cast->element.bits <= RDL_SMALL_DEPTH;
     codebook->ascending = ranks.count == entries->count && ranks.count > 1;
-    for (int i = 0; i <= 1 << codebook->depth; i++) {
+    for (int i = 0; i <= leaves_of(codebook); i++) {
         const int rank = i < ranks.count ? i : ranks.count - 1;
         if (i < entries->count) put_real(codebook, RDL_ROW_ENTRIES, i, entries->values[i]);
         put_real(codebook, RDL_ROW_VALUES, i, ranks.values[rank]);
@@ -139,7 +146,7 @@ void rdl_codebook_build(const rdl_cast *cast, rdl_codebook *codebook) {
     }
     plant_tree(codebook, RDL_ROW_CUTS, &ranks, cast->rounding);
     plant_tree(codebook, RDL_ROW_NEAREST_CUTS, &ranks, RDL_ROUND_NEAREST);
-    if (codebook->depth > RDL_SMALL_DEPTH) build_index(&codebook->index, &ranks, cast->rounding);
+    if (!codebook->small) build_index(&codebook->index, &ranks, cast->rounding);
 
     int rank = 0;
     while (cut_of(&ranks, RDL_ROUND_NEAREST, rank) < 0)

@@ -18,7 +18,9 @@ typedef enum rdl_codebook_row {
     RDL_ROWS
 } rdl_codebook_row;
 
-enum { RDL_ROW_SIZE = RDL_MAX_TABLE + 16, RDL_SMALL_DEPTH = 4, RDL_BUCKETS = 8192 };
+enum { RDL_ROW_SIZE = RDL_MAX_TABLE + 16, RDL_BUCKETS = 8192 };
+
+enum { RDL_SMALL_DEPTH = 4, RDL_FULL_DEPTH = 8 };
 
 /* A search of float32 inputs in one step. An input's *key* is its magnitude's bits less `floor`,
  * held within 1..`ceiling` (0 for a zero), and complemented if the sign bit is set. Keys that agree
@@ -32,11 +34,11 @@ typedef struct rdl_codebook_index {
 
 struct rdl_codebook {
     /* The bits of each row's items, for 32-bit and for 64-bit lanes. */
-    uint32_t narrow[RDL_ROWS][RDL_ROW_SIZE];
+    _Alignas(64) uint32_t narrow[RDL_ROWS][RDL_ROW_SIZE];
     uint64_t wide[RDL_ROWS][RDL_ROW_SIZE];
     int32_t value_count;
-    int32_t depth;      /* Of the trees: RDL_SMALL_DEPTH, or the bits of a code if they are more. */
     uint32_t zero_code; /* The code that 0 takes under rounding to nearest. */
+    bool small;         /* The trees have RDL_SMALL_DEPTH levels, and the rows fit registers. */
     bool ascending;     /* Every code equals its rank. */
     rdl_codebook_index index;
 };

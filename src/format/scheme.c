@@ -31,7 +31,8 @@ static rdl_status build_codebooks(owned_scheme *owned) {
     for (int level = 0;; level++) {
         rdl_scheme *scheme = &owned->resolved.levels[level];
         if (scheme->cast.element.kind == RDL_ELEMENT_CODEBOOK) {
-            rdl_codebook *codebook = owned->codebooks[level] = malloc(sizeof *codebook);
+            rdl_codebook *codebook = owned->codebooks[level] =
+                aligned_alloc(_Alignof(rdl_codebook), sizeof *codebook);
             if (!codebook) return RDL_FAIL(RDL_OUT_OF_MEMORY, "out of memory for a codebook");
             rdl_codebook_build(&scheme->cast, codebook);
             scheme->cast.element.codebook = codebook;

@@ -208,7 +208,7 @@ LANE_INLINE void span_dispatch(const span_state *state, span_action action, span
 LANE_INLINE void span_dispatch_codebook(const span_state *state, span_action action,
                                         span_part part) {
     cast_recipe recipe = {.kind = RDL_ELEMENT_CODEBOOK, .rounding = state->scheme->cast.rounding};
-    if (action != SPAN_CLIPS && state->codebook->depth == RDL_SMALL_DEPTH) {
+    if (action != SPAN_CLIPS && state->codebook->small) {
         recipe.plain = true;
         span_loop(state, action, recipe, part);
     } else {

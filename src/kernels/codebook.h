@@ -7,20 +7,15 @@
 
 LANE_INLINE void search_chunk(vbits ranks[UNROLL], const vreal x[UNROLL], const rdl_codebook *book,
                               bool small) {
-    if (small) {
-        const word *tree = codebook_row(book, RDL_ROW_CUTS);
-        UNROLLED for (int k = 0; k < UNROLL; k++) ranks[k] = codebook_search_top(tree, x[k]);
-#if LANE_BITS == 32
-    } else if (!RARELY(book->index.shift == 0)) {
+#ifdef CODEBOOK_SEARCHES_INDEX
+    if (!small && !RARELY(book->index.shift == 0)) {
         UNROLLED for (int k = 0; k < UNROLL; k++) {
             ranks[k] = codebook_search_index(&book->index, x[k]);
         }
-#endif
-    } else {
-        UNROLLED for (int k = 0; k < UNROLL; k++) {
-            ranks[k] = codebook_search_tree(book, RDL_ROW_CUTS, x[k]);
-        }
+        return;
     }
+#endif
+    codebook_search_tree(codebook_row(book, RDL_ROW_CUTS), x, ranks, UNROLL, small);
 }
 
 /* Under a computed scale, a NaN quotient marks a group that takes the code nearest to zero. */
@@ -88,7 +83,7 @@ LANE_INLINE void decode_codebook_chunk(const span_state *state, cast_recipe reci
     vreal x[UNROLL];
     UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
         const uint8_t *codes = (const uint8_t *)source + k * LANES;
-        x[k] = v_real(recipe.plain ? v_lookup16(entries, v_load_narrow(codes, 1))
+        x[k] = v_real(recipe.plain ? codebook_item(entries, v_load_narrow(codes, 1), true)
                                    : v_lookup_bytes(entries, codes));
     }
     store_products(x, state, target, place);

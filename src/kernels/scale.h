@@ -131,7 +131,12 @@ LANE_INLINE void block_round_by(const scale_state *state, scale_block *restrict 
 static void block_round_to_codebook(const rdl_codebook *book, rdl_codebook_row row,
                                     scale_block *restrict block) {
     for (int64_t k = 0; k < block->count; k++) {
-        const vbits rank = codebook_search_tree(book, row, block->stored[k]);
+        vbits rank;
+        if (book->small) {
+            codebook_search_tree(codebook_row(book, row), &block->stored[k], &rank, 1, true);
+        } else {
+            codebook_search_tree(codebook_row(book, row), &block->stored[k], &rank, 1, false);
+        }
         block->codes[k] = codebook_code(book, rank, block->stored[k], false);
         block->stored[k] = block->inner[k] = codebook_value(book, rank, false);
     }

@@ -110,15 +110,6 @@ LANE_INLINE vbits v_mul_high(vbits a, vbits b) {
 
 LANE_INLINE vreal v_sqrt(vreal x) { return _mm256_sqrt_ps(x); }
 
-LANE_INLINE vbits v_lookup8(const word *table, vbits index) {
-    return (vbits)_mm256_permutevar8x32_epi32((__m256i)v_load_bits(table), (__m256i)index);
-}
-
-LANE_INLINE vbits v_lookup16(const word *table, vbits index) {
-    const vreal low = v_real(v_lookup8(table, index)), high = v_real(v_lookup8(table + 8, index));
-    return v_bits(v_select(index << 28, high, low));
-}
-
 /* Broadcasts and blends, which on many processors take half the time of a gather instruction. */
 LANE_INLINE vbits avx2_gather(const word *table, const int64_t places[LANES]) {
     __m256i x[LANES];
@@ -128,13 +119,21 @@ LANE_INLINE vbits avx2_gather(const word *table, const int64_t places[LANES]) {
                                      _mm256_blend_epi32(x[4], x[6], 0xCC), 0xF0);
 }
 
-LANE_INLINE vbits v_lookup(const word *table, vbits index) {
+LANE_INLINE vbits v_gather(const word *table, vbits index) {
     int32_t stored[LANES];
     int64_t places[LANES];
     v_store_bits(stored, index);
     __asm__("" : "+m"(stored)); /* Loading the lanes again is cheaper than extracting them. */
     UNROLLED for (int i = 0; i < LANES; i++) places[i] = stored[i];
     return avx2_gather(table, places);
+}
+
+LANE_INLINE vbits v_lookup(const word *table, vbits index, int size) {
+    if (size > 16) return v_gather(table, index);
+    const vreal low = _mm256_permutevar8x32_ps(v_load(table), (__m256i)index);
+    if (size <= 8) return v_bits(low);
+    const vreal high = _mm256_permutevar8x32_ps(v_load(table + 8), (__m256i)index);
+    return v_bits(v_select(index << 28, high, low));
 }
 
 LANE_INLINE vbits v_lookup_bytes(const word *table, const uint8_t *bytes) {

@@ -104,38 +104,34 @@ LANE_INLINE vbits v_mul_high(vbits a, vbits b) {
     return (vbits)_mm512_permutex2var_epi32(even, (__m512i)order, odd);
 }
 
-LANE_INLINE vbits v_lookup8(const word *table, vbits index) {
-    const __m256i items = _mm256_loadu_si256((const __m256i_u *)table);
-    return (vbits)_mm512_permutexvar_epi32((__m512i)index, _mm512_broadcast_i32x8(items));
-}
+#define LANES_SHUFFLE_LARGE_TABLES
 
-LANE_INLINE vbits v_lookup16(const word *table, vbits index) {
-    return (vbits)_mm512_permutexvar_epi32((__m512i)index, (__m512i)v_load_bits(table));
-}
-
-/* Eight permutations of 32 items each, and a choice among them by the upper bits. */
-LANE_INLINE vbits avx512_lookup256(const word *table, vbits index) {
+/* Permutations of 32 items each, and a choice among them by the upper bits. */
+LANE_INLINE vbits v_lookup(const word *table, vbits index, int size) {
+    const __m512i places = (__m512i)index;
+    if (size <= 16) return (vbits)_mm512_permutexvar_epi32(places, (__m512i)v_load_bits(table));
     __m512i parts[8];
-    UNROLLED for (int64_t i = 0; i < 8; i++) {
-        parts[i] = _mm512_permutex2var_epi32((__m512i)v_load_bits(table + 32 * i), (__m512i)index,
+    UNROLLED for (int64_t i = 0; i < size / 32; i++) {
+        parts[i] = _mm512_permutex2var_epi32((__m512i)v_load_bits(table + 32 * i), places,
                                              (__m512i)v_load_bits(table + 32 * i + 16));
     }
-    UNROLLED for (int step = 1; step < 8; step *= 2) {
-        const __mmask16 later =
-            _mm512_test_epi32_mask((__m512i)index, _mm512_set1_epi32(32 * step));
-        UNROLLED for (int i = 0; i < 8; i += 2 * step) {
+    UNROLLED for (int step = 1; step < size / 32; step *= 2) {
+        const __mmask16 later = _mm512_test_epi32_mask(places, _mm512_set1_epi32(32 * step));
+        UNROLLED for (int i = 0; i < size / 32; i += 2 * step) {
             parts[i] = _mm512_mask_blend_epi32(later, parts[i], parts[i + step]);
         }
     }
     return (vbits)parts[0];
 }
 
-LANE_INLINE vbits v_lookup(const word *table, vbits index) {
-    return (vbits)_mm512_i32gather_epi32((__m512i)index, table, 4);
+LANE_INLINE vbits v_lookup_bytes(const word *table, const uint8_t *bytes) {
+    return v_lookup(table, v_load_narrow(bytes, 1), 256);
 }
 
-LANE_INLINE vbits v_lookup_bytes(const word *table, const uint8_t *bytes) {
-    return avx512_lookup256(table, v_load_narrow(bytes, 1));
+LANE_INLINE vbits v_count_above(vbits count, vreal x, vreal limit) {
+    const __mmask16 above = _mm512_cmp_ps_mask(x, limit, _CMP_GT_OQ);
+    return (vbits)_mm512_mask_add_epi32((__m512i)count, above, (__m512i)count,
+                                        _mm512_set1_epi32(1));
 }
 
 #define LANES_CONVERT_HALF

@@ -111,9 +111,11 @@ LANE_INLINE vreal v_with_sign(vreal magnitude, vreal sign) {
  *   v_load_narrow(p, size)   LANES unsigned integers of 1, 2 or 4 bytes
  *   v_store_narrow(p, v[UNROLL], size, stream)   the reverse for a chunk; the values fit
  *   v_put(p, bits, stream)   a store that, if `stream`, bypasses the cache and needs p % 16 == 0
- *   v_lookup(table, index)   table[index] in each lane, the index being signed
- *   v_lookup8, v_lookup16    the same for an index below 8 or 16, into a table of that many
- *   v_lookup_bytes(table, p) the same for LANES indices of one byte in memory
+ *   v_lookup(table, index, size)   table[index] in each lane. `size`, a constant power of two up
+ *                            to 256, exceeds every index; at least 16 items can be read
+ *   v_lookup_bytes(table, p) the same for 256 items, and LANES indices of one byte in memory
+ *   v_gather(table, index)   the same for any signed index. Lanes that are quick with 256 items
+ *                            (LANES_SHUFFLE_LARGE_TABLES) have v_count_above(n, x, limit) instead
  *   v_fence()                orders such stores before later ones
  *
  * for 32-bit lanes:  v_sqrt, v_mul_high(a, b), the upper half of the unsigned product, and

@@ -4,7 +4,7 @@
 
 #include "lanes/lanes.h"
 
-LANE_INLINE vbits v_lookup(const word *table, vbits index) {
+LANE_INLINE vbits v_gather(const word *table, vbits index) {
     signed_word places[LANES];
     word items[LANES];
     v_store_bits(places, index);
@@ -19,8 +19,10 @@ LANE_INLINE vbits v_lookup_bytes(const word *table, const uint8_t *places) {
 }
 
 #ifndef LANES_SHUFFLE_TABLES
-LANE_INLINE vbits v_lookup8(const word *table, vbits index) { return v_lookup(table, index); }
-LANE_INLINE vbits v_lookup16(const word *table, vbits index) { return v_lookup(table, index); }
+LANE_INLINE vbits v_lookup(const word *table, vbits index, int size) {
+    (void)size;
+    return v_gather(table, index);
+}
 #endif
 
 #endif

@@ -5,7 +5,11 @@
 #include <arm_neon.h>
 
 #define LANE_BYTES 16
+#if LANE_BITS == 32
+#define LANES_SHUFFLE_TABLES
+#endif
 #include "lanes/lanes.h"
+#include "lanes/lookup.h"
 
 LANE_INLINE vreal v_select(vbits mask, vreal a, vreal b) {
     return (vreal)vbslq_u8((uint8x16_t)mask, (uint8x16_t)a, (uint8x16_t)b);
@@ -87,19 +91,12 @@ LANE_INLINE vbits v_mul_high(vbits a, vbits b) {
 
 LANE_INLINE vreal v_sqrt(vreal x) { return vsqrtq_f32(x); }
 
-#define LANES_SHUFFLE_TABLES
-
-/* The four bytes of each item. */
-LANE_INLINE uint8x16_t neon_item_bytes(vbits index) {
-    return (uint8x16_t)(index * 0x04040404 + 0x03020100);
-}
-
-LANE_INLINE vbits v_lookup8(const word *table, vbits index) {
-    return (vbits)vqtbl2q_u8(vld1q_u8_x2((const uint8_t *)table), neon_item_bytes(index));
-}
-
-LANE_INLINE vbits v_lookup16(const word *table, vbits index) {
-    return (vbits)vqtbl4q_u8(vld1q_u8_x4((const uint8_t *)table), neon_item_bytes(index));
+LANE_INLINE vbits v_lookup(const word *table, vbits index, int size) {
+    const uint8_t *items = (const uint8_t *)table;
+    const uint8x16_t bytes = (uint8x16_t)(index * 0x04040404 + 0x03020100);
+    if (size <= 4) return (vbits)vqtbl1q_u8(vld1q_u8(items), bytes);
+    if (size <= 8) return (vbits)vqtbl2q_u8(vld1q_u8_x2(items), bytes);
+    return size <= 16 ? (vbits)vqtbl4q_u8(vld1q_u8_x4(items), bytes) : v_gather(table, index);
 }
 
 #define LANES_CONVERT_HALF
@@ -164,7 +161,4 @@ LANE_INLINE void v_store_single(void *target, vreal x) {
 }
 
 #endif
-
-#include "lanes/lookup.h"
-
 #endif

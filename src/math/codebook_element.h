@@ -1,6 +1,6 @@
 /* Rounding to, encoding and decoding a codebook; format/codebook.h has the terms. A search gives a
- * rank within the tables for any input, NaN included. `small` says that the depth is
- * RDL_SMALL_DEPTH, and so that the rows fit registers. */
+ * rank within the tables for any input, NaN included. `small` is the codebook's own, as a constant.
+ */
 #ifndef RDL_MATH_CODEBOOK_ELEMENT_H
 #define RDL_MATH_CODEBOOK_ELEMENT_H
 
@@ -16,7 +16,7 @@ LANE_INLINE const word *codebook_row(const rdl_codebook *book, rdl_codebook_row 
 }
 
 LANE_INLINE vbits codebook_item(const word *row, vbits index, bool small) {
-    return small ? v_lookup16(row, index) : v_lookup(row, index);
+    return small ? v_lookup(row, index, 1 << RDL_SMALL_DEPTH) : v_lookup(row, index, RDL_MAX_TABLE);
 }
 
 LANE_INLINE vreal codebook_value(const rdl_codebook *book, vbits rank, bool small) {
@@ -34,28 +34,29 @@ LANE_INLINE vbits codebook_code(const rdl_codebook *book, vbits rank, vreal x, b
 }
 
 /* One level down the tree. `path` holds a bit for each turn so far. */
-LANE_INLINE vbits codebook_turn(vbits path, vreal x, vbits cut) {
-    return path + path - V_MASK(x > v_real(cut));
+LANE_INLINE vbits codebook_turn(const word *tree, int level, vbits path, vreal x) {
+    const vreal cut = v_real(level == 0 ? v_splat_bits(tree[1])
+                                        : v_lookup(tree + (1 << level), path, 1 << level));
+#ifdef LANES_SHUFFLE_LARGE_TABLES
+    return v_count_above(path + path, x, cut);
+#else
+    return path + path - V_MASK(x > cut);
+#endif
 }
 
-/* All of a small tree, and the top of any other. */
-LANE_INLINE vbits codebook_search_top(const word *tree, vreal x) {
-    vbits path = codebook_turn(v_splat_bits(0), x, v_splat_bits(tree[1]));
-    UNROLLED for (int level = 1; level < RDL_SMALL_DEPTH; level++) {
-        path = codebook_turn(path, x, v_lookup8(tree + (1 << level), path));
+/* Takes `count` vectors down together, since each turn waits for the one before. */
+LANE_INLINE void codebook_search_tree(const word *tree, const vreal *x, vbits *ranks, int count,
+                                      bool small) {
+    const int depth = small ? RDL_SMALL_DEPTH : RDL_FULL_DEPTH;
+    UNROLLED for (int k = 0; k < count; k++) ranks[k] = v_splat_bits(0);
+    UNROLLED for (int level = 0; level < depth; level++) {
+        UNROLLED for (int k = 0; k < count; k++) ranks[k] =
+            codebook_turn(tree, level, ranks[k], x[k]);
     }
-    return path;
 }
 
-LANE_INLINE vbits codebook_search_tree(const rdl_codebook *book, rdl_codebook_row row, vreal x) {
-    const word *tree = codebook_row(book, row);
-    vbits path = codebook_search_top(tree, x);
-    for (int level = RDL_SMALL_DEPTH; level < book->depth; level++)
-        path = codebook_turn(path, x, v_lookup(tree + (1 << level), path));
-    return path;
-}
-
-#if LANE_BITS == 32
+#if LANE_BITS == 32 && !defined(LANES_SHUFFLE_LARGE_TABLES)
+#define CODEBOOK_SEARCHES_INDEX
 
 LANE_INLINE vbits codebook_search_index(const rdl_codebook_index *index, vreal x) {
     const vbits magnitude = v_bits(v_abs(x));
@@ -63,7 +64,7 @@ LANE_INLINE vbits codebook_search_index(const rdl_codebook_index *index, vreal x
     const vbits most = v_min_bits(magnitude, v_splat_bits((word)index->ceiling));
     const vbits key = v_min_bits(raised, most) ^ (vbits)((vsigned)v_bits(x) >> 31);
     const vbits bucket = (vbits)((vsigned)key >> index->shift);
-    return (key + v_lookup(index->buckets + RDL_BUCKETS / 2, bucket)) >> index->shift;
+    return (key + v_gather(index->buckets + RDL_BUCKETS / 2, bucket)) >> index->shift;
 }
 
 #endif
