@@ -32,7 +32,7 @@ static rdl_scheme *draw_format(bool nearest_float) {
         return parsed(text);
     }
     const rdl_scheme *scheme = draw_scheme();
-    while (scheme->scale != RDL_SCALE_NONE)
+    while (scheme->cast.element.entries || scheme->scale != RDL_SCALE_NONE)
         scheme = draw_scheme();
     return parsed(rdl_scheme_expansion(scheme));
 }

@@ -12,7 +12,7 @@ typedef struct cast_case {
     rdl_dtype dtype;
     int64_t count, groups;
     int shift;
-    bool ordinary;
+    bool ordinary, keep_positive;
     uint64_t values[MAX_COUNT], random[MAX_COUNT], codes[MAX_COUNT];
     reference_extremes extremes[MAX_COUNT];
     reference_scaling scalings[MAX_COUNT];
@@ -26,6 +26,7 @@ static cast_case *case_new(operation kind, const rdl_scheme *scheme, rdl_dtype d
     test->scheme = scheme;
     test->dtype = dtype;
     test->count = count;
+    test->keep_positive = false;
     test->shift = rdl_scale_is_computed(scheme) ? shift : RDL_ONE_SCALE;
     test->groups = count == 0 ? 1 : ((count - 1) >> test->shift) + 1;
     return test;
@@ -40,12 +41,18 @@ static double value_at(const cast_case *test, int64_t i) {
 }
 
 static reference_scaling scaling_at(const cast_case *test, int64_t i) {
-    return test->scalings[i >> test->shift];
+    reference_scaling scaling = test->scalings[i >> test->shift];
+    scaling.keep_positive = test->keep_positive;
+    return scaling;
 }
 
 static double element_at(const cast_case *test, int64_t i) {
     return reference_element(test->scheme, test->dtype, value_at(test, i), scaling_at(test, i),
                              (uint32_t)test->random[i]);
+}
+
+static double quotient_at(const cast_case *test, int64_t i) {
+    return reference_quotient(test->scheme, test->dtype, value_at(test, i), scaling_at(test, i));
 }
 
 static void derive_scalings(cast_case *test) {
@@ -118,9 +125,11 @@ static void draw_random(cast_case *test) {
     const rdl_cast *cast = &test->scheme->cast;
     if (cast->rounding != RDL_ROUND_STOCHASTIC) return;
     for (int64_t i = 0; i < test->count; i++) {
-        const double t =
-            reference_quotient(test->scheme, test->dtype, value_at(test, i), scaling_at(test, i));
-        const double close = reference_threshold(cast, t) - draw_between(0, 1);
+        const double t = quotient_at(test, i);
+        const double threshold = cast->element.entries
+                                     ? reference_codebook_threshold(cast, test->dtype, t)
+                                     : reference_threshold(cast, t);
+        const double close = threshold - draw_between(0, 1);
         const bool usable = close >= 0 && close < ldexp(1, cast->random_bits) && !draw_one_in(4);
         test->random[i] = usable ? (uint64_t)close : draw_bits(cast->random_bits);
     }
@@ -130,10 +139,10 @@ static void draw_random(cast_case *test) {
 static void derive_codes(cast_case *test) {
     const rdl_element *element = &test->scheme->cast.element;
     for (int64_t i = 0; i < test->count; i++) {
-        int64_t code = reference_encode(element, element_at(test, i));
+        int64_t code = reference_encode(element, element_at(test, i), quotient_at(test, i));
         if (code < 0) {
             test->values[i] = 0;
-            code = reference_encode(element, element_at(test, i));
+            code = reference_encode(element, element_at(test, i), quotient_at(test, i));
         }
         test->codes[i] = (uint64_t)code;
     }
@@ -184,7 +193,8 @@ static rdl_span span_of(const cast_case *test, rdl_dtype real, bool stream, bool
                      .dtype = test->dtype,
                      .count = test->count,
                      .scaling = scaling_of(test, real),
-                     .stream = stream};
+                     .stream = stream,
+                     .keep_positive = test->keep_positive};
     const uint64_t *source = test->kind == DECODE ? test->codes : test->values;
     span.target = buffer_new("target", stream ? BUFFER_STREAMED : BUFFER_UNALIGNED,
                              in_place ? source : NULL, test->count, target_size(test));
@@ -244,13 +254,33 @@ static bool takes(const check_target *target, operation kind, const rdl_scheme *
     return target->width == WIDE || rdl_fits_narrow_lanes(scheme, kind != ROUND);
 }
 
-static void trial(const check_target *target, operation kind, int64_t count) {
+static cast_case *draw_any_case(const check_target *target, operation kind, int64_t count) {
     const rdl_scheme *scheme = draw_scheme();
     while (!takes(target, kind, scheme))
         scheme = draw_scheme();
     const rdl_dtype dtype = draw_dtype(target);
     cast_case *test = case_new(kind, scheme, dtype, count, draw_shift(target->values->lanes));
     draw_case_values(test);
+    return test;
+}
+
+/* An optimizer's spans have shortcuts of their own, which take whole chunks of float32 values. */
+static cast_case *draw_state_case(operation kind) {
+    const int64_t count = INT64_C(64) * draw_between(1, 3);
+    cast_case *test = case_new(kind, draw_state_scheme(), RDL_FLOAT32, count, draw_between(6, 8));
+    draw_case_values(test);
+    if (draw_one_in(2)) return test;
+    for (int64_t i = 0; i < count; i++)
+        test->values[i] &= INT32_MAX;
+    derive_scalings(test);
+    return test;
+}
+
+static void trial(const check_target *target, operation kind, int64_t count) {
+    const bool state = (kind == ENCODE || kind == DECODE) && draw_one_in(6);
+    cast_case *test = state ? draw_state_case(kind) : draw_any_case(target, kind, count);
+    const rdl_element *element = &test->scheme->cast.element;
+    test->keep_positive = kind == ENCODE && element->max > 0 && element->min <= 0 && draw_one_in(4);
     draw_random(test);
     if (kind == ENCODE || kind == DECODE) derive_codes(test);
     if (kind == DECODE && draw_one_in(2)) draw_codes(test);
@@ -261,21 +291,29 @@ static void trial(const check_target *target, operation kind, int64_t count) {
     rdl_span span = span_of(test, target->real, stream, in_place);
     span.lookahead = draw_one_in(2) ? 0 : draw_between(-8192, 8192);
     span.backward = span.lookahead < 0;
-    report_describe(", %s, %s, shift %d%s%s%s", scheme->text, dtype_name(dtype), test->shift,
-                    test->ordinary ? ", ordinary" : "", stream ? ", streamed" : "",
-                    in_place ? ", in place" : "");
+    report_describe(", %s, %s, shift %d%s%s%s%s", test->scheme->text, dtype_name(test->dtype),
+                    test->shift, test->ordinary ? ", ordinary" : "", stream ? ", streamed" : "",
+                    in_place ? ", in place" : "", test->keep_positive ? ", kept positive" : "");
     call(target, kind, &span);
     expect_target(test, span.target);
 }
 
 static void bench(const check_target *target, operation kind) {
-    static const char *const schemes[] = {
-        "e4m3", "e4m3:rounding=stochastic", "fixed:wl=8,fl=4", "int8", "uint8", "mxfp8", "mxfp4",
-        "nvfp4"};
+    static const char *const schemes[] = {"e4m3",
+                                          "e4m3:rounding=stochastic",
+                                          "fixed:wl=8,fl=4",
+                                          "int8",
+                                          "uint8",
+                                          "mxfp8",
+                                          "mxfp4",
+                                          "nvfp4",
+                                          "dynamic8",
+                                          "dynamic8:rounding=stochastic",
+                                          "nf4"};
     for (size_t i = 0; i < sizeof schemes / sizeof *schemes; i++) {
         const rdl_scheme *scheme = scheme_named(schemes[i]);
-        const int shift = scheme->group.kind == RDL_GROUP_RUN ? ilogb((double)scheme->group.length)
-                                                              : RDL_ONE_SCALE;
+        const int shift =
+            scheme->group.length > 0 ? ilogb((double)scheme->group.length) : RDL_ONE_SCALE;
         cast_case *test = case_new(kind, scheme, target->real, MAX_COUNT, shift);
         draw_groups(test, DRAW_TAME);
         draw_random(test);

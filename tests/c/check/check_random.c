@@ -41,7 +41,30 @@ static void bench_random(const check_target *target) {
     }
 }
 
+static void trial_shift(const check_target *target, int64_t count) {
+    static uint64_t draws[MAX_COUNT];
+    const int bits = draw_between(1, 32);
+    const uint64_t shift = draw_bits(bits);
+    for (int64_t i = 0; i < count; i++)
+        draws[i] = draw_bits(bits);
+    const uint32_t *random = buffer_freeze(buffer_new("random", BUFFER_PADDED, draws, count, 4));
+    uint32_t *out = buffer_new("out", BUFFER_PADDED, NULL, count, 4);
+    report_describe(", shift %" PRIu64 ", %d bits", shift, bits);
+
+    target->kernels.narrow->only.shift_random(random, count, (uint32_t)shift, bits, out);
+    for (int64_t i = 0; i < count && !report_failed(); i++)
+        expect_bits("R", i, out[i], (draws[i] + shift) % (UINT64_C(1) << bits));
+}
+
+static void bench_shift(const check_target *target) {
+    uint32_t *random = buffer_new("random", BUFFER_PADDED, NULL, MAX_COUNT, 4);
+    uint32_t *out = buffer_new("out", BUFFER_PADDED, NULL, MAX_COUNT, 4);
+    for (timer t = timer_start("16 bits"); timer_continues(&t);)
+        target->kernels.narrow->only.shift_random(random, MAX_COUNT, 1, 16, out);
+}
+
 const check_kernel check_random[] = {
     {"random.random", NARROW, 2000, trial_random, bench_random},
+    {"random.shift", NARROW, 255, trial_shift, bench_shift},
     {0},
 };

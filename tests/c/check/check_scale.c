@@ -106,8 +106,8 @@ static rdl_scale_batch full_batch_of(const scale_case *test) {
 
 /* Nothing is owed for a NaN that has no code: such a tensor is refused. */
 static void expect_code(const char *what, const void *codes, int64_t i, const rdl_element *element,
-                        double value) {
-    const int64_t code = reference_encode(element, value);
+                        double value, double unrounded) {
+    const int64_t code = reference_encode(element, value, unrounded);
     if (!codes || code < 0) return;
     expect_bits(what, i, buffer_entry(codes, i, rdl_code_size(element->bits)), (uint64_t)code);
 }
@@ -164,9 +164,9 @@ static void trial_compute(const check_target *target, int64_t count) {
     for (int64_t i = 0; i < count && !report_failed(); i++) {
         const reference_group group = test->groups[i];
         expect_scaling(&batch.scaling, i, test->real, group.scaling);
-        expect_code("codes", batch.codes, i, format_of(test), group.element);
+        expect_code("codes", batch.codes, i, format_of(test), group.element, group.held);
         expect_code("zero_codes", batch.zero_codes, i, &test->scheme->cast.element,
-                    group.scaling.zero_point);
+                    group.scaling.zero_point, 0);
         if (report_failed()) describe_group(test, i);
     }
     if (!report_failed()) expect_ordinary(test, ordinary);
@@ -225,7 +225,7 @@ static void expect_encoded(const scale_case *test, const void *codes, int64_t i,
                     reference_stored_scale(test->scheme, element, outer_at(test, i)), scale);
     } else {
         const rdl_cast nearest = {.element = *format, .rounding = RDL_ROUND_NEAREST};
-        expect_code("codes", codes, i, format, reference_round(&nearest, scale, 0));
+        expect_code("codes", codes, i, format, reference_round(&nearest, scale, 0), scale);
     }
     if (report_failed()) report_failure("from %a, outer %a", scale, outer_at(test, i));
 }

@@ -93,7 +93,15 @@ static double draw_steps(const rdl_cast *cast) {
     }
 }
 
+static double draw_around_entries(const rdl_cast *cast) {
+    const rdl_entries *entries = cast->element.entries;
+    const double lo = entries->values[draw_between(0, entries->count - 1)];
+    if (draw_one_in(16)) return draw_one_in(2) ? 0 : -2 * lo;
+    return lo + draw_steps(cast) * (reference_codebook_next(entries, lo) - lo);
+}
+
 double draw_around_grid(const rdl_cast *cast) {
+    if (cast->element.entries) return draw_around_entries(cast);
     const double lo = draw_grid_magnitude(&cast->element);
     const double magnitude = lo + draw_steps(cast) * reference_step(&cast->element, lo);
     return draw_one_in(2) ? magnitude : -magnitude;

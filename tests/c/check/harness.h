@@ -28,7 +28,7 @@ typedef struct check_kernel {
 } check_kernel;
 
 extern const check_kernel check_cast[], check_measure[], check_scale[], check_pack[],
-    check_random[], check_compare[], check_accumulate[];
+    check_random[], check_compare[], check_accumulate[], check_update[];
 
 /* report.c */
 
@@ -119,6 +119,8 @@ reference_extremes draw_extremes(draw_mood mood, rdl_scale_rule rule, rdl_dtype 
 
 const rdl_scheme *scheme_named(const char *name);
 const rdl_scheme *draw_scheme(void);
+/* One of the short floats that optimizers keep their state in. */
+const rdl_scheme *draw_state_scheme(void);
 void scheme_release(void);
 
 #endif

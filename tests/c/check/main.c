@@ -7,9 +7,9 @@
 
 #include "harness.h"
 
-static const check_kernel *const families[] = {check_cast,      check_measure, check_scale,
-                                               check_pack,      check_random,  check_compare,
-                                               check_accumulate};
+static const check_kernel *const families[] = {check_cast,       check_measure, check_scale,
+                                               check_pack,       check_random,  check_compare,
+                                               check_accumulate, check_update};
 
 static const char usage[] =
     "usage: roundel_check [--seed N] [--repeat N] [--bench] [FILTER]\n"

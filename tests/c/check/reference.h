@@ -19,6 +19,7 @@ double reference_product(rdl_dtype dtype, double a, double b);
 
 typedef struct reference_scaling {
     double divisor, scale, zero_point;
+    bool keep_positive; /* As in rdl_span. */
 } reference_scaling;
 
 /* The distance between the neighbours of `magnitude` on the element's grid. */
@@ -35,9 +36,19 @@ double reference_result(const rdl_scheme *scheme, rdl_dtype dtype, double q,
                         reference_scaling scaling);
 bool reference_clips(const rdl_scheme *scheme, rdl_dtype dtype, double x, reference_scaling scaling,
                      uint32_t random);
-/* -1 for a NaN or an infinity that has no code. */
-int64_t reference_encode(const rdl_element *element, double q);
+/* -1 for a NaN or an infinity that has no code. `t` is what was rounded to `q`. */
+int64_t reference_encode(const rdl_element *element, double q, double t);
 double reference_decode(const rdl_element *element, uint64_t code);
+
+/* reference_codebook.c. `dtype` sets the working precision of stochastic rounding. */
+
+double reference_codebook_threshold(const rdl_cast *cast, rdl_dtype dtype, double t);
+double reference_codebook_round(const rdl_cast *cast, rdl_dtype dtype, double t, uint32_t random);
+double reference_codebook_near_zero(const rdl_element *element);
+/* The code of the entry `q` that `t` was rounded to, or -1. */
+int64_t reference_codebook_code(const rdl_entries *entries, double q, double t);
+/* The next larger entry; the largest has itself. */
+double reference_codebook_next(const rdl_entries *entries, double entry);
 
 /* reference_measure.c */
 
@@ -58,6 +69,7 @@ int64_t reference_find(rdl_dtype dtype, const uint64_t *values, int64_t count, b
 typedef struct reference_group {
     reference_scaling scaling;
     double element; /* Of the scale format: the stored scale, or b. */
+    double held;    /* What was rounded to that. */
 } reference_group;
 
 reference_scaling reference_fixed_scaling(const rdl_scheme *scheme, rdl_dtype dtype);
@@ -87,6 +99,23 @@ uint32_t reference_random(uint64_t seed, uint64_t stream, uint64_t index, int bi
 double reference_sum(const rdl_scheme *const schemes[RDL_ROLES], int64_t chunk, const double *a,
                      const double *b, int64_t depth, const uint32_t *const random[RDL_ROLES]);
 rdl_digits reference_digits(const uint64_t *values, int64_t count);
+
+/* reference_update.c */
+
+typedef struct reference_state {
+    float weight, moments[RDL_MOMENTS];
+} reference_state;
+
+typedef struct reference_step_result {
+    reference_state state;
+    float direction;
+    bool skipped;
+} reference_step_result;
+
+bool reference_keeps(const rdl_update *update, rdl_moment moment);
+reference_step_result reference_update(const rdl_update *update, rdl_dtype weight_dtype,
+                                       reference_state old, float gradient);
+double reference_squares(const uint64_t *values, rdl_dtype dtype, int64_t count);
 
 /* reference_compare.c */
 

@@ -59,6 +59,7 @@ static bool takes_hi(const rdl_cast *cast, double t, neighbours near, uint32_t r
 
 double reference_round(const rdl_cast *cast, double t, uint32_t random) {
     const rdl_element *element = &cast->element;
+    if (element->entries) return reference_codebook_round(cast, RDL_FLOAT32, t, random);
     if (isnan(t) || (is_fnu(element) && t < 0)) return NAN;
     if (is_fnu(element) && t < element->min_normal) return element->min_normal;
 
@@ -103,15 +104,18 @@ static double limit(const rdl_cast *cast, double rounded, double zero_point, boo
 
 double reference_quotient(const rdl_scheme *scheme, rdl_dtype dtype, double x,
                           reference_scaling scaling) {
-    if (scheme->scale == RDL_SCALE_NONE) return x;
     /* A float32 quotient survives a first rounding to float64, which has over twice the bits. */
-    return reference_fl(dtype, scheme->reciprocal ? x * scaling.divisor : x / scaling.divisor);
+    const double quotient = scheme->reciprocal ? x * scaling.divisor : x / scaling.divisor;
+    const double t = scheme->scale == RDL_SCALE_NONE ? x : reference_fl(dtype, quotient);
+    const double least = scheme->cast.element.min_positive;
+    return scaling.keep_positive && x > 0 && t < least ? least : t;
 }
 
 static double rounded_quotient(const rdl_scheme *scheme, rdl_dtype dtype, double x,
                                reference_scaling scaling, uint32_t random) {
     const rdl_cast *cast = &scheme->cast;
     const double t = reference_quotient(scheme, dtype, x, scaling);
+    if (cast->element.entries) return reference_codebook_round(cast, dtype, t, random);
     return cast->rounding == RDL_ROUND_OFFSET_HALF_UP ? offset_half_up(&cast->element, dtype, t)
                                                       : reference_round(cast, t, random);
 }
@@ -120,6 +124,10 @@ bool reference_clips(const rdl_scheme *scheme, rdl_dtype dtype, double x, refere
                      uint32_t random) {
     const rdl_cast *cast = &scheme->cast;
     if (isnan(scaling.scale) || cast->overflow == RDL_OVERFLOW_UNBOUNDED) return false;
+    if (cast->element.entries) {
+        const double t = reference_quotient(scheme, dtype, x, scaling);
+        return t < cast->element.min || t > cast->element.max;
+    }
     if (isinf(x)) return isfinite(reference_element(scheme, dtype, x, scaling, random));
     const double q = rounded_quotient(scheme, dtype, x, scaling, random) + scaling.zero_point;
     return q < cast->element.min || q > cast->element.max;
@@ -128,6 +136,10 @@ bool reference_clips(const rdl_scheme *scheme, rdl_dtype dtype, double x, refere
 double reference_element(const rdl_scheme *scheme, rdl_dtype dtype, double x,
                          reference_scaling scaling, uint32_t random) {
     const rdl_cast *cast = &scheme->cast;
+    if (cast->element.entries && rdl_scale_is_computed(scheme) &&
+        isnan(reference_quotient(scheme, dtype, x, scaling))) {
+        return reference_codebook_near_zero(&cast->element);
+    }
     if (isnan(scaling.scale)) {
         return is_fnu(&cast->element) ? cast->element.min_normal : scaling.zero_point;
     }
@@ -143,7 +155,8 @@ double reference_result(const rdl_scheme *scheme, rdl_dtype dtype, double q,
     return saturates && fabs(y) > rdl_dtype_max(dtype) ? copysign(rdl_dtype_max(dtype), y) : y;
 }
 
-int64_t reference_encode(const rdl_element *element, double q) {
+int64_t reference_encode(const rdl_element *element, double q, double t) {
+    if (element->entries) return reference_codebook_code(element->entries, q, isnan(t) ? 0 : t);
     const int64_t codes = INT64_C(1) << element->bits;
     if (isnan(q)) return element->nan_code;
     if (isinf(q) && element->inf_code < 0) return -1;
@@ -169,6 +182,8 @@ static double decode_magnitude(const rdl_element *element, int64_t code) {
 }
 
 double reference_decode(const rdl_element *element, uint64_t code) {
+    const rdl_entries *entries = element->entries;
+    if (entries) return code < (uint64_t)entries->count ? entries->values[code] : 0;
     const int64_t sign = INT64_C(1) << (element->bits - 1);
     const int64_t field = (int64_t)code;
     const bool negative = element->is_signed && field >= sign;

@@ -17,9 +17,9 @@ static double divisor_of(const rdl_scheme *scheme, rdl_dtype dtype, double scale
 }
 
 reference_scaling reference_fixed_scaling(const rdl_scheme *scheme, rdl_dtype dtype) {
-    if (scheme->scale == RDL_SCALE_NONE) return (reference_scaling){1, 1, 0};
+    if (scheme->scale == RDL_SCALE_NONE) return (reference_scaling){1, 1, 0, false};
     return (reference_scaling){divisor_of(scheme, dtype, scheme->fixed_scale), scheme->fixed_scale,
-                               (double)scheme->fixed_zero_point};
+                               (double)scheme->fixed_zero_point, false};
 }
 
 static int ceil_log2(double value) { return ilogb(value) + (ldexp(1, ilogb(value)) != value); }
@@ -28,9 +28,10 @@ static int ceil_log2(double value) { return ilogb(value) + (ldexp(1, ilogb(value
 static double raw_scale(const rdl_scheme *scheme, reference_extremes extremes) {
     const rdl_element *element = &scheme->cast.element;
     const double a = reference_largest(extremes);
-    const int emax = ilogb(element->max);
+    const double max = element->entries ? fmax(element->max, -element->min) : element->max;
+    const int emax = ilogb(max);
     switch (scheme->scale) {
-    case RDL_SCALE_ABSMAX: return a / element->max;
+    case RDL_SCALE_ABSMAX: return a / max;
     case RDL_SCALE_MINMAX: return (extremes.above + extremes.below) / (element->max - element->min);
     case RDL_SCALE_SIGNED_MAX: return (extremes.above > 0 ? a : -a) / element->min;
     case RDL_SCALE_POW2: return ldexp(1, ilogb(a) - emax);
@@ -40,7 +41,7 @@ static double raw_scale(const rdl_scheme *scheme, reference_extremes extremes) {
         return ldexp(1, ilogb(a) + carries - emax);
     }
     default: {
-        const double ratio = reference_product(RDL_FLOAT32, a, fl32(1 / element->max));
+        const double ratio = reference_product(RDL_FLOAT32, a, fl32(1 / max));
         return ratio == 0 || isinf(ratio) ? ratio : ldexp(1, ceil_log2(ratio));
     }
     }
@@ -76,14 +77,21 @@ static double hold_scale(const rdl_scheme *scheme, double u) {
                 power_of_two ? format->top_binade : format->max);
 }
 
+static bool lacks_zero(const rdl_element *element) {
+    return element->entries && reference_codebook_near_zero(element) != 0;
+}
+
 /* A group of zeros, or one that is not finite. */
 static reference_group special_group(const rdl_scheme *scheme, double a, double outer) {
     const double zero_point = scheme->scale == RDL_SCALE_MINMAX ? scheme->cast.element.min : 0;
-    if (a != 0) return (reference_group){{NAN, NAN, zero_point}, NAN};
-    const double u = scheme->scale_min > 0 ? hold_scale(scheme, 0) : 0;
+    if (a != 0) return (reference_group){{NAN, NAN, zero_point, false}, NAN, NAN};
+    const rdl_element *format = &scheme->scale_format->cast.element;
+    const double zero = lacks_zero(format) ? format->entries->values[0] : 0;
+    const double u = scheme->scale_min > 0 ? hold_scale(scheme, 0) : zero;
+    const double divisor = lacks_zero(&scheme->cast.element) ? NAN : 1;
     const double element = reference_round(&scheme->scale_format->cast, u, 0);
-    return (reference_group){{1, reference_stored_scale(scheme, element, outer), zero_point},
-                             element};
+    return (reference_group){
+        {divisor, reference_stored_scale(scheme, element, outer), zero_point, false}, element, u};
 }
 
 reference_group reference_scale(const rdl_scheme *scheme, rdl_dtype dtype,
@@ -100,7 +108,7 @@ reference_group reference_scale(const rdl_scheme *scheme, rdl_dtype dtype,
 
     const bool exact = scheme->exact_scale && held == u;
     const double used = exact ? raw : stored;
-    reference_group group = {{divisor_of(scheme, dtype, used), stored, 0}, element};
+    reference_group group = {{divisor_of(scheme, dtype, used), stored, 0, false}, element, held};
     if (nested && scheme->reciprocal && !exact) {
         const double reciprocal = reference_fl(dtype, reference_fl(dtype, 1 / outer) / element);
         group.scaling.divisor = hold_finite(dtype, reciprocal);
@@ -118,6 +126,6 @@ bool reference_is_ordinary(const rdl_scheme *scheme, rdl_dtype dtype, reference_
     const rdl_element *element = &scheme->cast.element;
     const double scale = fabs(scaling.scale);
     const double reach = fmax(element->max - scaling.zero_point, scaling.zero_point - element->min);
-    return (reference_largest(extremes) == 0 || scale >= FLT_MIN) &&
+    return (reference_largest(extremes) == 0 ? !lacks_zero(element) : scale >= FLT_MIN) &&
            reference_product(dtype, reach, scale) <= rdl_dtype_max(dtype);
 }

@@ -8,7 +8,7 @@
 #include "harness.h"
 
 static rdl_scheme *current;
-static char text[1024];
+static char text[RDL_MAX_SCHEME_TEXT];
 
 static PRINTF_LIKE void append(const char *format, ...) {
     const size_t used = strlen(text);
@@ -59,6 +59,28 @@ static void append_fixed(void) {
     if (draw_one_in(4)) append(",symmetric=true");
 }
 
+/* Of any size, or with repeats, or adjacent in float32, or evenly spaced, which an index serves. */
+static double draw_entry(int kind, int code, int count) {
+    switch (kind) {
+    case 0: return ldexp(draw_fraction() - 0.5, draw_between(-149, 126));
+    case 1: return draw_between(-3, 3) / 4.0;
+    case 2: return ldexp(draw_between(-count, count), -149);
+    case 3: return 1 + ldexp(draw_between(-count, count), -23);
+    case 4: return (code - 3.0) / count;
+    case 5: return (count / 2.0 - code) / count;
+    default: return 2 * draw_fraction() - 1;
+    }
+}
+
+static void append_codebook(void) {
+    const int count = draw_between(1, draw_one_in(12) ? RDL_MAX_TABLE : 24);
+    const int kind = draw_between(0, 7);
+    append("codebook:table=");
+    for (int code = 0; code < count; code++)
+        append("%c%a", code ? ',' : '(', draw_entry(kind, code, count));
+    append(")");
+}
+
 static void append_outer_level(void) {
     if (draw_one_in(4)) {
         append_number("scale");
@@ -70,6 +92,13 @@ static void append_outer_level(void) {
 
 static void append_scale_format(void) {
     append(",scale_format=(");
+    if (draw_one_in(8)) {
+        append_choice("codebook:table=", "udynamic8 dynamic8 nf4 bnb_fp4 (3,0.25,-1,0.25,1)");
+        append_choice(",rounding=", "nearest nearest nearest_away toward_zero up down");
+        if (draw_one_in(2)) append_outer_level();
+        append(")");
+        return;
+    }
     const int kind = draw_between(0, 5);
     if (kind == 0) append_float();
     if (kind == 1) append_fixed();
@@ -124,6 +153,12 @@ static void append_common(void) {
 }
 
 static void append_made_up(void) {
+    if (draw_one_in(6)) {
+        append_codebook();
+        append_rounding(",");
+        append_scale(false);
+        return;
+    }
     const int kind = draw_between(0, 4);
     const bool whole = kind >= 3;
     if (kind <= 1) append_float();
@@ -153,6 +188,15 @@ const rdl_scheme *scheme_named(const char *name) {
     if (rdl_scheme_parse(name, &current) == RDL_OK) return current;
     printf("%s\n", rdl_last_error());
     exit(2);
+}
+
+const rdl_scheme *draw_state_scheme(void) {
+    text[0] = '\0';
+    append_choice("", "bf16:overflow=saturate bf16:scale=none e4m3:group=256 e5m2:group=256 "
+                      "e2m1:group=256 float:exp=5,man=3,specials=fnu,group=256 "
+                      "float:exp=3,man=1,specials=fnu,group=256,quotient=reciprocal");
+    append_choice(",rounding=", "nearest stochastic");
+    return scheme_named(text);
 }
 
 const rdl_scheme *draw_scheme(void) {
