@@ -58,19 +58,18 @@ LANE_INLINE void cast_chunk(const span_state *state, span_action action, cast_re
     load_chunk(input, source, 0, state->dtype);
     UNROLLED for (int k = 0; k < UNROLL; k++) x[k] = input[k];
     if (state->flags & SCALED) take_quotients(x, state, place);
-    const bool codebook = recipe.kind == RDL_ELEMENT_CODEBOOK;
-    if (action == SPAN_ENCODE && !codebook && RARELY(state->flags & GUARD_GROUPS)) {
-        UNROLLED for (int k = 0; k < UNROLL; k++) x[k] = v_keep(~v_is_nan(x[k]), x[k]);
-    }
     if (action == SPAN_ENCODE && RARELY(state->flags & KEEP_POSITIVE)) {
         UNROLLED for (int k = 0; k < UNROLL; k++) {
             const vreal raised = v_max(state->constants->min_positive, x[k]);
             x[k] = v_select(V_MASK(input[k] > 0), raised, x[k]);
         }
     }
-    if (codebook) {
+    if (recipe.kind == RDL_ELEMENT_CODEBOOK) {
         finish_codebook_chunk(x, state, action, recipe, target, place);
         return;
+    }
+    if (action == SPAN_ENCODE && RARELY(state->flags & GUARD_GROUPS)) {
+        UNROLLED for (int k = 0; k < UNROLL; k++) x[k] = v_keep(~v_is_nan(x[k]), x[k]);
     }
     /* Where overflow is not a clamp, one look at the chunk spares most of them the rule. */
     if (recipe.kind == RDL_ELEMENT_FLOAT && recipe.plain && recipe.overflow == RDL_OVERFLOW_INF &&

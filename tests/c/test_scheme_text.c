@@ -235,6 +235,32 @@ static void test_longest_expansion(void) {
     rdl_scheme_free(scheme);
 }
 
+static void test_codebooks(void) {
+    expect_canonical("codebook:table=nf4,group=flat64", "nf4");
+    expect_canonical("codebook:table=dynamic8", "dynamic8:scale=none");
+    expect_canonical("bnb_fp4:scale=2", "bnb_fp4:scale=2");
+    expect_canonical("nf4:table=(-0, 0x1p-1, 1e0)", "codebook:table=(0,0.5,1),group=flat64");
+
+    size_t count = 1;
+    EXPECT(rdl_scheme_table(NULL, &count) == NULL && count == 0);
+    rdl_scheme *scheme = parse_scheme("codebook:table=(2,-3,2)");
+    const float *table = rdl_scheme_table(scheme, &count);
+    EXPECT(count == 3 && table[0] == 2 && table[1] == -3 && table[2] == 2);
+    rdl_scheme_free(scheme);
+}
+
+/* Three full tables of the entries that print longest. */
+static void test_longest_tables(void) {
+    static char table[16 * RDL_MAX_TABLE + 1], text[RDL_MAX_SCHEME_TEXT];
+    for (int i = 1; i < RDL_MAX_TABLE; i++)
+        append(table, sizeof table, ",", "-1.00000075e-36");
+    snprintf(text, sizeof text,
+             "codebook:table=(1%s),group=8,scale_format=(codebook:table=(2%s),group=8,"
+             "scale_format=(codebook:table=(3%s)))",
+             table, table, table);
+    expect_canonical(text, text);
+}
+
 static void test_with_rounding(void) {
     static const char *const rows[][3] = {
         {"mxfp4", " Stochastic", "mxfp4:rounding=stochastic"},
@@ -265,6 +291,8 @@ int main(void) {
     test_random_numbers();
     test_random_schemes();
     test_longest_expansion();
+    test_codebooks();
+    test_longest_tables();
     test_with_rounding();
     return EXIT_SUCCESS;
 }
