@@ -44,7 +44,6 @@ static const char *const refusals[][2] = {
     {"bfloat", "did you mean 'float'?"},
     {"float8_e4m3nf", "did you mean 'float8_e4m3fn'?"},
     {"int", "did you mean 'int8'?"},
-    {"nf4", "'nf4' is not supported"},
     {"int8:grop=32", "key 'grop' is not supported; did you mean 'group'?"},
     {"int8:group=rows", "did you mean 'row'?"},
     {"int8:scale=mse", "scale='mse' is not supported"},
