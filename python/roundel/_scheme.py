@@ -77,7 +77,7 @@ class Scheme:
 
     @property
     def min_normal(self) -> float:
-        """The least positive normal value; for an integer or a codebook, the same as `min_positive`."""
+        """The least positive normal value; the same as `min_positive` unless it is a float."""
         return self._description["min_normal"]
 
     @property

@@ -33,7 +33,7 @@ static void rank_entries(const rdl_entries *entries, ranking *ranks) {
     }
 }
 
-static double just_below(float value) { return nextafter(value, -INFINITY); }
+static double just_below(double value) { return nextafter(value, -(double)INFINITY); }
 
 static float float_at_most(double value) {
     const float nearest = (float)value;

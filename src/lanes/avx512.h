@@ -104,8 +104,6 @@ LANE_INLINE vbits v_mul_high(vbits a, vbits b) {
     return (vbits)_mm512_permutex2var_epi32(even, (__m512i)order, odd);
 }
 
-#define LANES_SHUFFLE_LARGE_TABLES
-
 /* Permutations of 32 items each, and a choice among them by the upper bits. */
 LANE_INLINE vbits v_lookup(const word *table, vbits index, int size) {
     const __m512i places = (__m512i)index;
@@ -128,10 +126,8 @@ LANE_INLINE vbits v_lookup_bytes(const word *table, const uint8_t *bytes) {
     return v_lookup(table, v_load_narrow(bytes, 1), 256);
 }
 
-LANE_INLINE vbits v_count_above(vbits count, vreal x, vreal limit) {
-    const __mmask16 above = _mm512_cmp_ps_mask(x, limit, _CMP_GT_OQ);
-    return (vbits)_mm512_mask_add_epi32((__m512i)count, above, (__m512i)count,
-                                        _mm512_set1_epi32(1));
+LANE_INLINE vbits v_gather(const word *table, vbits index) {
+    return (vbits)_mm512_i32gather_epi32((__m512i)index, table, 4);
 }
 
 #define LANES_CONVERT_HALF

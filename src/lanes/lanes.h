@@ -114,8 +114,7 @@ LANE_INLINE vreal v_with_sign(vreal magnitude, vreal sign) {
  *   v_lookup(table, index, size)   table[index] in each lane. `size`, a constant power of two up
  *                            to 256, exceeds every index; at least 16 items can be read
  *   v_lookup_bytes(table, p) the same for 256 items, and LANES indices of one byte in memory
- *   v_gather(table, index)   the same for any signed index. Lanes that are quick with 256 items
- *                            (LANES_SHUFFLE_LARGE_TABLES) have v_count_above(n, x, limit) instead
+ *   v_gather(table, index)   the same for any signed index
  *   v_fence()                orders such stores before later ones
  *
  * for 32-bit lanes:  v_sqrt, v_mul_high(a, b), the upper half of the unsigned product, and

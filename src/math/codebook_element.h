@@ -37,11 +37,7 @@ LANE_INLINE vbits codebook_code(const rdl_codebook *book, vbits rank, vreal x, b
 LANE_INLINE vbits codebook_turn(const word *tree, int level, vbits path, vreal x) {
     const vreal cut = v_real(level == 0 ? v_splat_bits(tree[1])
                                         : v_lookup(tree + (1 << level), path, 1 << level));
-#ifdef LANES_SHUFFLE_LARGE_TABLES
-    return v_count_above(path + path, x, cut);
-#else
     return path + path - V_MASK(x > cut);
-#endif
 }
 
 /* Takes `count` vectors down together, since each turn waits for the one before. */
@@ -55,8 +51,7 @@ LANE_INLINE void codebook_search_tree(const word *tree, const vreal *x, vbits *r
     }
 }
 
-#if LANE_BITS == 32 && !defined(LANES_SHUFFLE_LARGE_TABLES)
-#define CODEBOOK_SEARCHES_INDEX
+#if LANE_BITS == 32
 
 LANE_INLINE vbits codebook_search_index(const rdl_codebook_index *index, vreal x) {
     const vbits magnitude = v_bits(v_abs(x));
