@@ -67,4 +67,9 @@ RDL_API rdl_status rdl_optimizer_step(rdl_context *context, const rdl_optimizer 
                                       const rdl_parameter *parameters, size_t count,
                                       int64_t *skipped);
 
+/* Refuses what rdl_optimizer_step() would refuse, and writes nothing. For a step that takes several
+ * calls, such as one for each learning rate, and must happen whole or not at all. */
+RDL_API rdl_status rdl_optimizer_check(rdl_context *context, const rdl_optimizer *optimizer,
+                                       const rdl_parameter *parameters, size_t count);
+
 #endif

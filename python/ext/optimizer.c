@@ -99,7 +99,7 @@ static bool view_floats(PyObject *object, access_mode access, borrowed_tensor *t
     }
     if (!borrow_tensor(object, Py_None, access, tensor)) return false;
     if (tensor->view.dtype != RDL_FLOAT64) return true;
-    /* The library would refuse it too, but only once the groups before it had moved. */
+    /* The library would refuse it too, but the caller names the parameter and its dtype. */
     PyErr_SetString(PyExc_BufferError, "this tensor is float64");
     return false;
 }
@@ -159,9 +159,7 @@ static bool read_parameter(PyObject *tuple, step_call *call, rdl_parameter *para
 
 static bool read_group(PyObject *tuple, step_call *call, parameter_group *group) {
     PyObject *fields[2];
-    /* A step on no parameters checks the settings, before any group has moved. */
-    if (!read_tuple(tuple, "a group", 2, fields) || !read_settings(fields[0], &group->optimizer) ||
-        !succeeded(rdl_optimizer_step(NULL, &group->optimizer, NULL, 0, NULL)))
+    if (!read_tuple(tuple, "a group", 2, fields) || !read_settings(fields[0], &group->optimizer))
         return false;
     group->held = PySequence_Tuple(fields[1]);
     if (!group->held) return false;
@@ -190,6 +188,12 @@ static PyObject *step_groups(const step_call *call) {
     int64_t total = 0;
     rdl_status status = RDL_OK;
     PyThreadState *state = release_interpreter(call->bytes);
+    /* No group moves until all have passed. The first is checked by its own step. */
+    for (Py_ssize_t index = 1; status == RDL_OK && index < call->count; index++) {
+        const parameter_group *group = &call->groups[index];
+        status =
+            rdl_optimizer_check(call->context, &group->optimizer, group->parameters, group->count);
+    }
     for (Py_ssize_t index = 0; status == RDL_OK && index < call->count; index++) {
         const parameter_group *group = &call->groups[index];
         int64_t skipped = 0;

@@ -192,14 +192,20 @@ static void measure_norms(step_job *job) {
     }
 }
 
-/* Everything that can fail. */
+/* Fills `optimizer`, to which the job's list points. */
+static rdl_status check(const rdl_context *context, const rdl_optimizer *given,
+                        rdl_optimizer *optimizer, step_job *job) {
+    if (job->list.count > 0 && !job->list.array) return RDL_INVALID("parameters must not be NULL");
+    rdl_status status = rdl_optimizer_read(given, optimizer);
+    if (status == RDL_OK) status = rdl_team_make(context, 0, 0, &job->team);
+    return status == RDL_OK ? rdl_parameters_check(&job->team, &job->list) : status;
+}
+
+/* Only a lack of memory can fail here, and nothing after it. */
 static rdl_status prepare(const rdl_context *context, step_job *job) {
     const rdl_optimizer *optimizer = job->list.optimizer;
-    rdl_status status = rdl_team_make(context, 0, 0, &job->team);
-    if (status == RDL_OK) status = rdl_parameters_check(&job->team, &job->list);
-    if (status != RDL_OK) return status;
     const int64_t total = job->list.starts[job->list.count];
-    status =
+    rdl_status status =
         rdl_team_make(context, total * WORK, job->list.strided ? 2 * sizeof(float) : 0, &job->team);
     if (job->list.overlapping) job->team.workers = 1;
 
@@ -219,12 +225,11 @@ static rdl_status prepare(const rdl_context *context, step_job *job) {
 
 rdl_status rdl_optimizer_step(rdl_context *context, const rdl_optimizer *given,
                               const rdl_parameter *parameters, size_t count, int64_t *skipped) {
-    if (count > 0 && !parameters) return RDL_INVALID("parameters must not be NULL");
     rdl_float_env saved;
     rdl_float_env_enter(&saved);
     rdl_optimizer optimizer;
     step_job job = {.list = {.optimizer = &optimizer, .array = parameters, .count = count}};
-    rdl_status status = rdl_optimizer_read(given, &optimizer);
+    rdl_status status = check(context, given, &optimizer, &job);
     if (status == RDL_OK) status = prepare(context, &job);
     if (status == RDL_OK) {
         if (job.norms) measure_norms(&job);
@@ -235,6 +240,19 @@ rdl_status rdl_optimizer_step(rdl_context *context, const rdl_optimizer *given,
     rdl_scheme_free(job.weight_schemes[1]);
     free(job.norms);
     free(job.rooms);
+    free(job.list.starts);
+    rdl_team_free(&job.team);
+    rdl_float_env_leave(&saved);
+    return status;
+}
+
+rdl_status rdl_optimizer_check(rdl_context *context, const rdl_optimizer *given,
+                               const rdl_parameter *parameters, size_t count) {
+    rdl_float_env saved;
+    rdl_float_env_enter(&saved);
+    rdl_optimizer optimizer;
+    step_job job = {.list = {.optimizer = &optimizer, .array = parameters, .count = count}};
+    const rdl_status status = check(context, given, &optimizer, &job);
     free(job.list.starts);
     rdl_team_free(&job.team);
     rdl_float_env_leave(&saved);

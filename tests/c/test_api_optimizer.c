@@ -79,8 +79,10 @@ static void expect_refusal(const char *part) {
     int64_t skipped = -1;
     set_case(part);
     EXPECT_INVALID(step(NULL, &skipped), part);
-    EXPECT(skipped == -1 && same_bytes(&memory, &expected, sizeof memory));
+    EXPECT_INVALID(rdl_optimizer_check(NULL, &call.optimizer, call.parameters, PARAMETERS), part);
     call = good;
+    EXPECT_OK(rdl_optimizer_check(NULL, &call.optimizer, call.parameters, PARAMETERS));
+    EXPECT(skipped == -1 && same_bytes(&memory, &expected, sizeof memory));
 }
 
 #define EXPECT_REFUSAL(change, part) ((change), expect_refusal(part))

@@ -395,6 +395,14 @@ def widened(p):
     p.data, p.grad.data = p.data.double(), p.grad.double()
 
 
+def aliased(p):
+    p.grad = p.detach()
+
+
+def reshaped(p):
+    p.data = p.data.view(50, 100)
+
+
 def grown(p):
     p.data, p.grad.data = torch.ones(9000), torch.ones(9000)
 
@@ -405,6 +413,8 @@ def grown(p):
     [
         (sparse, TypeError, "parameter 1's gradient .* sparse gradients"),
         (widened, TypeError, "parameter 1 has dtype torch.float64"),
+        (aliased, ValueError, "gradient overlaps weight"),
+        (reshaped, ValueError, "gradient has shape"),
         (grown, ValueError, "state of parameter 1"),
     ],
 )
@@ -417,6 +427,20 @@ def test_a_refused_step_changes_no_group(spoil, error, message, state):
     with pytest.raises(error, match=message):
         optimizer.step()
     assert_same([first, optimizer.state_dict()], before)
+
+
+def test_an_interrupt_before_anything_moves_counts_no_step():
+    class Interrupting(float):
+        def __float__(self):
+            raise KeyboardInterrupt
+
+    first, second = parameters()
+    optimizer = optim.Adam([{"params": [first]}, {"params": [second]}])
+    run(optimizer, [0])
+    optimizer.param_groups[1]["lr"] = Interrupting(0.1)
+    with pytest.raises(KeyboardInterrupt):
+        optimizer.step()
+    assert optimizer.state[first]["step"] == 1
 
 
 @pytest.mark.parametrize(

@@ -175,7 +175,7 @@ class FusedOptimizer(Optimizer):
                 loss = closure()
         calls: list[_engine.Group] = []
         counted: list[dict[str, Any]] = []
-        first_key = 0
+        first_key, gathered = 0, False
         try:
             for group in self.param_groups:
                 plan, parameters = self._plan(group), group["params"]
@@ -185,10 +185,13 @@ class FusedOptimizer(Optimizer):
                     calls.append((plan.settings, fields))
                 else:  # One that is listed twice steps twice, and a call has each state once.
                     calls += [(plan.settings, [one]) for one in fields]
+            gathered = True
             self.skipped += _engine.step_groups(calls)
-        except Exception:
-            for state in counted:
-                state["step"] -= 1
+        except BaseException as error:
+            # An interrupt that comes during the library's call is raised once all has moved.
+            if isinstance(error, Exception) or not gathered:
+                for state in counted:
+                    state["step"] -= 1
             raise
         return loss
 
