@@ -280,3 +280,25 @@ def test_the_trainer_of_transformers(tmp_path):
     command = [sys.executable, "-m", "roundel.compat", "-c", TRAIN]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_listed_twice_steps_twice_on_one_state():
+    ours, theirs = (torch.nn.Parameter(noise(0)) for _ in range(2))
+    twice, once = bnb.optim.Adam8bit([ours, ours]), bnb.optim.Adam8bit([theirs])
+    for seed in 1, 2:
+        ours.grad = theirs.grad = noise(seed)
+        for optimizer in twice, once, once:
+            optimizer.step()
+    assert twice.state[ours]["step"] == 4
+    assert torch.equal(ours, theirs)
+
+
+def test_a_compiled_step_runs_outside_the_graph():
+    (ours, compiled), (theirs, plain) = (make(bnb, "Adam", 8) for _ in range(2))
+    ours.grad = theirs.grad = noise(1)
+    graphs = []
+    torch.compile(compiled.step, backend=lambda graph, _: graphs.append(graph) or graph)()
+    plain.step()
+    assert not graphs
+    assert torch.equal(ours, theirs)

@@ -102,6 +102,7 @@ def group(saved):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
+        (lambda s: group(s).update(roundel=1), "'roundel' is 1"),
         (lambda s: group(s)["roundel"].update(version=2), "version 2"),
         (lambda s: group(s)["roundel"].update(rule="lamb"), "rule 'lamb'"),
         (lambda s: group(s)["roundel"].update(seed=-1), "seed is -1"),

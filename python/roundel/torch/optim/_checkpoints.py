@@ -83,7 +83,9 @@ def _check_outline(groups: list[Group], saved: Mapping[str, Any]) -> None:
             raise ValueError(f"the state_dict has state for {index!r:.60}, which is in no group")
 
 
-def _read_header(optimizer: FusedOptimizer, own: Mapping[str, Any]) -> tuple[int, int]:
+def _read_header(optimizer: FusedOptimizer, own: object) -> tuple[int, int]:
+    if not isinstance(own, Mapping):
+        raise ValueError(f"the state_dict's {KEY!r} is {own!r:.60}, but must be a dict")
     if own.get("version") != _VERSION:
         raise ValueError(
             f"the state_dict has version {own.get('version')!r}, but this Roundel reads {_VERSION}"

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
 from roundel.compat.bitsandbytes.optim import _rules, _state
@@ -15,6 +16,9 @@ __all__ = ["GlobalOptimManager", "Optimizer1State", "Optimizer2State", "Optimize
 
 # Keys of torch's groups. These optimizers keep them elsewhere, so a group's would do nothing.
 _UNREAD = ("momentum", "dampening", "amsgrad", "centered", "maximize", "lr_decay")
+
+# Each parameter's state and the number of its step, to be stored once the step has been taken.
+_Stepped: TypeAlias = dict[torch.Tensor, tuple[_state.State, int]]
 
 
 class _Sealed:
@@ -64,6 +68,7 @@ class Optimizer8bit(torch.optim.Optimizer):
         self._check_group(param_group)
         super().add_param_group(param_group)
 
+    @_disable_dynamo  # type: ignore[untyped-decorator, unused-ignore]
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, in one call of the library."""
@@ -71,17 +76,18 @@ class Optimizer8bit(torch.optim.Optimizer):
             loss = None if closure is None else closure()
         work, states = self._gather()
         self.skipped += _engine.step_groups(work)
-        for parameter, state in states:
-            state["step"] += 1
+        for parameter, (state, step) in states.items():
+            state["step"] = step
             self.state[parameter] = state
         return loss
 
-    def _gather(self) -> tuple[list[_engine.Group], list[tuple[torch.Tensor, _state.State]]]:
+    def _gather(self) -> tuple[list[_engine.Group], _Stepped]:
         rule = _rules.RULES[self.optimizer_name]
         overrides = GlobalOptimManager.get_instance()._overrides()
         # Parameters share settings if they have one group and step, and no override.
         work: dict[tuple[int, int], tuple[_engine.Settings, list[_engine.ParameterFields]]] = {}
-        states, key = [], -1
+        states: _Stepped = {}
+        key = -1
         for group in self.param_groups:
             shared = self._config(group)
             for parameter in group["params"]:
@@ -90,11 +96,11 @@ class Optimizer8bit(torch.optim.Optimizer):
                     continue
                 own = overrides.get(id(parameter))
                 config = shared | own if own else shared
-                state = self.state.get(parameter)
+                state, taken = states.get(parameter) or (self.state.get(parameter), 0)
                 if not state:
                     _engine.check_tensors(parameter, gradient, key)
                     state = _state.new(rule, parameter, config)
-                step = state["step"] + 1
+                step = (taken or state["step"]) + 1
                 place = id(own or group), step
                 if place not in work:
                     _rules.check(rule, config)
@@ -104,7 +110,7 @@ class Optimizer8bit(torch.optim.Optimizer):
                 if rule == "sgd" and settings.beta1 == 0:
                     moments = None, None, None
                 parameters.append((parameter, gradient, step, key, *moments, 0))
-                states.append((parameter, state))
+                states[parameter] = state, step
         return list(work.values()), states
 
     def state_dict(self) -> dict[str, Any]:
