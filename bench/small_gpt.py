@@ -52,9 +52,9 @@ class _Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = self.before(x).unflatten(2, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
         heads = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-        x = x + self.after(heads.transpose(1, 2).flatten(2))
-        fed: Tensor = self.feed_forward(x)
-        return x + fed
+        attended: Tensor = x + self.after(heads.transpose(1, 2).flatten(2))
+        fed: Tensor = self.feed_forward(attended)
+        return attended + fed
 
 
 class Gpt(nn.Module):
