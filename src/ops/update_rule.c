@@ -108,8 +108,9 @@ bool rdl_optimizer_needs_norms(const rdl_optimizer *optimizer) {
 
 static double power(double base, int64_t exponent) {
     double result = 1;
-    for (; exponent > 0; exponent >>= 1, base *= base) {
+    for (; exponent > 0; exponent >>= 1) {
         if (exponent & 1) result *= base;
+        base *= base;
     }
     return result;
 }
