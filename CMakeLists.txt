@@ -37,9 +37,12 @@ if(RDL_TARGET_X86_64)
   set_source_files_properties(${avx2_sources} PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   set_source_files_properties(${avx512_sources} PROPERTIES
     COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mfma;-mf16c")
+  set_property(SOURCE src/kernels/avx2_dot_products.c APPEND PROPERTY COMPILE_OPTIONS -mavxvnni)
+  set_property(SOURCE src/kernels/avx512_dot_products.c APPEND PROPERTY COMPILE_OPTIONS -mavx512vnni)
   add_compile_definitions(RDL_HAVE_AVX2)
 elseif(RDL_TARGET_AARCH64)
   list(APPEND sources ${neon_sources})
+  set_property(SOURCE src/kernels/neon_dot_products.c PROPERTY COMPILE_OPTIONS -march=armv8.2-a+dotprod)
   add_compile_definitions(RDL_HAVE_NEON)
 endif()
 

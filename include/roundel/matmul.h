@@ -2,7 +2,42 @@
 #ifndef ROUNDEL_MATMUL_H
 #define ROUNDEL_MATMUL_H
 
-#include <roundel/round.h>
+#include <roundel/quantized.h>
+
+typedef enum rdl_activation_function {
+    RDL_FUNCTION_NONE = 0,
+    RDL_FUNCTION_RELU = 1,
+    RDL_FUNCTION_RELU6 = 2
+} rdl_activation_function;
+
+/* function(x[..., K] weights[N, K]^T + bias[N]). docs/matmul.md has the formulas. */
+typedef struct rdl_product {
+    size_t struct_size;
+    const rdl_quantized *weights; /* Any scheme and layout. They are read where they are. */
+
+    /* Exactly one of these two. */
+    const rdl_tensor *x;
+    const rdl_quantized *quantized_x;
+    /* Unless NULL, `x` is first quantized to this scheme, which does not round stochastically. */
+    const rdl_scheme *activations;
+
+    const rdl_tensor *bias; /* May be NULL. */
+    rdl_activation_function function;
+
+    /* Exactly one of these four, of shape [..., N], and apart from every input. */
+    const rdl_tensor *out;
+    /* An 8-bit element with a fixed scale or none, which does not round stochastically. */
+    const rdl_quantized *quantized_out;
+    /* Dense arrays, for the exact sums of the codes less their zero points. These take integers of
+     * at most 8 bits with one scale a row or fewer, and neither a bias nor a function. `sums32` is
+     * refused if any codes could overflow it. */
+    int32_t *sums32;
+    int64_t *sums64;
+} rdl_product;
+
+/* With quantized activations, the result has the same bits on every backend. It always has the same
+ * bits for every thread count. */
+RDL_API rdl_status rdl_matmul(rdl_context *context, const rdl_product *product);
 
 /* How products are summed. The schemes are unscaled. docs/schemes.md has the formula. */
 typedef struct rdl_accumulation {

@@ -46,6 +46,10 @@ RDL_API rdl_status rdl_quantize(rdl_context *context, const rdl_tensor *x,
 RDL_API rdl_status rdl_dequantize(rdl_context *context, const rdl_quantized *quantized,
                                   const rdl_tensor *out);
 
+/* Row i of `out`, a matrix [count, K], becomes row `rows[i]` of `quantized`, a matrix [N, K]. */
+RDL_API rdl_status rdl_dequantize_rows(rdl_context *context, const rdl_quantized *quantized,
+                                       const int64_t *rows, const rdl_tensor *out);
+
 /* Copies between two descriptions that have equal schemes and shapes, and any layouts. */
 RDL_API rdl_status rdl_convert_layout(rdl_context *context, const rdl_quantized *from,
                                       const rdl_quantized *to);

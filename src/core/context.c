@@ -13,6 +13,7 @@
 
 struct rdl_context {
     rdl_backend backend;
+    bool dot_products;
     atomic_int num_threads;
     rdl_parallel_for parallel_for;
     void *parallel_for_user;
@@ -57,6 +58,16 @@ static rdl_status choose_backend(const char *option, rdl_backend *chosen) {
                        usable);
 }
 
+static rdl_status choose_dot_products(rdl_backend backend, bool *chosen) {
+    const char *text = environment("ROUNDEL_DOT_PRODUCTS");
+    if (text && strcmp(text, "0") != 0 && strcmp(text, "1") != 0) {
+        return RDL_INVALID("ROUNDEL_DOT_PRODUCTS is %s; it must be 0 or 1",
+                           rdl_quote(text, strlen(text)).text);
+    }
+    *chosen = (!text || *text == '1') && rdl_cpu_has_dot_products(backend);
+    return RDL_OK;
+}
+
 static rdl_status check_num_threads(int count) {
     if (count >= 1 && count <= RDL_MAX_THREADS) return RDL_OK;
     return RDL_INVALID("the number of threads is %d; it must be 1..%d", count, RDL_MAX_THREADS);
@@ -87,6 +98,7 @@ static rdl_status initialize(rdl_context *context, const rdl_context_options *gi
     int num_threads = 0;
     rdl_status status = rdl_read_struct("rdl_context_options", given, &options, sizeof options);
     if (status == RDL_OK) status = choose_backend(options.backend, &context->backend);
+    if (status == RDL_OK) status = choose_dot_products(context->backend, &context->dot_products);
     if (status == RDL_OK) status = choose_num_threads(options.num_threads, &num_threads);
     if (status != RDL_OK) return status;
     atomic_init(&context->num_threads, num_threads);
@@ -140,6 +152,7 @@ rdl_status rdl_executor_get(const rdl_context *context, rdl_executor *executor) 
         context = &default_context;
     }
     executor->backend = context->backend;
+    executor->dot_products = context->dot_products;
     executor->num_threads = atomic_load_explicit(&context->num_threads, memory_order_relaxed);
     executor->parallel_for = context->parallel_for;
     executor->parallel_for_user = context->parallel_for_user;

@@ -3,6 +3,7 @@
 #define RDL_CORE_CONTEXT_H
 
 #include <roundel/context.h>
+#include <stdbool.h>
 
 typedef enum rdl_backend {
     RDL_BACKEND_SCALAR,
@@ -14,6 +15,7 @@ typedef enum rdl_backend {
 /* A snapshot, so that a call sees one thread count from start to end. */
 typedef struct rdl_executor {
     rdl_backend backend;
+    bool dot_products;
     int num_threads;
     rdl_parallel_for parallel_for;
     void *parallel_for_user;

@@ -5,6 +5,10 @@
 #include <sched.h>
 #include <unistd.h>
 
+#if defined(RDL_HAVE_NEON) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #ifdef RDL_HAVE_AVX2
 #include <cpuid.h>
 
@@ -34,6 +38,23 @@ bool rdl_cpu_supports(rdl_backend backend) {
     if (backend == RDL_BACKEND_NEON) return true;
 #endif
     return backend == RDL_BACKEND_SCALAR;
+}
+
+bool rdl_cpu_has_dot_products(rdl_backend backend) {
+#ifdef RDL_HAVE_AVX2
+    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+    if (backend == RDL_BACKEND_SCALAR || !__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx))
+        return false;
+    if (backend == RDL_BACKEND_AVX512) return ecx & bit_AVX512VNNI;
+    const unsigned avx_vnni = 1U << 4; /* Some versions of cpuid.h have it wrong. */
+    return eax >= 1 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & avx_vnni);
+#elif defined(HWCAP_ASIMDDP)
+    return backend == RDL_BACKEND_NEON && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP);
+#elif defined(__ARM_FEATURE_DOTPROD)
+    return backend == RDL_BACKEND_NEON;
+#else
+    return (void)backend, false;
+#endif
 }
 
 static long usable_processors(void) {

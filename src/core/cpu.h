@@ -9,6 +9,9 @@
 /* Whether the backend is built in, and both the processor and the operating system support it. */
 bool rdl_cpu_supports(rdl_backend backend);
 
+/* Whether a supported backend can also use VNNI, or Arm's dot-product instructions. */
+bool rdl_cpu_has_dot_products(rdl_backend backend);
+
 /* How many processors this process may run on, 1..RDL_MAX_THREADS. */
 int rdl_cpu_count(void);
 

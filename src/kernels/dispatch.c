@@ -1,4 +1,4 @@
-#include "kernels/kernels.h"
+#include "kernels/products.h"
 
 extern const rdl_kernels32 rdl_kernels32_scalar, rdl_kernels32_avx2, rdl_kernels32_avx512,
     rdl_kernels32_neon;
@@ -14,6 +14,22 @@ rdl_kernels rdl_kernels_for(rdl_backend backend) {
     case RDL_BACKEND_NEON: return (rdl_kernels){&rdl_kernels32_neon, &rdl_kernels64_neon};
 #endif
     default: return (rdl_kernels){&rdl_kernels32_scalar, &rdl_kernels64_scalar};
+    }
+}
+
+extern const rdl_product_kernels rdl_products_scalar, rdl_products_avx2, rdl_products_avx2_dot,
+    rdl_products_avx512, rdl_products_avx512_dot, rdl_products_neon, rdl_products_neon_dot;
+
+const rdl_product_kernels *rdl_product_kernels_for(rdl_backend backend, bool dot_products) {
+    switch (backend) {
+#ifdef RDL_HAVE_AVX2
+    case RDL_BACKEND_AVX2: return dot_products ? &rdl_products_avx2_dot : &rdl_products_avx2;
+    case RDL_BACKEND_AVX512: return dot_products ? &rdl_products_avx512_dot : &rdl_products_avx512;
+#endif
+#ifdef RDL_HAVE_NEON
+    case RDL_BACKEND_NEON: return dot_products ? &rdl_products_neon_dot : &rdl_products_neon;
+#endif
+    default: return (void)dot_products, &rdl_products_scalar;
     }
 }
 

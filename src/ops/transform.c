@@ -103,6 +103,13 @@ static void run_range(const transform_job *job, const dense_panel *panel, const 
     }
 }
 
+void rdl_transform_range(const rdl_plan *plan, const rdl_table *table, int64_t begin, int64_t end,
+                         void *target) {
+    static const rdl_view dense = {.dense = true};
+    const transform_job job = {plan, NULL, &dense, &(rdl_round_options){0}, table, false};
+    run_range(&job, &(dense_panel){begin, end, NULL, target}, table, begin, end);
+}
+
 static bool can_split(const transform_job *job, const rdl_plane *plane, int64_t index) {
     /* Readers could share a byte, but not a GGUF block; one rule serves both. */
     return !plane || index == plane->count || job->plan->team->workers == 1 ||

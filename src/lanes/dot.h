@@ -1,0 +1,66 @@
+/* The operations of matrix products, on 32-bit lanes. A dot_ISA.h header includes this after it
+ * has supplied:
+ *
+ *   v_fma(a, b, c)             a * b + c, rounded once
+ *   v_even(a, b), v_odd        every other lane of a, then of b
+ *   v_sum_fours(v[4])          the sum of each four neighbouring lanes, in order
+ *   v_permute(x, index)        x[index] in each lane
+ *   v_nibble_value(table, x)   table[x % 16] in each lane
+ *   v_nibble_levels(table, x)  table[x] in each byte, which is below 16
+ *   v_dot(sum, levels, x)      adds the products of the integers in each lane, which have DOT_SIZE
+ *                              bytes. `x` is signed; `levels` is unsigned if DOT_BIAS is 0, and
+ *                              signed if it is 128
+ *
+ * Where DOT_SIZE is 2 (LANES_SUM_PAIRS), v_pair_products adds the products of two bytes into 16
+ * bits with saturation, and v_add_halves adds 16-bit numbers. */
+#ifndef RDL_LANES_DOT_H
+#define RDL_LANES_DOT_H
+
+#include "lanes/lanes.h"
+
+/* v_dot on bytes, whatever DOT_SIZE is. */
+LANE_INLINE vbits v_dot_bytes(vbits sum, vbits levels, vbits x) {
+#ifdef LANES_SUM_PAIRS
+    /* A product alone in its pair cannot saturate. */
+    const vbits ones = v_splat_bits(0x00010001);
+    return v_dot(sum, v_pair_products(levels, x & 0x00FF00FF), ones) +
+           v_dot(v_splat_bits(0), v_pair_products(levels, x & 0xFF00FF00), ones);
+#else
+    return v_dot(sum, levels, x);
+#endif
+}
+
+/* The same for two vectors, whose levels are below 64 before the bias. */
+LANE_INLINE vbits v_dot_small(vbits sum, const vbits levels[2], const vbits x[2]) {
+#ifdef LANES_SUM_PAIRS
+    const vbits pairs =
+        v_add_halves(v_pair_products(levels[0], x[0]), v_pair_products(levels[1], x[1]));
+    return v_dot(sum, pairs, v_splat_bits(0x00010001));
+#else
+    return v_dot(v_dot(sum, levels[0], x[0]), levels[1], x[1]);
+#endif
+}
+
+LANE_INLINE void v_transpose(vbits v[LANES]) {
+    UNROLLED for (int width = 1; width < LANES; width *= 2) {
+        vbits next[LANES];
+        UNROLLED for (int64_t i = 0; i < LANES / 2; i++) {
+            next[i] = v_even(v[2 * i], v[2 * i + 1]);
+            next[i + LANES / 2] = v_odd(v[2 * i], v[2 * i + 1]);
+        }
+        UNROLLED for (int i = 0; i < LANES; i++) v[i] = next[i];
+    }
+}
+
+/* Lane i is the sum of the lanes of v[i], as reals or as integers. Overwrites `v`. */
+LANE_INLINE vbits v_sum_across(vbits v[LANES], bool reals) {
+    UNROLLED for (int count = LANES / 2; count > 0; count /= 2) {
+        UNROLLED for (int64_t i = 0; i < count; i++) {
+            const vbits a = v_even(v[2 * i], v[2 * i + 1]), b = v_odd(v[2 * i], v[2 * i + 1]);
+            v[i] = reals ? v_bits(v_real(a) + v_real(b)) : a + b;
+        }
+    }
+    return v[0];
+}
+
+#endif

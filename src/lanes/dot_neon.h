@@ -1,0 +1,47 @@
+/* What matrix products need beyond lanes/neon.h; see lanes/dot.h. LANES_DOT asks for the
+ * dot-product instructions. */
+#ifndef RDL_LANES_DOT_NEON_H
+#define RDL_LANES_DOT_NEON_H
+
+#include "lanes/neon.h"
+
+enum { LANE_REGISTERS = 32, DOT_BIAS = 128, DOT_SIZE = 1 };
+
+LANE_INLINE vreal v_fma(vreal a, vreal b, vreal c) { return vfmaq_f32(c, a, b); }
+LANE_INLINE vbits v_even(vbits a, vbits b) { return vuzp1q_u32(a, b); }
+LANE_INLINE vbits v_odd(vbits a, vbits b) { return vuzp2q_u32(a, b); }
+
+LANE_INLINE vbits v_sum_fours(const vbits v[4]) {
+    return vpaddq_u32(vpaddq_u32(v[0], v[1]), vpaddq_u32(v[2], v[3]));
+}
+
+/* The four bytes of each item. */
+LANE_INLINE uint8x16_t neon_bytes_of(vbits index) {
+    return (uint8x16_t)(index * 0x04040404 + 0x03020100);
+}
+
+LANE_INLINE vbits v_permute(vbits x, vbits index) {
+    return (vbits)vqtbl1q_u8((uint8x16_t)x, neon_bytes_of(index));
+}
+
+LANE_INLINE vreal v_nibble_value(const float *table, vbits x) {
+    return (vreal)vqtbl4q_u8(vld1q_u8_x4((const uint8_t *)table), neon_bytes_of(x & 15));
+}
+
+LANE_INLINE vbits v_nibble_levels(const uint8_t *table, vbits nibbles) {
+    return (vbits)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)nibbles);
+}
+
+LANE_INLINE vbits v_dot(vbits sum, vbits levels, vbits x) {
+    const int8x16_t a = (int8x16_t)levels, b = (int8x16_t)x;
+#ifdef LANES_DOT
+    return (vbits)vdotq_s32((int32x4_t)sum, a, b);
+#else
+    const int32x4_t low = vpaddlq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)));
+    return sum + (vbits)vpaddq_s32(low, vpaddlq_s16(vmull_high_s8(a, b)));
+#endif
+}
+
+#include "lanes/dot.h"
+
+#endif
