@@ -7,7 +7,7 @@ add_library(roundel_python MODULE
   ext/matmul.c
   ext/module.c
   ext/optimizer.c
-  ext/quantized.c
+  ext/packed.c ext/quantized.c
   ext/round.c
   ext/scheme.c
   ext/tensor.c

@@ -20,11 +20,11 @@ core_function core_attach_torch;
 core_function core_round, core_advise_huge_pages, core_compare, core_mean;
 
 /* quantized.c */
-core_function core_buffer_sizes, core_quantize, core_dequantize, core_convert_layout, core_unpack,
-    core_pack;
+core_function core_buffer_sizes, core_quantize, core_dequantize, core_dequantize_rows,
+    core_convert_layout, core_unpack, core_pack;
 
 /* matmul.c */
-core_function core_rounded_matmul;
+core_function core_matmul, core_rounded_matmul;
 
 /* optimizer.c */
 core_function core_optimizer_step;

@@ -1,59 +1,6 @@
-/* Calls on packed tensors. Each arrives as a tuple: scheme, layout, shape and the four buffers,
- * with None for a buffer that is absent. */
+/* Calls on packed tensors. */
 #include "functions.h"
-#include "tensor.h"
-
-enum { BUFFER_COUNT = 4 };
-
-/* Like borrowed_tensor, it points into itself. */
-typedef struct borrowed_packed {
-    rdl_quantized view;
-    int64_t shape[RDL_MAX_RANK];
-    Py_buffer buffers[BUFFER_COUNT];
-} borrowed_packed;
-
-/* Fills in all but the buffers, from the three objects: scheme, layout and shape. */
-static bool read_description(PyObject *const *objects, borrowed_packed *packed) {
-    uint64_t layout = 0;
-    rdl_quantized *view = &packed->view;
-    *view = (rdl_quantized){.struct_size = sizeof *view, .shape = packed->shape};
-    if (!read_scheme(objects[0], &view->scheme) ||
-        !read_integer(objects[1], "a layout code", 0, RDL_LAYOUT_BITSANDBYTES, &layout))
-        return false;
-    view->layout = (rdl_layout)layout;
-    return read_shape(objects[2], &view->rank, packed->shape);
-}
-
-static void release_packed(borrowed_packed *packed) {
-    for (int index = 0; index < BUFFER_COUNT; index++)
-        PyBuffer_Release(&packed->buffers[index]);
-}
-
-static bool borrow_packed(PyObject *tuple, access_mode access, borrowed_packed *packed) {
-    PyObject *description[3];
-    PyObject *objects[BUFFER_COUNT];
-    if (!PyArg_ParseTuple(tuple, "OOOOOOO", &description[0], &description[1], &description[2],
-                          &objects[0], &objects[1], &objects[2], &objects[3]) ||
-        !read_description(description, packed))
-        return false;
-
-    rdl_buffer *const targets[BUFFER_COUNT] = {&packed->view.codes, &packed->view.scales,
-                                               &packed->view.zero_points,
-                                               &packed->view.outer_scales};
-    for (int index = 0; index < BUFFER_COUNT; index++)
-        packed->buffers[index].obj = NULL;
-    for (int index = 0; index < BUFFER_COUNT; index++) {
-        if (objects[index] == Py_None) continue;
-        Py_buffer *buffer = &packed->buffers[index];
-        if (PyObject_GetBuffer(objects[index], buffer,
-                               access == WRITABLE ? PyBUF_WRITABLE : PyBUF_SIMPLE)) {
-            release_packed(packed);
-            return false;
-        }
-        *targets[index] = (rdl_buffer){.data = buffer->buf, .size = (size_t)buffer->len};
-    }
-    return true;
-}
+#include "packed.h"
 
 PyObject *core_buffer_sizes(PyObject *Py_UNUSED(module), PyObject *const *arguments,
                             Py_ssize_t count) {
@@ -98,6 +45,35 @@ PyObject *core_dequantize(PyObject *Py_UNUSED(module), PyObject *const *argument
         result = none_or_raise(status);
         release_tensor(&out);
     }
+    release_packed(&packed);
+    return result;
+}
+
+static PyObject *dequantize_rows(const rdl_quantized *packed, rdl_buffer rows,
+                                 const borrowed_tensor *out) {
+    if (out->view.rank != 2 || rows.size != (size_t)out->shape[0] * sizeof(int64_t) ||
+        (uintptr_t)rows.data % sizeof(int64_t))
+        return PyErr_Format(PyExc_ValueError, "expected an aligned int64 for each row of out");
+    PyThreadState *state = release_interpreter(out->bytes);
+    const rdl_status status = rdl_dequantize_rows(out->context, packed, rows.data, &out->view);
+    resume_interpreter(state);
+    return none_or_raise(status);
+}
+
+PyObject *core_dequantize_rows(PyObject *Py_UNUSED(module), PyObject *const *arguments,
+                               Py_ssize_t count) {
+    borrowed_packed packed;
+    borrowed_tensor out;
+    Py_buffer held = {0};
+    rdl_buffer rows;
+    if (!expect_count(count, 4) || !borrow_packed(arguments[0], READ_ONLY, &packed)) return NULL;
+    PyObject *result = NULL;
+    if (borrow_bytes(arguments[1], READ_ONLY, &held, &rows) &&
+        borrow_tensor(arguments[2], arguments[3], WRITABLE, &out)) {
+        result = dequantize_rows(&packed.view, rows, &out);
+        release_tensor(&out);
+    }
+    PyBuffer_Release(&held);
     release_packed(&packed);
     return result;
 }

@@ -9,6 +9,7 @@
 
 from roundel import _core
 from roundel._context import backends, get_num_threads, set_num_threads
+from roundel._matmul import matmul
 from roundel._quantized import Quantized
 from roundel._round import quantize, round
 from roundel._scheme import Scheme
@@ -20,6 +21,7 @@ __all__ = [
     "backends",
     "get_num_threads",
     "load",
+    "matmul",
     "quantize",
     "round",
     "save",

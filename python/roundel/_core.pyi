@@ -11,7 +11,7 @@ _Array: TypeAlias = NDArray[Any]
 _Floats: TypeAlias = _Array | Tensor
 _Handle = NewType("_Handle", object)
 # Scheme, layout code, shape, then codes, scales, zero points and outer scales, or None for each.
-_Packed: TypeAlias = tuple[_Handle, int, tuple[int, ...], *tuple[_Array | None, ...]]
+_Packed: TypeAlias = tuple[_Handle, int, tuple[int, ...], *tuple[_Array | Tensor | None, ...]]
 
 class _Description(TypedDict):
     text: str
@@ -87,9 +87,24 @@ def quantize(
     /,
 ) -> None: ...
 def dequantize(packed: _Packed, out: _Floats, dtype: int | None, /) -> None: ...
+def dequantize_rows(
+    packed: _Packed, rows: _Array | Tensor, out: _Floats, dtype: int | None, /
+) -> None: ...
 def convert_layout(source: _Packed, target: _Packed, /) -> None: ...
 def unpack(packed: _Packed, part: int, out: _Array, /) -> None: ...
 def pack(packed: _Packed, part: int, array: _Array, /) -> None: ...
+def matmul(
+    weights: _Packed,
+    x: _Floats | _Packed,
+    x_dtype: int | None,
+    activations: _Handle | None,
+    bias: _Floats | None,
+    bias_dtype: int | None,
+    function: int,
+    out: _Floats | _Packed,
+    out_dtype: int | None,  # 4 and 5 ask for int32 and int64 sums. None is for a new tensor.
+    /,
+) -> None: ...
 def rounded_matmul(
     a: Tensor,
     b: Tensor,

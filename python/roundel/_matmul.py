@@ -1,0 +1,145 @@
+"""Products with quantized weights. docs/matmul.md has the formulas."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from roundel import _core
+from roundel._arrays import (
+    DTYPE_CODES,
+    FLOAT_NAMES,
+    as_array,
+    as_input,
+    is_tensor,
+    is_torch_dtype,
+    native,
+)
+from roundel._quantized import Quantized
+from roundel._round import _check_reusable
+from roundel._scheme import Scheme, resolve
+
+if TYPE_CHECKING:
+    import torch
+
+# In the order of rdl_activation_function.
+FUNCTIONS = (None, "relu", "relu6")
+RESULT_CODES: dict[np.dtype[Any], int] = {
+    **DTYPE_CODES,
+    np.dtype(np.int32): 4,
+    np.dtype(np.int64): 5,
+}
+
+
+def matmul(
+    x: ArrayLike | Quantized,
+    w: Quantized,
+    *,
+    activations: str | Scheme | None = None,
+    bias: ArrayLike | None = None,
+    dtype: DTypeLike | torch.dtype | None = None,
+    out: Any = None,
+    function: str | None = None,
+) -> Any:
+    """Compute `function(x @ w.T + bias)` from the packed bytes of `w`.
+
+    Args:
+        x: A float array, a torch tensor or a Quantized, of shape [..., K]. The result is of its
+            kind. A tensor gets a gradient, which passes straight through `activations`.
+        w: The weights, of shape [N, K], in any scheme and layout.
+        activations: A scheme to quantize `x` to first, such as "int8:group=row".
+        bias: N floats. A tensor gets a gradient.
+        dtype: That of the result; by default that of `out`, or else of `x`. int32 and int64 give
+            the exact sums of the codes less their zero points.
+        out: An array or tensor of shape [..., N] to fill and return, or a Quantized of 8 bits with
+            a fixed scale or none.
+        function: None, "relu" or "relu6".
+
+    Raises:
+        TypeError, ValueError: An argument is bad. Nothing has been written.
+    """
+    if not isinstance(w, Quantized):
+        raise TypeError(f"w must be a Quantized, not {type(w).__name__}: see roundel.quantize")
+    if not isinstance(function, str | None) or function not in FUNCTIONS:
+        raise ValueError(f"function must be None, 'relu' or 'relu6', not {function!r:.60}")
+    scheme = None if activations is None else resolve(activations, None)
+    if is_tensor(x) or (isinstance(x, Quantized) and x._device is not None):
+        from roundel.torch._product import matmul_tensors
+
+        return matmul_tensors(x, w, scheme, bias, dtype, out, function)
+    return multiply(x, w, scheme, bias, dtype, out, function)
+
+
+def result_dtype(dtype: Any, name: str = "dtype") -> np.dtype[Any]:
+    """The dtype that `dtype` names, if a product can give it."""
+    try:
+        result = np.dtype(str(dtype).removeprefix("torch.") if is_torch_dtype(dtype) else dtype)
+    except (TypeError, ValueError, SyntaxError):  # NumPy evaluates parts of a dtype's text.
+        result = None
+    if result is None or native(result) not in RESULT_CODES:
+        raise TypeError(f"{name} must be {FLOAT_NAMES}, or int32 or int64, not {dtype!r:.60}")
+    return native(result)
+
+
+def result_shape(x: tuple[int, ...], w: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of the product of operands of these shapes."""
+    if len(w) != 2 or not x or x[-1] != w[1]:
+        raise ValueError(
+            f"x has shape {tuple(x)} and the weights {tuple(w)}; they must be [..., K] and [N, K]"
+        )
+    return (*x[:-1], w[0])
+
+
+def multiply(
+    x: Any,
+    w: Quantized,
+    activations: Scheme | None,
+    bias: object,
+    dtype: object,
+    out: Any,
+    function: str | None,
+) -> Any:
+    """`matmul` into an array or a Quantized, with no gradient."""
+    values: Any
+    if isinstance(x, Quantized):
+        values, code, shape, own = x._packed(), None, x._shape, x._dtype
+    else:
+        values, code = as_input(x, "x")
+        shape, own = values.shape, values.dtype
+    shape = result_shape(shape, w._shape)
+    offsets, bias_code = (None, None) if bias is None else as_input(bias, "bias")
+    handle = None if activations is None else activations._handle
+    inputs = w._packed(), values, code, handle, offsets, bias_code, FUNCTIONS.index(function)
+
+    if isinstance(out, Quantized):
+        if dtype is not None:
+            raise TypeError(f"out is a Quantized, so dtype must be None, not {dtype!r:.60}")
+        _check_reusable(out, out._scheme, shape)
+        _core.matmul(*inputs, out._packed(), None)
+        return out
+    if out is None:
+        out = np.empty(shape, result_dtype(own if dtype is None else dtype))
+    else:
+        _check_output(out, shape, dtype)
+    chosen = native(out.dtype)
+    dense = out.flags.c_contiguous and out.flags.aligned
+    direct = out.dtype.isnative and (dense or chosen in DTYPE_CODES)
+    target = out if direct else np.empty(shape, chosen)
+    _core.matmul(*inputs, target, RESULT_CODES[chosen])
+    if not direct:
+        out[...] = target
+    return out
+
+
+def _check_output(out: object, shape: tuple[int, ...], dtype: object) -> None:
+    if not isinstance(out, np.ndarray):
+        raise TypeError(f"out must be a NumPy array or a Quantized, not {type(out).__name__}")
+    actual = result_dtype(as_array(out, "out").dtype, "the dtype of out")
+    if dtype is not None and actual != result_dtype(dtype):
+        raise TypeError(f"out has dtype {out.dtype}, but must be {result_dtype(dtype)}")
+    if out.shape != shape:
+        raise ValueError(f"out has shape {out.shape}, but must have {shape}")
+    if not out.flags.writeable:
+        raise ValueError("out is read-only, but must be writable")
