@@ -20,7 +20,9 @@ rdl_status rdl_decoder_open(const rdl_team *team, rdl_dtype dtype, rdl_decoder *
 
 void rdl_decoder_close(rdl_decoder *decoder) { free(decoder->outer.table.memory); }
 
-void rdl_decoder_scales(const rdl_decoder *decoder, int64_t count, rdl_table *table) {
+/* Inlined, its buffer would lie on the stack beside that of rdl_transform_range(). */
+__attribute__((noinline)) void rdl_decoder_scales(const rdl_decoder *decoder, int64_t count,
+                                                  rdl_table *table) {
     const rdl_plan *plan = &decoder->plan;
     const rdl_outer_level *outer = rdl_scale_is_nested(plan->scheme) ? &decoder->outer : NULL;
     rdl_spread_buffer buffer;

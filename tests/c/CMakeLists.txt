@@ -1,6 +1,6 @@
 # Each test_*.c is one program. It exits with 77, after saying why, if it cannot run here.
 file(GLOB test_sources CONFIGURE_DEPENDS test_*.c)
-add_library(roundel_test_support STATIC packed.c support.c)
+add_library(roundel_test_support STATIC fenced.c packed.c product_reference.c support.c)
 target_include_directories(roundel_test_support PUBLIC . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(roundel_test_support PUBLIC roundel_static Threads::Threads m)
 

@@ -54,11 +54,37 @@ static void step_optimizer(void) {
     rdl_scheme_free(scheme);
 }
 
+static void multiply(const char *weight_text, const char *activation_text, int64_t rows) {
+    static const int64_t shape[] = {ROWS, COLUMNS}, strides[] = {4, INT64_C(4) * ROWS};
+    static const int64_t picked[ROWS];
+    const int64_t x_shape[] = {rows, COLUMNS}, out_shape[] = {rows, ROWS};
+    const rdl_tensor w = {values, RDL_FLOAT32, 2, shape, strides};
+    const rdl_tensor x = {values, RDL_FLOAT32, 2, x_shape, strides};
+    const rdl_tensor out = {unpacked, RDL_BFLOAT16, 2, out_shape, strides};
+    rdl_scheme *scheme = parse_scheme(weight_text), *activations = parse_scheme(activation_text);
+    rdl_quantized packed = allocate_packed(scheme, &w, RDL_LAYOUT_NATIVE);
+    EXPECT_OK(rdl_quantize(NULL, &w, &packed, NULL));
+    rdl_product product = {sizeof product, &packed, &x, .out = &out};
+    EXPECT_OK(rdl_matmul(NULL, &product));
+    product.activations = activations;
+    EXPECT_OK(rdl_matmul(NULL, &product));
+    EXPECT_OK(rdl_dequantize_rows(NULL, &packed, picked,
+                                  &(rdl_tensor){unpacked, RDL_FLOAT32, 2, x_shape, strides}));
+    free_packed(&packed);
+    rdl_scheme_free(activations);
+    rdl_scheme_free(scheme);
+}
+
 static void *call_on_painted_stack(void *unused) {
     stack_top = (uintptr_t)__builtin_frame_address(0);
     call_everything("uint3:group=3,rounding=stochastic");
     call_everything("uint3:group=3,rounding=stochastic,scale_format=(e3m2:group=5)");
     step_optimizer();
+    for (int64_t rows = 1; rows <= ROWS; rows += ROWS - 1) {
+        multiply("uint3:group=3,scale_format=(e3m2:group=5)", "int3:group=48", rows);
+        multiply("uint3:group=32", "uint3:group=3,scale_format=(e4m3:group=5)", rows);
+        multiply("uint3:group=32", "int8:group=32", rows);
+    }
     return unused;
 }
 
