@@ -42,6 +42,7 @@ class Target:
     """A ratio of warm times, which is only reported if it has no bound.
 
     "speed-up" is the fastest of `against` over Roundel, on one thread, and must reach the bound.
+    Those of `against` that the workload lacks are passed over.
     "time" is its inverse, and must stay within the bound.
     "threads" is Roundel on one thread over Roundel on two, and must reach the bound.
     "scratch" is no ratio, but the MB of temporaries in Roundel's call for each thread, at the worst

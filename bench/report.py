@@ -36,7 +36,7 @@ def describe_machine() -> dict[str, str]:
         "roundel": roundel.__version__,
         "python": platform.python_version(),
     }
-    for package in ("numpy", "torch", "torchao", "qtorch", "bitsandbytes"):
+    for package in ("numpy", "torch", "torchao", "qtorch", "bitsandbytes", "onnxruntime"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             machine[package] = importlib.metadata.version(package)
     return machine
@@ -97,14 +97,15 @@ def _times_table(results: Sequence[Result]) -> Table:
         [f"{size}\n{threads} thread{'s' * (threads > 1)}" for size, threads in columns],
     )
     for title, runs in _group(results, lambda result: result.title).items():
-        for row, name in enumerate(runs[0].timings):
+        for row, name in enumerate(dict.fromkeys(name for run in runs for name in run.timings)):
             table.add_row("" if row else title, name, *(_time_cell(run, name) for run in runs))
         table.add_section()
     return table
 
 
 def _time_cell(result: Result, name: str) -> str:
-    timing = result.timings[name]
+    if (timing := result.timings.get(name)) is None:
+        return ""
     value = result.unit.express(timing.seconds, result.work)
     return f"{value:.3f}{'*' if timing.faulted else ' '}"
 

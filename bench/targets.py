@@ -52,9 +52,10 @@ def _sides(target: Target, result: Result, doubled: Result | None) -> tuple[Timi
     ours = result.timings[ROUNDEL]
     if target.kind == "threads":
         return None if doubled is None else (ours, doubled.timings[ROUNDEL])
-    if not all(name in result.timings for name in target.against):
+    timed = [result.timings[name] for name in target.against if name in result.timings]
+    if not timed:
         return None
-    theirs = min((result.timings[name] for name in target.against), key=lambda t: t.seconds)
+    theirs = min(timed, key=lambda timing: timing.seconds)
     return (theirs, ours) if target.kind == "speed-up" else (ours, theirs)
 
 

@@ -1,0 +1,175 @@
+"""Products with packed N x K weights, where N = K is the size, from float32 to float32.
+
+Every side quantizes its own activations, allocates its result, and is called from Python once for
+each product. At M = 1 every side cycles through copies of its weights, so they come from memory.
+"""
+
+import copy
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+import torch
+
+import roundel
+from bench.agreement import Array
+from bench.model import ROUNDEL, BenchError, Call, Case, Setting, Suite, Target, Unit, Workload
+from bench.peers import matmul as peers
+from bench.peers.matmul import Maker
+
+Peers: TypeAlias = Callable[[roundel.Quantized], Iterator[tuple[str, Maker]]]
+
+FLOAT32 = "torch float32"
+READ = "reading the bytes"
+U8U8, U8S8, FBGEMM, ONEDNN = INT8_PEERS = ("ort u8u8", "ort u8s8", "fbgemm", "onednn")
+NBITS = "ort MatMulNBits"
+BITSANDBYTES, BITSANDBYTES_BF16 = "bitsandbytes", "bitsandbytes AVX-512 BF16"
+
+ROWS = (1, 16, 512)
+CYCLE_BYTES = 96 * 2**20  # Three times the last cache of one AMD die.
+# Of the result's norm. 8-bit activations with one scale for the tensor are off by about 1%, and
+# bfloat16 by less. A wrong layout or scale is off by about 100%.
+TOLERANCE = 0.03
+
+
+@functools.cache
+def _normal(seed: int, rows: int, columns: int) -> Array:
+    return np.random.default_rng(seed).standard_normal((rows, columns), np.float32)
+
+
+def _ours(w: roundel.Quantized, activations: str | None) -> Maker:
+    scheme = activations and roundel.Scheme(activations)
+
+    def make() -> peers.Product:
+        own = copy.deepcopy(w)
+        return lambda x: functools.partial(roundel.matmul, x, own, activations=scheme)
+
+    return make
+
+
+def _int8_peers(w: roundel.Quantized) -> Iterator[tuple[str, Maker]]:
+    yield U8U8, peers.onnx_int8(w, signed=False)
+    yield U8S8, peers.onnx_int8(w, signed=True)
+    for engine in filter(peers.has_engine, (FBGEMM, ONEDNN)):
+        yield engine, peers.torch_int8(w, engine)
+
+
+def _int4_peers(int8_activations: bool, w: roundel.Quantized) -> Iterator[tuple[str, Maker]]:
+    yield NBITS, peers.onnx_int4(w, int8_activations=int8_activations)
+
+
+def _nf4_peers(w: roundel.Quantized) -> Iterator[tuple[str, Maker]]:
+    values = w.dequantize()
+    yield BITSANDBYTES, peers.bitsandbytes_nf4(values, portable=True)
+    if peers.has_bfloat16_path():
+        yield BITSANDBYTES_BF16, peers.bitsandbytes_nf4(values, portable=False)
+
+
+@functools.cache
+def _inexact_peers(rows: int, size: int) -> set[str]:
+    """Those that get a sum wrong on whole numbers of the full range, where every scale is 1."""
+    generator = np.random.default_rng(2)
+    codes = generator.integers(-128, 128, (size, size), np.int8)
+    ones = np.ones(size, np.float32)
+    w = roundel.Quantized.from_parts("int8:group=row", codes.shape, codes=codes, scales=ones)
+    x = generator.integers(-128, 128, (rows, size)).astype(np.float32)
+    x[:, :2] = -128, 127
+
+    def is_exact(make: Maker, x: Array) -> bool:
+        sums = x[:16].astype(np.float64) @ codes.T.astype(np.float64)
+        return np.array_equal(np.asarray(make()(x)())[:16], sums.astype(np.float32))
+
+    if not is_exact(_ours(w, "int8:group=row"), x.clip(-127)):  # Its scale is symmetric.
+        raise BenchError("Roundel's int8 product is not exact")
+    return {name for name, make in _int8_peers(w) if not is_exact(make, x)}
+
+
+def _reader(count: int) -> Maker:
+    def make() -> peers.Product:
+        values = torch.ones(count // 4)
+        return lambda _: values.sum
+
+    return make
+
+
+def _cycling(make: Maker, x: Array, weight_bytes: int) -> Call:
+    count = math.ceil(CYCLE_BYTES / weight_bytes) if len(x) == 1 else 1
+    calls = [make()(x) for _ in range(count)]
+    if count == 1:
+        return calls[0]
+    for call in calls:  # Warms each, and leaves the first furthest from the cache.
+        call()
+    cycle = itertools.cycle(calls)
+    return lambda: next(cycle)()
+
+
+@dataclass(frozen=True)
+class _Kind:
+    name: str
+    weights: str
+    activations: str | None = None
+    peers: Peers | None = None
+
+    def build(self, rows: int, setting: Setting) -> Workload:
+        size = int(setting.size)
+        x, w = _normal(0, rows, size), roundel.quantize(_normal(1, size, size), self.weights)
+        values = w.dequantize()
+        makers = {ROUNDEL: _ours(w, self.activations)}
+        if setting.peers and self.peers:
+            inexact = _inexact_peers(rows, size) if self.peers is _int8_peers else set()
+            makers |= {name + " (inexact)" * (name in inexact): m for name, m in self.peers(w)}
+        calls = {name: _cycling(make, x, w.nbytes) for name, make in makers.items()}
+        calls[FLOAT32] = _cycling(peers.float32(values), x, values.nbytes)
+
+        expected = np.asarray(calls[FLOAT32]())
+        for name in makers:
+            error = np.linalg.norm(np.asarray(calls[name]()) - expected) / np.linalg.norm(expected)
+            if not error <= TOLERANCE:
+                raise BenchError(f"{name} is off by {error:.2g}, but must be within {TOLERANCE}")
+        if rows == 1:
+            calls[READ] = _cycling(_reader(w.nbytes), x, w.nbytes)
+        return Workload(2 * rows * size * size, calls)
+
+    def targets(self, rows: int) -> Iterator[Target]:
+        single = rows == 1
+        if self.peers is _int8_peers:
+            # An inexact peer runs under another name, and so drops out.
+            yield Target("speed-up", INT8_PEERS, 1.2 if single else 1)
+            yield Target("speed-up", (U8U8,))
+        elif self.peers is _nf4_peers:
+            yield Target("speed-up", (BITSANDBYTES,), 6 if single else None)
+            yield Target("speed-up", (BITSANDBYTES_BF16,))
+        elif self.peers:
+            yield Target("speed-up", (NBITS,), 1.6 if single and self.activations else None)
+        yield Target("speed-up", (FLOAT32,), 0.85 if rows == 512 and not self.activations else None)
+        yield Target("speed-up", (READ,), 0.85 if self.peers is _int8_peers else None)
+        yield Target("threads")
+
+    def case(self, rows: int) -> Case:
+        title = f"{self.weights} by {self.activations or 'float32'}, M = {rows}"
+        build = functools.partial(self.build, rows)
+        return Case(f"{self.name}-m{rows}", title, build, tuple(self.targets(rows)))
+
+
+_KINDS = (
+    _Kind("w8a8", "int8:group=row", "int8:group=row", _int8_peers),
+    _Kind("w4a8", "q4_0", "int8:group=32", functools.partial(_int4_peers, True)),
+    _Kind("nf4", "nf4", None, _nf4_peers),
+    _Kind("q4_0", "q4_0", None, functools.partial(_int4_peers, False)),
+    _Kind("int4", "int4:group=128"),
+    _Kind("mxfp4", "mxfp4"),
+    _Kind("int8", "int8:group=row"),
+    _Kind("q8_0", "q8_0"),
+    _Kind("e4m3", "e4m3:group=row"),
+)
+
+SUITE = Suite(
+    unit=Unit("GOP/s", 1e9, rate=True),
+    sizes=("768", "4096"),
+    binding_sizes=("768", "4096"),
+    cases=tuple(kind.case(rows) for kind in _KINDS for rows in ROWS),
+)
