@@ -6,7 +6,7 @@
 
 typedef enum rdl_layout {
     RDL_LAYOUT_NATIVE = 0,
-    RDL_LAYOUT_GGUF = 1,        /* Q8_0 and Q4_0 blocks, scales included, all in `codes`. */
+    RDL_LAYOUT_GGUF = 1,        /* Q8_0, Q4_0 or MXFP4 blocks, scales included, in `codes`. */
     RDL_LAYOUT_BITSANDBYTES = 2 /* 4-bit codes of the flattened tensor, high nibble first. */
 } rdl_layout;
 

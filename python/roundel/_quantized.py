@@ -240,7 +240,7 @@ class Quantized:
         return out
 
     def to_layout(self, layout: str) -> Quantized:
-        """A copy in `layout`. "gguf" is for Q8_0 and Q4_0, and "bitsandbytes" for 4-bit codes."""
+        """A copy in `layout`. "gguf" is for Q8_0, Q4_0 and MXFP4, "bitsandbytes" for 4 bits."""
         result = self._allocate(self._scheme, self._shape, self._dtype, layout)
         _core.convert_layout(self._packed(), result._packed())
         result._device = self._device

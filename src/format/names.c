@@ -17,8 +17,8 @@ const char *const rdl_rounding_words[] = {
 const char *const rdl_overflow_words[] = {
     "saturate", "saturate_finite", "inf", "nan", "wrap", NULL};
 const char *const rdl_scale_words[] = {
-    "none", "NUMBER", "absmax", "minmax", "signed_max", "pow2", "pow2_ceil", "pow2_even",
-    "pow2_rceil", NULL};
+    "none", "NUMBER", "absmax", "minmax", "signed_max", "mse", "pow2", "pow2_ceil",
+    "pow2_even", "pow2_rceil", NULL};
 const char *const rdl_scale_use_words[] = {"stored", "exact", NULL};
 const char *const rdl_quotient_words[] = {"divide", "reciprocal", NULL};
 /* clang-format on */

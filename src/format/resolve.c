@@ -155,6 +155,7 @@ static const char *scale_format_fault(const rdl_scheme *format) {
     if (format->cast.rounding == RDL_ROUND_STOCHASTIC) return "cannot round stochastically";
     if (rdl_scheme_has_zero_point(format)) return "cannot have a zero point";
     if (format->scale == RDL_SCALE_SIGNED_MAX) return "cannot have scale=signed_max";
+    if (format->scale == RDL_SCALE_MSE) return "cannot have scale=mse";
     if (format->reciprocal) return "cannot have quotient=reciprocal";
     if (format->exact_scale) return "cannot have scale_use=exact";
     return NULL;
@@ -269,6 +270,9 @@ static void read_rounding(rdl_reader *reader, rdl_scheme *scheme) {
     } else {
         rdl_reader_forbid(reader, RDL_KEY_RANDOM_BITS, RDL_KEY_RANDOM_BITS,
                           "with rounding=stochastic");
+    }
+    if (cast->rounding == RDL_ROUND_STOCHASTIC && scheme->scale == RDL_SCALE_MSE) {
+        rdl_reader_refuse(reader, RDL_KEY_ROUNDING, "cannot be used with scale=mse");
     }
     if (cast->rounding == RDL_ROUND_ODD && element->kind == RDL_ELEMENT_CODEBOOK) {
         rdl_reader_refuse(reader, RDL_KEY_ROUNDING, "cannot be used with a codebook");

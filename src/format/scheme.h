@@ -28,6 +28,7 @@ typedef enum rdl_scale_rule {
     RDL_SCALE_ABSMAX,
     RDL_SCALE_MINMAX,
     RDL_SCALE_SIGNED_MAX,
+    RDL_SCALE_MSE,
     RDL_SCALE_POW2,
     RDL_SCALE_POW2_CEIL,
     RDL_SCALE_POW2_EVEN,

@@ -175,6 +175,10 @@ typedef struct rdl_wide_kernels {
     double (*squares)(const void *values, rdl_dtype dtype, int64_t count);
     /* Of all the values, in the same order. */
     double (*sum)(const void *values, rdl_dtype dtype, int64_t count);
+    /* Adds each run's sum of (x - y)^2 to its entry of `errors`, which needs no padding. Value i of
+     * a run goes into partial sum i % 8, and those are added in order. */
+    void (*run_errors)(const void *x, const void *y, rdl_dtype dtype, rdl_runs runs,
+                       double *errors);
 } rdl_wide_kernels;
 
 /* Consecutive values of a parameter. No dtype is float64. */

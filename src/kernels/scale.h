@@ -94,7 +94,7 @@ LANE_INLINE void block_raw_by(const scale_state *state, scale_block *restrict bl
 
 static void block_raw(const scale_state *restrict state, scale_block *restrict block) {
     const rdl_scale_rule rule = state->batch.scheme->scale;
-    if (rule == RDL_SCALE_ABSMAX) {
+    if (rule == RDL_SCALE_ABSMAX || rule == RDL_SCALE_MSE) {
         block_raw_by(state, block, RDL_SCALE_ABSMAX);
     } else if (rule == RDL_SCALE_POW2) {
         block_raw_by(state, block, RDL_SCALE_POW2);

@@ -32,6 +32,7 @@
 
 #include "kernels/accumulate_wide.h"
 #include "kernels/compare.h"
+#include "kernels/errors.h"
 #include "kernels/pack.h"
 #include "kernels/scale.h"
 #include "kernels/squares.h"
@@ -44,7 +45,8 @@
         .only.pack = kernel_pack, .only.unpack = kernel_unpack,                                    \
         .only.pack_high_first = kernel_pack_high_first,                                            \
         .only.unpack_high_first = kernel_unpack_high_first, .only.sum = kernel_sum,                \
-        .only.compare = kernel_compare, .only.squares = kernel_squares                             \
+        .only.compare = kernel_compare, .only.run_errors = kernel_run_errors,                      \
+        .only.squares = kernel_squares                                                             \
     }
 
 #endif

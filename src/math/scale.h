@@ -50,6 +50,7 @@ LANE_INLINE vreal binade_of(vreal x, vbits nudge) {
 /* For groups of finite values. pow2 serves for its ceil and even forms too. */
 LANE_INLINE vreal scale_raw(const scale_constants *c, rdl_scale_rule rule, group_extremes group) {
     switch (rule) {
+    case RDL_SCALE_MSE: /* The search has replaced the magnitude. */
     case RDL_SCALE_ABSMAX: return group.magnitude / c->span;
     case RDL_SCALE_MINMAX: return (group.above + group.below) / c->span;
     case RDL_SCALE_SIGNED_MAX:

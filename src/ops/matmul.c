@@ -114,7 +114,8 @@ static bool quantizes_by_strips(const rdl_scheme *scheme, const rdl_operand_form
     const rdl_group_kind group = scheme->group.kind;
     return (group == RDL_GROUP_ROW || group == RDL_GROUP_RUN) && rdl_scale_is_computed(scheme) &&
            !rdl_scale_is_nested(scheme) && scheme->scale_format->cast.element.nan_code >= 0 &&
-           scheme->scale != RDL_SCALE_MINMAX && scheme->cast.overflow != RDL_OVERFLOW_UNBOUNDED &&
+           scheme->scale != RDL_SCALE_MINMAX && scheme->scale != RDL_SCALE_MSE &&
+           scheme->cast.overflow != RDL_OVERFLOW_UNBOUNDED &&
            form->format.form != RDL_FORM_FLOATS && form->length <= RDL_PANEL;
 }
 

@@ -30,6 +30,7 @@ static bool has_zero(const rdl_element *element) {
 static const char *fault_of_groups(const rdl_scheme *scheme) {
     if (!rdl_scale_is_computed(scheme)) return NULL;
     if (rdl_scale_is_nested(scheme)) return "it must have one level of scales at most";
+    if (scheme->scale == RDL_SCALE_MSE) return "its scale must not be mse";
     const rdl_group group = scheme->group;
     if ((group.kind != RDL_GROUP_FLAT && group.kind != RDL_GROUP_RUN) ||
         group.length < SMALLEST_GROUP || RDL_SPAN % group.length != 0) {

@@ -25,12 +25,13 @@ typedef struct rdl_plane {
     int64_t count;
     int64_t width, row_size; /* Codes and bytes from one padded row, or GGUF block, to the next. */
     uint8_t filler;          /* The code that completes the last byte of a high-first plane. */
+    uint8_t flip;            /* What a GGUF block's bytes of 4-bit codes are XORed with. */
 } rdl_plane;
 
 /* These leave `bytes` NULL. */
 rdl_plane rdl_plane_packed(int bits, int64_t count, int64_t width);
 rdl_plane rdl_plane_high_first(int64_t count, uint8_t filler);
-rdl_plane rdl_plane_gguf_codes(int bits, int64_t count);
+rdl_plane rdl_plane_gguf_codes(const rdl_scheme *scheme, int64_t count);
 rdl_plane rdl_plane_gguf_scales(const rdl_plane *codes);
 
 /* The size of the buffer that the plane needs for itself. */

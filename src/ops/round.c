@@ -70,7 +70,7 @@ static rdl_status run(const rdl_context *context, const rdl_scheme *scheme, cons
 
 static bool ignores_order(const rdl_scheme *scheme) {
     return scheme->group.kind == RDL_GROUP_TENSOR && scheme->scale != RDL_SCALE_SIGNED_MAX &&
-           scheme->cast.rounding != RDL_ROUND_STOCHASTIC;
+           scheme->scale != RDL_SCALE_MSE && scheme->cast.rounding != RDL_ROUND_STOCHASTIC;
 }
 
 rdl_status rdl_round(rdl_context *context, const rdl_scheme *scheme, const rdl_tensor *x,

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "ops/extremes.h"
+#include "ops/search.h"
 
 rdl_scale_batch rdl_scale_batch_of(const rdl_plan *plan, const rdl_table *table, int64_t first,
                                    int64_t count, const rdl_outer_level *outer,
@@ -180,6 +181,9 @@ rdl_status rdl_table_compute(const rdl_plan *plan, const rdl_view *x, rdl_table 
     if (status == RDL_OK && rdl_scale_is_nested(plan->scheme)) {
         status = compute_outer_level(&job, &outer);
         job.outer = &outer;
+    }
+    if (status == RDL_OK && plan->scheme->scale == RDL_SCALE_MSE) {
+        rdl_search_scales(plan, x, job.outer, job.extremes.above);
     }
     if (status == RDL_OK) run_step(&job, STEP_COMPUTE);
     table->scaling.ordinary = !job.unusual;

@@ -26,22 +26,28 @@ static bool has_gguf_blocks(const rdl_scheme *scheme) {
                           element->fraction_bits == 0 && (element->bits == 4 || element->bits == 8);
     const bool fp16 = format->exp == 5 && format->man == 10 && format->bias == 15 &&
                       format->subnormals && format->specials == RDL_SPECIALS_IEEE;
-    return integers && fp16 && scheme->scale != RDL_SCALE_MINMAX &&
+    const bool e2m1 = element->kind == RDL_ELEMENT_FLOAT && element->exp == 2 &&
+                      element->man == 1 && element->bias == 1 && element->subnormals &&
+                      element->specials == RDL_SPECIALS_NONE;
+    const bool e8m0 = format->exp == 8 && format->man == 0 && format->bias == 127 &&
+                      format->specials == RDL_SPECIALS_FNU;
+    return ((integers && fp16) || (e2m1 && e8m0)) && scheme->scale != RDL_SCALE_MINMAX &&
            scheme->group.kind == RDL_GROUP_RUN && scheme->group.length == RDL_GGUF_BLOCK;
 }
 
 static rdl_status lay_out_gguf(rdl_storage *storage, int64_t count) {
     if (!has_gguf_blocks(storage->scheme)) {
-        return RDL_INVALID("the gguf layout cannot hold %s; it takes q8_0, q4_0 and other int8 or "
-                           "int4 schemes with group=32, fp16 scales and no zero point",
-                           storage->scheme->text);
+        return RDL_INVALID(
+            "the gguf layout cannot hold %s; it takes q8_0, q4_0 and mxfp4, "
+            "and schemes with their elements, group and scale_format and no zero point",
+            storage->scheme->text);
     }
     if (rdl_shape_width(storage->shape) % RDL_GGUF_BLOCK != 0) {
         return RDL_INVALID("the gguf layout cannot hold shape %s; rows must be whole blocks of %d",
                            rdl_shape_print(storage->shape).text, RDL_GGUF_BLOCK);
     }
     rdl_plane *planes = storage->planes;
-    planes[RDL_PART_CODES] = rdl_plane_gguf_codes(storage->scheme->cast.element.bits, count);
+    planes[RDL_PART_CODES] = rdl_plane_gguf_codes(storage->scheme, count);
     planes[RDL_PART_SCALES] = rdl_plane_gguf_scales(&planes[RDL_PART_CODES]);
     return RDL_OK;
 }

@@ -208,7 +208,8 @@ rdl_status rdl_transform(const rdl_plan *plan, const rdl_view *x, const rdl_view
     const rdl_team *team = plan->team;
     transform_job job = {plan, x, out, options, NULL, should_stream(plan, x, out)};
     if (out && out->count == 0) return RDL_OK;
-    if (can_fuse(plan)) {
+    const bool searches = x && plan->scheme->scale == RDL_SCALE_MSE;
+    if (can_fuse(plan) && !searches) {
         rdl_executor_run(&team->executor, team->workers, fused_worker, &job);
         return RDL_OK;
     }

@@ -151,6 +151,7 @@ static void refuse_bad_schemes(void) {
         {0, "uint3:group=2048", "must fill whole bytes"},
         {0, "uint8:scale=absmax,group=256", "it must hold zero and negative values"},
         {1, "q4_0", "must not be signed_max"},
+        {0, "int8:group=256,scale=mse", "must not be mse"},
     };
     for (size_t i = 0; i < COUNT(cases); i++) {
         rdl_scheme *scheme = parse_scheme(cases[i].text);

@@ -181,7 +181,7 @@ def test_gguf_blocks_load_directly(scheme):
         Quantized.from_parts(scheme, x.shape, blocks, q.scales * 2, layout="gguf")
 
 
-@pytest.mark.parametrize(("scheme", "size"), [("mxfp4", 32), ("q8_0", 33)])
+@pytest.mark.parametrize(("scheme", "size"), [("mxfp8", 32), ("q8_0", 33)])
 def test_what_gguf_cannot_hold_is_refused(scheme, size):
     with pytest.raises(ValueError, match=r"(?i)gguf"):
         roundel.quantize(sample(size), scheme).to_layout("gguf")

@@ -16,6 +16,9 @@ CASES = [
     ((6829, 96), "nvfp4", "native"),
     ((6829, 96), "q4_0", "gguf"),
     ((6829, 96), "q8_0", "gguf"),
+    ((6829, 96), "mxfp4", "gguf"),
+    ((661, 997), "int4:scale=mse", "native"),
+    ((661, 997), "int4:scale=mse,group=100x70", "native"),
 ]
 
 

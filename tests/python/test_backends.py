@@ -25,6 +25,8 @@ def recipes(rng, shape):
         yield samples.random_computed_scale(rng, shape, levels=1)
         yield samples.random_computed_scale(rng, shape, levels=2)
     yield from CODEBOOKS.values()
+    for group in ("tensor", "29", "axis-1"):
+        yield PRESETS["nvfp4"].but(scale="mse", group=group)
     for _ in range(15):
         yield codebook_samples.random_scaled(rng, shape)
 

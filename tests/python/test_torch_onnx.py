@@ -211,6 +211,7 @@ def test_a_program_that_holds_the_operators(rng, export, dynamo):
     ("make", "message"),
     [
         (lambda: Quantizer("e4m3:rounding=stochastic"), "e4m3:rounding=stochastic .*=nearest"),
+        (lambda: Quantizer("int4:scale=mse"), "int4:scale=mse to ONNX, because .* search"),
         (
             lambda: roundel.torch.RoundedLinear(4, 2, accumulator="fp16"),
             r"rounded_matmul with fp16 to ONNX, because .* partial sums: .*nn\.Linear",
@@ -220,7 +221,7 @@ def test_a_program_that_holds_the_operators(rng, export, dynamo):
             "rounded_convolution with fp16 and bf16 to ONNX",
         ),
     ],
-    ids=["stochastic", "linear", "convolution"],
+    ids=["stochastic", "mse", "linear", "convolution"],
 )
 def test_refusals(export, tmp_path, dynamo, make, message):
     with pytest.raises(Exception, match=f"cannot export {message}"):

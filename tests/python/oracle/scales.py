@@ -61,7 +61,7 @@ def _power_of_two(recipe, size):
 
 def _raw_scales(recipe, x, numbers, lowest, highest):
     element, size = recipe.element, np.maximum(highest, -lowest)
-    if recipe.scale == "absmax":
+    if recipe.scale in ("absmax", "mse"):
         return size / _reach(element)
     if recipe.scale == "minmax":
         return (highest - lowest) / (element.max - element.min)
@@ -113,7 +113,8 @@ def _store(recipe, unit, zero):
 
 
 @quiet
-def compute_scales(recipe, x, precision):
+def compute_scales(recipe, x, precision, searched=None):
+    """`searched` has the number that stands for each group's largest magnitude under mse."""
     numbers, shape = group_numbers(x.shape, recipe.group)
     x, count = widen(x).ravel(), math.prod(shape)
     highest = _largest_in_groups(x, numbers, count)
@@ -121,7 +122,10 @@ def compute_scales(recipe, x, precision):
     spoiled = ~(np.isfinite(highest) & np.isfinite(lowest))
     zero = (highest == 0) & (lowest == 0)
     raw = np.where(zero | spoiled, 0, _raw_scales(recipe, x, numbers, lowest, highest))
-    exact = raw.astype(np.float32)
+    chosen = (
+        raw if searched is None else np.where(zero | spoiled, 0, searched / _reach(recipe.element))
+    )
+    exact = chosen.astype(np.float32)
 
     if recipe.storage.scale is None:
         outer = None

@@ -12,6 +12,7 @@ from .layout import group_numbers, pack
 from .philox import draw
 from .precision import largest, multiply, narrow, widen, working
 from .scales import compute_scales, finite
+from .search import search
 
 
 def _pack_values(element, values):
@@ -81,8 +82,8 @@ def _zero_points(element, scales):
     return np.clip(element.min - shift, element.min, element.max).astype(np.int64)
 
 
-def _under_computed_scale(recipe, x, random):
-    scales = compute_scales(recipe, x, x.dtype.type)
+def _under_computed_scale(recipe, x, random, searched=None):
+    scales = compute_scales(recipe, x, x.dtype.type, searched)
     numbers, flat = scales.numbers, x.ravel()
     t = _quotients(recipe, flat, scales.divisor[numbers], scales.reciprocal[numbers])
     t = np.where(scales.spoiled[numbers], 0, np.where(scales.zero[numbers], flat, t))
@@ -103,11 +104,14 @@ def _under_computed_scale(recipe, x, random):
 @quiet
 def quantize(recipe, x, draw=draw, **stream):
     """`stream` is the seed, stream and offset of stochastic rounding."""
-    x = x.astype(working(x.dtype))
+    dtype, x = x.dtype, x.astype(working(x.dtype))
     random = draw(x.size, recipe.random_bits, **stream) if recipe.rounding == "stochastic" else 0
     if recipe.scale is None:
         elements = round_element(recipe, x.ravel(), random=random)
         parts = Parts(recipe, x.shape, elements, quotients=x.ravel())
+    elif recipe.scale == "mse":
+        best = search(recipe, x, lambda c: _under_computed_scale(recipe, x, 0, c).values(dtype))
+        parts = _under_computed_scale(recipe, x, 0, best)
     elif recipe.computed:
         parts = _under_computed_scale(recipe, x, random)
     else:

@@ -37,6 +37,12 @@ def _round(x: Input, scheme: Scheme) -> Value:
             "ONNX's random operators do not draw the bits of stochastic rounding",
             "export with a deterministic mode, such as rounding=nearest",
         )
+    if scheme.scale == "mse":
+        _refuse(
+            scheme,
+            "the graph would have to hold the search of scale=mse",
+            "round the weights before the export, and give activations scale=absmax",
+        )
     if (opset := x.value.graph.opset) < _LEAST_OPSET:
         _refuse(scheme, f"opset {opset} is too old", f"pass opset_version={_LEAST_OPSET} or more")
     if x.dtype not in (Type.FLOAT32, Type.FLOAT64, Type.FLOAT16, Type.BFLOAT16):

@@ -1,0 +1,12 @@
+/* scale=mse: the search for each group's scale of least squared error. */
+#ifndef RDL_OPS_SEARCH_H
+#define RDL_OPS_SEARCH_H
+
+#include "ops/scales.h"
+
+/* Replaces each group's largest magnitude by the number from which absmax's formula makes the best
+ * scale. `outer` is NULL unless the scheme is nested. */
+void rdl_search_scales(const rdl_plan *plan, const rdl_view *x, const rdl_outer_level *outer,
+                       void *magnitudes);
+
+#endif
