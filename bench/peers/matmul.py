@@ -24,7 +24,15 @@ def on_tensors(layer: Callable[[torch.Tensor], torch.Tensor]) -> Product:
     return lambda x: functools.partial(layer, torch.from_numpy(x))
 
 
-def float32(values: Array) -> Maker:
+def numpy_float32(values: Array) -> Maker:
+    def make() -> Product:
+        weight = values.copy().T
+        return lambda x: functools.partial(np.matmul, x, weight)
+
+    return make
+
+
+def torch_float32(values: Array) -> Maker:
     def make() -> Product:
         weight = torch.from_numpy(values).clone()
         return lambda x: functools.partial(torch.nn.functional.linear, torch.from_numpy(x), weight)
@@ -124,6 +132,16 @@ def nf4_layer(weight: torch.Tensor, bias: torch.Tensor | None, *, portable: bool
     layer.support_avx512bf16_for_cpu &= not portable
     layer.eval()(torch.zeros(1, depth))
     return layer
+
+
+def nf4_model(model: Any, *, portable: bool) -> Any:
+    """A copy of a transformers model, with Linear4bit for all but the output layer, as is usual."""
+    twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    for name, layer in list(twin.named_modules()):
+        if isinstance(layer, torch.nn.Linear) and layer is not twin.get_output_embeddings():
+            packed = nf4_layer(layer.weight.detach(), layer.bias, portable=portable)
+            twin.set_submodule(name, packed)
+    return twin
 
 
 def has_bfloat16_path() -> bool:

@@ -23,7 +23,7 @@ from bench.peers.matmul import Maker
 
 Peers: TypeAlias = Callable[[roundel.Quantized], Iterator[tuple[str, Maker]]]
 
-FLOAT32 = "torch float32"
+TORCH, NUMPY = FLOAT32 = ("torch float32", "NumPy float32")
 READ = "reading the bytes"
 U8U8, U8S8, FBGEMM, ONEDNN = INT8_PEERS = ("ort u8u8", "ort u8s8", "fbgemm", "onednn")
 NBITS = "ort MatMulNBits"
@@ -123,9 +123,11 @@ class _Kind:
             inexact = _inexact_peers(rows, size) if self.peers is _int8_peers else set()
             makers |= {name + " (inexact)" * (name in inexact): m for name, m in self.peers(w)}
         calls = {name: _cycling(make, x, w.nbytes) for name, make in makers.items()}
-        calls[FLOAT32] = _cycling(peers.float32(values), x, values.nbytes)
+        calls[TORCH] = _cycling(peers.torch_float32(values), x, values.nbytes)
+        if setting.peers:  # torch's BLAS is slow on some processors.
+            calls[NUMPY] = _cycling(peers.numpy_float32(values), x, values.nbytes)
 
-        expected = np.asarray(calls[FLOAT32]())
+        expected = np.asarray(calls[TORCH]())
         for name in makers:
             error = np.linalg.norm(np.asarray(calls[name]()) - expected) / np.linalg.norm(expected)
             if not error <= TOLERANCE:
@@ -141,11 +143,11 @@ class _Kind:
             yield Target("speed-up", INT8_PEERS, 1.2 if single else 1)
             yield Target("speed-up", (U8U8,))
         elif self.peers is _nf4_peers:
-            yield Target("speed-up", (BITSANDBYTES,), 6 if single else None)
-            yield Target("speed-up", (BITSANDBYTES_BF16,))
+            for name in (BITSANDBYTES, BITSANDBYTES_BF16):
+                yield Target("speed-up", (name,), 6 if single else None)
         elif self.peers:
             yield Target("speed-up", (NBITS,), 1.6 if single and self.activations else None)
-        yield Target("speed-up", (FLOAT32,), 0.85 if rows == 512 and not self.activations else None)
+        yield Target("speed-up", FLOAT32, 0.85 if rows == 512 and not self.activations else None)
         yield Target("speed-up", (READ,), 0.85 if self.peers is _int8_peers else None)
         yield Target("threads")
 
