@@ -64,27 +64,31 @@ LANE_INLINE uint32_t *tile_sum(const rdl_tile_product *product, tile_part part, 
 LANE_INLINE void tile_blocks(const rdl_tile_product *product, tile_part part, tile_prefetch *ahead,
                              tile_sums *sums) {
     enum { STEPS = RDL_SEGMENT * DOT_SIZE / 4 };
-    UNROLLED for (int i = 0; i < part.rows * part.strips; i++) {
-        if (product->first) v_store(tile_sum(product, part, i), v_splat(0));
+    _Alignas(64) float totals[HELD * LANES];
+    UNROLLED for (int64_t i = 0; i < part.rows * part.strips; i++) {
+        v_store(totals + i * LANES,
+                product->first ? v_splat(0) : v_load(tile_sum(product, part, i)));
     }
     for (int64_t segment = 0; segment * STEPS < product->steps; segment++) {
         UNROLLED for (int i = 0; i < HELD; i++) sums->integers[i] = v_splat_bits(0);
         _Pragma("GCC unroll 1") for (int64_t step = 0; step < STEPS; step++) {
             tile_step(product, part, segment * STEPS + step, ahead, sums);
         }
-        UNROLLED for (int64_t s = 0; s < part.strips; s++) {
-            const int64_t at = part.strip_offset + s * product->strip_stride + segment * VECTOR;
-            const vreal sum = v_load(product->segment_sums + at);
-            const vreal scale = v_load(product->segment_scales + at);
-            UNROLLED for (int64_t r = 0; r < part.rows; r++) {
+        UNROLLED for (int64_t r = 0; r < part.rows; r++) {
+            const vreal zero = v_splat(part.tile[r].zeros[segment]);
+            const vreal scale = v_splat(part.tile[r].scales[segment]);
+            UNROLLED for (int64_t s = 0; s < part.strips; s++) {
                 const int64_t i = r * part.strips + s;
+                const int64_t at = part.strip_offset + s * product->strip_stride + segment * VECTOR;
                 const vreal term =
-                    product_term(sums->integers[i], v_splat(part.tile[r].zeros[segment]), sum,
-                                 v_splat(part.tile[r].scales[segment]), scale);
-                uint32_t *total = tile_sum(product, part, i);
-                v_store(total, v_load(total) + term);
+                    product_term(sums->integers[i], zero, v_load(product->segment_sums + at), scale,
+                                 v_load(product->segment_scales + at));
+                v_store(totals + i * LANES, v_load(totals + i * LANES) + term);
             }
         }
+    }
+    UNROLLED for (int64_t i = 0; i < part.rows * part.strips; i++) {
+        v_store(tile_sum(product, part, i), v_load(totals + i * LANES));
     }
 }
 
