@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from roundel.cli import arguments
 from roundel.cli.failures import UsageError
 from roundel.cli.selection import select, share, stream_of
 from roundel.cli.terminal import byte_size, progress_bar, say
-from roundel.io import hub, writing
+from roundel.io import foreign, hub, writing
 from roundel.io.entries import FLOAT_DTYPES, Entry, Model, naming, total_bytes, total_values
 from roundel.io.reading import open_path
 
@@ -31,6 +32,7 @@ def register(commands: arguments.Commands) -> None:
         examples=[
             "model.safetensors -s mxfp4 -o small.safetensors",
             "my-model -s int4:group=32 --exclude '*embed*' -o my-int4",
+            "my-model -s nf4 --layout bitsandbytes -o my-nf4",
         ],
     )
     arguments.add_model(parser)
@@ -38,6 +40,14 @@ def register(commands: arguments.Commands) -> None:
         "-s", "--scheme", required=True, action="append", help="for example int8:group=row"
     )
     _add_output(parser)
+    parser.add_argument(
+        "--layout",
+        choices=["native", *foreign.LAYOUTS],
+        default="native",
+        metavar="LAYOUT",
+        help=f"native (default); or {' or '.join(foreign.LAYOUTS)}, for a model directory that "
+        "transformers loads, with its linear layers quantized",
+    )
     arguments.add_patterns(parser)
     arguments.add_seed(parser)
 
@@ -75,9 +85,18 @@ def _quantize(options: Namespace) -> None:
         raise UsageError(f"quantize takes one scheme, but -s was given {len(options.scheme)} times")
     scheme = roundel.Scheme(options.scheme[0])
     model = _open(options)
+    if model.config is not None:
+        raise ValueError(f"{options.model} is already quantized; dequantize it first")
     chosen = select(model, options.include, options.exclude)
+    encode = None
+    if layout := foreign.LAYOUTS.get(options.layout):
+        if writing.names_file(Path(options.output)):
+            raise ValueError(f"the {layout.NAME} layout is a directory, not {options.output}")
+        chosen = foreign.choose(model, chosen, layout)
+        scheme = layout.complete(options.scheme[0], chosen)
+        encode = partial(foreign.encode, layout=layout, scheme=scheme)
     changed = [_quantized(entry, scheme, options.seed) for entry in chosen]
-    written = _write(model, changed, options, "Quantizing")
+    written = _write(model, changed, options, "Quantizing", encode)
     bits = 8 * total_bytes(changed) / total_values(changed)
     name = abridged(scheme)
     say(f"Quantized {share(changed, model)} to {name}, at {bits:.2f} bits per weight.")
@@ -121,10 +140,18 @@ def _quantized(entry: Entry, scheme: roundel.Scheme, seed: int) -> Entry:
 
 
 def _dequantized(entry: Entry, dtype: np.dtype[Any]) -> Entry:
+    if entry.transposed:
+        return Entry(entry.name, entry.shape[::-1], dtype, lambda: entry.read().dequantize(dtype).T)
     return Entry(entry.name, entry.shape, dtype, lambda: entry.read().dequantize(dtype))
 
 
-def _write(model: Model, changed: Sequence[Entry], options: Namespace, title: str) -> str:
+def _write(
+    model: Model,
+    changed: Sequence[Entry],
+    options: Namespace,
+    title: str,
+    encode: Callable[[Model], Model] | None = None,
+) -> str:
     """Write `model` with `changed` in place of their namesakes, and return a line about it."""
     by_name = {entry.name: entry for entry in changed}
     before = total_bytes(model.entries)
@@ -138,6 +165,8 @@ def _write(model: Model, changed: Sequence[Entry], options: Namespace, title: st
             for shard in model.shards
         ]
         result = replace(model, shards=shards)
+        if encode is not None:
+            result = encode(result)
         writing.write_model(result, Path(options.output), replace=options.force)
     after = total_bytes(result.entries)
     return f"Wrote {options.output}: {byte_size(after)} of tensors, from {byte_size(before)}."

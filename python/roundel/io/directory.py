@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from roundel.io.entries import Index, naming
 
@@ -11,6 +12,7 @@ WEIGHTS_SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
 USUAL_WEIGHTS = "model" + WEIGHTS_SUFFIX
 USUAL_INDEX = "model" + INDEX_SUFFIX
+CONFIG = "config.json"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 _MAX_INDEX_BYTES = 100_000_000
@@ -74,6 +76,18 @@ def _is_companion(path: PurePosixPath) -> bool:
 def _top_level(names: Iterable[str], suffix: str | tuple[str, ...]) -> list[str]:
     visible = (name for name in names if "/" not in name and not name.startswith("."))
     return sorted(name for name in visible if name.endswith(suffix))
+
+
+def read_config(directory: Path) -> dict[str, Any] | None:
+    """Return the configuration of a model, if it has one in transformers' form."""
+    path = directory / CONFIG
+    if not path.is_file() or path.stat().st_size > _MAX_INDEX_BYTES:
+        return None
+    try:
+        config = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        return None
+    return config if isinstance(config, dict) else None
 
 
 def read_index(path: Path) -> tuple[Index, dict[str, str]]:

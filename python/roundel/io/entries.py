@@ -49,6 +49,7 @@ class Entry:
     read: Callable[[], Any]
     scheme: Scheme | None = None
     layout: str = "native"
+    transposed: bool = False  # The model's own tensor is the transpose of this one.
 
     @classmethod
     def holding(cls, name: str, tensor: object) -> Self:
@@ -113,6 +114,8 @@ class Model:
     path: Path
     shards: Sequence[Shard]
     index: Index | None = None
+    config: Mapping[str, Any] | None = None  # What config.json must hold, if not what it does.
+    activations: Mapping[str, Scheme] = field(default_factory=dict)  # Of inputs, by layer.
 
     @property
     def entries(self) -> list[Entry]:

@@ -69,6 +69,8 @@ def _fetch(repository: str, companions: bool) -> Path:
         _, weight_map = directory.read_index(_download(repository, index))
         wanted = sorted(set(weight_map.values()))
     extras = directory.find_companions(names) if companions else []
+    if not companions and directory.CONFIG in names:  # It says how foreign weights are packed.
+        extras = [directory.CONFIG]
     paths = [_download(repository, name) for name in wanted + extras]
     return paths[0].parent
 

@@ -6,7 +6,7 @@ import stat
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from roundel.io import directory, native, numpy_files
+from roundel.io import directory, foreign, native, numpy_files
 from roundel.io.entries import Model, Shard, naming
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -33,7 +33,7 @@ def open_path(path: Path) -> Model:
                     f"{shard.file_name}"
                 )
             owners[entry.name] = shard.file_name
-    return model
+    return foreign.decode(model)
 
 
 def _open_file(path: Path) -> Shard:

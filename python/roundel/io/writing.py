@@ -1,8 +1,10 @@
 """Writing a `Model` as one safetensors file or as a model directory."""
 
+import io
 import json
 import shutil
 from pathlib import Path
+from typing import BinaryIO
 
 from roundel.io import atomic, directory, native
 from roundel.io.entries import Index, Model, total_bytes
@@ -56,7 +58,7 @@ def _write_directory(model: Model, path: Path, replace: bool) -> None:
     with atomic.new_directory(path, replace=replace, is_superseded=is_superseded) as staged:
         for name in companions:
             (staged / name).parent.mkdir(exist_ok=True)
-            with (model.path / name).open("rb") as source, atomic.durable_file(staged / name) as to:
+            with _open_companion(model, name) as source, atomic.durable_file(staged / name) as to:
                 shutil.copyfileobj(source, to)
         for shard in model.shards:
             with atomic.durable_file(staged / shard.file_name) as file:
@@ -64,6 +66,12 @@ def _write_directory(model: Model, path: Path, replace: bool) -> None:
         if model.index is not None:
             with atomic.durable_file(staged / model.index.file_name) as file:
                 file.write(_encode_index(model, model.index))
+
+
+def _open_companion(model: Model, name: str) -> BinaryIO:
+    if name == directory.CONFIG and model.config is not None:
+        return io.BytesIO((json.dumps(model.config, indent=2) + "\n").encode())
+    return (model.path / name).open("rb")
 
 
 def _encode_index(model: Model, index: Index) -> bytes:

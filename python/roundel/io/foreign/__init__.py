@@ -1,0 +1,139 @@
+"""Checkpoints in the layouts of other tools, as views of the plain arrays in their files."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Protocol
+
+from roundel._arrays import Array
+from roundel._quantized import Quantized
+from roundel._scheme import Scheme
+from roundel.io import directory
+from roundel.io.container import Slot
+from roundel.io.entries import Entry, Model, naming
+from roundel.io.foreign import bitsandbytes, compressed_tensors, compressed_tensors_reader, layers
+from roundel.io.foreign.arrays import Arrays
+
+_CONFIG_KEY = "quantization_config"
+
+
+class Layout(Protocol):
+    """What a module supplies to write one layout. Arrays are named from their layer's name on."""
+
+    NAME: str
+
+    def complete(self, text: str, weights: Sequence[Entry], /) -> Scheme:
+        """Fill in what a user's scheme leaves unsaid, or refuse it."""
+
+    def slots(self, entry: Entry, scheme: Scheme, /) -> dict[str, Slot]:
+        """Describe the arrays that store a weight, or refuse it."""
+
+    def encode(self, weight: Quantized, /) -> Mapping[str, Array]:
+        """Give arrays that hold the bytes of those slots."""
+
+    def describe(self, weights: Sequence[Entry], scheme: Scheme, kept: list[str], /) -> object:
+        """Give the `quantization_config`, under which the layers in `kept` stay floats."""
+
+
+LAYOUTS: dict[str, Layout] = {
+    bitsandbytes.NAME: bitsandbytes,
+    compressed_tensors.NAME: compressed_tensors,
+}
+
+
+def decode(model: Model) -> Model:
+    """Gather the arrays of each foreign weight into one quantized entry, `LAYER.weight`."""
+    config = directory.read_config(model.path) or {}
+    settings = config.get(_CONFIG_KEY)
+    if not isinstance(settings, dict):
+        return model
+    arrays = Arrays(model, config)
+    activations: dict[str, Scheme] = {}
+    # Older versions of transformers wrote no method for bitsandbytes, the only one they had.
+    method = settings.get("quant_method", bitsandbytes.NAME)
+    with naming(model.path):
+        if method == bitsandbytes.NAME:
+            bitsandbytes.claim(arrays, config)
+        elif method == compressed_tensors.NAME:
+            activations = compressed_tensors_reader.claim(arrays, settings)
+    if not arrays.claimed:
+        return model
+    plain = {key: value for key, value in config.items() if key != _CONFIG_KEY}
+    return replace(model, shards=arrays.shards(), config=plain, activations=activations)
+
+
+def choose(model: Model, entries: Sequence[Entry], layout: Layout) -> list[Entry]:
+    """Keep those of `entries` that the layout's readers take, each as [outputs, inputs]."""
+    config = directory.read_config(model.path)
+    if config is None:
+        raise ValueError(
+            f"the {layout.NAME} layout needs a model directory with a valid config.json, which "
+            f"{model.path} is not"
+        )
+    if _CONFIG_KEY in config or any(entry.scheme is not None for entry in model.entries):
+        raise ValueError(f"{model.path} is already quantized; dequantize it first")
+    chosen = []
+    for entry in filter(layers.is_linear, entries):
+        if not layers.is_conv1d(layers.layer_of(entry), config):
+            chosen.append(entry)
+        elif layout is bitsandbytes:
+            chosen.append(_transposed(entry))
+        else:
+            raise ValueError(
+                f"tensor {entry.name!r} belongs to a Conv1D layer, which the {layout.NAME} layout "
+                "cannot hold; the bitsandbytes layout can"
+            )
+    if not chosen:
+        raise ValueError(
+            f"the {layout.NAME} layout takes the weights of linear layers, without embeddings, "
+            "heads and experts, and none is among the chosen tensors"
+        )
+    return chosen
+
+
+def encode(model: Model, layout: Layout, scheme: Scheme) -> Model:
+    """Spread each quantized entry over the layout's arrays, and say so in the configuration."""
+    weights = [entry for entry in model.entries if entry.scheme is not None]
+    config = directory.read_config(model.path) or {}
+    config[_CONFIG_KEY] = layout.describe(weights, scheme, layers.kept(model))
+    shards = [
+        replace(
+            shard,
+            entries=[part for entry in shard.entries for part in _spread(entry, layout)],
+            metadata={**shard.metadata, "format": "pt"},  # transformers looks for this.
+        )
+        for shard in model.shards
+    ]
+    result = replace(model, shards=shards, config=config)
+    names: set[str] = set()
+    for entry in result.entries:
+        if entry.name in names:
+            raise ValueError(
+                f"tensor {entry.name!r} has a name that the {layout.NAME} layout needs"
+            )
+        names.add(entry.name)
+    return result
+
+
+def _transposed(entry: Entry) -> Entry:
+    return replace(entry, shape=entry.shape[::-1], read=lambda: entry.read().T, transposed=True)
+
+
+def _spread(entry: Entry, layout: Layout) -> Iterator[Entry]:
+    if entry.scheme is None:
+        yield entry
+        return
+    subject = f"tensor {entry.name!r}"
+    # The parts are written one after another, so each weight is quantized once and soon freed.
+    waiting: dict[str, Array] = {}
+
+    def take(suffix: str, slot: Slot) -> Array:
+        if suffix not in waiting:
+            waiting.update(layout.encode(entry.read()))
+        return waiting.pop(suffix).reshape(-1).view(slot.dtype).reshape(slot.shape)
+
+    with naming(subject):
+        slots = layout.slots(entry, entry.scheme)
+    for suffix, slot in slots.items():
+        name = f"{layers.layer_of(entry)}.{suffix}"
+        yield Entry(name, slot.shape, slot.dtype, partial(take, suffix, slot))
