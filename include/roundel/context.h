@@ -1,4 +1,4 @@
-/* Where work runs: the backend and the threads. Neither changes any result. */
+/* Where work runs: the backend and the threads. Neither changes a result, but see rdl_matmul(). */
 #ifndef ROUNDEL_CONTEXT_H
 #define ROUNDEL_CONTEXT_H
 

@@ -32,7 +32,7 @@ rdl_quantized fence_packed(const rdl_scheme *scheme, const int64_t shape[2], rdl
     EXPECT_OK(rdl_quantized_sizes(&packed));
     rdl_buffer *const buffers[] = {&packed.codes, &packed.scales, &packed.zero_points,
                                    &packed.outer_scales};
-    for (size_t i = 0; i < COUNT(buffers); i++) {
+    for (size_t i = 0; i <= RDL_PART_OUTER_SCALES; i++) {
         if (buffers[i]->size > 0) buffers[i]->data = allocate_fenced(buffers[i]->size, slack);
     }
     return packed;

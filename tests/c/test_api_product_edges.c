@@ -7,7 +7,7 @@
 
 #include "fenced.h"
 
-enum { M = 3, N = 5, K = 64 };
+enum { M = 3, N = 5, K = 64, MOST_SCHEMES = 64 };
 
 static const int64_t x_shape[] = {M, K}, w_shape[] = {N, K}, out_shape[] = {M, N};
 static float x_values[M * K], w_values[N * K], bias_values[N] = {-1, 0.5F, 7, -0.0F, 2};
@@ -22,11 +22,11 @@ static union {
 } room;
 static const rdl_tensor out = {&room, RDL_FLOAT32, 2, out_shape, NULL};
 
-static rdl_scheme *schemes[64];
+static rdl_scheme *schemes[MOST_SCHEMES];
 static size_t scheme_count;
 
 static const rdl_scheme *scheme(const char *text) {
-    EXPECT(scheme_count < COUNT(schemes));
+    EXPECT(scheme_count < MOST_SCHEMES);
     return schemes[scheme_count++] = parse_scheme(text);
 }
 

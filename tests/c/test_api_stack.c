@@ -84,6 +84,7 @@ static void *call_on_painted_stack(void *unused) {
         multiply("uint3:group=3,scale_format=(e3m2:group=5)", "int3:group=48", rows);
         multiply("uint3:group=32", "uint3:group=3,scale_format=(e4m3:group=5)", rows);
         multiply("uint3:group=32", "int8:group=32", rows);
+        multiply("int4:group=row", "int3:group=32,scale=mse", rows);
     }
     return unused;
 }
