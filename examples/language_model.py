@@ -1,4 +1,4 @@
-"""What finetune.py and trainer.py share: their arguments, and the loading of a model and a text."""
+"""What the fine-tuning examples share: their arguments, and the loading of a model and a text."""
 
 import argparse
 import sys

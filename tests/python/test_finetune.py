@@ -1,4 +1,4 @@
-"""examples/finetune.py and examples/trainer.py, on a tiny random GPT-2 that needs no download."""
+"""The fine-tuning examples, on a tiny random GPT-2 that needs no download."""
 
 import re
 import sys
@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 
 import finetune
+import lora
 import trainer
 
 
@@ -112,3 +113,12 @@ def test_a_resumed_trainer_ends_with_the_same_bits(tiny, own_text, tmp_path):
     # Float32 state would be twice the size of the weights, and 8-bit state is about half.
     sizes = {file.name: file.stat().st_size for file in (resumed / "checkpoint-6").iterdir()}
     assert sizes["optimizer.pt"] < 0.7 * sizes["model.safetensors"]
+
+
+def test_lora_learns_over_packed_weights(tiny, capsys):
+    lora.main([*tiny, "--steps", "20", "--lr", "3e-2"])
+    output = capsys.readouterr().out
+    plain, packed, trained = (float(line.rpartition(" ")[2]) for line in output.splitlines())
+    assert trained < min(plain, packed) - 0.1  # The frozen, random output layer allows little more.
+    # Four layers of rank 8: 64 to 192, 64 to 64, 64 to 256 and 256 to 64.
+    assert f"with {8 * (256 + 128 + 320 + 320):,} trained parameters" in output

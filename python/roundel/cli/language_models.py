@@ -1,0 +1,139 @@
+"""Opening a transformers language model, and making packed copies of it."""
+
+import copy
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import roundel
+from roundel.io.reading import open_path
+from roundel.torch import quantize_model
+
+_library: Any = transformers  # Its loaders are not typed.
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hold back transformers' advice and progress bars. What matters of it is raised here."""
+    logging = _library.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+class Source:
+    """A model's directory. All that can be refused without reading its weights is refused first."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        if not (path / "config.json").is_file():
+            raise ValueError(f"{path} is not a model directory with a config.json")
+        entries = open_path(path).entries
+        self._config = config = self._read("configuration", _library.AutoConfig)
+        if hasattr(config, "quantization_config") or any(e.scheme is not None for e in entries):
+            raise ValueError(f"{path} is already quantized; eval starts from the float model")
+        # transformers will build an encoder as a causal model, which then sees the answers.
+        is_encoder = type(config) in _library.MODEL_FOR_MASKED_LM_MAPPING
+        if type(config) not in _library.MODEL_FOR_CAUSAL_LM_MAPPING or (
+            is_encoder and not getattr(config, "is_decoder", False)
+        ):
+            raise ValueError(f"{path} holds a {config.model_type}, not a causal language model")
+        self._tokenizer = self._read("tokenizer", _library.AutoTokenizer)
+        if len(self._tokenizer) <= len(self._tokenizer.all_special_ids):
+            raise ValueError(f"{path} holds no tokenizer files")
+
+    def _read(self, what: str, loader: Any, **options: object) -> Any:
+        try:
+            return loader.from_pretrained(
+                self._path, local_files_only=True, trust_remote_code=False, **options
+            )
+        except MemoryError:
+            raise
+        except Exception as error:  # Each model and tokenizer has its own ways to fail.
+            reason = str(error).strip().partition("\n")[0]
+            raise ValueError(f"{self._path}: cannot read the {what}: {reason}") from error
+
+    def choose_context(self, asked: int | None, usual: int) -> int:
+        """Return the length of a window."""
+        limit: int | None = getattr(self._config.get_text_config(), "max_position_embeddings", None)
+        if limit is None or limit < 2:
+            return asked or usual
+        if asked is not None and asked > limit:
+            raise ValueError(f"--context is {asked}, but this model takes at most {limit}")
+        return asked or min(usual, limit)
+
+    def tokenize(self, text: str) -> list[int]:
+        """Return the tokens of `text`, in which the name of a special token is only text."""
+        tokens: list[int] = self._tokenizer.encode(
+            text, add_special_tokens=False, split_special_tokens=True, verbose=False
+        )
+        size = self._config.get_text_config().vocab_size
+        if (last := max(tokens, default=0)) >= size:
+            raise ValueError(
+                f"{self._path}: the tokenizer gives token {last}, but the model has only {size}"
+            )
+        return tokens
+
+    def opening(self) -> list[int]:
+        """Return the token with which the tokenizer begins every text, if there is one."""
+        first: list[int] = self._tokenizer.encode("a")[:1]
+        return first if first == [self._tokenizer.bos_token_id] else []
+
+    def load(self) -> torch.nn.Module:
+        """Return the model in float32."""
+        model: torch.nn.Module
+        model, report = self._read(
+            "model",
+            _library.AutoModelForCausalLM,
+            dtype=torch.float32,
+            use_safetensors=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+        # transformers fills both kinds with random values.
+        if missing := report["missing_keys"]:
+            raise ValueError(f"{self._path} lacks {min(missing)}, which the model needs")
+        if mismatched := report["mismatched_keys"]:
+            name, found, needed = min(mismatched)
+            raise ValueError(
+                f"{self._path}: {name} has shape {tuple(found)}, but config.json "
+                f"needs {tuple(needed)}"
+            )
+        return model
+
+
+def pack(
+    model: torch.nn.Module,
+    schemes: Sequence[roundel.Scheme],
+    activations: roundel.Scheme | None,
+    exclude: Sequence[str],
+    seed: int,
+) -> Iterator[torch.nn.Module]:
+    """Yield a copy under each scheme, which shares with `model` whatever stays in float."""
+    for scheme in schemes:
+        yield _packed_copy(model, scheme, activations, exclude, seed)
+
+
+def _packed_copy(
+    model: torch.nn.Module,
+    scheme: roundel.Scheme,
+    activations: roundel.Scheme | None,
+    exclude: Sequence[str],
+    seed: int,
+) -> torch.nn.Module:
+    shared = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
+    twin = copy.deepcopy(model, shared)
+    torch.manual_seed(seed)
+    quantize_model(twin, scheme, activations, skip=exclude)
+    return twin
