@@ -90,11 +90,13 @@ static int tasks;
 
 static rdl_scheme *float32;
 
+typedef enum range_end { NO_END, LOWEST, HIGHEST } range_end;
+
 typedef struct product_case {
     const char *weight_text, *activation_text;
     int64_t m, n, k;
-    bool extreme; /* Every integer code is the same, and at an end of its range. */
-    bool large;   /* Has work for several threads, and only a sample meets the reference. */
+    range_end extreme; /* Of every weight's code. The activations then have their lowest. */
+    bool large;        /* Has work for several threads, and only a sample meets the reference. */
 
     int64_t x_shape[2], w_shape[2], out_shape[2];
     rdl_scheme *weight_scheme, *activation_scheme, *out_scheme;
@@ -185,13 +187,14 @@ static bool holds_nan(const rdl_scheme *scheme) {
 }
 
 /* Writes codes that rounding never gives: -128, and NaN or infinity under a finite scale. */
-static void scramble(const rdl_quantized *packed, bool extreme) {
+static void scramble(const rdl_quantized *packed, range_end extreme) {
     static const uint8_t ends[] = {0x80, 0x7f, 0xff, 0x88, 0x00, 0x7c};
     const rdl_scheme_info info = describe(packed->scheme);
     uint8_t *codes = packed->codes.data;
     if (info.bits > 8) return;
-    if (info.nan_code < 0 && extreme) {
-        memset(codes, ends[below(3)], packed->codes.size);
+    if (extreme) {
+        memset(codes, (extreme == HIGHEST ? 0xff : 0) ^ (info.signed_codes ? 0x80 : 0),
+               packed->codes.size);
     } else if (info.nan_code < 0) {
         for (size_t i = 0; i < packed->codes.size; i++)
             codes[i] = below(2) ? PICK(ends) : (uint8_t)below(256);
@@ -233,7 +236,7 @@ static void make_activations(product_case *c) {
     if (!c->activation_scheme) return;
     const rdl_quantized native = quantize(&c->x, c->activation_scheme);
     if (c->extreme || below(2)) {
-        scramble(&native, c->extreme);
+        scramble(&native, c->extreme ? LOWEST : NO_END);
         c->quantized_x = in_any_layout(&native);
         c->product.quantized_x = &c->quantized_x;
         c->product.x = NULL;
@@ -397,19 +400,19 @@ static void check_every_pair(void) {
     }
 }
 
-static void check_extremes(void) {
+static void check_extremes(range_end end) {
     static const char *const texts[] = {"int8:group=row", "uint8:group=row", "uint4:group=row"};
     for (size_t i = 0; i < 2 * COUNT(texts); i++) {
         const char *w = texts[i / 2], *x = texts[i % 2];
-        check((product_case){w, x, 17, 7, 300, .extreme = true});
-        check((product_case){w, x, 1, 7, 300, .extreme = true});
-        check((product_case){w, x, 2, 2, i == 3 ? 33025 : 70001, .extreme = true});
+        check((product_case){w, x, 17, 7, 300, .extreme = end});
+        check((product_case){w, x, 1, 7, 300, .extreme = end});
+        check((product_case){w, x, 2, 2, i == 3 ? 33025 : 70001, .extreme = end});
     }
-    check((product_case){"int8:group=row", "int8:group=row", 1, 2, 140001, .extreme = true});
-    check((product_case){"uint8:group=row", "uint8:group=row", 17, 1, 33026, .extreme = false});
-    check((product_case){"uint4:group=row", "uint8", 1, 1, 561500, .extreme = true});
-    check((product_case){"q8_0", "q8_0", 17, 7, 320, .extreme = true});
-    check((product_case){"uint8:group=32", "q8_0", 1, 7, 320, .extreme = true});
+    check((product_case){"int8:group=row", "int8:group=row", 1, 2, 140001, .extreme = end});
+    check((product_case){"uint8:group=row", "uint8:group=row", 17, 1, 33026, .extreme = NO_END});
+    check((product_case){"uint4:group=row", "uint8", 1, 1, 561500, .extreme = end});
+    check((product_case){"q8_0", "q8_0", 17, 7, 320, .extreme = end});
+    check((product_case){"uint8:group=32", "q8_0", 1, 7, 320, .extreme = end});
 }
 
 /* More rows than are prepared at once, and work that threads share by weights or by activations. */
@@ -443,7 +446,8 @@ int main(int argc, char **argv) {
     add_runners("1");
     for (long rounds = argc > 1 ? strtol(argv[1], NULL, 10) : 1; rounds > 0; rounds--)
         check_every_pair();
-    check_extremes();
+    check_extremes(LOWEST);
+    check_extremes(HIGHEST);
     check_large();
     for (size_t i = 0; i < runner_count; i++)
         rdl_context_free(runners[i].context);
