@@ -94,6 +94,17 @@ def rounded(model, scheme):
     return model
 
 
+def rounded_as_fused(model, scheme):
+    """Likewise, with the layers that servers join quantized as one matrix."""
+    result, block = rounded(model, scheme), "model.layers.0"
+    for names in [f"self_attn.{x}_proj" for x in "qkv"], ["mlp.gate_proj", "mlp.up_proj"]:
+        joined = torch.cat([model.get_submodule(f"{block}.{name}").weight.data for name in names])
+        parts = roundel.quantize(joined, scheme).dequantize().chunk(len(names))
+        for name, part in zip(names, parts, strict=True):
+            result.get_submodule(f"{block}.{name}").weight.data = part
+    return result
+
+
 def assert_same_weights(found, expected, rtol=0.0):
     found = found.state_dict()
     for name, tensor in expected.state_dict().items():
@@ -184,7 +195,8 @@ def test_transformers_loads_our_compressed_tensors(text, scheme, dtype, inputs):
     model = llama(dtype, tie_word_embeddings=text.startswith("int"))
     model.save_pretrained("float", max_shard_size="100KB")
     run(f"quantize float -s {text} --layout compressed-tensors -o ours")
-    expected, theirs = rounded(model, scheme), opened("ours")
+    expected = (rounded_as_fused if text == "nvfp4" else rounded)(model, scheme)
+    theirs = opened("ours")
     # Inputs are rounded to 8 bits, or sums to bfloat16; otherwise only the order of sums differs.
     limit = 0.1 if inputs else 0.02 if dtype == torch.bfloat16 else 1e-5
     assert distance(logits(theirs), logits(expected)) < limit

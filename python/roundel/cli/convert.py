@@ -17,6 +17,7 @@ from roundel.cli.selection import select, share, stream_of
 from roundel.cli.terminal import byte_size, progress_bar, say
 from roundel.io import foreign, hub, writing
 from roundel.io.entries import FLOAT_DTYPES, Entry, Model, naming, total_bytes, total_values
+from roundel.io.foreign import fused
 from roundel.io.reading import open_path
 
 
@@ -88,14 +89,16 @@ def _quantize(options: Namespace) -> None:
     if model.config is not None:
         raise ValueError(f"{options.model} is already quantized; dequantize it first")
     chosen = select(model, options.include, options.exclude)
-    encode = None
+    quantizer, encode = partial(_quantized, seed=options.seed), None
     if layout := foreign.LAYOUTS.get(options.layout):
         if writing.names_file(Path(options.output)):
             raise ValueError(f"the {layout.NAME} layout is a directory, not {options.output}")
         chosen = foreign.choose(model, chosen, layout)
         scheme = layout.complete(options.scheme[0], chosen)
         encode = partial(foreign.encode, layout=layout, scheme=scheme)
-    changed = [_quantized(entry, scheme, options.seed) for entry in chosen]
+        changed = fused.quantize(chosen, scheme, quantizer)
+    else:
+        changed = [quantizer(entry, scheme) for entry in chosen]
     written = _write(model, changed, options, "Quantizing", encode)
     bits = 8 * total_bytes(changed) / total_values(changed)
     name = abridged(scheme)

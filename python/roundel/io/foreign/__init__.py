@@ -72,8 +72,8 @@ def choose(model: Model, entries: Sequence[Entry], layout: Layout) -> list[Entry
         )
     if _CONFIG_KEY in config or any(entry.scheme is not None for entry in model.entries):
         raise ValueError(f"{model.path} is already quantized; dequantize it first")
-    chosen = []
-    for entry in filter(layers.is_linear, entries):
+    chosen, linear = [], layers.linear(model, config)
+    for entry in (entry for entry in entries if entry.name in linear):
         if not layers.is_conv1d(layers.layer_of(entry), config):
             chosen.append(entry)
         elif layout is bitsandbytes:
@@ -95,7 +95,7 @@ def encode(model: Model, layout: Layout, scheme: Scheme) -> Model:
     """Spread each quantized entry over the layout's arrays, and say so in the configuration."""
     weights = [entry for entry in model.entries if entry.scheme is not None]
     config = directory.read_config(model.path) or {}
-    config[_CONFIG_KEY] = layout.describe(weights, scheme, layers.kept(model))
+    config[_CONFIG_KEY] = layout.describe(weights, scheme, layers.kept(model, config))
     shards = [
         replace(
             shard,

@@ -172,7 +172,10 @@ def _as_words(packed: Array, scheme: Scheme) -> Array:
 def describe(weights: Sequence[Entry], scheme: Scheme, kept: list[str]) -> dict[str, object]:
     """Give the fields of the package's QuantizationConfig."""
     form, group = _format(scheme), str(scheme.group)
-    element = {"num_bits": scheme.bits, "type": "float" if scheme.kind == "float" else "int"}
+    element: dict[str, object] = {
+        "num_bits": scheme.bits,
+        "type": "float" if scheme.kind == "float" else "int",
+    }
     stored = {**element, "symmetric": scheme.scale != "minmax", "dynamic": False}
     stored |= _strategy(group)
     if form == NVFP4:

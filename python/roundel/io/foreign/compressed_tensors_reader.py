@@ -89,7 +89,7 @@ def _check_format(form: object) -> None:
 
 def _find_group(layer: str, groups: list[_Fields]) -> _Fields:
     """A layer's own name wins over a pattern, and a pattern over its class."""
-    targets = {}
+    targets: dict[str, _Fields] = {}
     for group in groups:
         if not isinstance(listed := group.get("targets"), list):
             raise ValueError(f"targets in config.json must be a list, not {listed!r:.60}")
@@ -142,7 +142,8 @@ def _claim_weight(arrays: Arrays, layer: str, arguments: _Arguments) -> None:
     scales = arrays.take(f"{layer}.weight_scale", dtypes, shape_of_scales)
     scheme = _weight_scheme(arguments, scales.dtype.name)
     dtype = arrays.dtype or FLOAT_DTYPES.get(scales.dtype.name, FLOAT_DTYPES["float32"])
-    parts = {"codes": read_codes, "scales": lambda: as_bytes(scales.read())}
+    parts: dict[str, Callable[[], Array]] = {"codes": read_codes}
+    parts["scales"] = lambda: as_bytes(scales.read())
     if arguments.has_global_scale:
         divisor = arrays.take(f"{layer}.weight_global_scale", ["float32"], ())
         parts["outer_scales"] = lambda: as_bytes(forms.reciprocal(divisor.read()))

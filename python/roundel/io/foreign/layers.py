@@ -15,11 +15,15 @@ _TIED_HEADS = (
     "lm_head",
     "lm_head.decoder",
     "cls.predictions.decoder",
+    "predictions.decoder",
+    "generator_lm_head",
     "embed_out",
     "output_projection",
     "proj_out",
     "vocab_projector",
 )
+# Elsewhere this name is that of half the model.
+_OWN_TIED_HEADS = {"modernbert": ["decoder"], "modernbert-decoder": ["decoder"]}
 _EMBEDDING = re.compile(
     r"[^.]*emb[^.]*(\.\d+)?$|(^|\.)(w|wte|wpe|shared|[^.]*(_bias|_token|_tokens|codebook))$"
 )
@@ -42,11 +46,16 @@ def is_embedding(layer: str) -> bool:
     return bool(_EMBEDDING.search(layer))
 
 
-def is_linear(entry: Entry) -> bool:
-    """Whether this is the weight of a Linear or Conv1D layer in the body of a model."""
-    layer = layer_of(entry)
-    is_other = any(kind.search(layer) for kind in (_EMBEDDING, _HEAD, _MIXTURE, _NORM))
-    return _is_matrix(entry) and not is_other and layer not in _TIED_HEADS
+def linear(model: Model, config: Mapping[str, Any]) -> set[str]:
+    """Name the weights of the Linear and Conv1D layers in the body of a model."""
+    others = set(_tied_heads(config))
+    for entry in model.entries:
+        # torch's MultiheadAttention reads the weight of this layer, and never calls it.
+        if entry.name.endswith(".in_proj_weight"):
+            others.add(entry.name.removesuffix("in_proj_weight") + "out_proj")
+    kinds = (_EMBEDDING, _HEAD, _MIXTURE, _NORM)
+    found = {layer_of(entry) for entry in model.entries if _is_matrix(entry)} - others
+    return {f"{layer}.weight" for layer in found if not any(kind.search(layer) for kind in kinds)}
 
 
 def is_conv1d(layer: str, config: Mapping[str, Any]) -> bool:
@@ -58,10 +67,14 @@ def is_conv1d(layer: str, config: Mapping[str, Any]) -> bool:
     return (half if isinstance(half, dict) else config).get("model_type") in _CONV1D_MODELS
 
 
-def kept(model: Model) -> list[str]:
+def kept(model: Model, config: Mapping[str, Any]) -> list[str]:
     """List the layers that a reader might take for linear ones, but that hold floats."""
     floats = (entry for entry in model.entries if entry.scheme is None and _is_matrix(entry))
-    return sorted({*map(layer_of, floats), *_TIED_HEADS})
+    return sorted({*map(layer_of, floats), *_tied_heads(config)})
+
+
+def _tied_heads(config: Mapping[str, Any]) -> list[str]:
+    return [*_TIED_HEADS, *_OWN_TIED_HEADS.get(str(config.get("model_type")), [])]
 
 
 def _is_matrix(entry: Entry) -> bool:
