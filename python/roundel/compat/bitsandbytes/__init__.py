@@ -1,8 +1,13 @@
 """The interface of bitsandbytes over Roundel. docs/bitsandbytes.md lists each difference."""
 
 from roundel.compat.bitsandbytes import functional, nn, optim
+from roundel.compat.bitsandbytes._products import MatmulLtState, matmul, matmul_4bit
 
-__all__ = ["functional", "nn", "optim"]
+__all__ = ["MatmulLtState", "functional", "matmul", "matmul_4bit", "nn", "optim"]
 
 # The release whose interface this is. Libraries such as transformers read it before they import.
 __version__ = "0.50.2"
+
+# transformers reads these too. Devices other than the CPU are served through the host.
+features = {"multi_backend"}
+supported_torch_devices = {"cpu", "cuda", "mps", "xpu"}

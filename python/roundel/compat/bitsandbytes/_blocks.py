@@ -34,11 +34,11 @@ def element_of(code: Tensor | None, name: str = "code", *, for_encoding: bool = 
     table = _tensors.to_array(code, name).astype(np.float32)
     if for_encoding and (largest := np.abs(table).max()) != 1:
         raise ValueError(f"{name} has the largest magnitude {largest}, but must have 1")
-    return _element_text(table.tobytes())
+    return element_text(table.tobytes())
 
 
 @functools.lru_cache(64)
-def _element_text(table: bytes) -> str:
+def element_text(table: bytes) -> str:
     entries = [entry.hex() for entry in np.frombuffer(table, np.float32).tolist()]
     return f"codebook:table=({','.join(entries + entries[-1:] * (SIZE - len(entries)))}),"
 
@@ -100,3 +100,19 @@ def decode(
     _tensors.check_output(out, shape, dtype)
     _tensors.dequantize_into(packed, out)
     return out
+
+
+def deliver(result: Tensor, out: Tensor | None) -> Tensor:
+    """`result`, in the caller's buffer if there is one."""
+    if out is None:
+        return result
+    check_buffer(out, result, "out")
+    return out.copy_(result)
+
+
+def check_buffer(buffer: Tensor, result: Tensor, name: str) -> None:
+    if (buffer.shape, buffer.dtype) != (result.shape, result.dtype):
+        raise ValueError(
+            f"{name} is {buffer.dtype} of shape {tuple(buffer.shape)}, but must be "
+            f"{result.dtype} of shape {tuple(result.shape)}"
+        )

@@ -1,12 +1,19 @@
-"""Blockwise 8-bit and 4-bit quantization, with the codes of bitsandbytes' PyTorch backend."""
+"""Quantization to 8 and 4 bits, and products, with the codes of bitsandbytes' PyTorch backend."""
 
 import torch
 from torch import Tensor
 
 from roundel._compare import mean
-from roundel.compat.bitsandbytes import _blocks
+from roundel.compat.bitsandbytes import _blocks, _four_bit
+from roundel.compat.bitsandbytes._four_bit import gemv_4bit
+from roundel.compat.bitsandbytes._int8 import (
+    int8_double_quant,
+    int8_linear_matmul,
+    int8_mm_dequant,
+    int8_vectorwise_dequant,
+    int8_vectorwise_quant,
+)
 from roundel.compat.bitsandbytes._maps import (
-    FOUR_BIT_SCHEMES,
     create_dynamic_map,
     create_fp8_map,
     create_linear_map,
@@ -25,14 +32,18 @@ __all__ = [
     "dequantize_blockwise",
     "dequantize_fp4",
     "dequantize_nf4",
+    "gemv_4bit",
     "get_4bit_type",
+    "int8_double_quant",
+    "int8_linear_matmul",
+    "int8_mm_dequant",
+    "int8_vectorwise_dequant",
+    "int8_vectorwise_quant",
     "quantize_4bit",
     "quantize_blockwise",
     "quantize_fp4",
     "quantize_nf4",
 ]
-
-_FOUR_BIT_BLOCKS = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 
 
 def quantize_blockwise(
@@ -86,7 +97,7 @@ def quantize_4bit(
     """Two codes a byte, in a column of `quant_storage`. `absmax` and `out` are buffers to fill."""
     _blocks.check_dtype(A.dtype, "A")
     blocksize = 64 if blocksize is None else blocksize
-    element = _four_bit_element(quant_type, blocksize)
+    element = _four_bit.element_of(quant_type, blocksize)
     if (size := (A.numel() + 1) // 2) % quant_storage.itemsize:
         raise ValueError(
             f"A packs to {size} bytes, which do not fill quant_storage={quant_storage}"
@@ -112,7 +123,7 @@ def dequantize_4bit(
             raise ValueError("without quant_state, both absmax and out are needed")
         blocksize = 64 if blocksize is None else blocksize
         quant_state = QuantState(absmax, out.shape, None, blocksize, quant_type, out.dtype)
-    element = _four_bit_element(quant_state.quant_type, quant_state.blocksize)
+    element = _four_bit.element_of(quant_state.quant_type, quant_state.blocksize)
     if quant_state.shape is None:
         raise ValueError("quant_state has no shape, but 4-bit codes need one")
     codes = A.detach().reshape(-1).contiguous().view(torch.uint8)
@@ -162,14 +173,6 @@ def dequantize_nf4(
     return dequantize_4bit(A, quant_state, absmax, out, blocksize, "nf4")
 
 
-def _four_bit_element(quant_type: str | None, blocksize: int | None) -> str:
-    if _blocks.check_blocksize(blocksize) not in _FOUR_BIT_BLOCKS:
-        raise ValueError(f"blocksize is {blocksize}, but must be one of {_FOUR_BIT_BLOCKS}")
-    if quant_type not in FOUR_BIT_SCHEMES:
-        raise ValueError(f"quant_type is {quant_type!r:.60}, but must be 'nf4' or 'fp4'")
-    return FOUR_BIT_SCHEMES[quant_type] + ":"
-
-
 def _state_of(maxima: Tensor, nested_blocksize: int | None) -> QuantState:
     if nested_blocksize is None:
         return QuantState(maxima)
@@ -187,11 +190,8 @@ def _deliver(
 ) -> tuple[Tensor, QuantState]:
     """Move the results to the source's device, or into the caller's buffers if both fit."""
     for name, buffer, result in ("out", out, codes), ("absmax", absmax, state.absmax):
-        if buffer is not None and (buffer.shape, buffer.dtype) != (result.shape, result.dtype):
-            raise ValueError(
-                f"{name} is {buffer.dtype} of shape {tuple(buffer.shape)}, but must be "
-                f"{result.dtype} of shape {tuple(result.shape)}"
-            )
+        if buffer is not None:
+            _blocks.check_buffer(buffer, result, name)
     state.to(device)
     if absmax is not None:
         state.absmax = absmax.copy_(state.absmax)
