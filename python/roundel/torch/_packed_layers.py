@@ -214,7 +214,7 @@ class QuantizedLinear(PackedLayer, nn.Linear):
                 own["zero_points"],
                 own["outer_scales"],
             )
-            bias = parameters["bias"] if "bias" in parameters else self.bias
+            bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
             if (out := linear_directly(input, packed, bias, self.activations, None)) is not None:
                 return out
         return linear(input, self._weights(), self.bias, self.activations)

@@ -22,6 +22,8 @@ def translate(name: str, x: Input, *arguments: Any) -> tuple[Value, ...]:
         return (_round(x, Scheme(arguments[0])),)
     if name == "quantizer":
         return _quantizer(x, *arguments)
+    if name.startswith("quantized_"):
+        _refuse(name, "no ONNX operator reads its packed weights", "export the float model")
     schemes = dict.fromkeys(str(Scheme(text)) for text in arguments if isinstance(text, str))
     _refuse(
         f"{name} with {' and '.join(schemes)}",
