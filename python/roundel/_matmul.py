@@ -64,12 +64,11 @@ def matmul(
         raise TypeError(f"w must be a Quantized, not {type(w).__name__}: see roundel.quantize")
     if not isinstance(function, str | None) or function not in FUNCTIONS:
         raise ValueError(f"function must be None, 'relu' or 'relu6', not {function!r:.60}")
-    scheme = None if activations is None else resolve(activations, None)
     if is_tensor(x) or (isinstance(x, Quantized) and x._device is not None):
         from roundel.torch._product import matmul_tensors
 
-        return matmul_tensors(x, w, scheme, bias, dtype, out, function)
-    return multiply(x, w, scheme, bias, dtype, out, function)
+        return matmul_tensors(x, w, activations, bias, dtype, out, function)
+    return multiply(x, w, activations, bias, dtype, out, function)
 
 
 def result_dtype(dtype: Any, name: str = "dtype") -> np.dtype[Any]:
@@ -95,7 +94,7 @@ def result_shape(x: tuple[int, ...], w: tuple[int, ...]) -> tuple[int, ...]:
 def multiply(
     x: Any,
     w: Quantized,
-    activations: Scheme | None,
+    activations: str | Scheme | None,
     bias: object,
     dtype: object,
     out: Any,
@@ -110,7 +109,7 @@ def multiply(
         shape, own = values.shape, values.dtype
     shape = result_shape(shape, w._shape)
     offsets, bias_code = (None, None) if bias is None else as_input(bias, "bias")
-    handle = None if activations is None else activations._handle
+    handle = None if activations is None else resolve(activations, None)._handle
     inputs = w._packed(), values, code, handle, offsets, bias_code, FUNCTIONS.index(function)
 
     if isinstance(out, Quantized):

@@ -7,11 +7,11 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from tensors import FLOATS, as_numpy, same, sample, value_and_gradient
 from torch import nn
 
 import roundel
 from roundel.torch import QuantizedEmbedding, QuantizedLinear, _packed, quantize_model
+from tensors import FLOATS, as_numpy, same, sample, value_and_gradient
 
 TOKENS = torch.tensor([[3, 0, 9], [9, 1, 2]])
 
@@ -74,7 +74,9 @@ def test_the_backward_pass_decodes_a_slice_at_a_time(monkeypatch):
     sizes, decode = [], roundel._core.dequantize_rows
     monkeypatch.setattr(_packed, "_SLICE_VALUES", 4 * 64)
     monkeypatch.setattr(
-        roundel._core, "dequantize_rows", lambda *given: (sizes.append(len(given[2])), decode(*given))
+        roundel._core,
+        "dequantize_rows",
+        lambda *given: (sizes.append(len(given[2])), decode(*given)),
     )
     value_and_gradient(exact_layer()[0], whole(64), whole(10))
     assert sizes == [4, 4, 2]
@@ -197,12 +199,12 @@ def test_bad_input(recorded):
         for x in (sample(3, 63), sample()):
             with pytest.raises(ValueError, match=r"must be \[\.\.\., K\]"):
                 model[1](x)
-        with pytest.raises(TypeError, match="x has dtype torch.int64"):
+        with pytest.raises(TypeError, match=r"x has dtype torch\.int64"):
             model[1](torch.ones(64, dtype=torch.int64))
         for index in (-1, 10):
             with pytest.raises(IndexError, match=f"index {index} must be in 0..9"):
                 model[0](torch.tensor([index]))
-        with pytest.raises(TypeError, match="indices has dtype torch.float32"):
+        with pytest.raises(TypeError, match=r"indices has dtype torch\.float32"):
             model[0](sample(2))
         assert model.to("meta")(TOKENS.to("meta")).shape == (2, 3, 10)
         with pytest.raises(ValueError, match="on the meta device"):

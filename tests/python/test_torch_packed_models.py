@@ -9,12 +9,12 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from tensors import same, sample
 from torch import nn
 
 import roundel
 from roundel.cli import main
 from roundel.torch import load_model, quantize_model, save_model
+from tensors import same, sample
 
 TOKENS = torch.tensor([[3, 0, 9, 4], [9, 1, 2, 7]])
 COMMON = {"vocab_size": 40, "bos_token_id": 0, "eos_token_id": 1}
@@ -48,7 +48,9 @@ def assert_close(actual, expected):
 
 
 def schemes(model):
-    return {name: str(each.scheme) for name, each in model.named_modules() if hasattr(each, "scheme")}
+    return {
+        name: str(each.scheme) for name, each in model.named_modules() if hasattr(each, "scheme")
+    }
 
 
 def with_dequantized_weights(plain, packed):
@@ -84,7 +86,11 @@ def test_a_model_computes_with_its_rounded_weights_and_stays_tied(kind):
 
 def test_the_first_pattern_to_match_any_tied_name_wins():
     rules = {"body.0": None, "head": "q8_0", "*": "nf4"}
-    assert schemes(quantize_model(Small(), rules)) == {"embed": "q8_0", "body.2": "nf4", "head": "q8_0"}
+    assert schemes(quantize_model(Small(), rules)) == {
+        "embed": "q8_0",
+        "body.2": "nf4",
+        "head": "q8_0",
+    }
     assert list(schemes(quantize_model(Small(), "nf4", skip="head"))) == ["body.0", "body.2"]
     assert list(schemes(quantize_model(Small(), {"*.2": "nf4"}))) == ["body.2"]
 

@@ -36,7 +36,9 @@ class Weights(NamedTuple):
         """On the CPU, this shares the storage of `matrix` unless that is read-only."""
         if len(matrix.shape) != 2:
             raise ValueError(f"the weight has shape {matrix.shape}, but must be a matrix")
-        parts = {name: from_array(array, device) for name, array in matrix._buffers.items()}
+        # Dynamo cannot ask whether an array is writable.
+        wrap: Any = torch.as_tensor if torch.compiler.is_dynamo_compiling() else from_array
+        parts = {name: wrap(array, device=device) for name, array in matrix._buffers.items()}
         return cls(matrix.scheme, matrix.layout, (matrix.shape[0], matrix.shape[1]), **parts)
 
 

@@ -10,16 +10,18 @@ from roundel import _core
 from roundel._arrays import as_floats, as_input, in_native_order
 from roundel._matmul import FUNCTIONS, RESULT_CODES, multiply, result_dtype, result_shape
 from roundel._quantized import Quantized
-from roundel._scheme import Scheme
+from roundel._scheme import Scheme, resolve
 from roundel._tensors import check_floats, check_output, torch_dtype
 from roundel.torch._packed import Weights, linear
 from roundel.torch._rounding import is_eager
+
+_RESULTS = frozenset(map(torch_dtype, RESULT_CODES))
 
 
 def matmul_tensors(
     x: Any,
     w: Quantized,
-    activations: Scheme | None,
+    activations: str | Scheme | None,
     bias: Any,
     dtype: Any,
     out: Any,
@@ -33,8 +35,9 @@ def matmul_tensors(
     if not isinstance(out, Tensor | None):
         raise TypeError(f"out must be a torch tensor or a Quantized, not {type(out).__name__}")
     chosen = x.dtype if out is None else out.dtype
-    if dtype is not None or out is not None:
-        chosen = torch_dtype(result_dtype(chosen if dtype is None else dtype))
+    chosen = chosen if dtype is None else dtype
+    if not (isinstance(chosen, torch.dtype) and chosen in _RESULTS):  # Dynamo cannot trace NumPy's.
+        chosen = torch_dtype(result_dtype(chosen))
     if isinstance(bias, Tensor):
         check_floats(bias, "bias")
     elif bias is not None:
@@ -72,7 +75,7 @@ def _check_output(out: Tensor, shape: tuple[int, ...], dtype: torch.dtype, recor
 def _directly(
     x: Any,
     w: Quantized,
-    activations: Scheme | None,
+    activations: str | Scheme | None,
     bias: Tensor | None,
     dtype: torch.dtype,
     function: str | None,
@@ -80,7 +83,7 @@ def _directly(
     packed = isinstance(x, Quantized)
     values = x._packed() if packed else as_input(x, "x")[0]
     offsets = None if bias is None else as_input(bias, "bias")[0]
-    handle = None if activations is None else activations._handle
+    handle = None if activations is None else resolve(activations, None)._handle
     out = torch.empty(result_shape(x.shape, w.shape), dtype=dtype, device="cpu")
     code = None if dtype.is_floating_point else RESULT_CODES[result_dtype(dtype)]
     inputs = w._packed(), values, None, handle, offsets, None, FUNCTIONS.index(function)
