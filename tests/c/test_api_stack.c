@@ -79,12 +79,14 @@ static void *call_on_painted_stack(void *unused) {
     stack_top = (uintptr_t)__builtin_frame_address(0);
     call_everything("uint3:group=3,rounding=stochastic");
     call_everything("uint3:group=3,rounding=stochastic,scale_format=(e3m2:group=5)");
+    call_everything("int3:group=3,scale=mse,scale_format=(e3m2:group=5)");
     step_optimizer();
     for (int64_t rows = 1; rows <= ROWS; rows += ROWS - 1) {
         multiply("uint3:group=3,scale_format=(e3m2:group=5)", "int3:group=48", rows);
         multiply("uint3:group=32", "uint3:group=3,scale_format=(e4m3:group=5)", rows);
         multiply("uint3:group=32", "int8:group=32", rows);
         multiply("int4:group=row", "int3:group=32,scale=mse", rows);
+        multiply("uint3:group=32", "int8:scale=mse", rows);
     }
     return unused;
 }

@@ -37,7 +37,44 @@ static void bench_compare(const check_target *target) {
     }
 }
 
+static void trial_run_errors(const check_target *target, int64_t count) {
+    static double errors[MAX_COUNT + 1];
+    const rdl_dtype dtype = draw_dtype(target);
+    const int64_t length = draw_one_in(4) ? 1 : draw_between(2, 40);
+    draw_values(DRAW_TAME, dtype, first, count);
+    draw_values(DRAW_TAME, dtype, second, count);
+    report_describe(", %s in runs of %d", dtype_name(dtype), (int)length);
+    for (int64_t i = 0; i <= count; i++)
+        errors[i] = 0.25;
+    target->kernels.wide->only.run_errors(
+        source_of("x", first, dtype, count), source_of("y", second, dtype, count), dtype,
+        (rdl_runs){count, length, count, rdl_min(length, count), count}, errors);
+
+    for (int64_t run = 0; run <= count; run++) {
+        double partial[8] = {0}, total = 0;
+        for (int64_t i = 0, at = run * length; i < length && at < count; i++, at++) {
+            const double difference =
+                reference_value(dtype, first[at]) - reference_value(dtype, second[at]);
+            partial[i % 8] += difference * difference;
+        }
+        for (int i = 0; i < 8; i++)
+            total += partial[i];
+        expect_real("error", run, errors[run], 0.25 + total);
+    }
+}
+
+static void bench_run_errors(const check_target *target) {
+    static double errors[MAX_COUNT];
+    draw_values(DRAW_TAME, RDL_FLOAT32, first, MAX_COUNT);
+    const void *x = source_of("x", first, RDL_FLOAT32, MAX_COUNT);
+    const rdl_runs runs = {MAX_COUNT, 32, MAX_COUNT, 32, MAX_COUNT};
+    for (timer t = timer_start("float32, runs of 32"); timer_continues(&t);) {
+        target->kernels.wide->only.run_errors(x, x, RDL_FLOAT32, runs, errors);
+    }
+}
+
 const check_kernel check_compare[] = {
+    {"compare.run_errors", WIDE, 300, trial_run_errors, bench_run_errors},
     {"compare.compare", WIDE, 2000, trial_compare, bench_compare},
     {0},
 };
