@@ -15,7 +15,7 @@ from roundel.cli import arguments
 from roundel.cli.failures import UsageError
 from roundel.cli.selection import select, share, stream_of
 from roundel.cli.terminal import byte_size, progress_bar, say
-from roundel.io import foreign, hub, writing
+from roundel.io import foreign, gguf_files, hub, writing
 from roundel.io.entries import FLOAT_DTYPES, Entry, Model, naming, total_bytes, total_values
 from roundel.io.foreign import fused
 from roundel.io.reading import open_path
@@ -34,6 +34,7 @@ def register(commands: arguments.Commands) -> None:
             "model.safetensors -s mxfp4 -o small.safetensors",
             "my-model -s int4:group=32 --exclude '*embed*' -o my-int4",
             "my-model -s nf4 --layout bitsandbytes -o my-nf4",
+            "model-f16.gguf -s q4_0 -o model-q4_0.gguf",
         ],
     )
     arguments.add_model(parser)
@@ -43,11 +44,11 @@ def register(commands: arguments.Commands) -> None:
     _add_output(parser)
     parser.add_argument(
         "--layout",
-        choices=["native", *foreign.LAYOUTS],
-        default="native",
+        choices=["native", *foreign.LAYOUTS, "gguf"],
         metavar="LAYOUT",
         help=f"native (default); or {' or '.join(foreign.LAYOUTS)}, for a model directory that "
-        "transformers loads, with its linear layers quantized",
+        "transformers loads, with its linear layers quantized; or gguf, which an OUT that "
+        "ends in .gguf implies",
     )
     arguments.add_patterns(parser)
     arguments.add_seed(parser)
@@ -75,8 +76,8 @@ def _add_output(parser: arguments.Parser) -> None:
         "--output",
         required=True,
         metavar="OUT",
-        help="a .safetensors file; or, if MODEL is a directory or a hub name, a directory, which "
-        "also gets the configuration and tokenizer files",
+        help="a .safetensors file; a .gguf file, if MODEL is one; or, if MODEL is a directory or "
+        "a hub name, a directory, which also gets the configuration and tokenizer files",
     )
     arguments.add_force(parser)
 
@@ -89,6 +90,13 @@ def _quantize(options: Namespace) -> None:
     if model.config is not None:
         raise ValueError(f"{options.model} is already quantized; dequantize it first")
     chosen = select(model, options.include, options.exclude)
+    if gguf_files.is_named(Path(options.output)) and options.layout in (None, "gguf"):
+        chosen = gguf_files.packable(model, chosen, scheme)
+    elif options.layout == "gguf" or gguf_files.is_named(Path(options.output)):
+        raise UsageError(
+            f"--layout {options.layout} does not go with the output {options.output}; "
+            "the gguf layout is for names that end in .gguf"
+        )
     quantizer, encode = partial(_quantized, seed=options.seed), None
     if layout := foreign.LAYOUTS.get(options.layout):
         if writing.names_file(Path(options.output)):
@@ -111,7 +119,7 @@ def _dequantize(options: Namespace) -> None:
     changed = [
         _dequantized(entry, FLOAT_DTYPES[options.dtype or entry.dtype.name])
         for entry in model.entries
-        if entry.scheme is not None
+        if entry.quantized
     ]
     if not changed:
         raise ValueError(f"{options.model} holds no tensor that Roundel quantized")
@@ -143,6 +151,8 @@ def _quantized(entry: Entry, scheme: roundel.Scheme, seed: int) -> Entry:
 
 
 def _dequantized(entry: Entry, dtype: np.dtype[Any]) -> Entry:
+    if entry.encoding is not None:
+        return Entry(entry.name, entry.shape, dtype, lambda: entry.read().astype(dtype))
     if entry.transposed:
         return Entry(entry.name, entry.shape[::-1], dtype, lambda: entry.read().dequantize(dtype).T)
     return Entry(entry.name, entry.shape, dtype, lambda: entry.read().dequantize(dtype))
@@ -161,7 +171,10 @@ def _write(
     with progress_bar(title, before) as advance:
 
         def replacement(entry: Entry) -> Entry:
-            return _reporting(by_name.get(entry.name, entry), lambda: advance(entry.nbytes))
+            new = by_name.get(entry.name, entry)
+            if not gguf_files.is_named(Path(options.output)):  # Nothing else holds an encoding.
+                new = replace(new, encoding=None)
+            return _reporting(new, lambda: advance(entry.nbytes))
 
         shards = [
             replace(shard, entries=[replacement(entry) for entry in shard.entries])

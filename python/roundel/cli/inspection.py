@@ -32,7 +32,7 @@ def _run(options: Namespace) -> None:
     entries = model.entries
     print_table(("tensor", "shape", "stored as", "bits", "size"), map(_row, entries), "lrlrr")
     say()
-    quantized = sum(entry.scheme is not None for entry in entries)
+    quantized = sum(entry.quantized for entry in entries)
     say(
         f"{counted(len(entries), 'tensor')} ({quantized:,} quantized) in "
         f"{counted(len(model.shards), 'file')}: "
@@ -47,10 +47,16 @@ def _row(entry: Entry) -> tuple[str, ...]:
     return (
         entry.name,
         "x".join(map(str, entry.shape)) or "scalar",
-        entry.dtype.name if entry.scheme is None else abridged(entry.scheme),
+        _stored_as(entry),
         f"{8 * entry.nbytes / entry.size:.2f}" if entry.size else "",
         byte_size(entry.nbytes),
     )
+
+
+def _stored_as(entry: Entry) -> str:
+    if entry.encoding is not None:
+        return entry.encoding.name
+    return entry.dtype.name if entry.scheme is None else abridged(entry.scheme)
 
 
 def _report(name: str, model: Model) -> dict[str, object]:
@@ -68,6 +74,7 @@ def _report(name: str, model: Model) -> dict[str, object]:
                 "scheme": None if entry.scheme is None else str(entry.scheme),
                 "layout": None if entry.scheme is None else entry.layout,
                 "bytes": entry.nbytes,
+                **({} if entry.encoding is None else {"encoding": entry.encoding.name}),
             }
             for shard in model.shards
             for entry in shard.entries

@@ -13,7 +13,7 @@ def select(model: Model, include: Sequence[str] = (), exclude: Sequence[str] = (
     entries = model.entries
     floats = [entry for entry in entries if _has_floats(entry)]
     if not floats:
-        quantized = any(entry.scheme is not None for entry in entries)
+        quantized = any(entry.quantized for entry in entries)
         raise ValueError(
             f"{model.path} is already quantized"
             if quantized

@@ -44,7 +44,7 @@ def save(
 
 
 def load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
-    """Read every tensor of a safetensors file, a model directory, or an .npy or .npz file.
+    """Read every tensor of a safetensors, GGUF, .npy or .npz file, or of a model directory.
 
     Tensors that were saved quantized come back as `Quantized`, and the rest as NumPy arrays that
     own their memory. Nothing is unpickled or downloaded.

@@ -65,7 +65,7 @@ class Slot(NamedTuple):
 def read(path: Path) -> Shard:
     """Validate the header of a file and describe its arrays, in order of name."""
     with path.open("rb") as file:
-        identity = _identity(file)
+        identity = identify(file)
         offset = _LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little")
     try:
         with safe_open(path, framework="numpy") as header:
@@ -78,7 +78,9 @@ def read(path: Path) -> Shard:
     # A valid file has no gaps, so each array starts where the one before it ends.
     entries = []
     for name, slot in slots.items():
-        entry = Entry(name, slot.shape, slot.dtype, partial(_array, path, identity, offset, slot))
+        entry = Entry(
+            name, slot.shape, slot.dtype, partial(read_array, path, identity, offset, slot)
+        )
         entries.append(entry)
         offset += entry.nbytes
     entries.sort(key=lambda entry: entry.name)
@@ -92,17 +94,19 @@ def _slot(name: str, view: Any) -> Slot:
     return Slot(np.dtype(_SCALAR_TYPES[code]), tuple(view.get_shape()))
 
 
-def _identity(file: BinaryIO) -> tuple[int, ...]:
+def identify(file: BinaryIO) -> tuple[int, ...]:
+    """Return what changes when a file is written to or replaced."""
     status = os.fstat(file.fileno())
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _array(path: Path, identity: tuple[int, ...], offset: int, slot: Slot) -> NDArray[Any]:
+def read_array(path: Path, identity: tuple[int, ...], offset: int, slot: Slot) -> NDArray[Any]:
+    """Read one array, unless the file has changed."""
     # A mapping would kill the process if the file shrank, and its pages would stay resident.
     array = np.empty(slot.shape, slot.dtype)
     with path.open("rb") as file:
         file.seek(offset)
-        if file.readinto(_bytes(array)) != array.nbytes or _identity(file) != identity:
+        if file.readinto(_bytes(array)) != array.nbytes or identify(file) != identity:
             raise ValueError(f"{path} changed while it was being read")
     return array
 

@@ -40,6 +40,15 @@ def naming(subject: object) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
+class Encoding:
+    """A stored form that is no scheme, such as GGUF's Q4_K. `read` gives its bytes."""
+
+    name: str
+    nbytes: int
+    read: Callable[[], NDArray[np.uint8]]
+
+
+@dataclass(frozen=True)
 class Entry:
     """One tensor. `read` gives a `Quantized` if there is a `scheme`, and else an array."""
 
@@ -50,6 +59,7 @@ class Entry:
     scheme: Scheme | None = None
     layout: str = "native"
     transposed: bool = False  # The model's own tensor is the transpose of this one.
+    encoding: Encoding | None = None  # What the array is decoded from.
 
     @classmethod
     def holding(cls, name: str, tensor: object) -> Self:
@@ -80,14 +90,21 @@ class Entry:
     @property
     def nbytes(self) -> int:
         """The bytes that the tensor takes when stored."""
+        if self.encoding is not None:
+            return self.encoding.nbytes
         if self.scheme is None:
             return self.size * self.dtype.itemsize
         return sum(map(math.prod, self.buffer_shapes.values()))
 
     @property
+    def quantized(self) -> bool:
+        """Whether it is stored under a scheme or another encoding."""
+        return self.scheme is not None or self.encoding is not None
+
+    @property
     def quantizable(self) -> bool:
         """Whether this is an array of floats of 16 bits or more."""
-        return self.scheme is None and self.dtype.name in FLOAT_DTYPES
+        return not self.quantized and self.dtype.name in FLOAT_DTYPES
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import stat
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from roundel.io import directory, foreign, native, numpy_files
+from roundel.io import directory, foreign, gguf_files, native, numpy_files
 from roundel.io.entries import Model, Shard, naming
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -17,7 +17,6 @@ _PICKLE_CAUSE = "is a pickle, which Roundel never loads; convert it to safetenso
 _STRANGERS: dict[bytes | tuple[bytes, ...], str] = {
     _LFS_POINTER: "is a Git LFS pointer, not the weights; run 'git lfs pull'",
     (b"<!DOCTYPE", b"<!doctype", b"<html"): "is a web page, not the weights",
-    b"GGUF": "is a GGUF file, not a safetensors, .npy or .npz file",
 }
 
 
@@ -53,6 +52,8 @@ def _choose_reader(start: bytes, suffix: str) -> Callable[[Path], Shard]:
             raise ValueError(cause)
     if suffix in directory.PICKLE_SUFFIXES and start[8:9] != b"{":
         raise ValueError(_PICKLE_CAUSE)
+    if start.startswith(gguf_files.MAGIC):
+        return gguf_files.read
     if start.startswith(b"\x93NUMPY"):
         return numpy_files.read_npy
     if start.startswith(_ZIP) or suffix == ".npz":

@@ -1,4 +1,4 @@
-"""Writing a `Model` as one safetensors file or as a model directory."""
+"""Writing a `Model` as one safetensors or GGUF file, or as a model directory."""
 
 import io
 import json
@@ -6,15 +6,15 @@ import shutil
 from pathlib import Path
 from typing import BinaryIO
 
-from roundel.io import atomic, directory, native
+from roundel.io import atomic, directory, gguf_files, native
 from roundel.io.entries import Index, Model, total_bytes
 
-_OTHER_FORMATS = (".npy", ".npz", ".gguf", ".onnx", *directory.PICKLE_SUFFIXES)
+_OTHER_FORMATS = (".npy", ".npz", ".onnx", *directory.PICKLE_SUFFIXES)
 
 
 def names_file(path: Path) -> bool:
     """Whether an output path asks for a single file, whatever the model came from."""
-    return path.suffix.lower() in (directory.WEIGHTS_SUFFIX, *_OTHER_FORMATS)
+    return path.suffix.lower() in (directory.WEIGHTS_SUFFIX, gguf_files.SUFFIX, *_OTHER_FORMATS)
 
 
 def write_model(model: Model, path: Path, *, replace: bool) -> None:
@@ -23,7 +23,10 @@ def write_model(model: Model, path: Path, *, replace: bool) -> None:
         raise ValueError(f"{path}: the output is safetensors, so its name cannot end {path.suffix}")
     if path.exists() and any(map(path.samefile, _sources(model))):
         raise ValueError(f"{path} is the input; choose another output")
-    if model.path.is_dir() and not names_file(path):
+    if gguf_files.is_named(path):
+        with atomic.new_file(path, replace=replace) as file:
+            gguf_files.write(file, model)
+    elif model.path.is_dir() and not names_file(path):
         _write_directory(model, path, replace)
     else:
         with atomic.new_file(path, replace=replace) as file:
