@@ -24,29 +24,33 @@ typedef struct tile_sums {
 } tile_sums;
 
 typedef struct tile_prefetch {
-    const char *base;
-    int64_t offset, step; /* In sixteenths of a byte. */
+    uintptr_t address, step;
 } tile_prefetch;
 
-LANE_INLINE void tile_step(const rdl_tile_product *product, tile_part part, int64_t step,
+typedef struct tile_cursor {
+    const char *words, *strips;
+} tile_cursor;
+
+LANE_INLINE tile_cursor tile_start(const rdl_tile_product *product, tile_part part) {
+    return (tile_cursor){(const char *)part.tile, product->strips + part.strip_offset};
+}
+
+LANE_INLINE void tile_step(const rdl_tile_product *product, tile_part part, tile_cursor *at,
                            tile_prefetch *ahead, tile_sums *sums) {
-    const char *strips = product->strips + part.strip_offset + step * VECTOR;
+    /* Left to itself, gcc gives each row a pointer of its own and runs out of registers. */
+    __asm__("" : "+r"(at->words), "+r"(at->strips));
     vbits x[WIDE];
     UNROLLED for (int64_t s = 0; s < part.strips; s++) {
-        x[s] = v_load_bits(strips + s * product->strip_stride);
+        x[s] = v_load_bits(at->strips + s * product->strip_stride);
     }
-    if (part.strips == 1) {
-        /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
-        __builtin_prefetch((void *)((uintptr_t)ahead->base + (uintptr_t)(ahead->offset >> 4)), 0,
-                           2);
-        ahead->offset += ahead->step;
-    }
-    UNROLLED for (int r = 0; r < part.rows; r++) {
+    __builtin_prefetch((void *)ahead->address, 0, 2); /* NOLINT(performance-no-int-to-ptr) */
+    ahead->address += ahead->step;
+    UNROLLED for (int64_t r = 0; r < part.rows; r++) {
         word given;
-        memcpy(&given, part.tile[r].bytes + 4 * step, sizeof given);
+        memcpy(&given, at->words + r * (int64_t)sizeof *part.tile, sizeof given);
         const vbits w = v_splat_bits(given);
         UNROLLED for (int s = 0; s < part.strips; s++) {
-            const int i = r * part.strips + s;
+            const int64_t i = r * part.strips + s;
             if (part.kind == RDL_PRODUCT_FLOATS) {
                 sums->reals[i] = v_fma(v_real(w), v_real(x[s]), sums->reals[i]);
             } else {
@@ -54,6 +58,8 @@ LANE_INLINE void tile_step(const rdl_tile_product *product, tile_part part, int6
             }
         }
     }
+    at->words += sizeof(word);
+    at->strips += VECTOR;
 }
 
 LANE_INLINE uint32_t *tile_sum(const rdl_tile_product *product, tile_part part, int64_t i) {
@@ -69,10 +75,11 @@ LANE_INLINE void tile_blocks(const rdl_tile_product *product, tile_part part, ti
         v_store(totals + i * LANES,
                 product->first ? v_splat(0) : v_load(tile_sum(product, part, i)));
     }
+    tile_cursor cursor = tile_start(product, part);
     for (int64_t segment = 0; segment * STEPS < product->steps; segment++) {
         UNROLLED for (int i = 0; i < HELD; i++) sums->integers[i] = v_splat_bits(0);
         _Pragma("GCC unroll 1") for (int64_t step = 0; step < STEPS; step++) {
-            tile_step(product, part, segment * STEPS + step, ahead, sums);
+            tile_step(product, part, &cursor, ahead, sums);
         }
         UNROLLED for (int64_t r = 0; r < part.rows; r++) {
             const vreal zero = v_splat(part.tile[r].zeros[segment]);
@@ -105,8 +112,9 @@ LANE_INLINE void tile_multiply(const rdl_tile_product *product, tile_part part,
         if (integers) sums.integers[i] = product->first ? v_splat_bits(0) : v_load_bits(sum);
         if (!integers) sums.reals[i] = product->first ? v_splat(0) : v_load(sum);
     }
-    for (int64_t step = 0; step < product->steps; step++)
-        tile_step(product, part, step, ahead, &sums);
+    tile_cursor cursor = tile_start(product, part);
+    for (int64_t left = product->steps; left > 0; left--)
+        tile_step(product, part, &cursor, ahead, &sums);
     UNROLLED for (int i = 0; i < part.rows * part.strips; i++) {
         if (integers) v_store_bits(tile_sum(product, part, i), sums.integers[i]);
         if (!integers) v_store(tile_sum(product, part, i), sums.reals[i]);
@@ -125,10 +133,11 @@ LANE_INLINE void tile_column(const rdl_tile_product *product, tile_part part, in
 
 LANE_INLINE void multiply_tile_by(rdl_tile_product product, rdl_product_kind kind) {
     const int64_t wide = product.strip_count - product.strip_count % WIDE;
+    const int64_t passes = 2 * wide / WIDE + product.strip_count - wide;
     const int64_t steps =
-        (product.strip_count - wide) * product.rows / RDL_TILE_GROUP * product.steps;
-    tile_prefetch ahead = {product.ahead, 16 * product.ahead_start,
-                           steps > 0 ? 16 * product.ahead_size / steps : 0};
+        passes * ((product.rows + RDL_TILE_GROUP - 1) / RDL_TILE_GROUP) * product.steps;
+    tile_prefetch ahead = {(uintptr_t)product.ahead + (uintptr_t)product.ahead_start,
+                           (uintptr_t)((product.ahead_size + steps - 1) / steps)};
     for (int64_t strip = 0; strip < wide; strip += WIDE) {
         tile_column(&product, (tile_part){.kind = kind, .rows = RDL_TILE_GROUP / 2, .strips = WIDE},
                     strip, &ahead);
