@@ -23,7 +23,8 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Through the environment, a path needs no quoting.
 export MODEL
 
-.PHONY: test test-c test-python demo bench exhaustive lint format extension configure clean
+.PHONY: test test-c test-python demo bench exhaustive lint lint-python lint-c format
+.PHONY: extension configure clean
 .NOTPARALLEL:
 
 test: test-c test-python
@@ -33,7 +34,7 @@ test-c: configure
 	$(BIN)/ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 
 test-python: extension $(VENV)/extra-test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile
 
 demo: extension
 	@$(BIN)/python examples/demo.py $${MODEL:+"$$MODEL"}
@@ -44,11 +45,15 @@ bench: extension $(VENV)/extra-bench
 exhaustive: extension $(VENV)/extra-test
 	$(BIN)/python -m pytest -m exhaustive
 
+lint: lint-python lint-c
+
 # mypy reads the types of the packages that the tests install.
-lint: configure $(VENV)/extra-lint $(VENV)/extra-test
+lint-python: $(VENV)/extra-lint $(VENV)/extra-test
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+
+lint-c: configure
 	@echo $(CLANG_FORMAT) --dry-run; $(CLANG_FORMAT) --dry-run --Werror $(C_FILES)
 	$(CLANG_TIDY) --quiet examples/c/*.c -- -std=c11 -Iinclude
 	sed -n 's/^ *"file": \(".*"\),*$$/\1/p' $(BUILD)/compile_commands.json | sort -u | \
