@@ -10,11 +10,13 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from bitsandbytes import functional
 from compressed_tensors import quantization as ct
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
 import roundel
+import roundel.torch
 from roundel.cli import main
 from roundel.io.reading import open_path
 
@@ -120,6 +122,7 @@ def edit_settings(path, change):
 # Sums run in another order, and in bfloat16 on processors that have it. LLM.int8 also rounds its
 # inputs to 8 bits. Quantizing the weights to 4 bits moves these logits by more than 0.1.
 BNB_DISTANCE = 0.03
+ORDER_OF_SUMS = 1e-5
 
 
 @pytest.mark.parametrize("build", [llama, gpt2])
@@ -135,6 +138,7 @@ def test_transformers_loads_our_bitsandbytes(build, text, scheme):
     expected = rounded(model, scheme)
     assert distance(logits(opened("ours")), logits(expected)) < BNB_DISTANCE
     assert_same_weights(restored("ours"), expected)
+    assert distance(logits(roundel.torch.load_model("ours")), logits(expected)) < ORDER_OF_SUMS
     assert Path("ours/tokenizer.json").read_text() == "{}"
 
 
@@ -153,7 +157,6 @@ def test_we_read_their_bitsandbytes(build, settings):
     theirs.save_pretrained("theirs", max_shard_size="8KB")  # A weight's parts lie in several.
     ours = restored("theirs")
     assert distance(logits(ours), logits(opened("theirs"))) < BNB_DISTANCE
-    from bitsandbytes import functional
 
     weights = {k: v for k, v in roundel.load("theirs").items() if isinstance(v, roundel.Quantized)}
     assert len(weights) == (7 if build is llama else 4)
@@ -198,8 +201,9 @@ def test_transformers_loads_our_compressed_tensors(text, scheme, dtype, inputs):
     expected = (rounded_as_fused if text == "nvfp4" else rounded)(model, scheme)
     theirs = opened("ours")
     # Inputs are rounded to 8 bits, or sums to bfloat16; otherwise only the order of sums differs.
-    limit = 0.1 if inputs else 0.02 if dtype == torch.bfloat16 else 1e-5
+    limit = 0.1 if inputs else 0.02 if dtype == torch.bfloat16 else ORDER_OF_SUMS
     assert distance(logits(theirs), logits(expected)) < limit
+    assert distance(logits(roundel.torch.load_model("ours")), logits(theirs)) < limit
     assert_same_weights(theirs, expected, tolerance(text))  # It unpacks them at its first call.
     assert_same_weights(restored("ours"), expected, tolerance(text))
     assert open_path(Path("ours")).activations.get(LAYER) == (inputs and roundel.Scheme(inputs))
@@ -251,11 +255,20 @@ def compress(model, groups, path):
 def test_we_read_their_compressed_tensors(groups, inputs):
     compress(llama(torch.bfloat16, hidden_size=128, intermediate_size=256), groups, "theirs")
     theirs = opened("theirs")
-    logits(theirs)
+    # Both round inputs, from sums in bfloat16 that differ, so some land on the next code.
+    limit = 0.25 if "FP4" in str(groups) else 0.1 if inputs else 0.02
+    assert distance(logits(roundel.torch.load_model("theirs")), logits(theirs)) < limit
     assert_same_weights(theirs, restored("theirs"), tolerance(str(groups)))
     model = open_path(Path("theirs"))
     assert sum(entry.scheme is not None for entry in model.entries) == 7
     assert model.activations.get(LAYER) == (inputs and roundel.Scheme(inputs))
+
+
+def test_a_square_conv1d_is_loaded_the_right_way_round():
+    gpt2().save_pretrained("float")
+    run("quantize float -s nf4 --layout bitsandbytes --include '*attn.c_proj.weight' -o ours")
+    found = logits(roundel.torch.load_model("ours"))
+    assert distance(found, logits(restored("ours"))) < ORDER_OF_SUMS
 
 
 def test_rows_and_zero_points_that_do_not_fill_their_words():

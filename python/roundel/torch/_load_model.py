@@ -137,7 +137,7 @@ class _Loader:
         self.entries = {entry.name: entry for entry in stored.entries}
         self.packable = {layer for tie in packable_ties(model) for layer in tie.values()}
         self.activations: Mapping[str, str | Scheme] = (
-            getattr(stored, "activations", {}) if notes is None else notes.activations
+            stored.activations if notes is None else notes.activations
         )
         self.slots = [
             _Slot(prefix, module, key, tensor)
@@ -147,7 +147,8 @@ class _Loader:
         ]
         # A square weight does not show which way round a Conv1D is stored, but the others do.
         self.conv1d_as_linear = any(
-            is_conv1d(slot.module) and entry.shape == slot.tensor.shape[::-1] != slot.tensor.shape
+            is_conv1d(slot.module)
+            and (entry.transposed or entry.shape == slot.tensor.shape[::-1] != slot.tensor.shape)
             for slot in self.slots
             if (entry := self._entry(slot.name)) is not None and entry.scheme is not None
         )
