@@ -249,3 +249,11 @@ def test_the_guide_runs(tmp_path, monkeypatch):
     names = {}
     exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     assert names["adapter"].up.weight.grad.any()
+
+
+def test_dequantizing_a_saved_model_gives_one_that_transformers_loads(tmp_path):
+    model = quantize_model(language_model("gpt2"), "q8_0")
+    save_model(model, tmp_path / "q")
+    assert not main(["dequantize", str(tmp_path / "q"), "-o", str(tmp_path / "float")])
+    plain = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "float")
+    assert_close(logits(plain), logits(model))

@@ -66,6 +66,7 @@ def _describe(entries: Iterable[Entry]) -> dict[str, str]:
             "shape": entry.shape,
             "dtype": entry.dtype.name,
             "layout": entry.layout,
+            **({"transposed": True} if entry.transposed else {}),
         }
         for entry in entries
         if entry.scheme is not None
@@ -127,13 +128,15 @@ def _descriptions(metadata: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _check_fields(fields: Any) -> None:
-    if not isinstance(fields, dict) or fields.keys() != _FIELD_TYPES.keys():
+    if not isinstance(fields, dict) or fields.keys() - {"transposed"} != _FIELD_TYPES.keys():
         raise ValueError(f"its description must have the fields {', '.join(_FIELD_TYPES)}")
     for key, kind in _FIELD_TYPES.items():
         if not isinstance(fields[key], kind):
             raise ValueError(f"{key} must be a {kind.__name__}, not {fields[key]!r}")
     if not all(type(size) is int and 0 <= size < 2**63 for size in fields["shape"]):
         raise ValueError(f"shape {fields['shape']} must hold integers from 0 to 2^63 - 1")
+    if "transposed" in fields and (fields["transposed"] is not True or len(fields["shape"]) != 2):
+        raise ValueError("transposed must be true, and is only for a matrix")
     if fields["dtype"] not in FLOAT_DTYPES:
         raise ValueError(f"dtype {fields['dtype']!r} must be one of {', '.join(FLOAT_DTYPES)}")
 
@@ -157,4 +160,4 @@ def _claim(name: str, scheme: Scheme, fields: Mapping[str, Any], arrays: dict[st
     def read_parts() -> Quantized:
         return assemble({buffer: part.read() for buffer, part in parts.items()})
 
-    return Entry(name, shape, dtype, read_parts, scheme, layout)
+    return Entry(name, shape, dtype, read_parts, scheme, layout, transposed="transposed" in fields)

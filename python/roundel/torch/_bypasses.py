@@ -63,7 +63,8 @@ def read_by_parents(model: nn.Module) -> set[nn.Module]:
     """The modules whose `weight` an ancestor's source needs to be a float matrix."""
     found = set()
     for parent in model.modules():
-        for owner in _weights_read(type(parent)) if parent._modules else ():
+        kind: type = type(parent)
+        for owner in _weights_read(kind) if parent._modules else ():
             with contextlib.suppress(AttributeError):
                 found.add(parent.get_submodule(owner))
         if isinstance(parent, nn.MultiheadAttention):

@@ -145,13 +145,6 @@ class _Loader:
             for key, tensor in (module._parameters | module._buffers).items()
             if tensor is not None and not (isinstance(module, PackedLayer) and key in BUFFERS[1:])
         ]
-        # A square weight does not show which way round a Conv1D is stored, but the others do.
-        self.conv1d_as_linear = any(
-            is_conv1d(slot.module)
-            and (entry.transposed or entry.shape == slot.tensor.shape[::-1] != slot.tensor.shape)
-            for slot in self.slots
-            if (entry := self._entry(slot.name)) is not None and entry.scheme is not None
-        )
 
     def _spellings(self, name: str) -> list[str]:
         """A checkpoint of transformers may be that of the model with or without its head."""
@@ -217,7 +210,7 @@ class _Loader:
                 raise ValueError(f"it is not quantized, but layer {slot.prefix!r} is")
         slot, held = slots[0], slots[0].tensor
         value = _as_tensor(entry.read() if entry.scheme is None else entry.read().dequantize())
-        if entry.scheme is not None and is_conv1d(slot.module) and self.conv1d_as_linear:
+        if entry.transposed:
             value = value.t().contiguous()
         if value.shape != held.shape and not slot.is_optional:
             raise ValueError(f"it has shape {entry.shape}, but the model needs {tuple(held.shape)}")
@@ -236,11 +229,8 @@ class _Loader:
             shape = layer.out_features, layer.in_features
         else:
             shape = layer.weight.shape[1], layer.weight.shape[0]
-        if self.notes is not None and any(name in self.notes.transposed for name in names):
-            transposed = True
-        else:
-            transposed = is_conv1d(layer) and not self.conv1d_as_linear
-            transposed &= self.notes is None or entry.shape != shape
+        conv1d = is_conv1d(layer) or getattr(layer, "_was_conv1d", False)
+        transposed = conv1d and not entry.transposed
         if entry.shape != (needed := shape[::-1] if transposed else shape):
             raise ValueError(f"it has shape {entry.shape}, but the model needs {needed}")
         text = next(filter(None, map(self.activations.get, names)), None)

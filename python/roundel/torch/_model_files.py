@@ -3,7 +3,7 @@
 import copy
 import json
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,7 +28,6 @@ class Notes:
 
     activations: dict[str, str] = field(default_factory=dict)  # Schemes, by layer.
     aliases: dict[str, str] = field(default_factory=dict)  # The stored name of each tied tensor.
-    transposed: list[str] = field(default_factory=list)  # Layers whose packed weight is [K, N].
 
     @classmethod
     def of(cls, stored: Model) -> Self | None:
@@ -40,7 +39,7 @@ class Notes:
             fields = dict(json.loads(text))
             if (version := fields.pop("version")) == NOTES_VERSION:
                 notes = cls(**fields)
-                names = [*notes.activations.values(), *notes.aliases.values(), *notes.transposed]
+                names = [*notes.activations.values(), *notes.aliases.values()]
                 if all(isinstance(name, str) for name in names):
                     return notes
                 raise TypeError(names)
@@ -122,14 +121,15 @@ def _describe(model: nn.Module) -> tuple[list[Entry], Notes]:
                 entries.append(Entry.holding(name, tensor))
         if isinstance(module, QuantizedLinear) and module.activations is not None:
             notes.activations[prefix] = module.activations.expansion
-        if isinstance(module, QuantizedLinear) and module._transposed:
-            notes.transposed.append(prefix)
     return entries, notes
 
 
 def _packed_entry(name: str, layer: PackedLayer) -> Entry:
     dtype, layout = float_dtype(layer._dtype), LAYOUTS[layer._layout]
-    return Entry(name, layer._shape, dtype, lambda: layer.quantized, layer.scheme, layout)
+    entry = Entry(name, layer._shape, dtype, lambda: layer.quantized, layer.scheme, layout)
+    if isinstance(layer, QuantizedLinear):
+        return replace(entry, transposed=layer._was_conv1d and not layer._transposed)
+    return entry
 
 
 def _configs(model: Any) -> dict[str, str]:

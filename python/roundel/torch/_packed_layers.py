@@ -40,10 +40,14 @@ def meta_weights(scheme: Scheme, shape: tuple[int, int]) -> Weights:
 
 
 def _with_layer_codes(weights: Weights) -> Weights:
-    """Models take an int8 weight as a sign not to cast to its dtype, and read N off its shape."""
+    """Present the codes as int8 [N, bytes in a row, 1].
+
+    Models take an int8 weight as a sign not to cast to its dtype, and read N off its shape. The
+    last axis makes code that would take 8-bit codes for the float matrix fail.
+    """
     codes, rows = weights.codes.view(torch.int8), weights.shape[0]
-    if codes.ndim == 1 and rows and codes.numel() % rows == 0:
-        codes = codes.view(rows, codes.numel() // rows)
+    if rows and codes.numel() % rows == 0:
+        codes = codes.view(rows, codes.numel() // rows, 1)
     return weights._replace(codes=codes.detach())
 
 
@@ -172,6 +176,7 @@ class QuantizedLinear(PackedLayer, nn.Linear):
 
     activations: Scheme | None
     _transposed: bool  # The weights are [in_features, out_features], as a Conv1D's are in a file.
+    _was_conv1d = False
 
     def __init__(
         self, weight: Quantized, bias: Tensor | None = None, activations: str | Scheme | None = None

@@ -171,6 +171,8 @@ def convert(
         layer.__class__ = QuantizedEmbedding
         layer._hold(weights, dtype)
     else:
+        if is_conv1d(layer):
+            layer._was_conv1d = True
         layer.__class__ = QuantizedLinear
         layer._set_up(weights, dtype, activations, transposed)
 
