@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -92,8 +92,7 @@ class Source:
 
     def load(self) -> torch.nn.Module:
         """Return the model in float32."""
-        model: torch.nn.Module
-        model, report = self._read(
+        loaded, report = self._read(
             "model",
             _library.AutoModelForCausalLM,
             dtype=torch.float32,
@@ -110,7 +109,7 @@ class Source:
                 f"{self._path}: {name} has shape {tuple(found)}, but config.json "
                 f"needs {tuple(needed)}"
             )
-        return model
+        return cast(torch.nn.Module, loaded)
 
 
 def pack(

@@ -64,7 +64,7 @@ class _Tally:
         return logits[0, -count:]
 
     def add(self, logits: Tensor, reference: Tensor, targets: Tensor) -> None:
-        parts = (tensor.split(_ROWS_AT_ONCE) for tensor in (logits, reference, targets))
+        parts = (torch.split(tensor, _ROWS_AT_ONCE) for tensor in (logits, reference, targets))
         for own, theirs, following in zip(*parts, strict=True):
             found = own.log_softmax(-1)
             self.loss -= float(found.gather(1, following[:, None]).sum())
