@@ -22,6 +22,7 @@ from roundel.io.reading import open_path
 
 TOKENS = torch.arange(24).reshape(2, 12) * 7 % 96
 LAYER = "model.layers.0.mlp.down_proj"
+SMALL = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 Causal = transformers.AutoModelForCausalLM
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # The readers', about their own casts.
@@ -271,6 +272,38 @@ def test_a_square_conv1d_is_loaded_the_right_way_round():
     assert distance(found, logits(restored("ours"))) < ORDER_OF_SUMS
 
 
+def mixtral():
+    config = transformers.MixtralConfig(**SMALL, intermediate_size=64, num_key_value_heads=2)
+    return transformers.MixtralForCausalLM(config)
+
+
+def t5():
+    config = transformers.T5Config(vocab_size=96, d_model=64, d_ff=64, num_layers=1, num_heads=1)
+    return transformers.T5EncoderModel(config)
+
+
+@pytest.mark.parametrize(
+    ("build", "arguments", "count"),
+    [
+        (mixtral, "nf4 --layout bitsandbytes", 4),
+        (mixtral, "int4 --layout compressed-tensors", 4 + 3 * 8),
+        (mixtral, "int8:group=32 --layout compressed-tensors", 4 + 3 * 8),
+        (t5, "nf4 --layout bitsandbytes", 5),
+        (llama, "mxfp4 --layout compressed-tensors", 7),  # From float32.
+    ],
+)
+@torch.no_grad()
+def test_models_that_the_readers_treat_specially(build, arguments, count):
+    torch.manual_seed(0)
+    model = build()
+    model.save_pretrained("float")
+    run(f"quantize float -o ours -s {arguments}")
+    run("dequantize ours -o restored")
+    assert sum(entry.scheme is not None for entry in open_path(Path("ours")).entries) == count
+    found, expected = (opened(path, type(model))(TOKENS)[0] for path in ("ours", "restored"))
+    assert distance(found, expected) < BNB_DISTANCE
+
+
 def test_rows_and_zero_points_that_do_not_fill_their_words():
     model = llama(hidden_size=12, intermediate_size=21)
     model.save_pretrained("float")
@@ -283,9 +316,7 @@ def test_rows_and_zero_points_that_do_not_fill_their_words():
 
 @pytest.mark.parametrize("layout", ["bitsandbytes", "compressed-tensors"])
 def test_excluded_layers_and_tied_heads_stay_floats(layout):
-    config = transformers.BertConfig(
-        vocab_size=96, hidden_size=32, num_hidden_layers=1, num_attention_heads=2
-    )
+    config = transformers.BertConfig(**SMALL, intermediate_size=64)
     transformers.BertForMaskedLM(config).save_pretrained("float")
     run(f"quantize float -s int8 --layout {layout} --exclude '*.key.*' -o ours")
     model = opened("ours", transformers.AutoModelForMaskedLM)
@@ -308,6 +339,7 @@ def test_excluded_layers_and_tied_heads_stay_floats(layout):
         ("-s int8:scale=0.5 --layout compressed-tensors", "computed scales"),
         ("-s int8:group=flat64 --layout compressed-tensors", "group=tensor, row or N"),
         ("-s int4:group=128 --layout compressed-tensors", "not whole groups of 128"),
+        ("-s e4m3:group=64x128 --layout compressed-tensors", "not whole groups of 128"),
         ("-s nf4 --layout bitsandbytes --include '*embed*'", "weights of linear layers"),
         ("-s nf4 --layout bitsandbytes -o one.safetensors", "is a directory"),
     ],
@@ -325,6 +357,9 @@ def test_sources_that_a_layout_cannot_take_are_refused(capsys):
     run("quantize float -s nf4 --layout bitsandbytes -o ours")
     for layout in "native", "bitsandbytes":
         assert "dequantize it first" in refusal(line.format("ours", layout), capsys)
+    mixtral().save_pretrained("mixture")
+    line = "quantize mixture -s nvfp4 --layout compressed-tensors -o out"
+    assert "cannot load an expert from nvfp4" in refusal(line, capsys)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 from roundel._arrays import Array
 from roundel._quantized import Quantized
@@ -21,6 +21,9 @@ class Layout(Protocol):
     """What a module supplies to write one layout. Arrays are named from their layer's name on."""
 
     NAME: str
+
+    def accept(self, entry: Entry, config: Mapping[str, Any], /) -> Entry | None:
+        """Give a linear layer's weight as [outputs, inputs], or None if it must stay floats."""
 
     def complete(self, text: str, weights: Sequence[Entry], /) -> Scheme:
         """Fill in what a user's scheme leaves unsaid, or refuse it."""
@@ -72,21 +75,13 @@ def choose(model: Model, entries: Sequence[Entry], layout: Layout) -> list[Entry
         )
     if _CONFIG_KEY in config or any(entry.scheme is not None for entry in model.entries):
         raise ValueError(f"{model.path} is already quantized; dequantize it first")
-    chosen, linear = [], layers.linear(model, config)
-    for entry in (entry for entry in entries if entry.name in linear):
-        if not layers.is_conv1d(layers.layer_of(entry), config):
-            chosen.append(entry)
-        elif layout is bitsandbytes:
-            chosen.append(_transposed(entry))
-        else:
-            raise ValueError(
-                f"tensor {entry.name!r} belongs to a Conv1D layer, which the {layout.NAME} layout "
-                "cannot hold; the bitsandbytes layout can"
-            )
+    linear = layers.linear(model, config)
+    accepted = (layout.accept(entry, config) for entry in entries if entry.name in linear)
+    chosen = [entry for entry in accepted if entry is not None]
     if not chosen:
         raise ValueError(
-            f"the {layout.NAME} layout takes the weights of linear layers, without embeddings, "
-            "heads and experts, and none is among the chosen tensors"
+            f"the {layout.NAME} layout takes the weights of linear layers, without embeddings "
+            "and heads, and none is among the chosen tensors"
         )
     return chosen
 
@@ -96,6 +91,8 @@ def encode(model: Model, layout: Layout, scheme: Scheme) -> Model:
     weights = [entry for entry in model.entries if entry.scheme is not None]
     config = directory.read_config(model.path) or {}
     config[_CONFIG_KEY] = layout.describe(weights, scheme, layers.kept(model, config))
+    if layout is compressed_tensors and compressed_tensors.needs_bfloat16(scheme):
+        config |= dict.fromkeys(sorted({"dtype"} | config.keys() & {"torch_dtype"}), "bfloat16")
     shards = [
         replace(
             shard,
@@ -113,10 +110,6 @@ def encode(model: Model, layout: Layout, scheme: Scheme) -> Model:
             )
         names.add(entry.name)
     return result
-
-
-def _transposed(entry: Entry) -> Entry:
-    return replace(entry, shape=entry.shape[::-1], read=lambda: entry.read().T, transposed=True)
 
 
 def _spread(entry: Entry, layout: Layout) -> Iterator[Entry]:

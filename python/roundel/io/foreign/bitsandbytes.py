@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,16 @@ _INT8 = Scheme("int8:group=row")
 _INT8_MAX = np.float32(127)  # A row's SCB is its largest magnitude, where ours is one step.
 _MAX_STATE_BYTES = 4096
 _BYTE, _FLOAT = np.dtype(np.uint8), np.dtype(np.float32)
+
+
+def accept(entry: Entry, config: Mapping[str, Any]) -> Entry | None:
+    """Turn a Conv1D's weight round, and leave out the experts, which transformers stacks."""
+    if config.get("model_type") == "falcon":
+        raise ValueError(f"transformers cannot load Falcon's own linear layers from {NAME}")
+    layer = layers.layer_of(entry)
+    if layers.is_conv1d(layer, config):
+        return replace(entry, shape=entry.shape[::-1], read=lambda: entry.read().T, transposed=True)
+    return None if layers.is_expert(layer) else entry
 
 
 def complete(text: str, weights: Sequence[Entry]) -> Scheme:

@@ -1,7 +1,7 @@
 """Writing the checkpoints of the compressed-tensors package, and the forms that they take."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -13,6 +13,7 @@ from roundel._scheme import Scheme
 from roundel._text import abridged
 from roundel.io.container import Slot
 from roundel.io.entries import FLOAT_DTYPES, Entry
+from roundel.io.foreign import layers
 from roundel.io.foreign.schemes import has_element, has_plain_scales, with_default
 
 NAME = "compressed-tensors"
@@ -26,6 +27,21 @@ SIGN_BITS = {4: np.uint8(0x88), 8: np.uint8(0x80)}
 _USUAL_GROUPS = (128, 64, 32)
 _SCALE_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _BYTE, _WORD, _FP8 = np.dtype(np.uint8), np.dtype(np.int32), np.dtype(ml_dtypes.float8_e4m3fn)
+
+
+def accept(entry: Entry, config: Mapping[str, Any]) -> Entry:
+    """Refuse a Conv1D, which the package passes over."""
+    if layers.is_conv1d(layers.layer_of(entry), config):
+        raise ValueError(
+            f"tensor {entry.name!r} belongs to a Conv1D layer, which the {NAME} layout cannot "
+            "hold; the bitsandbytes layout can"
+        )
+    return entry
+
+
+def needs_bfloat16(scheme: Scheme) -> bool:
+    """Whether the package decodes such weights to bfloat16, whatever the model's dtype."""
+    return _format(scheme) in (MXFP4, NVFP4, MXFP8)
 
 
 def complete(text: str, weights: Sequence[Entry]) -> Scheme:
@@ -102,10 +118,15 @@ def words(count: int, bits: int) -> int:
 def slots(entry: Entry, scheme: Scheme) -> dict[str, Slot]:
     """Describe the arrays that store a weight."""
     form, group, (rows, columns) = _format(scheme), str(scheme.group), entry.shape
-    if group.isdecimal() and columns % int(group):
+    if (width := group.rpartition("x")[2]).isdecimal() and columns % int(width):
         raise ValueError(
-            f"its rows of {columns} values are not whole groups of {group}, as the {NAME} layout "
+            f"its rows of {columns} values are not whole groups of {width}, as the {NAME} layout "
             "needs; choose another group, or --exclude it"
+        )
+    if layers.is_expert(layers.layer_of(entry)) and not _suits_experts(scheme):
+        raise ValueError(
+            f"transformers cannot load an expert from {abridged(scheme)} in the {NAME} layout; "
+            "choose int4, int8:group=N, e4m3 or mxfp4"
         )
     scales = scale_shape(group, entry.shape)
     result = {"weight_scale": Slot(_scale_dtype(scheme, form), scales)}
@@ -121,6 +142,14 @@ def slots(entry: Entry, scheme: Scheme) -> dict[str, Slot]:
     if scheme.scale == "minmax":
         result["weight_zero_point"] = Slot(_WORD, (words(rows, scheme.bits), scales[1]))
     return result
+
+
+def _suits_experts(scheme: Scheme) -> bool:
+    """transformers decodes experts itself, and overlooks zero points and global scales."""
+    form = _format(scheme)
+    if form == FLOAT:
+        return scheme.group in ("tensor", "row")
+    return form in (PACKED, MXFP4) and scheme.scale != "minmax"
 
 
 def _scale_dtype(scheme: Scheme, form: str) -> np.dtype[Any]:
@@ -188,12 +217,12 @@ def describe(weights: Sequence[Entry], scheme: Scheme, kept: list[str]) -> dict[
         width = group.rpartition("x")[2]
         strategy = _strategy(width) if width.isdecimal() else {"strategy": "token"}
         inputs = {**element, "symmetric": True, "dynamic": True, **strategy}
-    layers = {"targets": ["Linear"], "weights": stored, "input_activations": inputs, "format": form}
+    linear = {"targets": ["Linear"], "weights": stored, "input_activations": inputs, "format": form}
     return {
         "quant_method": NAME,
         "format": form,
         "quantization_status": "compressed",
-        "config_groups": {"group_0": layers},
+        "config_groups": {"group_0": linear},
         # A model's class may put a prefix before the names in the files.
         "ignore": [rf"re:(.*\.)?{re.escape(layer)}$" for layer in kept],
     }

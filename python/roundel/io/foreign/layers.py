@@ -28,8 +28,10 @@ _EMBEDDING = re.compile(
     r"[^.]*emb[^.]*(\.\d+)?$|(^|\.)(w|wte|wpe|shared|[^.]*(_bias|_token|_tokens|codebook))$"
 )
 _HEAD = re.compile(r"(^|\.)(lm_head|cls)(\.|$)|(head|classifier|score|qa_outputs)$|^output$")
-# transformers fuses experts into one tensor, and their routers are classes of their own.
-_MIXTURE = re.compile(r"(^|\.)(experts|router)(\.|$)|(^|\.)gate$")
+_ROUTER = re.compile(r"(^|\.)(router(\.|$)|gate$)")
+_EXPERT = re.compile(r"(^|\.)experts\.")
+# transformers keeps these in float32, since their results pass float16's range.
+_WIDE = re.compile(r"DenseReluDense\.wo$")
 _NORM = re.compile(r"[^.]*norm[^.]*$", re.IGNORECASE)
 
 _CONV1D_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
@@ -46,6 +48,11 @@ def is_embedding(layer: str) -> bool:
     return bool(_EMBEDDING.search(layer))
 
 
+def is_expert(layer: str) -> bool:
+    """Whether a layer is part of one expert of a mixture."""
+    return bool(_EXPERT.search(layer))
+
+
 def linear(model: Model, config: Mapping[str, Any]) -> set[str]:
     """Name the weights of the Linear and Conv1D layers in the body of a model."""
     others = set(_tied_heads(config))
@@ -53,7 +60,7 @@ def linear(model: Model, config: Mapping[str, Any]) -> set[str]:
         # torch's MultiheadAttention reads the weight of this layer, and never calls it.
         if entry.name.endswith(".in_proj_weight"):
             others.add(entry.name.removesuffix("in_proj_weight") + "out_proj")
-    kinds = (_EMBEDDING, _HEAD, _MIXTURE, _NORM)
+    kinds = (_EMBEDDING, _HEAD, _ROUTER, _NORM, _WIDE)
     found = {layer_of(entry) for entry in model.entries if _is_matrix(entry)} - others
     return {f"{layer}.weight" for layer in found if not any(kind.search(layer) for kind in kinds)}
 
