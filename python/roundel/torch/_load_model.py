@@ -71,7 +71,7 @@ def load_model(source: str | os.PathLike[str], model: nn.Module | None = None) -
 
     Args:
         source: A file, a directory or a hub name: what `save_model` or `roundel quantize` wrote,
-            or any other checkpoint that `roundel.load` reads.
+            or a checkpoint of bitsandbytes or compressed-tensors.
         model: The module to fill and return, which may be on the meta device. By default
             transformers builds one from the source's config.json, in evaluation mode.
 
@@ -105,7 +105,7 @@ def _build(stored: Model) -> nn.Module:
     library: Any = transformers
     config = library.AutoConfig.from_pretrained(path, trust_remote_code=False)
     vars(config).pop("quantization_config", None)
-    name = (config.architectures or [None])[0]
+    name: Any = (config.architectures or [None])[0]
     kind = getattr(library, name, None) if isinstance(name, str) else None
     if not (isinstance(kind, type) and issubclass(kind, library.PreTrainedModel)):
         raise ValueError(f"transformers has no architecture {name!r}, so pass a model to fill")
@@ -113,14 +113,14 @@ def _build(stored: Model) -> nn.Module:
     dtype = config.dtype or torch_dtype(next(floats, np.dtype(np.float32)))
     builder = threading.get_ident()
 
-    def to_meta(module: nn.Module, key: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, key: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta or threading.get_ident() != builder:
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     # A parameter is dropped before it is initialised, so its pages are never touched.
     with register_module_parameter_registration_hook(to_meta), torch.random.fork_rng([]):
-        model = kind._from_config(config, dtype=dtype)
+        model = getattr(library, name)._from_config(config, dtype=dtype)
     if model.can_generate() and (path / "generation_config.json").is_file():
         model.generation_config = library.GenerationConfig.from_pretrained(path)
     result: nn.Module = model.eval()
@@ -251,7 +251,7 @@ def _are_equal(one: Entry, other: Entry) -> bool:
 
 def _as_tensor(array: Any) -> Tensor:
     """Torch takes no bfloat16 or float8 from NumPy, but it does take their bytes."""
-    array = np.require(array, requirements="CW")
+    array = np.require(array, requirements=["C", "W"])
     if not array.size:
         return torch.empty(array.shape, dtype=torch_dtype(array.dtype), device="cpu")
     raw = torch.from_numpy(array.reshape(-1).view(np.uint8))

@@ -167,7 +167,7 @@ def convert(
     transposed: bool = False,
 ) -> None:
     """Change the layer's class, so that its hooks, its bias and all references to it survive."""
-    if isinstance(layer, nn.Embedding):
+    if issubclass(layer.__class__, nn.Embedding):
         layer.__class__ = QuantizedEmbedding
         layer._hold(weights, dtype)
     else:
