@@ -131,3 +131,8 @@ def test_refusals():
         with pytest.raises((TypeError, ValueError), match=message):
             call()
     assert not layer.weight.any()
+
+
+def test_a_zero_point_must_be_a_tensor():
+    with pytest.raises(TypeError, match="zero_point must be a torch tensor, not float"):
+        quantized_matmul(torch.ones(4), torch.ones(2, 4, dtype=torch.int8), torch.ones(2), 1.0)

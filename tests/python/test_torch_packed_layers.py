@@ -245,3 +245,8 @@ def test_matmul_compiles():
 
     torch.compiler.reset()
     assert same(torch.compile(product, fullgraph=True, backend="eager")(x), product(x))
+
+
+def test_vmap_takes_an_empty_batch_of_quantized_activations():
+    layer, _ = exact_layer("int8:group=tensor")
+    assert torch.func.vmap(layer)(torch.empty(0, 3, 64)).shape == (0, 3, 10)

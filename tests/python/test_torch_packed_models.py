@@ -13,6 +13,7 @@ from torch import nn
 
 import roundel
 from roundel.cli import main
+from roundel.compat import bitsandbytes as bnb
 from roundel.torch import load_model, quantize_model, save_model
 from tensors import same, sample
 
@@ -257,3 +258,29 @@ def test_dequantizing_a_saved_model_gives_one_that_transformers_loads(tmp_path):
     assert not main(["dequantize", str(tmp_path / "q"), "-o", str(tmp_path / "float")])
     plain = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "float")
     assert_close(logits(plain), logits(model))
+
+
+def test_dequantizing_forgets_the_activations_and_keeps_the_ties(tmp_path):
+    first, floats, second = (str(tmp_path / f"{name}.safetensors") for name in "abc")
+    save_model(quantize_model(Small(), "q8_0", "int8:group=32"), first)
+    assert main(["dequantize", first, "-o", floats]) == 0
+    assert main(["quantize", floats, "-s", "nf4", "-o", second]) == 0
+    untied = Small()
+    untied.head = nn.Linear(32, 10)
+    model = load_model(second, untied)
+    assert model.head.activations is None
+    assert model.head.weight is model.embed.weight
+
+
+@pytest.mark.parametrize("kind", ["Linear4bit", "Linear8bitLt"])
+def test_a_layer_whose_scales_would_be_lost_is_not_saved(tmp_path, kind):
+    options = {"has_fp16_weights": False} if kind == "Linear8bitLt" else {}
+    model = nn.Sequential(getattr(bnb.nn, kind)(64, 8, **options).to("cpu"))
+    with pytest.raises(ValueError, match="module '0' has extra state"):
+        save_model(model, tmp_path / "model")
+    assert not list(tmp_path.iterdir())
+
+
+def test_skip_must_hold_patterns():
+    with pytest.raises(TypeError, match="skip must be a pattern or a list of them, not None"):
+        quantize_model(Small(), "nf4", skip=None)

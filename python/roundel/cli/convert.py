@@ -18,6 +18,7 @@ from roundel.cli.terminal import byte_size, progress_bar, say
 from roundel.io import foreign, gguf_files, hub, writing
 from roundel.io.entries import FLOAT_DTYPES, Entry, Model, naming, total_bytes, total_values
 from roundel.io.foreign import fused
+from roundel.io.notes import without_activations
 from roundel.io.reading import open_path
 
 
@@ -115,7 +116,7 @@ def _quantize(options: Namespace) -> None:
 
 
 def _dequantize(options: Namespace) -> None:
-    model = _open(options)
+    model = without_activations(_open(options))
     changed = [
         _dequantized(entry, FLOAT_DTYPES[options.dtype or entry.dtype.name])
         for entry in model.entries

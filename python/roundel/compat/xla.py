@@ -147,6 +147,8 @@ def _check_parts(w: Tensor, scaler: Tensor, zero_point: Tensor | None, block_siz
     if not fits:
         raise ValueError(f"the weight has shape {tuple(w.shape)}, but must be {form}")
     _tensors.check_floats(scaler, "the scale")
+    if not isinstance(zero_point, Tensor | None):
+        raise TypeError(f"zero_point must be a torch tensor, not {type(zero_point).__name__}")
     for name, part in ("the scale", scaler), ("zero_point", zero_point):
         if part is not None and part.shape != groups:
             raise ValueError(f"{name} has shape {tuple(part.shape)}, but must have {tuple(groups)}")

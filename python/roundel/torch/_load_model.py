@@ -19,8 +19,9 @@ from roundel._scheme import Scheme
 from roundel._tensors import torch_dtype
 from roundel.io import hub
 from roundel.io.entries import FLOAT_DTYPES, Entry, Model, naming
+from roundel.io.notes import Notes
 from roundel.io.reading import open_path
-from roundel.torch._model_files import Notes, dotted
+from roundel.torch._model_files import dotted
 from roundel.torch._packed_layers import BUFFERS, PackedLayer, activation_scheme, layer_weights
 from roundel.torch._quantize_model import (
     check_module,

@@ -1,54 +1,22 @@
-"""Saving a model that has packed layers, and loading one without its float weights."""
+"""Saving a model that has packed layers."""
 
 import copy
-import json
 import os
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from torch import nn
 
 from roundel._arrays import float_dtype
 from roundel._storage import LAYOUTS
 from roundel.io import atomic, directory, native, writing
-from roundel.io.entries import Entry, Model
+from roundel.io.entries import Entry
+from roundel.io.notes import Notes
 from roundel.torch._packed_layers import BUFFERS, PackedLayer, QuantizedLinear
 from roundel.torch._quantize_model import check_module
 
-NOTES_VERSION = 1
-
-_NOTES_KEY = "roundel_model"
 _CONFIGS = ("config.json", "generation_config.json")
-
-
-@dataclass
-class Notes:
-    """What a file's tensors do not say about the model. It is JSON in the file's metadata."""
-
-    activations: dict[str, str] = field(default_factory=dict)  # Schemes, by layer.
-    aliases: dict[str, str] = field(default_factory=dict)  # The stored name of each tied tensor.
-
-    @classmethod
-    def of(cls, stored: Model) -> Self | None:
-        """The notes of a file that `save_model` wrote."""
-        texts = [shard.metadata.get(_NOTES_KEY) for shard in stored.shards]
-        if (text := next(filter(None, texts), None)) is None:
-            return None
-        try:
-            fields = dict(json.loads(text))
-            if (version := fields.pop("version")) == NOTES_VERSION:
-                notes = cls(**fields)
-                names = [*notes.activations.values(), *notes.aliases.values()]
-                if all(isinstance(name, str) for name in names):
-                    return notes
-                raise TypeError(names)
-        except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
-            raise ValueError(f"its metadata {_NOTES_KEY!r} is damaged") from error
-        raise ValueError(
-            f"it was saved in version {version!r:.20} of the model format, but this Roundel reads "
-            f"version {NOTES_VERSION}: upgrade it"
-        )
 
 
 def dotted(prefix: str, name: str) -> str:
@@ -60,8 +28,8 @@ def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write the parameters and buffers of `model`, with its packed layers as they are.
 
     A `path` that ends .safetensors is one file. Any other is a directory, which also gets the
-    configuration of a transformers model. An earlier model there is replaced once the new one is
-    complete, and other files, such as a tokenizer's, stay.
+    configuration of a transformers model. Each file is replaced once the new one is complete.
+    Other files stay, such as a tokenizer's, or earlier shards, which are no longer read.
 
     Raises:
         OSError: The path cannot be written.
@@ -73,7 +41,7 @@ def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
     if one_file and path.suffix.lower() != directory.WEIGHTS_SUFFIX:
         raise ValueError(f"{path}: the output is safetensors, so its name cannot end {path.suffix}")
     entries, notes = _describe(model)
-    metadata = {"format": "pt", _NOTES_KEY: json.dumps({"version": NOTES_VERSION} | asdict(notes))}
+    metadata = {"format": "pt", **notes.as_metadata()}
     configs = {} if one_file else _configs(model)
 
     def write(target: Path) -> None:
@@ -101,8 +69,8 @@ def _describe(model: nn.Module) -> tuple[list[Entry], Notes]:
     first_names: dict[object, str] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         packed = isinstance(module, PackedLayer)
-        if not packed and type(module).get_extra_state is not nn.Module.get_extra_state:
-            raise ValueError(f"module {prefix!r} has extra state: save the model's state_dict")
+        if not packed:
+            _check_no_other_state(prefix, module)
         # Buffers outside the state_dict are kept too: a model on the meta device has lost them.
         for key, tensor in (module._parameters | module._buffers).items():
             if tensor is None or (packed and key in BUFFERS[1:]):
@@ -122,6 +90,16 @@ def _describe(model: nn.Module) -> tuple[list[Entry], Notes]:
         if isinstance(module, QuantizedLinear) and module.activations is not None:
             notes.activations[prefix] = module.activations.expansion
     return entries, notes
+
+
+def _check_no_other_state(prefix: str, module: Any) -> None:
+    """Other libraries' quantized layers keep their scales where only a state_dict finds them."""
+    state: dict[str, object] = {}
+    module._save_to_state_dict(state, "", True)
+    if others := sorted(state.keys() - module._parameters.keys() - module._buffers.keys()):
+        raise ValueError(
+            f"module {prefix!r} has extra state, {others[0]!r}: save the model's state_dict"
+        )
 
 
 def _packed_entry(name: str, layer: PackedLayer) -> Entry:

@@ -267,7 +267,8 @@ def _batched(operator: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, int
     def rule(info: Any, axes: Any, *inputs: Any) -> tuple[Tensor, int]:
         mapped = [index for index, axis in enumerate(axes) if isinstance(axis, int)]
         # The groups of quantized activations must not reach across samples.
-        if mapped == [0] and not (operator is _linear and inputs[-2] is not None):
+        apart = operator is _linear and inputs[-2] is not None and info.batch_size
+        if mapped == [0] and not apart:
             return operator(inputs[0].movedim(axes[0], 0), *inputs[1:]), 0
         results, sample = [], list(inputs)
         for number in range(info.batch_size):

@@ -83,6 +83,8 @@ def check_module(model: object) -> None:
 
 
 def _rules(weights: object, skip: str | Iterable[str]) -> Rules:
+    if not isinstance(skip, Iterable):
+        raise TypeError(f"skip must be a pattern or a list of them, not {skip!r:.60}")
     rules: Rules = [(pattern, None) for pattern in ([skip] if isinstance(skip, str) else skip)]
     if isinstance(weights, Mapping):
         rules += [(key, None if text is None else Scheme(text)) for key, text in weights.items()]

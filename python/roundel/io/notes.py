@@ -1,0 +1,53 @@
+"""What `save_model` records in a file's metadata about the model's layers."""
+
+import json
+from dataclasses import asdict, dataclass, field, replace
+from typing import Self
+
+from roundel.io.entries import Model
+
+NOTES_VERSION = 1
+
+_NOTES_KEY = "roundel_model"
+
+
+@dataclass
+class Notes:
+    """What a file's tensors do not say about the model. It is JSON in the file's metadata."""
+
+    activations: dict[str, str] = field(default_factory=dict)  # Schemes, by layer.
+    aliases: dict[str, str] = field(default_factory=dict)  # The stored name of each tied tensor.
+
+    @classmethod
+    def of(cls, stored: Model) -> Self | None:
+        """The notes of a file that `save_model` wrote."""
+        texts = [shard.metadata.get(_NOTES_KEY) for shard in stored.shards]
+        if (text := next(filter(None, texts), None)) is None:
+            return None
+        try:
+            fields = dict(json.loads(text))
+            if (version := fields.pop("version")) == NOTES_VERSION:
+                notes = cls(**fields)
+                names = [*notes.activations.values(), *notes.aliases.values()]
+                if all(isinstance(name, str) for name in names):
+                    return notes
+                raise TypeError(names)
+        except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+            raise ValueError(f"its metadata {_NOTES_KEY!r} is damaged") from error
+        raise ValueError(
+            f"it was saved in version {version!r:.20} of the model format, but this Roundel reads "
+            f"version {NOTES_VERSION}: upgrade it"
+        )
+
+    def as_metadata(self) -> dict[str, str]:
+        """The pair that `of` reads."""
+        return {_NOTES_KEY: json.dumps({"version": NOTES_VERSION} | asdict(self))}
+
+
+def without_activations(stored: Model) -> Model:
+    """Forget the schemes of the layers' inputs, which a later quantizing must not bring back."""
+    if (notes := Notes.of(stored)) is None:
+        return stored
+    pair = replace(notes, activations={}).as_metadata()
+    shards = [replace(shard, metadata={**shard.metadata, **pair}) for shard in stored.shards]
+    return replace(stored, shards=shards)
