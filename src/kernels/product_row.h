@@ -7,7 +7,7 @@
 #include "kernels/product_stage.h"
 #include "math/product.h"
 
-enum { ROW_LOOKAHEAD = 4096, NIBBLE_VALUES = 2 * VECTOR };
+enum { ROW_LOOKAHEAD = 8192, NIBBLE_VALUES = 2 * VECTOR };
 
 /* A vector of nibbles is taken apart by shifts, which gives each word's values to 8 vectors of
  * floats, or to 2 of bytes. */
