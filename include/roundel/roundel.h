@@ -14,6 +14,7 @@
 
 #include <roundel/context.h>
 #include <roundel/matmul.h>
+#include <roundel/observer.h>
 #include <roundel/optimizer.h>
 #include <roundel/quantized.h>
 #include <roundel/round.h>
