@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "core/status.h"
+#include "ops/logarithm.h"
 
 /* Sets of rules. */
 enum {
@@ -115,23 +116,10 @@ static double power(double base, int64_t exponent) {
     return result;
 }
 
-#define LN_2 0x1.62E42FEFA39EFp-1
-
-/* For 0 < x < 1, as twice an inverse hyperbolic tangent. */
-static double logarithm(double x) {
-    int exponent;
-    const double fraction = frexp(x, &exponent);
-    const double z = (fraction - 1) / (fraction + 1);
-    double sum = 0;
-    for (int k = 41; k > 0; k -= 2)
-        sum = sum * z * z + 1.0 / k;
-    return 2 * z * sum + exponent * LN_2;
-}
-
-/* For the logarithm of such an x. */
+/* For the logarithm of a number between 0 and 1. */
 static double exponential(double x) {
-    const int exponent = (int)(x / LN_2);
-    const double rest = x - exponent * LN_2;
+    const int exponent = (int)(x / RDL_LN_2);
+    const double rest = x - exponent * RDL_LN_2;
     double sum = 1;
     for (int k = 20; k > 0; k--)
         sum = 1 + sum * rest / k;
@@ -142,7 +130,7 @@ static double exponential(double x) {
 static double slow_beta(const rdl_optimizer *o, double step) {
     if (step >= o->beta3_warmup) return o->beta3;
     const double r = step / o->beta3_warmup;
-    const double fast = logarithm(o->beta1), slow = logarithm(o->beta3);
+    const double fast = rdl_logarithm(o->beta1), slow = rdl_logarithm(o->beta3);
     return fmin(o->beta3, exponential(fast * slow / ((1 - r) * slow + r * fast)));
 }
 

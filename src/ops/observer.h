@@ -1,0 +1,16 @@
+/* An observer's state. */
+#ifndef RDL_OPS_OBSERVER_H
+#define RDL_OPS_OBSERVER_H
+
+#include <roundel/observer.h>
+
+#include "ops/histogram.h"
+
+struct rdl_observer {
+    rdl_observer_options options; /* With the defaults filled in. */
+    uint64_t batches;
+    double below, above;      /* The extremes as magnitudes, or their moving averages. */
+    rdl_histogram *histogram; /* NULL if the method has no use for one. */
+};
+
+#endif
