@@ -13,11 +13,13 @@
 #define ROUNDEL_ROUNDEL_H
 
 #include <roundel/context.h>
+#include <roundel/graph.h>
 #include <roundel/matmul.h>
 #include <roundel/observer.h>
 #include <roundel/optimizer.h>
 #include <roundel/quantized.h>
 #include <roundel/round.h>
+#include <roundel/runner.h>
 #include <roundel/scheme.h>
 #include <roundel/status.h>
 #include <roundel/tensor.h>

@@ -2,6 +2,7 @@
 #ifndef RDL_KERNELS_PRODUCT_TABLE_H
 #define RDL_KERNELS_PRODUCT_TABLE_H
 
+#include "kernels/layer_loops.h"
 #include "kernels/product_row.h"
 #include "kernels/product_tile.h"
 
@@ -12,7 +13,12 @@
         .stage_floats = kernel_stage_floats, .stage_levels = kernel_stage_levels,                  \
         .stage_segments = kernel_stage_segments, .sum_segments = kernel_sum_segments,              \
         .multiply_tile = kernel_multiply_tile, .arrange = kernel_arrange,                          \
-        .multiply_row = kernel_multiply_row, .finish = kernel_finish                               \
+        .multiply_row = kernel_multiply_row, .finish = kernel_finish, .layers = {                  \
+            kernel_requantize,                                                                     \
+            kernel_window,                                                                         \
+            kernel_combine,                                                                        \
+            kernel_quantize                                                                        \
+        }                                                                                          \
     }
 
 #endif

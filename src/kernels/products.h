@@ -8,7 +8,7 @@
 
 #include <roundel/matmul.h>
 
-#include "kernels/kernels.h"
+#include "kernels/layers.h"
 
 enum {
     RDL_SEGMENT_SHIFT = 5,
@@ -51,7 +51,7 @@ typedef struct rdl_rows {
 /* A tile holds a stretch of some rows, ready to be broadcast a word at a time. A strip holds one
  * row in each lane, a vector for each word. */
 enum {
-    RDL_TILE_GROUP = 12, /* A tile has a multiple of this many rows. */
+    RDL_TILE_GROUP = 12, /* A tile has room for a multiple of this many rows. */
     RDL_TILE_BYTES = 2048,
     RDL_TILE_SEGMENTS = RDL_TILE_BYTES / RDL_SEGMENT,
 };
@@ -144,6 +144,8 @@ typedef struct rdl_product_kernels {
                          uint32_t *sums);
 
     void (*finish)(const rdl_epilogue *epilogue);
+
+    rdl_layer_kernels layers;
 } rdl_product_kernels;
 
 /* `dot_products` picks those for VNNI or Arm's dot-product instructions. */

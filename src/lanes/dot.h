@@ -7,6 +7,7 @@
  *   v_permute(x, index)        x[index] in each lane
  *   v_nibble_value(table, x)   table[x % 16] in each lane
  *   v_nibble_levels(table, x)  table[x] in each byte, which is below 16
+ *   v_store_bytes(p, x)        each lane, which is below 256, as a byte
  *   v_dot(sum, levels, x)      adds the products of the integers in each lane, which have DOT_SIZE
  *                              bytes. `x` is signed; `levels` is unsigned if DOT_BIAS is 0, and
  *                              signed if it is 128

@@ -22,6 +22,12 @@ LANE_INLINE vbits v_sum_fours(const vbits v[4]) {
     return (vbits)_mm256_permutevar8x32_epi32(sums, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
+LANE_INLINE void v_store_bytes(uint8_t *target, vbits x) {
+    const __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128((__m256i)x),
+                                            _mm256_extracti128_si256((__m256i)x, 1));
+    _mm_storel_epi64((void *)target, _mm_packus_epi16(halves, halves));
+}
+
 LANE_INLINE vbits v_permute(vbits x, vbits index) {
     return (vbits)_mm256_permutevar8x32_epi32((__m256i)x, (__m256i)index);
 }

@@ -23,6 +23,10 @@ LANE_INLINE vbits v_sum_fours(const vbits v[4]) {
     return v_even(a, b) + v_odd(a, b);
 }
 
+LANE_INLINE void v_store_bytes(uint8_t *target, vbits x) {
+    _mm_storeu_si128((void *)target, _mm512_cvtepi32_epi8((__m512i)x));
+}
+
 LANE_INLINE vbits v_permute(vbits x, vbits index) {
     return (vbits)_mm512_permutexvar_epi32((__m512i)index, (__m512i)x);
 }

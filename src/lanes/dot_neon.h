@@ -20,6 +20,11 @@ LANE_INLINE uint8x16_t neon_bytes_of(vbits index) {
     return (uint8x16_t)(index * 0x04040404 + 0x03020100);
 }
 
+LANE_INLINE void v_store_bytes(uint8_t *target, vbits x) {
+    const uint8x8_t bytes = vmovn_u16(neon_low_halves(x, x));
+    memcpy(target, &bytes, LANES);
+}
+
 LANE_INLINE vbits v_permute(vbits x, vbits index) {
     return (vbits)vqtbl1q_u8((uint8x16_t)x, neon_bytes_of(index));
 }

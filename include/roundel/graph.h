@@ -1,0 +1,153 @@
+/* Networks that run in int8. A float graph is built node by node, *prepared* (fused, with the
+ * places of its quantizers settled), and *converted* under the ranges of its values. docs/int8.md
+ * has the operators and their formulas. */
+#ifndef ROUNDEL_GRAPH_H
+#define ROUNDEL_GRAPH_H
+
+#include <roundel/matmul.h>
+
+#define RDL_GRAPH_MAX_RANK 6 /* With the batch. */
+#define RDL_GRAPH_MAX_NODES 65536
+#define RDL_GRAPH_MAX_SAMPLE 0x7FFFFFFF /* Values in one sample of a tensor, and in a weight. */
+
+/* Nodes are numbered from 0, and each makes one tensor from earlier ones. Axis 0 of every tensor is
+ * the batch, whose size is free and whose samples never mix. Axis 1 is the channels. */
+typedef struct rdl_graph rdl_graph;
+
+typedef enum rdl_operator {
+    RDL_OP_INPUT = 0,
+    RDL_OP_OUTPUT = 1,
+    RDL_OP_CONVOLUTION = 2, /* 1-D or 2-D, by the input's rank; so are the pools. */
+    RDL_OP_LINEAR = 3,      /* Along the last axis. */
+    RDL_OP_BATCH_NORM = 4,
+    RDL_OP_BIAS = 5, /* Adds a constant for each index of `axis`. */
+    RDL_OP_ADD = 6,  /* Inputs have one rank, and an axis of size 1 is repeated; so for multiply. */
+    RDL_OP_MULTIPLY = 7,
+    RDL_OP_CONCAT = 8,
+    RDL_OP_MAX_POOL = 9,
+    RDL_OP_AVERAGE_POOL = 10,
+    RDL_OP_GLOBAL_POOL = 11, /* The average over the axes after the channels, which become 1. */
+    RDL_OP_RESHAPE = 12,
+    RDL_OP_TRANSPOSE = 13,
+    RDL_OP_SLICE = 14,
+    RDL_OP_RESIZE = 15, /* Index i of an axis after the channels takes floor(i * old / new). */
+    RDL_OP_SCALE = 16,
+    RDL_OP_RELU = 17,
+    RDL_OP_RELU6 = 18,
+    RDL_OP_TABLE = 19, /* Any function of one value. */
+    RDL_OP_FAKE_QUANTIZE = 20,
+    /* Made by conversion. */
+    RDL_OP_QUANTIZE = 21,
+    RDL_OP_DEQUANTIZE = 22,
+    RDL_OP_REQUANTIZE = 23
+} rdl_operator;
+
+/* value = scale * (code - zero_point). Codes are int8 if `min` is negative, else uint8. */
+typedef struct rdl_grid {
+    float scale; /* 0 for a float tensor. */
+    int32_t zero_point, min, max;
+} rdl_grid;
+
+/* Replaces each value by the function's. Returns false to fail the conversion. */
+typedef bool (*rdl_table_function)(void *user, float *values, size_t count);
+
+/* A field that the operator does not read is zero. */
+typedef struct rdl_node {
+    size_t struct_size;
+    rdl_operator op;
+    const char *name; /* UTF-8, or NULL. */
+    int32_t input_count;
+    const int32_t *inputs; /* A second input of a convolution or linear node is its residual. */
+    /* Of the output, with 1 for the batch. Given for input, reshape and resize; else inferred. */
+    int32_t rank;
+    int64_t shape[RDL_GRAPH_MAX_RANK];
+
+    /* Windows, by spatial axis; a 1-D one has only the first entries. The graph reports a stride,
+     * dilation or `groups` of 0 as 1. */
+    int64_t window[2], stride[2], dilation[2], pad_before[2], pad_after[2];
+    bool count_padding;       /* An average's divisor counts the padding. */
+    int64_t channels, groups; /* Convolution, and linear without groups: of the output. */
+
+    int32_t axis;                      /* Bias, concat, slice */
+    int64_t start, stop, step;         /* Slice: 0 <= start < stop <= size, and step >= 1. */
+    int32_t order[RDL_GRAPH_MAX_RANK]; /* Transpose: the input's axis for each of the output's. */
+    float factor;                      /* Scale */
+    rdl_table_function evaluate;       /* Table. Both must last until the graph is converted. */
+    void *user;
+
+    /* Convolution: [channels, input channels / groups, window...]. Linear: [channels, last axis].
+     * Batch norm: one a channel, like the next three. `bias` may be NULL but for RDL_OP_BIAS. */
+    const float *weights, *bias, *mean, *variance;
+    double epsilon;
+    /* One a channel: the trained ones, if any, or in a converted graph those in use. */
+    const float *weight_scales;
+    rdl_grid grid; /* Fake quantize, and every node of a converted graph that makes codes. */
+
+    bool non_negative; /* May be promised for an input or a table; else inferred. */
+
+    /* The rest is set by the library. */
+    rdl_activation_function function; /* Fused into the node. */
+    int32_t origin; /* The node of the float graph whose output this one's stands for. */
+    int32_t
+        fused_count; /* The nodes of the float graph that this one does the work of, in order. */
+    const int32_t *fused;
+    int32_t leader; /* The first node whose output shares this one's grid. */
+
+    /* In a converted graph. */
+    int32_t low, high; /* The clamp: the grid's range, narrowed by a ReLU or ReLU6. */
+    const int8_t *weight_codes;
+    const int32_t *bias_codes;
+    const float *multipliers; /* One a channel. */
+    /* For each input of add; in [0] for multiply, scale, the ReLUs and requantize; in [1] for a
+     * residual. */
+    float input_multipliers[2];
+    const uint8_t *table; /* 256 codes, by the input's code as a byte. */
+} rdl_node;
+
+/* Free every graph with rdl_graph_free(), which ignores NULL. Any number of threads may read one.
+ */
+RDL_API rdl_status rdl_graph_create(rdl_graph **graph);
+RDL_API void rdl_graph_free(rdl_graph *graph);
+
+/* Checks the node and copies it, arrays included. Unless `index` is NULL, it gets its number. */
+RDL_API rdl_status rdl_graph_add(rdl_graph *graph, const rdl_node *node, int32_t *index);
+
+RDL_API rdl_status rdl_graph_size(const rdl_graph *graph, int32_t *count);
+
+/* The graph owns what the node points to. */
+RDL_API rdl_status rdl_graph_node(const rdl_graph *graph, int32_t index, rdl_node *node);
+
+/* "convolution" and so on; NULL past the last. */
+RDL_API const char *rdl_operator_name(rdl_operator op);
+
+/* The least and the largest value that a tensor's grid is to hold. */
+typedef struct rdl_range {
+    float min, max;
+} rdl_range;
+
+/* NULL means all zeros. */
+typedef struct rdl_graph_options {
+    size_t struct_size;
+    /* Leave the grids of fake-quantize nodes as they are, even on tensors that cannot be negative.
+     */
+    bool keep_grids;
+} rdl_graph_options;
+
+/* A new graph in which each node's output is to be quantized. */
+RDL_API rdl_status rdl_graph_prepare(const rdl_graph *graph, const rdl_graph_options *options,
+                                     rdl_graph **prepared);
+
+/* A new graph that runs on integers. `ranges` has one for each node of `prepared`, which is NaN
+ * where there is none. It may be NULL if fake-quantize nodes gave every grid. */
+RDL_API rdl_status rdl_graph_convert(const rdl_graph *prepared, const rdl_range *ranges,
+                                     rdl_graph **converted);
+
+/* A converted graph as bytes. Sets `*size`; unless `bytes` is NULL, also fills it, which takes a
+ * `capacity` of at least that. */
+RDL_API rdl_status rdl_graph_save(const rdl_graph *converted, void *bytes, size_t capacity,
+                                  size_t *size);
+
+/* Checks everything, so any bytes are safe to load. */
+RDL_API rdl_status rdl_graph_load(const void *bytes, size_t size, rdl_graph **converted);
+
+#endif

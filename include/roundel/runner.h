@@ -1,0 +1,32 @@
+/* Running a converted graph. */
+#ifndef ROUNDEL_RUNNER_H
+#define ROUNDEL_RUNNER_H
+
+#include <roundel/graph.h>
+
+/* Holds the packed weights and all the memory of a run, so it serves one run at a time. */
+typedef struct rdl_runner rdl_runner;
+
+/* The graph may be freed afterwards, but the context must outlive the runner. Runs use at most as
+ * many threads as the context has now. Free the result with rdl_runner_free(), which ignores NULL.
+ */
+RDL_API rdl_status rdl_runner_create(rdl_context *context, const rdl_graph *converted,
+                                     rdl_runner **runner);
+RDL_API void rdl_runner_free(rdl_runner *runner);
+
+/* Arrays are dense and row-major, with `batch` samples, and none that is written overlaps another.
+ */
+typedef struct rdl_run {
+    size_t struct_size;
+    int64_t batch;
+    const float *const *inputs; /* One for each input node, in order. */
+    float *const *outputs;      /* One for each output node, in order. */
+    /* Unless NULL, one for each node: NULL, or an array for its codes if it makes any. */
+    void *const *codes;
+    double *seconds; /* Unless NULL, gets the time that each node took. */
+} rdl_run;
+
+/* Allocates nothing. Fails with RDL_UNREPRESENTABLE, naming the index, if an input holds a NaN. */
+RDL_API rdl_status rdl_runner_run(rdl_runner *runner, const rdl_run *run);
+
+#endif
