@@ -1,0 +1,132 @@
+/* A graph's storage. */
+#include "graph/graph.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/status.h"
+
+typedef union rdl_block {
+    union rdl_block *previous;
+    max_align_t alignment;
+} rdl_block;
+
+void *rdl_heap_take(rdl_heap *heap, size_t count, size_t size) {
+    rdl_block *block = count < SIZE_MAX / 2 / size ? calloc(1, sizeof *block + count * size) : NULL;
+    if (!block) {
+        rdl_set_error("out of memory for %zu items of %zu bytes", count, size);
+        return NULL;
+    }
+    block->previous = heap->last;
+    heap->last = block;
+    return block + 1;
+}
+
+void rdl_heap_free(rdl_heap *heap) {
+    while (heap->last) {
+        rdl_block *block = heap->last;
+        heap->last = block->previous;
+        free(block);
+    }
+}
+
+rdl_status rdl_graph_create(rdl_graph **graph) {
+    if (!graph) return RDL_INVALID("graph must not be NULL");
+    rdl_graph *created = calloc(1, sizeof *created);
+    if (!created) return RDL_FAIL(RDL_OUT_OF_MEMORY, "out of memory for a graph");
+    *graph = created;
+    return RDL_OK;
+}
+
+void rdl_graph_free(rdl_graph *graph) {
+    if (!graph) return;
+    rdl_heap_free(&graph->heap);
+    free(graph->nodes);
+    free(graph);
+}
+
+rdl_status rdl_graph_hand_over(rdl_status status, rdl_graph *made, rdl_graph **result) {
+    if (status == RDL_OK) {
+        *result = made;
+    } else {
+        rdl_graph_free(made);
+    }
+    return status;
+}
+
+bool rdl_graph_is_converted(const rdl_graph *graph) { return graph->stage == RDL_STAGE_CONVERTED; }
+
+rdl_status rdl_graph_expect(const rdl_graph *graph, rdl_stage stage) {
+    static const char *const names[] = {"float", "prepared", "converted"};
+    if (!graph) return RDL_INVALID("the graph must not be NULL");
+    if (graph->stage == stage) return RDL_OK;
+    return RDL_INVALID("this takes a %s graph, not a %s one", names[stage], names[graph->stage]);
+}
+
+rdl_status rdl_graph_size(const rdl_graph *graph, int32_t *count) {
+    if (!graph || !count) return RDL_INVALID("graph and count must not be NULL");
+    *count = graph->count;
+    return RDL_OK;
+}
+
+rdl_status rdl_graph_node(const rdl_graph *graph, int32_t index, rdl_node *node) {
+    if (!graph) return RDL_INVALID("graph must not be NULL");
+    if (index < 0 || index >= graph->count)
+        return RDL_INVALID("there is no node %d in a graph of %d", index, graph->count);
+    return rdl_write_struct("node", node, &graph->nodes[index], sizeof *node);
+}
+
+rdl_status rdl_blame(rdl_status status, int32_t index, const rdl_node *node) {
+    if (status == RDL_OK) return status;
+    const char *op = rdl_operator_name(node->op);
+    if (!op) return RDL_FAIL(status, "node %d: %s", index, rdl_last_error());
+    if (!node->name) return RDL_FAIL(status, "node %d (%s): %s", index, op, rdl_last_error());
+    return RDL_FAIL(status, "node %d (%s %s): %s", index, op,
+                    rdl_quote(node->name, strlen(node->name)).text, rdl_last_error());
+}
+
+static rdl_status make_room(rdl_graph *graph) {
+    const int most =
+        graph->stage == RDL_STAGE_FLOAT ? RDL_GRAPH_MAX_NODES : RDL_GRAPH_MAX_MADE_NODES;
+    if (graph->count == most) return RDL_INVALID("the graph may hold at most %d nodes", most);
+    if (graph->count < graph->capacity) return RDL_OK;
+    const int32_t capacity = graph->capacity ? 2 * graph->capacity : 16;
+    rdl_node *nodes = realloc(graph->nodes, (size_t)capacity * sizeof *nodes);
+    if (!nodes) return RDL_FAIL(RDL_OUT_OF_MEMORY, "out of memory for %d nodes", capacity);
+    graph->nodes = nodes;
+    graph->capacity = capacity;
+    return RDL_OK;
+}
+
+static const void *keep(rdl_graph *graph, const void *array, int64_t count, size_t size,
+                        rdl_status *status) {
+    if (!array || count == 0 || *status != RDL_OK) return NULL;
+    void *copy = rdl_heap_take(&graph->heap, (size_t)count, size);
+    if (copy) return memcpy(copy, array, (size_t)count * size);
+    *status = RDL_OUT_OF_MEMORY;
+    return NULL;
+}
+
+rdl_status rdl_graph_append(rdl_graph *graph, const rdl_node *node) {
+    const int64_t channels = rdl_node_channels(node);
+    const int64_t weights = channels * rdl_node_depth(graph, node);
+    rdl_status status = make_room(graph);
+    rdl_node own = *node;
+    own.struct_size = sizeof own;
+#define KEEP(field, count) own.field = keep(graph, own.field, count, sizeof *own.field, &status)
+    KEEP(name, own.name ? (int64_t)strlen(own.name) + 1 : 0);
+    KEEP(inputs, own.input_count);
+    KEEP(weights, weights);
+    KEEP(bias, channels);
+    KEEP(mean, channels);
+    KEEP(variance, channels);
+    KEEP(weight_scales, channels);
+    KEEP(fused, own.fused_count);
+    KEEP(weight_codes, weights);
+    KEEP(bias_codes, channels);
+    KEEP(multipliers, channels);
+    KEEP(table, 256);
+#undef KEEP
+    if (status == RDL_OK) graph->nodes[graph->count++] = own;
+    return status;
+}

@@ -1,0 +1,55 @@
+/* A filter's weights as int8 and its bias as int32. */
+#include <inttypes.h>
+#include <math.h>
+
+#include "core/status.h"
+#include "graph/converted.h"
+#include "graph/grid.h"
+
+static float scale_for(const float *weights, int64_t depth) {
+    float largest = 0;
+    for (int64_t i = 0; i < depth; i++)
+        largest = fabsf(weights[i]) > largest ? fabsf(weights[i]) : largest;
+    return largest / INT8_MAX;
+}
+
+static void encode(const float *weights, int64_t depth, float scale, float least, int8_t *codes) {
+    for (int64_t i = 0; i < depth; i++) {
+        const float steps = weights[i] / scale;
+        codes[i] = (int8_t)rintf(steps < least ? least : steps > INT8_MAX ? INT8_MAX : steps);
+    }
+}
+
+rdl_status rdl_quantize_weights(rdl_node *node, const rdl_node *input, rdl_heap *heap) {
+    const int64_t depth = rdl_filter_depth(node, input);
+    const size_t channels = (size_t)node->channels;
+    int8_t *codes = rdl_heap_take(heap, channels, (size_t)depth);
+    int32_t *biases = rdl_heap_take(heap, channels, sizeof *biases);
+    float *scales = rdl_heap_take(heap, channels, sizeof *scales);
+    if (!codes || !biases || !scales) return RDL_OUT_OF_MEMORY;
+    const float *trained = node->weight_scales;
+    for (int64_t c = 0; c < node->channels; c++) {
+        const float *weights = node->weights + c * depth;
+        const double real_bias = node->bias ? node->bias[c] : 0;
+        float scale = fmaxf(trained ? trained[c] : scale_for(weights, depth), RDL_LEAST_SCALE);
+        for (;;) {
+            const double bias = rint(real_bias / ((double)input->grid.scale * scale));
+            if (fabs(bias) < 0x1p31) {
+                encode(weights, depth, scale, trained ? INT8_MIN : -INT8_MAX, codes + c * depth);
+                biases[c] = (int32_t)bias;
+                if (rdl_sum_fits(bias, codes + c * depth, depth)) break;
+            }
+            scale *= 2;
+            if (isinf(scale))
+                return RDL_INVALID("bias[%" PRId64 "] is %g, which no int32 holds when the input's "
+                                   "scale is %g",
+                                   c, real_bias, (double)input->grid.scale);
+        }
+        scales[c] = scale;
+    }
+    node->weights = node->bias = NULL;
+    node->weight_codes = codes;
+    node->bias_codes = biases;
+    node->weight_scales = scales;
+    return RDL_OK;
+}
