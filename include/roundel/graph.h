@@ -5,6 +5,7 @@
 #define ROUNDEL_GRAPH_H
 
 #include <roundel/matmul.h>
+#include <roundel/observer.h>
 
 #define RDL_GRAPH_MAX_RANK 6 /* With the batch. */
 #define RDL_GRAPH_MAX_NODES 65536
@@ -119,11 +120,6 @@ RDL_API rdl_status rdl_graph_node(const rdl_graph *graph, int32_t index, rdl_nod
 
 /* "convolution" and so on; NULL past the last. */
 RDL_API const char *rdl_operator_name(rdl_operator op);
-
-/* The least and the largest value that a tensor's grid is to hold. */
-typedef struct rdl_range {
-    float min, max;
-} rdl_range;
 
 /* NULL means all zeros. */
 typedef struct rdl_graph_options {
