@@ -1,6 +1,7 @@
 # Each test_*.c is one program. It exits with 77, after saying why, if it cannot run here.
 file(GLOB test_sources CONFIGURE_DEPENDS test_*.c)
-add_library(roundel_test_support STATIC fenced.c packed.c product_reference.c support.c)
+add_library(roundel_test_support STATIC
+  fenced.c graph_reference.c packed.c product_reference.c random_graph.c support.c)
 target_include_directories(roundel_test_support PUBLIC . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(roundel_test_support PUBLIC roundel_static Threads::Threads m)
 
@@ -17,6 +18,9 @@ set_tests_properties(test_api_fork PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300)
 if("${CMAKE_CROSSCOMPILING_EMULATOR}${CMAKE_TEST_LAUNCHER}" MATCHES qemu)
   set_tests_properties(test_api_fork PROPERTIES ENVIRONMENT UNDER_QEMU=1)
 endif()
+
+target_link_options(test_api_runner PRIVATE
+  LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=aligned_alloc)
 
 add_dependencies(test_unload roundel_shared)
 target_compile_definitions(test_unload PRIVATE SHARED_LIBRARY="$<TARGET_FILE:roundel_shared>")

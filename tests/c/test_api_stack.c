@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "packed.h"
+#include "random_graph.h"
 
 enum { PROMISED = 128 << 10, ROOM = 1 << 20 };
 enum { ROWS = 70, COLUMNS = 99, SIZE = ROWS * COLUMNS };
@@ -75,12 +76,51 @@ static void multiply(const char *weight_text, const char *activation_text, int64
     rdl_scheme_free(scheme);
 }
 
+static void observe(rdl_observer_method method) {
+    static const int64_t shape[] = {ROWS, COLUMNS}, strides[] = {4, INT64_C(4) * ROWS};
+    const rdl_observer_options options = {sizeof options, .method = method};
+    rdl_observer *observer;
+    rdl_range range;
+    EXPECT_OK(rdl_observer_create(&options, &observer));
+    fill_values(unpacked, SIZE, 2);
+    EXPECT_OK(rdl_observer_observe(NULL, observer,
+                                   &(rdl_tensor){unpacked, RDL_FLOAT32, 2, shape, strides}));
+    EXPECT_OK(rdl_observer_range(observer, false, &range));
+    rdl_observer_free(observer);
+}
+
+static void run_graph(uint64_t seed) {
+    enum { PORTS = 16, MOST_VALUES = 1 << 16 };
+    static float zeros[MOST_VALUES], out[MOST_VALUES];
+    builder b = start_graph(seed, true);
+    const rdl_node input = {.op = RDL_OP_INPUT, .rank = 4, .shape = {1, 6, 5, 4}};
+    int32_t x = add_node(&b, input, -1, -1);
+    for (int i = 0; i < 6; i++)
+        x = add_random(&b, x);
+    const rdl_node last = node_of(b.graph, x);
+    EXPECT(sample_size(&last) <= MOST_VALUES);
+    add_node(&b, (rdl_node){.op = RDL_OP_OUTPUT}, x, -1);
+    rdl_graph *graph = finish_graph(&b);
+    rdl_runner *runner;
+    EXPECT_OK(rdl_runner_create(NULL, graph, &runner));
+    const float *inputs[PORTS];
+    for (int i = 0; i < PORTS; i++)
+        inputs[i] = zeros;
+    const rdl_run run = {sizeof run, 1, inputs, .outputs = (float *[]){out}};
+    EXPECT_OK(rdl_runner_run(runner, &run));
+    rdl_runner_free(runner);
+    rdl_graph_free(graph);
+}
+
 static void *call_on_painted_stack(void *unused) {
     stack_top = (uintptr_t)__builtin_frame_address(0);
     call_everything("uint3:group=3,rounding=stochastic");
     call_everything("uint3:group=3,rounding=stochastic,scale_format=(e3m2:group=5)");
     call_everything("int3:group=3,scale=mse,scale_format=(e3m2:group=5)");
     step_optimizer();
+    observe(RDL_OBSERVE_KL);
+    for (uint64_t seed = 0; seed < 30; seed++)
+        run_graph(seed);
     for (int64_t rows = 1; rows <= ROWS; rows += ROWS - 1) {
         multiply("uint3:group=3,scale_format=(e3m2:group=5)", "int3:group=48", rows);
         multiply("uint3:group=32", "uint3:group=3,scale_format=(e4m3:group=5)", rows);
