@@ -4,11 +4,15 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 add_library(roundel_python MODULE
   ext/arguments.c
   ext/context.c
+  ext/graph.c
   ext/matmul.c
   ext/module.c
+  ext/node.c
+  ext/observer.c
   ext/optimizer.c
   ext/packed.c ext/quantized.c
   ext/round.c
+  ext/runner.c
   ext/scheme.c
   ext/tensor.c
   ext/torch.c)

@@ -29,4 +29,16 @@ core_function core_matmul, core_rounded_matmul;
 /* optimizer.c */
 core_function core_optimizer_step;
 
+/* graph.c */
+core_function core_operator_names, core_graph_create, core_graph_add, core_graph_size,
+    core_graph_node, core_graph_array, core_graph_prepare, core_graph_convert, core_graph_save,
+    core_graph_load;
+
+/* runner.c */
+core_function core_runner_threads, core_runner_create, core_runner_run;
+
+/* observer.c */
+core_function core_observer_methods, core_observer_create, core_observer_observe,
+    core_observer_range, core_observer_save, core_observer_load;
+
 #endif

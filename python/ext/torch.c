@@ -53,7 +53,7 @@ static bool find_threads(const char *path) {
     return succeeded(rdl_context_create(&options, &torch.context));
 }
 
-static rdl_context *current_context(void) {
+rdl_context *torch_context(void) {
     uint32_t count = 0;
     if (torch.context && torch.thread_count(&count) == 0)
         rdl_set_num_threads(torch.context, count < RDL_MAX_THREADS ? (int)count : RDL_MAX_THREADS);
@@ -187,7 +187,7 @@ bool view_torch_tensor(PyObject *object, borrowed_tensor *tensor) {
     for (int axis = 0; axis < tensor->view.rank; axis++)
         tensor->strides[axis] *= item_size;
     tensor->bytes = (Py_ssize_t)((uint64_t)count * (uint64_t)item_size);
-    tensor->context = current_context();
+    tensor->context = torch_context();
     return true;
 }
 

@@ -7,6 +7,9 @@
 /* False for everything until attach_torch has been called. */
 bool is_torch_tensor(PyObject *object);
 
+/* Runs work on as many of torch's threads as it uses now. NULL if torch does not lend them. */
+rdl_context *torch_context(void);
+
 /* DLPack cannot say that a tensor is lazily negated, or is a view of a storage that is lazily zero
  * or was freed, and torch describes one without complaint. Raises BufferError for those, which
  * tells the caller to take a slower way if there is one. */

@@ -9,6 +9,7 @@
 
 from roundel import _core
 from roundel._context import backends, get_num_threads, set_num_threads
+from roundel._int8_model import Int8Model
 from roundel._matmul import matmul
 from roundel._quantized import Quantized
 from roundel._round import quantize, round
@@ -16,6 +17,7 @@ from roundel._scheme import Scheme
 from roundel.io import load, save
 
 __all__ = [
+    "Int8Model",
     "Quantized",
     "Scheme",
     "backends",

@@ -255,7 +255,21 @@ class Observer:
         momentum: float | None = None,
         percentile: float | None = None,
     ) -> None:
-        self._handle = _core.observer_create(method, momentum, percentile)
+        methods = _core.observer_methods()
+        if method not in methods:
+            raise ValueError(f"method must be one of {', '.join(methods)}, not {method!r:.60}")
+        for name, value in (("momentum", momentum), ("percentile", percentile)):
+            if value == 0:  # The library would take it for the default.
+                raise ValueError(f"{name} must be above 0")
+        self._handle = _core.observer_create(methods.index(method), momentum or 0, percentile or 0)
+        self._lock = threading.Lock()
+
+    def __getstate__(self) -> bytes:
+        with self._lock:
+            return _core.observer_save(self._handle)
+
+    def __setstate__(self, state: bytes) -> None:
+        self._handle = _core.observer_load(state)
         self._lock = threading.Lock()
 
     def observe(self, values: object) -> None:

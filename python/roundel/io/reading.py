@@ -35,21 +35,26 @@ def open_path(path: Path) -> Model:
     return foreign.decode(model)
 
 
-def _open_file(path: Path) -> Shard:
-    with naming(path):
-        if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe could wait for ever.
-            raise ValueError("is not a regular file")
-        with path.open("rb") as file:
-            start = file.read(len(_LFS_POINTER))
-        return _choose_reader(start, path.suffix.lower())(path)
-
-
-def _choose_reader(start: bytes, suffix: str) -> Callable[[Path], Shard]:
+def first_bytes(path: Path) -> bytes:
+    """Enough of a file to tell its kind. Refuses what cannot be weights of any kind."""
+    if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe could wait for ever.
+        raise ValueError("is not a regular file")
+    with path.open("rb") as file:
+        start = file.read(len(_LFS_POINTER))
     if not start:
         raise ValueError("is empty")
     for signature, cause in _STRANGERS.items():
         if start.startswith(signature):
             raise ValueError(cause)
+    return start
+
+
+def _open_file(path: Path) -> Shard:
+    with naming(path):
+        return _choose_reader(first_bytes(path), path.suffix.lower())(path)
+
+
+def _choose_reader(start: bytes, suffix: str) -> Callable[[Path], Shard]:
     if suffix in directory.PICKLE_SUFFIXES and start[8:9] != b"{":
         raise ValueError(_PICKLE_CAUSE)
     if start.startswith(gguf_files.MAGIC):
