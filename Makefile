@@ -55,7 +55,7 @@ lint-python: $(VENV)/extra-lint $(VENV)/extra-test
 
 lint-c: configure
 	@echo $(CLANG_FORMAT) --dry-run; $(CLANG_FORMAT) --dry-run --Werror $(C_FILES)
-	$(CLANG_TIDY) --quiet examples/c/*.c -- -std=c11 -Iinclude
+	$(CLANG_TIDY) --quiet examples/c/example.c -- -std=c11 -Iinclude
 	sed -n 's/^ *"file": \(".*"\),*$$/\1/p' $(BUILD)/compile_commands.json | sort -u | \
 	    xargs -n 1 -P $(JOBS) $(CLANG_TIDY) --quiet -p $(BUILD)
 

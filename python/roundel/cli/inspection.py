@@ -2,12 +2,13 @@
 
 from argparse import Namespace
 
+from roundel import Int8Model
 from roundel._text import abridged
-from roundel.cli import arguments
+from roundel.cli import arguments, int8_inspection
 from roundel.cli.terminal import byte_size, counted, print_json, print_table, say
 from roundel.io import hub
 from roundel.io.entries import Entry, Model, total_bytes, total_values
-from roundel.io.reading import open_path
+from roundel.io.reading import is_int8_model, open_path
 
 
 def register(commands: arguments.Commands) -> None:
@@ -17,7 +18,8 @@ def register(commands: arguments.Commands) -> None:
         "inspect",
         _run,
         summary="list a model's tensors, schemes and metadata",
-        details="This checks the headers and reads no tensor.",
+        details="This checks the headers and reads no tensor. An int8 model is checked whole, and "
+        "its nodes are listed.",
         examples=["small.safetensors", "my-model --json"],
     )
     arguments.add_model(parser)
@@ -25,7 +27,12 @@ def register(commands: arguments.Commands) -> None:
 
 
 def _run(options: Namespace) -> None:
-    model = open_path(hub.locate(options.model))
+    path = hub.locate(options.model)
+    if is_int8_model(path):
+        size = path.stat().st_size
+        int8_inspection.show(options.model, Int8Model.load(path), size, json=options.json)
+        return
+    model = open_path(path)
     if options.json:
         print_json(_report(options.model, model))
         return

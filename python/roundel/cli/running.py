@@ -76,7 +76,7 @@ def _read_inputs(path: Path, names: Sequence[str]) -> list[Array]:
         if entry.quantized or entry.dtype not in DTYPE_CODES:
             kind = "quantized" if entry.quantized else entry.dtype.name
             raise ValueError(f"{path}: {entry.name!r} is {kind}, but must be {FLOAT_NAMES}")
-    return [np.asarray(entries[name].load()) for name in names]
+    return [np.asarray(entries[name].read()) for name in names]
 
 
 def _save_outputs(model: Int8Model, inputs: Sequence[Array], out: Path, options: Namespace) -> None:

@@ -12,7 +12,7 @@ from roundel.io.entries import naming
 
 _TIMEOUT_SECONDS = 5
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_FILE_SUFFIXES = (".safetensors", ".npy", ".npz", ".json", ".gguf", ".onnx")
+_FILE_SUFFIXES = (".safetensors", ".npy", ".npz", ".json", ".gguf", ".onnx", ".rdl")
 _NOT_FOUND = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
 
 _log = logging.getLogger(__name__)

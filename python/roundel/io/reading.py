@@ -10,6 +10,7 @@ from roundel.io import directory, foreign, gguf_files, native, numpy_files
 from roundel.io.entries import Model, Shard, naming
 
 _LFS_POINTER = b"version https://git-lfs"
+_INT8_MODEL = b"MAGIC"
 _ZIP = b"PK\x03\x04"
 _PICKLE_CAUSE = "is a pickle, which Roundel never loads; convert it to safetensors"
 
@@ -49,12 +50,20 @@ def first_bytes(path: Path) -> bytes:
     return start
 
 
+def is_int8_model(path: Path) -> bool:
+    """Whether `path` is a file that begins as a saved int8 graph does."""
+    with naming(path):
+        return path.is_file() and first_bytes(path).startswith(_INT8_MODEL)
+
+
 def _open_file(path: Path) -> Shard:
     with naming(path):
         return _choose_reader(first_bytes(path), path.suffix.lower())(path)
 
 
 def _choose_reader(start: bytes, suffix: str) -> Callable[[Path], Shard]:
+    if start.startswith(_INT8_MODEL):
+        raise ValueError("is an int8 model, which is for 'roundel run' and Int8Model.load")
     if suffix in directory.PICKLE_SUFFIXES and start[8:9] != b"{":
         raise ValueError(_PICKLE_CAUSE)
     if start.startswith(gguf_files.MAGIC):
