@@ -18,7 +18,9 @@ STRICT = ["-std=c11", "-pedantic", "-Wall", "-Wextra", "-Wconversion", "-Werror"
 def compile_c(directory, *sources):
     compiler = shlex.split(os.environ.get("CC", "cc"))
     # A build that made the extension is for this machine, and has no sanitizer.
-    archives = [path for path in ROOT.glob("build/*/libroundel.a") if (path.parent / "python").is_dir()]
+    archives = [
+        path for path in ROOT.glob("build/*/libroundel.a") if (path.parent / "python").is_dir()
+    ]
     if not archives or not shutil.which(compiler[0]):
         pytest.skip("needs a C compiler, and the libroundel.a that `make extension` builds")
     archive = max(archives, key=lambda path: path.stat().st_mtime)
@@ -51,7 +53,9 @@ def test_the_example_classifies_an_image(built, channels, white, rng, tmp_path):
     model, command = built[channels]
     pixels = rng.integers(0, white + 1, (6, 5, channels))
     header = f"P{5 if channels == 1 else 6}\n# made here\n5 6\n{white}\n".encode()
-    (tmp_path / "image").write_bytes(header + pixels.astype(">u2" if white > 255 else "u1").tobytes())
+    (tmp_path / "image").write_bytes(
+        header + pixels.astype(">u2" if white > 255 else "u1").tobytes()
+    )
     statistics = np.float32([[0.5, 0.25], [0.375, 0.5], [0.25, 0.125]])[:channels]
     x = (pixels.astype(np.float32) / np.float32(white) - statistics[:, 0]) / statistics[:, 1]
     logits = classify(model, x.transpose(2, 0, 1)[None])[1][0]
@@ -86,7 +90,7 @@ def test_the_wrong_weights_are_refused(built, tmp_path):
     for path, message in [
         (built[3][1][1], "other inputs or outputs"),
         (tmp_path / "wider", "other inputs or outputs"),
-        (tmp_path / "cut", "truncated"),
+        (tmp_path / "cut", "cut short"),
         (tmp_path / "missing", "No such file"),
         (tmp_path, "Is a directory"),
     ]:
@@ -120,7 +124,9 @@ def test_names_stay_text_and_models_link_together(tmp_path):
     assert result.stdout.split("|") == ["44 30", *names, "image"]
 
 
-@pytest.mark.parametrize("name", ["", "my-model", "../up", "9lives", "_x", "é", "a\n", "rdl", "x" * 65])
+@pytest.mark.parametrize(
+    "name", ["", "my-model", "../up", "9lives", "_x", "é", "a\n", "rdl", "x" * 65]
+)
 def test_the_name_must_be_an_identifier(name, tmp_path):
     with pytest.raises(ValueError, match="name must be a letter and"):
         classifier().export_c(tmp_path / "out", name)

@@ -70,7 +70,9 @@ def test_several_inputs_and_outputs():
         model(np.ones((2, 2)), np.ones((1, 2)))
 
 
-@pytest.mark.parametrize("names", [("", "", "", ""), ("x", "x", "x", "x"), ("", "input", "add", "")])
+@pytest.mark.parametrize(
+    "names", [("", "", "", ""), ("x", "x", "x", "x"), ("", "input", "add", "")]
+)
 def test_names_are_made_unique(names):
     model = sum_and_join(names)
     x = np.ones((1, 2))
@@ -190,10 +192,10 @@ def test_a_failed_save_keeps_the_old_file(model, tmp_path, monkeypatch):
     ("change", "message"),
     [
         (lambda data: b"", "is empty"),
-        (lambda data: data[:5], "truncated"),
-        (lambda data: data[:20], "truncated"),
-        (lambda data: data[:-1], "truncated"),
-        (lambda data: data + b"\0", "damaged"),
+        (lambda data: data[:5], "not an int8 model"),
+        (lambda data: data[:20], "cut short"),
+        (lambda data: data[:-1], "cut short"),
+        (lambda data: data + b"\0", "too long"),
         (lambda data: data[:-500] + bytes([data[-500] ^ 1]) + data[-499:], "damaged"),
         (lambda data: data[:8] + b"\x63" + data[9:], "version 99"),
         (lambda data: b"\x08\x09\x12\x07pytorch" * 9, "not an int8 model"),

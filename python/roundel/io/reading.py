@@ -10,7 +10,7 @@ from roundel.io import directory, foreign, gguf_files, native, numpy_files
 from roundel.io.entries import Model, Shard, naming
 
 _LFS_POINTER = b"version https://git-lfs"
-_INT8_MODEL = b"MAGIC"
+_INT8_MODEL = b"\x89RDLI8\r\n"
 _ZIP = b"PK\x03\x04"
 _PICKLE_CAUSE = "is a pickle, which Roundel never loads; convert it to safetensors"
 
