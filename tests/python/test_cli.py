@@ -16,7 +16,17 @@ import safetensors.numpy
 import roundel
 from roundel.cli import main
 
-COMMANDS = ["formats", "round", "compare", "eval", "quantize", "dequantize", "run", "inspect"]
+COMMANDS = [
+    "formats",
+    "round",
+    "compare",
+    "eval",
+    "quantize",
+    "dequantize",
+    "convert",
+    "run",
+    "inspect",
+]
 MODEL = "model.safetensors"
 OUT = "out.safetensors"
 HOSTILE = "[/bold] [red]:smile: $\\frac$ \x1b[2J\n\u202e"

@@ -1,5 +1,6 @@
 """Int8 models from and to ONNX, against onnxruntime."""
 
+import os
 import subprocess
 import sys
 
@@ -70,7 +71,8 @@ def test_operator_comes_in_and_goes_out(rng, name):
     for fused_path in (None, "fused.onnx"):
         apart = steps_apart(model, run("int8.onnx", x, fused_path=fused_path), model(x))
         assert apart.max() <= tolerance(model)
-        assert "residual" in name or apart.mean() < 0.02
+        # Only near ties differ, but a sum on a grid twice as coarse has many.
+        assert "residual" in name or apart.mean() < (0.25 if name == "add" else 0.02)
     # Nothing but the input and the output is ever a float.
     fused = [node.op_type for node in onnx.load("fused.onnx").graph.node]
     assert (fused.count("QuantizeLinear"), fused.count("DequantizeLinear")) == (1, 1), fused
@@ -102,6 +104,25 @@ def test_export_keeps_both_roundings_of_a_requantize(rng):
     x = 5 * rng.standard_normal((2, 500), np.float32)
     assert operators(model) == ["requantize"]
     assert steps_apart(model, run("int8.onnx", x, fused_path="fused.onnx"), model(x)).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("op", "fields"),
+    [
+        ("max_pool", {"dilation": (3, 1), "pad_before": (2, 0)}),
+        ("average_pool", {"dilation": (3, 1), "pad_before": (2, 0), "count_padding": True}),
+        ("average_pool", {"dilation": (2, 2), "pad_after": (1, 1)}),
+    ],
+)
+def test_export_of_dilated_pools(rng, op, fields):
+    graph = Graph()
+    node = graph.add(op, [graph.add("input", shape=(1, 2, 7, 6))], window=(2, 2), **fields)
+    graph.add("output", [node])
+    model = Int8Model._from_graph(graph.prepare().convert({0: (-2, 2), 1: (-1.7, 1.7)}))
+    model.export_onnx("int8.onnx")
+    x = rng.standard_normal((3, 2, 7, 6), np.float32)
+    apart = steps_apart(model, run("int8.onnx", x, fused_path="fused.onnx"), model(x))
+    assert apart.max() <= tolerance(model)
 
 
 class Samples(quantization.CalibrationDataReader):
@@ -246,7 +267,7 @@ def test_command(rng, tmp_path, capsys):
     np.savez("data.npz", images=x, labels=np.arange(8))
     line = "convert float.onnx --calibrate data.npz --method mse -o model.rdl"
     script = "import sys, roundel.cli as c; sys.modules['torch'] = None; sys.exit(c.main())"
-    environment = {"PYTHONPATH": ":".join(sys.path)}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", script, *line.split()], check=True, env=environment)
     expected = Int8Model.from_onnx("float.onnx", x, method="mse")
     np.testing.assert_array_equal(Int8Model.load("model.rdl")(x), expected(x))

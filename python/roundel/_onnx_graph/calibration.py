@@ -84,7 +84,8 @@ def ranges(
     watched, sample_bytes = {}, 0
     for index in range(len(prepared)):
         node = prepared.outline(index)
-        if node.op != "output" and (tensor := translation.tensors.get(node.origin)) is not None:
+        tensor = translation.tensors.get(node.origin)
+        if node.op != "output" and node.grid is None and tensor is not None:
             watched[index] = tensor, Observer(method), node.non_negative
             sample_bytes += 4 * math.prod(node.shape)
     shapes = {name: translation.shapes[index] for name, index in translation.inputs.items()}

@@ -143,11 +143,12 @@ class _Writer:
         return _Codes(codes, *grid)
 
 
-def _parameters(writer: _Writer, node: Node) -> list[str]:
+def _parameters(writer: _Writer, node: Node, window: tuple[int, ...] = ()) -> list[str]:
     assert node.weight_codes is not None
     assert node.weight_scales is not None
     scales = node.weight_scales
-    codes = writer.constant("weight", node.weight_codes.view(np.uint8) ^ 0x80, np.uint8)
+    weights = node.weight_codes.reshape(node.weight_codes.shape + window)
+    codes = writer.constant("weight", weights.view(np.uint8) ^ 0x80, np.uint8)
     grid = writer.grid(scales, np.full(len(scales), 128))
     names = [writer.emit("DequantizeLinear", codes, *grid, axis=0)]
     if node.bias_codes is not None:
@@ -199,14 +200,18 @@ def _convolution(writer: _Writer, node: Node) -> str:
 
 def _linear(writer: _Writer, node: Node) -> str:
     x = writer.read(node.inputs[0])
-    if len(node.shape) > 2:  # MatMul has no bias, and an Add after it would round once more.
-        rows = writer.constant("shape", [-1, writer.nodes[node.inputs[0]].shape[-1]])
-        x = writer.rounded(writer.emit("Reshape", x, rows), writer.codes[node.inputs[0]][1:])
-    product = writer.emit("Gemm", x, *_parameters(writer, node), transB=1)
-    if len(node.shape) > 2:
-        product = writer.rounded(product, _product_grid(writer, node))
-        product = writer.emit("Reshape", product, writer.constant("shape", [-1, *node.shape[1:]]))
-    return _with_residual(writer, node, product)
+    if len(node.shape) == 2:
+        product = writer.emit("Gemm", x, *_parameters(writer, node), transB=1)
+        return _with_residual(writer, node, product)
+    # MatMul has no bias, and an Add after it would round once more; so this is a 1-D convolution.
+    before, after = writer.codes[node.inputs[0]][1:], _product_grid(writer, node)
+    rows = writer.constant("shape", [0, -1, writer.nodes[node.inputs[0]].shape[-1]])
+    x = writer.rounded(writer.emit("Reshape", x, rows), before)
+    x = writer.rounded(writer.emit("Transpose", x, perm=[0, 2, 1]), before)
+    x = writer.rounded(writer.emit("Conv", x, *_parameters(writer, node, (1,))), after)
+    x = writer.rounded(writer.emit("Transpose", x, perm=[0, 2, 1]), after)
+    x = writer.emit("Reshape", x, writer.constant("shape", [0, *node.shape[1:]]))
+    return _with_residual(writer, node, x)
 
 
 def _pool(writer: _Writer, node: Node) -> str:

@@ -97,7 +97,7 @@ def look_up(site: Site) -> Value:
 
     def evaluate(x: Array) -> Array:
         at = np.clip(np.rint(x / np.float32(grid.scale)) + grid.zero_point, grid.min, grid.max)
-        return table.take(at.astype(np.int64))
+        return np.asarray(table[at.astype(np.int64)])
 
     source = site.translation.rounded(codes, site.name, None)
     return _table(site, source, evaluate, bool(table.min() >= 0))

@@ -4,7 +4,16 @@ import sys
 from collections.abc import Sequence
 
 import roundel
-from roundel.cli import compare, convert, evaluate, formats, inspection, rounding, running
+from roundel.cli import (
+    compare,
+    convert,
+    evaluate,
+    formats,
+    inspection,
+    onnx_import,
+    rounding,
+    running,
+)
 from roundel.cli.arguments import Parser
 from roundel.cli.failures import run_guarded
 
@@ -24,7 +33,7 @@ def _run(argv: Sequence[str]) -> None:
     )
     parser.add_argument("--version", action="version", version=f"roundel {roundel.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (formats, rounding, compare, evaluate, convert, running, inspection):
+    for module in (formats, rounding, compare, evaluate, convert, onnx_import, running, inspection):
         module.register(commands)
     options = parser.parse_args(rounding.shield_negative_values(argv) or ["--help"])
     options.run(options)

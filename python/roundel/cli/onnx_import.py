@@ -74,4 +74,4 @@ def _samples(path: Path) -> dict[str, Array]:
     entries = [e for e in open_path(path).entries if not e.quantized and e.dtype in DTYPE_CODES]
     if not entries:
         raise ValueError(f"{path} holds no array of {FLOAT_NAMES}")
-    return {entry.name: np.asarray(entry.load()) for entry in entries}
+    return {entry.name: np.asarray(entry.read()) for entry in entries}
