@@ -82,6 +82,13 @@ def _rows(n):
     return n.Reshape("x", [0, 4, 72])
 
 
+def _as_strided(n):
+    """As torch writes it, at the end of a ResNet; with a pair, as a quantizer then leaves it."""
+    count = n.Mul(n.Gather(n.Shape("x"), np.int64(0)), np.int64(288))
+    indices = n.Reshape(n.Range(np.int64(0), count, np.int64(1)), [-1, 72, 4])
+    return n.Gather(n.pair(n.Reshape("x", [-1]), 0.04, np.int8(0)), indices)
+
+
 # Each is a model of the input "x", with the operators that it must become.
 MODELS = {
     "conv": (lambda n: _conv(n, strides=[2, 1], pads=[1, 0, 2, 1]), "convolution"),
@@ -142,6 +149,7 @@ MODELS = {
         lambda n: n.Reshape(n.Dropout(n.Identity("x")), n.Concat(_batch(n), [2, -1], axis=0)),
         "reshape",
     ),
+    "as_strided": (_as_strided, "reshape"),
     "transpose": (lambda n: n.Transpose("x", perm=[0, 3, 1, 2]), "transpose"),
     "slice": (lambda n: n.Slice("x", [0, -7], [2**63 - 1, 99], [0, 2], [1, 2]), "slice"),
     "select": (lambda n: n.Gather("x", np.int64(-1), axis=2), "slice reshape"),

@@ -187,7 +187,7 @@ def _window(node: Node) -> dict[str, Any]:
         "strides": node.stride[:axes],
         "pads": (*node.pad_before[:axes], *node.pad_after[:axes]),
     }
-    if max(node.dilation[:axes]) > 1:  # QLinearAveragePool refuses the attribute itself.
+    if max(node.dilation[:axes]) > 1:
         attributes["dilations"] = node.dilation[:axes]
     return attributes
 
@@ -232,7 +232,11 @@ def _pool(writer: _Writer, node: Node) -> str:
         del window["pads"]
     if is_max:
         return writer.emit("MaxPool", x, **window)
-    return writer.emit("AveragePool", x, count_include_pad=int(node.count_padding), **window)
+    window["count_include_pad"] = int(node.count_padding)
+    if "dilations" not in window:
+        return writer.emit("AveragePool", x, **window)
+    # onnxruntime would fuse this into a QLinearAveragePool, and then refuse its dilations.
+    return writer.emit("Neg", writer.emit("AveragePool", writer.emit("Neg", x), **window))
 
 
 def _resize(writer: _Writer, node: Node) -> str:

@@ -6,7 +6,7 @@ from onnx import TensorProto, numpy_helper
 from roundel._arrays import Array
 from roundel._graph import Grid
 from roundel._onnx_graph.runtime import run_node
-from roundel._onnx_graph.values import Constant, Reader, Site, Tensor, Value
+from roundel._onnx_graph.values import Constant, Flat, Reader, Site, Tensor, Value
 
 _REARRANGING = {"Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Slice"}
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
@@ -80,16 +80,21 @@ def _quantize(site: Site) -> Value:
         raise ValueError(f"its codes are {name}, but must be int8 or uint8")
     limits = np.iinfo(dtype)
     # The quantizer is added when the codes are read, as a Clip may yet narrow its range.
-    return Tensor(site.floats(), Grid(*_scale_and_zero_point(site), limits.min, limits.max))
+    grid = Grid(*_scale_and_zero_point(site), limits.min, limits.max)
+    if isinstance(flat := site.value(0), Flat):
+        return Flat(Tensor(flat.tensor.node, grid), flat.maker)
+    return Tensor(site.floats(), grid)
 
 
 def _dequantize(site: Site) -> Value:
-    codes, given = site.tensor(), _scale_and_zero_point(site)
+    value, given = site.value(0), _scale_and_zero_point(site)
+    codes = value.tensor if isinstance(value, Flat) else site.tensor()
     if codes.grid is None:
         raise ValueError("its input must come from a QuantizeLinear")
     if given != (made := (codes.grid.scale, codes.grid.zero_point)):
         raise ValueError(f"its scale and zero point are {given}, but its codes' are {made}")
-    return Tensor(site.translation.rounded(codes, site.name, site.node.output[0]))
+    rounded = Tensor(site.translation.rounded(codes, site.name))
+    return Flat(rounded, value.maker) if isinstance(value, Flat) else rounded
 
 
 def _cast(site: Site) -> Value:

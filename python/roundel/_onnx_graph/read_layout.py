@@ -7,7 +7,7 @@ import numpy as np
 
 from roundel._arrays import Array
 from roundel._onnx_graph import read_pointwise
-from roundel._onnx_graph.values import Constant, Reader, Site, Tensor, Value
+from roundel._onnx_graph.values import Constant, Flat, Reader, Site, Tensor, Value
 
 _MOVES_BATCH = "it changes axis 0, which must stay the batch"
 
@@ -34,6 +34,8 @@ def _reshape(site: Site) -> Value:
             new = [size or old[axis] for axis, size in enumerate(new)]
         if -1 in new and 0 not in new:
             new[new.index(-1)] = math.prod(old) // abs(math.prod(new))
+        if new == [math.prod(old)]:
+            return Flat(site.tensor(), site.name)
         shapes.append(new)
     return _reshaped(site, shapes)
 
@@ -109,7 +111,18 @@ def _is_nearest(indices: Array, old: int) -> bool:
     return np.array_equal(indices, np.arange(indices.size) * old // max(indices.size, 1))
 
 
+def _unflatten(site: Site, x: Tensor) -> Value:
+    trials, size = site.by_batch(1), math.prod(site.translation.shapes[x.node])
+    for batch, indices in trials:
+        in_order = np.array_equal(indices.ravel(), np.arange(batch * size))
+        if not in_order or indices.shape != (batch, *trials[0][1].shape[1:]):
+            raise ValueError("it must take all of a flattened batch, in order")
+    return site.move("reshape", x, shape=(1, *trials[0][1].shape[1:]))
+
+
 def _gather(site: Site) -> Value:
+    if isinstance(flat := site.value(0), Flat):
+        return _unflatten(site, flat.tensor)
     if isinstance(site.value(0), Constant):
         return read_pointwise.look_up(site)
     axis, indices, shape = site.axis(site.attribute("axis", 0)), site.constant(1), site.shape()

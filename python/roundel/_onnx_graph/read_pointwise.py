@@ -99,7 +99,7 @@ def look_up(site: Site) -> Value:
         at = np.clip(np.rint(x / np.float32(grid.scale)) + grid.zero_point, grid.min, grid.max)
         return np.asarray(table[at.astype(np.int64)])
 
-    source = site.translation.rounded(codes, site.name, None)
+    source = site.translation.rounded(codes, site.name)
     return _table(site, source, evaluate, bool(table.min() >= 0))
 
 

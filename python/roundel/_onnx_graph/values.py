@@ -40,7 +40,15 @@ class Deferred:
     non_negative: bool = False
 
 
-Value = Constant | Tensor | Deferred
+@dataclass(frozen=True)
+class Flat:
+    """A tensor as one row, batch and all. torch writes as_strided as a Gather from that."""
+
+    tensor: Tensor
+    maker: str
+
+
+Value = Constant | Tensor | Deferred | Flat
 
 
 class UnknownInputError(Exception):
@@ -77,10 +85,10 @@ class Translation:
             self.tensors[index] = tensor
         return index
 
-    def rounded(self, codes: Tensor, name: str, tensor: str | None) -> int:
+    def rounded(self, codes: Tensor, name: str) -> int:
         """The node that holds the values of `codes`."""
         if codes not in self.quantizers:
-            index = self.add("fake_quantize", [codes.node], name, tensor, grid=codes.grid)
+            index = self.add("fake_quantize", [codes.node], name, None, grid=codes.grid)
             self.quantizers[codes] = index
         return self.quantizers[codes]
 
@@ -95,6 +103,8 @@ class Translation:
         value = self.value(name)
         if isinstance(value, Constant):
             raise ValueError(f"{name!r} is a constant, but must be computed from an input")
+        if isinstance(value, Flat):
+            raise ValueError(f"its input lost axis 0, the batch, in {value.maker!r}")
         if isinstance(value, Tensor):
             return value
         if name not in self.built:
@@ -196,7 +206,7 @@ class Site:
             raise ValueError("it joins integer codes of different grids")
         tensor = self.node.output[output] if grid is None else None
         inputs = [
-            source.node if grid is None else self.translation.rounded(source, self.name, None)
+            source.node if grid is None else self.translation.rounded(source, self.name)
             for source in sources
         ]
         return Tensor(self.translation.add(op, inputs, self.name, tensor, **fields), grid)
