@@ -147,7 +147,7 @@ class Graph:
             raise ValueError(f"unknown operator {op!r}: use one of {', '.join(operators)}")
         for key in _FLOAT_ARRAYS:
             if fields.get(key) is not None:
-                fields[key] = np.require(fields[key], np.float32, "CA")
+                fields[key] = np.require(fields[key], np.float32, ("C", "A"))
         weights = fields.get("weights")
         if op in ("convolution", "linear") and weights is not None and weights.ndim:
             fields = {"channels": len(weights), "window": weights.shape[2:]} | fields

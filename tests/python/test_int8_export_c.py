@@ -104,7 +104,8 @@ TWO_MODELS = r"""
 #include "model.h"
 
 int main(int argc, char **argv) {
-    const float a[2 * PAIR_INPUT_0_SIZE] = {1, 2, 3, 4}, b[2 * PAIR_INPUT_1_SIZE] = {10, 20, 30, 40};
+    const float a[2 * PAIR_INPUT_0_SIZE] = {1, 2, 3, 4};
+    const float b[2 * PAIR_INPUT_1_SIZE] = {10, 20, 30, 40};
     float sum[2 * PAIR_OUTPUT_0_SIZE], both[2 * PAIR_OUTPUT_1_SIZE];
     rdl_runner *runner = NULL;
     if (Pair_open(argv[argc - 1], NULL, &runner) || Pair_run(runner, 2, a, b, sum, both)) return 1;
