@@ -26,7 +26,8 @@ typedef struct rdl_run {
     double *seconds; /* Unless NULL, gets the time that each node took. */
 } rdl_run;
 
-/* Allocates nothing. Fails with RDL_UNREPRESENTABLE, naming the index, if an input holds a NaN. */
+/* Allocates nothing, though the library's pool starts its threads when it first needs them. Fails
+ * with RDL_UNREPRESENTABLE, naming the index, if an input holds a NaN. */
 RDL_API rdl_status rdl_runner_run(rdl_runner *runner, const rdl_run *run);
 
 #endif

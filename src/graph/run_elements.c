@@ -53,7 +53,8 @@ typedef void line_function(const rdl_step_task *task, const int64_t places[ARRAY
 static void walk_share(const rdl_step_task *task, const walk *w, line_function *line) {
     const int64_t total = task->samples * task->step->output.count;
     const int64_t end = rdl_share_start(total, 64, task->worker + 1, task->workers);
-    int64_t index = rdl_share_start(total, 64, task->worker, task->workers), position[RDL_AXES];
+    int64_t index = rdl_share_start(total, 64, task->worker, task->workers);
+    int64_t position[RDL_AXES] = {0};
     for (int64_t axis = 0, rest = index; axis < w->rank; rest /= w->sizes[axis++])
         position[axis] = rest % w->sizes[axis];
     while (index < end) {

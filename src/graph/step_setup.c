@@ -122,8 +122,9 @@ rdl_status rdl_step_filter(const rdl_node *node, const rdl_product_kernels *kern
     take_filter(&arena, step, strips);
     const rdl_status status = rdl_allocate(arena.used, 1, &step->memory);
     if (status != RDL_OK) return status;
-    const filter_memory memory =
-        take_filter(&(rdl_arena){memset(step->memory, 0, (size_t)arena.used), 0}, step, strips);
+    rdl_arena filled = {step->memory, 0};
+    memset(filled.memory, 0, (size_t)arena.used);
+    const filter_memory memory = take_filter(&filled, step, strips);
     for (int64_t channel = 0; channel < node->channels; channel++) {
         const int64_t inside = channel % filter->channels;
         const int64_t strip = channel / filter->channels * group_strips + inside / lanes;

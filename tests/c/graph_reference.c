@@ -49,7 +49,7 @@ static int64_t tap_index(const rdl_node *node, const rdl_node *x, const place *p
     const int64_t width = node->rank == 4 ? node->window[1] : 1;
     const int64_t steps[2] = {tap / width, tap % width};
     int64_t index = 0;
-    for (int a = 0; a < node->rank - 2; a++) {
+    for (int a = 0; a < (node->rank == 4 ? 2 : 1); a++) {
         const int64_t i =
             p->at[2 + a] * node->stride[a] - node->pad_before[a] + steps[a] * node->dilation[a];
         if (i < 0 || i >= x->shape[2 + a]) return -1;

@@ -50,6 +50,7 @@ static float *draw_weights(builder *b, rdl_node *node, const rdl_node *x) {
                 (x->rank == 4 ? node->window[1] : 1);
     }
     const int64_t count = node->channels * depth;
+    EXPECT(count + node->channels > 0);
     float *numbers = malloc((size_t)(count + node->channels) * sizeof *numbers);
     EXPECT(numbers != NULL);
     const float bound = sqrtf(3 / (float)depth);
@@ -79,15 +80,15 @@ static int64_t draw_divisor(builder *b, int64_t number) {
     return divisor;
 }
 
-/* A pool keeps a value in every window, and an average has no dilation. */
+/* A pool keeps a value in every window. */
 static void draw_window(builder *b, const rdl_node *x, rdl_node *node) {
     const bool pool = node->op != RDL_OP_CONVOLUTION, usual = draw(b, 0, 3) == 0;
     for (int a = 0; a < x->rank - 2; a++) {
         node->window[a] = usual ? 3 : draw(b, 1, 4);
         node->stride[a] = draw(b, 0, 1) && sample_size(x) < LARGE ? 1 : draw(b, 1, 3);
-        node->dilation[a] = draw(b, 0, 2) || node->op == RDL_OP_AVERAGE_POOL ? 1 : draw(b, 2, 3);
+        node->dilation[a] = draw(b, 0, 2) ? 1 : draw(b, 2, 3);
         if (pool && node->dilation[a] > x->shape[2 + a]) node->dilation[a] = 1;
-        const int64_t most = pool ? node->window[a] / 2 : draw(b, 0, 5) ? node->window[a] / 2 : 5;
+        const int64_t most = pool ? node->window[a] - 1 : draw(b, 0, 5) ? node->window[a] / 2 : 5;
         node->pad_before[a] = draw(b, 0, most);
         node->pad_after[a] = draw(b, 0, most);
         const int64_t padded = node->pad_before[a] + x->shape[2 + a] + node->pad_after[a];
@@ -229,6 +230,7 @@ rdl_graph *finish_graph(builder *b) {
     for (int32_t i = 0; i < count; i++) {
         /* Scales in simple ratios give many ties. */
         ranges[i].max = draw(b, 0, 1) ? (float)draw(b, 2, 4) : draw_real(b, 1.5F, 7);
+        if (draw(b, 0, 59) == 0) ranges[i].max *= draw(b, 0, 1) ? 0x1p-70F : 0x1p50F;
         ranges[i].min = node_of(prepared, i).non_negative ? 0 : -ranges[i].max;
     }
     EXPECT_OK(rdl_graph_convert(prepared, ranges, &converted));
