@@ -1,6 +1,8 @@
 """An int8 model as a C header, a C source file and a weights file."""
 
+import errno
 import math
+import os
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -155,8 +157,9 @@ def write(model: Int8Model, directory: Path, name: str) -> None:
         "c": _SOURCE.substitute(fields).encode("ascii"),
         "rdl": model._graph.to_bytes(),
     }
-    if not directory.is_dir():
-        directory.mkdir(parents=True)
+    if directory.exists() and not directory.is_dir():
+        raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(directory))
+    directory.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         for suffix, content in contents.items():
             path = directory / f"{name}.{suffix}"

@@ -152,7 +152,7 @@ class Graph:
         if op in ("convolution", "linear") and weights is not None and weights.ndim:
             fields = {"channels": len(weights), "window": weights.shape[2:]} | fields
         node = Node(op, tuple(inputs), **fields)
-        self._check_arrays(node)
+        self._check_sizes(node)
         table = None if node.evaluate is None else _Table(node.evaluate)
         given = {"op": operators.index(op), "evaluate": table, "grid": node.grid or (0, 0, 0, 0)}
         index = _core.graph_add(self._handle, vars(node) | given)
@@ -160,13 +160,20 @@ class Graph:
             self._tables.append(table)
         return index
 
-    def _check_arrays(self, node: Node) -> None:
-        """The library is given only their addresses."""
+    def _check_sizes(self, node: Node) -> None:
+        """The library cannot see how long the arrays and the window's fields are."""
         label = f"{node.op} {node.name!r}" if node.name else f"{node.op} node {len(self)}"
         for index in node.inputs:
             if not 0 <= index < len(self):
                 raise ValueError(f"{label} reads node {index}, which is not an earlier one")
         source = self._shape(node.inputs[0]) if node.inputs else None
+        for key in _WINDOW_FIELDS:
+            entries = getattr(node, key)
+            if source and node.op in _WINDOWED and len(entries) > len(source) - 2:
+                raise ValueError(
+                    f"{label} has the {key} {entries}, but its input of shape {source} "
+                    "has fewer axes after the channels"
+                )
         shapes = _array_shapes(node, source) if source else {}
         for key in _FLOAT_ARRAYS:
             array = getattr(node, key)

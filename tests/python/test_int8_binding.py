@@ -85,6 +85,11 @@ def test_a_bad_node_is_refused_and_not_added(op, inputs, fields, message):
         graph[1]
 
 
+def test_a_window_has_no_more_axes_than_the_input():
+    with pytest.raises(ValueError, match=r"window \(3, 3\), but its input of shape \(1, 2, 9\)"):
+        with_input(2, 9).add("convolution", [0], weights=np.ones((2, 2, 3, 3)))
+
+
 def table_graph(evaluate):
     graph = with_input(3)
     graph.add("output", [graph.add("table", [0], evaluate=evaluate)])

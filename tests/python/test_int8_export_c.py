@@ -139,3 +139,9 @@ def test_a_failed_export_writes_nothing(tmp_path):
     with pytest.raises(IsADirectoryError):
         classifier().export_c(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["model.rdl"]
+
+
+def test_the_directory_must_not_be_a_file(tmp_path):
+    (tmp_path / "model.c").touch()
+    with pytest.raises(NotADirectoryError, match=r"model\.c"):
+        classifier().export_c(tmp_path / "model.c")
