@@ -1,0 +1,268 @@
+"""The module that simulates int8, and the calls that make and calibrate it."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from roundel._graph import Node, Observer
+from roundel.torch._int8.capture import capture
+from roundel.torch._int8.exact import Coded, run_exact
+from roundel.torch._int8.floats import FakeQuantize, run_floats
+from roundel.torch._int8.partition import Partition, partition
+from roundel.torch._int8.program import EVAL, Int8Call, Mode, Values, detached, hold
+from roundel.torch._int8.report import Int8Report, Noise
+from roundel.torch._int8.segment import MOVES, scale_of
+
+_SCALES = ("moving_average", "learned")
+
+
+class _WithGradientOf(torch.autograd.Function):
+    """The value of `exact`, whose gradient goes to `near`."""
+
+    @staticmethod
+    def forward(ctx: Any, near: Tensor, exact: Tensor) -> Tensor:
+        return exact.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return gradient, None
+
+
+class PreparedModel(nn.Module):
+    """A model that simulates int8. `prepare` makes one.
+
+    In eval mode it has exactly the codes that `convert` will give. In training mode it rounds
+    weights and activations in float32, with straight-through gradients. `layers` holds the
+    parameters and buffers under the names that they had in the float model.
+    """
+
+    __module__ = "roundel.torch"
+    thresholds: Tensor
+    statistics_frozen: Tensor
+    scales_frozen: Tensor
+    log_gains: nn.Parameter | None
+
+    def __init__(self, parts: Partition, layers: nn.Module, learned: bool, momentum: float) -> None:
+        super().__init__()
+        self._parts, self._momentum = parts, momentum
+        self.layers = layers
+        zeros = torch.zeros(sum(each.grid_count for each in parts.segments), dtype=torch.float32)
+        # A learned threshold is the calibrated one times exp(log_gain): it stays positive, one
+        # learning rate suits them all, and weight decay draws it back to the calibration.
+        self.register_parameter("log_gains", nn.Parameter(zeros) if learned else None)
+        self.register_buffer("thresholds", torch.full_like(zeros, math.nan))
+        self.register_buffer("statistics_frozen", torch.tensor(False))
+        self.register_buffer("scales_frozen", torch.tensor(False))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = self._parts.program.signature.bind(args, kwargs)
+        if self.training:
+            return self._train(inputs)
+        exact = self._run_exact(inputs)
+        if not torch.is_grad_enabled():
+            return exact
+
+        def join(near: Any, value: Any) -> Any:
+            has_gradient = isinstance(near, Tensor) and near.requires_grad
+            return _WithGradientOf.apply(near, value) if has_gradient else value  # type: ignore[no-untyped-call]
+
+        return pytree.tree_map(join, self._run_rounded(inputs, EVAL, None), exact)
+
+    def freeze(self, *, statistics: bool = True, scales: bool = True) -> Self:
+        """Set whether training leaves batch norm's statistics, and the scales, as they are."""
+        self.statistics_frozen.fill_(bool(statistics))
+        self.scales_frozen.fill_(bool(scales))
+        return self
+
+    def codes(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """The int8 or uint8 codes of each tensor in eval mode, by name."""
+        found: dict[str, Tensor] = {}
+
+        def note(node: Node, coded: Coded) -> None:
+            found[node.name] = coded.codes.to(torch.uint8 if node.non_negative else torch.int8)
+
+        self._run_exact(self._parts.program.signature.bind(args, kwargs), note)
+        return found
+
+    def report(self, batches: Iterable[Any] = ()) -> Int8Report:
+        """What is int8 and what is not, with each tensor's SQNR over `batches`, if any."""
+        noise = Noise()
+        for inputs in self._parts.program.signature.batches(batches):
+            self._run_float(inputs, noise.expect)
+            self._run_exact(inputs, noise.compare)
+        return Int8Report(self._parts, self._current_thresholds(), noise)
+
+    def extra_repr(self) -> str:
+        return f"int8_graphs={len(self._parts.segments)}, float_calls={len(self._parts.floats)}"
+
+    def _current_thresholds(self) -> list[float]:
+        """NaN where there is none yet."""
+        gains = 1 if self.log_gains is None else self.log_gains.detach().double().exp()
+        return (self.thresholds.double() * gains).float().tolist()
+
+    def _settled_thresholds(self) -> list[float]:
+        if self.thresholds.isnan().any():
+            raise RuntimeError("the model has no ranges yet: calibrate it or train it first")
+        thresholds = self._current_thresholds()
+        if not all(map(math.isfinite, thresholds)):
+            raise ValueError("a learned scale is not finite: training has diverged")
+        return thresholds
+
+    def _run(
+        self, inputs: Values, run_segment: Callable[..., Sequence[Tensor]], mode: Mode = EVAL
+    ) -> Any:
+        program, segments = self._parts.program, self._parts.segments
+
+        def run_int8(call: Int8Call, values: Values) -> Sequence[Tensor]:
+            return run_segment(segments[call.index], [values[key] for key in call.inputs], values)
+
+        values = inputs | program.read_state(self.layers)
+        return program.run(values if torch.is_grad_enabled() else detached(values), run_int8, mode)
+
+    @torch.no_grad()
+    def _run_exact(self, inputs: Values, visit: Callable[[Node, Coded], None] | None = None) -> Any:
+        thresholds = self._settled_thresholds()
+        with torch.autocast("cpu", enabled=False):
+            return self._run(inputs, lambda *given: run_exact(*given, thresholds, visit))  # type: ignore[call-arg]
+
+    @torch.no_grad()
+    def _run_float(self, inputs: Values, look: Callable[[Node, Tensor], None]) -> Any:
+        def visit(node: Node, x: Tensor) -> Tensor:
+            look(node, x)
+            return x
+
+        return self._run(inputs, lambda *given: run_floats(*given, visit))  # type: ignore[call-arg]
+
+    def _run_rounded(self, inputs: Values, mode: Mode, peaks: Tensor | None) -> Any:
+        """Raises each of `peaks`, if given, to the largest magnitude that its grid is handed."""
+        thresholds = self._current_thresholds()
+        gains = None if self.log_gains is None or self.scales_frozen else self.log_gains.unbind()
+
+        def visit(node: Node, x: Tensor) -> Any:
+            grid, unsigned = node.leader, node.non_negative
+            if node.op in MOVES:
+                return x
+            x = x.float()
+            if peaks is not None and x.numel():
+                low, high = x.detach().aminmax()
+                peaks[grid] = peaks[grid].maximum(high.maximum(-low))
+            if math.isnan(thresholds[grid]):
+                return x
+            gain = None if gains is None else gains[grid]
+            return FakeQuantize.apply(x, gain, scale_of(thresholds[grid], unsigned), unsigned)  # type: ignore[no-untyped-call]
+
+        def run_segment(*given: Any) -> list[Tensor]:
+            return run_floats(*given, visit, round_weights=True, mode=mode)  # type: ignore[call-arg]
+
+        return self._run(inputs, run_segment, mode)
+
+    def _train(self, inputs: Values) -> Any:
+        mode = Mode(dropout=True, statistics=not self.statistics_frozen)
+        unset = self.thresholds.isnan()
+        averages = self.log_gains is None and not self.scales_frozen
+        if not averages and not unset.any():
+            return self._run_rounded(inputs, mode, None)
+        peaks = torch.full_like(self.thresholds, -math.inf)
+        result = self._run_rounded(inputs, mode, peaks)
+        moved = torch.where(unset, peaks, self.thresholds.lerp(peaks, self._momentum * averages))
+        self.thresholds.copy_(torch.where(peaks.isfinite(), moved, self.thresholds))
+        return result
+
+
+def prepare(
+    model: nn.Module,
+    example_inputs: Any,
+    *,
+    skip: str | Iterable[str] = (),
+    scales: Literal["moving_average", "learned"] = "moving_average",
+    momentum: float = 0.01,
+    unsigned: bool = True,
+) -> PreparedModel:
+    """A copy of `model` that simulates int8, in the same mode. `model` is left as it is.
+
+    Args:
+        model: A float32 module that torch.export can trace.
+        example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments. Axis 0 is
+            the batch, whose size stays free; the other sizes are fixed.
+        skip: Patterns of the modules, or of the names in the report, to leave in float.
+        scales: How training changes the activations' scales.
+        momentum: The weight of each training batch in a moving average.
+        unsigned: Whether a tensor that cannot be negative uses all of uint8.
+
+    Raises:
+        TypeError, ValueError: An argument is bad, a pattern matches nothing, the model cannot be
+            traced, or none of it can run in int8.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if isinstance(model, PreparedModel):
+        raise ValueError("the model is prepared already")
+    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"skip must be a pattern or a list of them, not {skip!r:.60}")
+    if scales not in _SCALES:
+        raise ValueError(f"scales must be 'moving_average' or 'learned', not {scales!r}")
+    if not isinstance(momentum, int | float) or not 0 < momentum <= 1:
+        raise ValueError(f"momentum must be above 0 and at most 1, not {momentum!r}")
+    traced = capture(model, example_inputs)
+    parts = partition(traced, patterns, bool(unsigned))
+    layers = hold({path: traced.tensors[path] for path in parts.program.state.values()})
+    return PreparedModel(parts, layers, scales == "learned", momentum).train(model.training)
+
+
+def check_prepared(prepared: object) -> None:
+    if not isinstance(prepared, PreparedModel):
+        raise TypeError(f"expected the model that prepare gave, not a {type(prepared).__name__}")
+
+
+def calibrate(
+    prepared: PreparedModel,
+    batches: Iterable[Any],
+    method: str = "minmax",
+    *,
+    percentile: float | None = None,
+    momentum: float | None = None,
+) -> PreparedModel:
+    """Set every range from the float model's values on `batches`, and return `prepared`.
+
+    Args:
+        prepared: What `prepare` gave. Its mode and weights stay, and on an error its ranges too.
+        batches: Each is a tensor, a tuple or list of arguments, or a dict of keyword arguments.
+            What the model does not take, such as labels, is left out.
+        method: "minmax", "moving_average", "percentile", "mse" or "kl".
+        percentile: For that method, the percentage of the values to keep unclipped.
+        momentum: For "moving_average", the weight of each batch.
+    """
+    check_prepared(prepared)
+    nodes = [node for each in prepared._parts.segments for node in each.quantizers.values()]
+    observers = {
+        node.name: Observer(method, momentum=momentum, percentile=percentile) for node in nodes
+    }
+    samples = 0
+
+    def observe(node: Node, x: Tensor) -> None:
+        nonlocal samples
+        if node.name in observers and len(x):
+            samples += len(x)
+            try:
+                observers[node.name].observe(x.cpu())
+            except ValueError as error:
+                raise ValueError(f"cannot calibrate {node.name!r}: {error}") from None
+
+    for inputs in prepared._parts.program.signature.batches(batches):
+        prepared._run_float(inputs, observe)
+    if not samples:
+        raise ValueError("batches holds no sample to calibrate on")
+    thresholds = [0.0] * len(prepared.thresholds)
+    for node in nodes:
+        low, high = observers[node.name].range(node.non_negative)
+        thresholds[node.leader] = max(thresholds[node.leader], -low, high)
+    with torch.no_grad():
+        prepared.thresholds.copy_(torch.tensor(thresholds))
+        if prepared.log_gains is not None:
+            prepared.log_gains.zero_()
+    return prepared

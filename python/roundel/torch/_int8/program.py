@@ -1,0 +1,223 @@
+"""A traced model as plain data, which pickles without the model's class or torch's graphs."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+from torch.utils import _pytree as pytree
+
+Values = dict[str, Any]
+
+
+class Ref:
+    """Stands for a value of the run. Not a tuple or a dataclass, so that pytrees stop at it."""
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+
+
+def fill(template: Any, values: Values) -> Any:
+    """`template` with each Ref replaced by its value."""
+    return pytree.tree_map_only(Ref, lambda ref: values[ref.key], template)
+
+
+def keys_in(template: Any) -> list[str]:
+    return [leaf.key for leaf in pytree.tree_leaves(template) if isinstance(leaf, Ref)]
+
+
+class Mode(NamedTuple):
+    """What training switches on. The model is traced in eval mode."""
+
+    dropout: bool = False
+    statistics: bool = False
+
+
+EVAL = Mode()
+DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+
+
+@functools.cache
+def _operator(path: str) -> Any:
+    return functools.reduce(getattr, path.split("."), torch.ops)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a torch operator, which `target` names, or of a Python function."""
+
+    key: str
+    target: str | Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def of(cls, node: fx.Node) -> "Call":
+        target = node.target
+        if isinstance(target, torch._ops.HigherOrderOperator):
+            target = f"higher_order.{target.name()}"
+        elif isinstance(target, torch._ops.OpOverload):
+            target = str(target)
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: Ref(arg.name))  # type: ignore[arg-type,return-value]
+        return cls(node.name, target, args, dict(kwargs))
+
+    @property
+    def reads(self) -> list[str]:
+        return keys_in((self.args, self.kwargs))
+
+    def __call__(self, values: Values, mode: Mode = EVAL) -> Any:
+        args, kwargs = fill((list(self.args), self.kwargs), values)
+        if not isinstance(self.target, str):
+            return self.target(*args, **kwargs)
+        name = self.target.removeprefix("aten.").partition(".")[0].rstrip("_")
+        if mode.dropout and name in DROPOUTS:
+            args[2] = True
+        if mode.statistics and name == "batch_norm":
+            args[5] = True
+        return _operator(self.target)(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Int8Call:
+    """Runs the int8 graph number `index`. Its weights are made of the `constants`."""
+
+    index: int
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    constants: tuple[str, ...]
+
+    @property
+    def reads(self) -> list[str]:
+        return [*self.inputs, *self.constants]
+
+
+class Input(NamedTuple):
+    name: str
+    shape: tuple[int | None, ...]  # None is the batch.
+    dtype: torch.dtype
+
+    def check(self, value: object) -> None:
+        if not isinstance(value, Tensor):
+            raise TypeError(f"input {self.name!r} must be a tensor, not {type(value).__name__}")
+        if value.dtype != self.dtype:
+            raise TypeError(f"input {self.name!r} is {value.dtype}, but must be {self.dtype}")
+        sizes = zip(self.shape, value.shape, strict=False)
+        if value.ndim != len(self.shape) or any(a is not None and a != b for a, b in sizes):
+            shape = ", ".join("batch" if size is None else str(size) for size in self.shape)
+            raise ValueError(
+                f"input {self.name!r} has shape {tuple(value.shape)}, but the model was prepared "
+                f"for ({shape})"
+            )
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The example's arguments by name, in the order of `forward`, with a Ref for each tensor."""
+
+    arguments: dict[str, Any]
+    inputs: dict[str, Input]
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Values:
+        names = ", ".join(self.arguments)
+        if len(args) > len(self.arguments):
+            raise TypeError(f"got {len(args)} arguments, but the model was prepared for ({names})")
+        given = dict(zip(self.arguments, args, strict=False))
+        for name in kwargs:
+            if name in given or name not in self.arguments:
+                raise TypeError(f"got an extra {name!r}: the model was prepared for ({names})")
+        given |= kwargs
+        values: Values = {}
+        for name, template in self.arguments.items():
+            if name in given:
+                self._match(name, template, given[name], values)
+            elif keys_in(template):
+                raise TypeError(f"{name!r} is missing: the model was prepared for ({names})")
+        return values
+
+    def _match(self, name: str, template: Any, argument: Any, values: Values) -> None:
+        if isinstance(template, Ref):
+            self.inputs[template.key].check(argument)
+            values[template.key] = argument
+            return
+        wanted = dict(pytree.tree_leaves_with_path(template))
+        found = dict(pytree.tree_leaves_with_path(argument))
+        if wanted.keys() != found.keys():
+            raise TypeError(f"argument {name!r} is not laid out as it was in the example")
+        for path, leaf in wanted.items():
+            if isinstance(leaf, Ref):
+                self._match(name, leaf, found[path], values)
+            elif isinstance(found[path], Tensor) or found[path] != leaf:
+                raise ValueError(f"{name!r} was prepared as {leaf!r}, not {found[path]!r:.60}")
+
+    def batches(self, batches: Any) -> Iterator[Values]:
+        """Bind each batch of a data set, leaving out what the model does not take: the labels."""
+        for batch in [batches] if isinstance(batches, Tensor | Mapping) else batches:
+            if isinstance(batch, Mapping):
+                yield self.bind((), {key: batch[key] for key in self.arguments if key in batch})
+            elif isinstance(batch, tuple | list):
+                last = max(i for i, each in enumerate(self.arguments.values()) if keys_in(each))
+                yield self.bind(batch[: last + 1], {})
+            else:
+                yield self.bind((batch,), {})
+
+
+@dataclass(frozen=True)
+class Program:
+    signature: Signature
+    state: dict[str, str]  # The path in the module of each parameter, buffer and constant.
+    steps: tuple[Call | Int8Call, ...]
+    result: Any
+
+    @functools.cached_property
+    def _spent(self) -> list[list[str]]:
+        """The values that each step is the last to read."""
+        last = {key: index for index, step in enumerate(self.steps) for key in step.reads}
+        kept = set(keys_in(self.result))
+        spent: list[list[str]] = [[] for _ in self.steps]
+        for key in last.keys() - kept:
+            spent[last[key]].append(key)
+        return spent
+
+    def read_state(self, layers: nn.Module) -> Values:
+        paths = self.state.items()
+        return {key: functools.reduce(getattr, path.split("."), layers) for key, path in paths}
+
+    def run(
+        self,
+        values: Values,
+        run_int8: Callable[[Int8Call, Values], Sequence[Tensor]],
+        mode: Mode = EVAL,
+    ) -> Any:
+        """The model's result. `values` holds the inputs and the state, and is used up."""
+        for step, spent in zip(self.steps, self._spent, strict=True):
+            if isinstance(step, Call):
+                values[step.key] = step(values, mode)
+            else:
+                values.update(zip(step.outputs, run_int8(step, values), strict=True))
+            for key in spent:
+                del values[key]
+        return fill(self.result, values)
+
+
+def detached(values: Values) -> Values:
+    """Some of torch's operators sum in another order when an operand requires a gradient."""
+    return {key: x.detach() if isinstance(x, Tensor) else x for key, x in values.items()}
+
+
+def hold(state: Mapping[str, Any]) -> nn.Module:
+    """A tree of bare modules with each value at its dotted path."""
+    root = nn.Module()
+    for path, value in state.items():
+        *parents, name = path.split(".")
+        module = root
+        for parent in parents:
+            if not hasattr(module, parent):
+                module.add_module(parent, nn.Module())
+            module = getattr(module, parent)
+        if isinstance(value, nn.Parameter | nn.Module):
+            setattr(module, name, value)
+        else:
+            module.register_buffer(name, value)
+    return root

@@ -1,0 +1,100 @@
+"""What became of each tensor and call of a prepared model."""
+
+import io
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from roundel._graph import Node
+from roundel._text import printable
+from roundel.torch._int8.exact import Coded
+from roundel.torch._int8.partition import Partition
+from roundel.torch._int8.segment import scale_of
+
+
+class TensorRow(NamedTuple):
+    """An int8 tensor."""
+
+    name: str
+    operator: str
+    scale: float
+    """NaN before calibration."""
+    signed: bool
+    sqnr: float
+    """In decibels, against the float model, so with the error of all that comes before."""
+    fused: tuple[str, ...]
+    """The calls that it does the work of, if there are several."""
+
+
+class Noise:
+    """Sums of squares, by tensor, of the float values and of the simulation's errors."""
+
+    def __init__(self) -> None:
+        self._expected: dict[str, Tensor] = {}
+        self._signal: dict[str, float] = defaultdict(float)
+        self._noise: dict[str, float] = defaultdict(float)
+
+    def expect(self, node: Node, x: Tensor) -> None:
+        self._expected[node.name] = x
+
+    def compare(self, node: Node, coded: Coded) -> None:
+        x = self._expected.pop(node.name).double()
+        self._signal[node.name] += x.square().sum().item()
+        self._noise[node.name] += (x - coded.dequantize()).square().sum().item()
+
+    def sqnr(self, name: str) -> float:
+        if name not in self._noise:
+            return math.nan
+        ratio = self._signal[name] / self._noise[name] if self._noise[name] else math.inf
+        return 10 * math.log10(ratio) if ratio else -math.inf
+
+
+class Int8Report:
+    """Print it, or read its `tensors` (those in int8) and its `floats` (the calls that are not)."""
+
+    def __init__(self, parts: Partition, thresholds: Sequence[float], noise: Noise) -> None:
+        self.tensors = [
+            TensorRow(
+                node.name,
+                node.op,
+                scale_of(thresholds[node.leader], node.non_negative),
+                not node.non_negative,
+                noise.sqnr(node.name),
+                tuple(segment.ops[index].name for index in node.fused if len(node.fused) > 1),
+            )
+            for segment in parts.segments
+            for node in segment.tensors.values()
+        ]
+        self.floats = list(parts.floats)
+
+    def __repr__(self) -> str:
+        headings = ("tensor", "operator", "codes", "scale", "SQNR dB", "fused")
+        tensors = _table(headings, map(_cells, self.tensors))
+        floats = _table(("in float", "operator", "because"), self.floats)
+        return f"{tensors}\n\n{floats if self.floats else 'Nothing stays in float.'}"
+
+
+def _cells(row: TensorRow) -> list[str]:
+    scale, sqnr = (
+        {"nan": "-", "inf": "exact"}.get(text, text)
+        for text in (f"{row.scale:.4g}", f"{row.sqnr:.1f}")
+    )
+    codes = "int8" if row.signed else "uint8"
+    return [row.name, row.operator, codes, scale, sqnr, " + ".join(row.fused)]
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    from rich import box  # Slow to import, and most runs print no report.
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    text = io.StringIO()
+    Console(file=text, width=100_000, color_system=None, force_jupyter=False).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

@@ -1,0 +1,146 @@
+"""A stretch of the model that becomes one graph of the library's."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from roundel._arrays import Array
+from roundel._graph import Graph, Grid, Node
+from roundel.torch._int8.program import Call, Values
+from roundel.torch._int8.tables import Table
+
+LAYERS = ("convolution", "linear")
+MOVES = ("max_pool", "reshape", "transpose", "slice", "resize", "concat")
+LEAST_SCALE = 2.0**-60
+
+
+class Operand(NamedTuple):
+    """A weight or a bias, as the run has it under `key`. With `size`, it is made a vector."""
+
+    key: str
+    size: int | None = None
+    form: Literal["plain", "negated", "reciprocal"] = "plain"
+
+    def read(self, values: Values) -> Tensor:
+        x: Tensor = values[self.key]
+        x = x if self.size is None else x.reshape(-1).expand(self.size)
+        return x if self.form == "plain" else -x if self.form == "negated" else 1 / x
+
+
+@dataclass(frozen=True)
+class Op:
+    """A node of the float graph, or an "identity", which the library never sees."""
+
+    kind: str
+    fields: dict[str, Any] = field(default_factory=dict)
+    operands: dict[str, Operand] = field(default_factory=dict)
+    table: Table | None = None
+    dropout: Call | None = None  # What an identity does in training.
+    momentum: float | None = None  # Of a batch norm whose statistics training updates.
+    name: str = ""
+    inputs: tuple[int, ...] = ()
+
+    @property
+    def constants(self) -> list[str]:
+        keys = [operand.key for operand in self.operands.values()]
+        return keys if self.table is None else [*keys, *self.table.constants]
+
+    def tensors(self, values: Values) -> dict[str, Tensor]:
+        found = {key: operand.read(values) for key, operand in self.operands.items()}
+        if self.kind == "batch_norm":
+            like = next(iter(found.values()))
+            ones, zeros = torch.ones_like(like), torch.zeros_like(like)
+            return {"weights": ones, "bias": zeros, "mean": zeros, "variance": ones} | found
+        return found
+
+    def add_to(self, graph: Graph, inputs: Sequence[int], values: Values) -> int:
+        fields: dict[str, Any] = {
+            key: x.detach().cpu().numpy() for key, x in self.tensors(values).items()
+        }
+        if self.table is not None:
+            fields["evaluate"] = functools.partial(_evaluate, self.table, values)
+        return graph.add(self.kind, inputs, name=self.name, **self.fields, **fields)
+
+
+def _evaluate(table: Table, values: Values, x: Array) -> Array:
+    return table.entries(torch.from_numpy(x), values).detach().numpy()
+
+
+def scale_of(threshold: float, unsigned: bool) -> float:
+    scale = torch.tensor(threshold or 1.0, dtype=torch.float32) / (255 if unsigned else 127)
+    return max(scale.item(), LEAST_SCALE)
+
+
+class Segment:
+    """Its `ops`, and the `nodes` that the library's passes fuse them into.
+
+    A node's `origin` and `fused` count in `ops`. Its `leader` is the number of its grid, from
+    `first_grid` on, and `non_negative` says whether that grid is unsigned.
+    """
+
+    def __init__(self, ops: list[Op], values: Values, first_grid: int, unsigned: bool) -> None:
+        self.ops, self._unsigned = ops, unsigned
+        graph, sources = self._float_graph(values, {})
+        prepared = graph.prepare()
+        self.nodes: list[Node] = []
+        self._places: list[int] = []  # Where each prepared node is among `nodes`.
+        grids: dict[int, int] = {}
+        for node in map(prepared.outline, range(len(prepared))):
+            inputs = tuple(self._places[source] for source in node.inputs)
+            if not node.fused:  # A view around a lone batch norm or bias, which needs none here.
+                self._places.append(inputs[0])
+                continue
+            if node.op == "output":
+                leader = self.nodes[inputs[0]].leader
+            else:
+                leader = grids.setdefault(node.leader, first_grid + len(grids))
+            self._places.append(len(self.nodes))
+            self.nodes.append(
+                replace(
+                    node,
+                    # As Int8Model calls an input's codes.
+                    name=f"{node.name}.quantize" if node.op == "input" else node.name,
+                    inputs=inputs,
+                    shape=graph.outline(node.origin).shape,
+                    origin=sources[node.origin],
+                    fused=tuple(sources[index] for index in node.fused),
+                    leader=leader,
+                    non_negative=unsigned and node.non_negative,
+                    evaluate=None,
+                )
+            )
+        self.grid_count = len(grids)
+        self.tensors = {node.origin: node for node in self.nodes if node.op != "output"}
+        self.quantizers = {key: node for key, node in self.tensors.items() if node.op not in MOVES}
+
+    def _float_graph(self, values: Values, grids: dict[int, Grid]) -> tuple[Graph, list[int]]:
+        """With a fake-quantize node after each op in `grids`; and the op of each node."""
+        graph = Graph()
+        numbers: list[int] = []
+        sources: list[int] = []
+        for index, op in enumerate(self.ops):
+            inputs = [numbers[source] for source in op.inputs]
+            number = inputs[0] if op.kind == "identity" else op.add_to(graph, inputs, values)
+            if index in grids:
+                number = graph.add("fake_quantize", [number], grid=grids[index])
+            numbers.append(number)
+            sources += [index] * (len(graph) - len(sources))
+        return graph, sources
+
+    def convert(self, values: Values, thresholds: Sequence[float]) -> Graph:
+        if self._unsigned:
+            ranges = {}
+            for index, place in enumerate(self._places):
+                limit = thresholds[self.nodes[place].leader]
+                ranges[index] = (0.0 if self.nodes[place].non_negative else -limit, limit)
+            return self._float_graph(values, {})[0].prepare().convert(ranges)
+        # The library would give a range its unsigned grid, but it can keep one that is given.
+        grids = {
+            index: Grid(scale_of(thresholds[node.leader], False), 0, -127, 127)
+            for index, node in self.quantizers.items()
+        }
+        return self._float_graph(values, grids)[0].prepare(keep_grids=True).convert()
