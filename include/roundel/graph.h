@@ -1,6 +1,6 @@
 /* Networks that run in int8. A float graph is built node by node, *prepared* (fused, with the
- * places of its quantizers settled), and *converted* under the ranges of its values. docs/int8.md
- * has the operators and their formulas. */
+ * places of its quantizers settled), and *converted* under the ranges of its values. The operators
+ * and their formulas are in docs/int8-formulas.md. */
 #ifndef ROUNDEL_GRAPH_H
 #define ROUNDEL_GRAPH_H
 
@@ -37,7 +37,7 @@ typedef enum rdl_operator {
     RDL_OP_RELU6 = 18,
     RDL_OP_TABLE = 19, /* Any function of one value. */
     RDL_OP_FAKE_QUANTIZE = 20,
-    /* Made by conversion. */
+    /* Made by the library. A prepared graph has them only where fake-quantize grids meet. */
     RDL_OP_QUANTIZE = 21,
     RDL_OP_DEQUANTIZE = 22,
     RDL_OP_REQUANTIZE = 23
@@ -89,8 +89,8 @@ typedef struct rdl_node {
     /* The rest is set by the library. */
     rdl_activation_function function; /* Fused into the node. */
     int32_t origin; /* The node of the float graph whose output this one's stands for. */
-    int32_t
-        fused_count; /* The nodes of the float graph that this one does the work of, in order. */
+    /* The nodes of the float graph that this one does the work of, in order. */
+    int32_t fused_count;
     const int32_t *fused;
     int32_t leader; /* The first node whose output shares this one's grid. */
 
@@ -129,12 +129,14 @@ typedef struct rdl_graph_options {
     bool keep_grids;
 } rdl_graph_options;
 
-/* A new graph in which each node's output is to be quantized. */
+/* A new graph in which each node's output is to be quantized. It has every input, in order, and
+ * the nodes that an output needs. Its structure does not depend on any weight or bias. */
 RDL_API rdl_status rdl_graph_prepare(const rdl_graph *graph, const rdl_graph_options *options,
                                      rdl_graph **prepared);
 
 /* A new graph that runs on integers. `ranges` has one for each node of `prepared`, which is NaN
- * where there is none. It may be NULL if fake-quantize nodes gave every grid. */
+ * where there is none, and ignored where the node has a grid. It may be NULL if fake-quantize nodes
+ * gave every grid. */
 RDL_API rdl_status rdl_graph_convert(const rdl_graph *prepared, const rdl_range *ranges,
                                      rdl_graph **converted);
 

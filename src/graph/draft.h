@@ -22,6 +22,8 @@ struct rdl_item {
     rdl_grid wanted;
     bool read_whole; /* A fake-quantize node sees all its values. */
     bool read_float; /* Some reader takes values that no fake-quantize node has clipped. */
+    bool disputed;   /* They ask for more than one. */
+    bool on_grid;    /* Its values are those of fake-quantize nodes, moved or clamped at most. */
 
     int32_t index;
     rdl_item *leader; /* NULL for the first of a class. */
