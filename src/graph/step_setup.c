@@ -121,8 +121,8 @@ rdl_status rdl_step_filter(const rdl_node *node, const rdl_product_kernels *kern
     rdl_arena arena = {0};
     take_filter(&arena, step, strips);
     const rdl_status status = rdl_allocate(arena.used, 1, &step->memory);
-    if (status != RDL_OK) return status;
     rdl_arena filled = {step->memory, 0};
+    if (!filled.memory) return status;
     memset(filled.memory, 0, (size_t)arena.used);
     const filter_memory memory = take_filter(&filled, step, strips);
     for (int64_t channel = 0; channel < node->channels; channel++) {
