@@ -121,10 +121,12 @@ rdl_status rdl_step_filter(const rdl_node *node, const rdl_product_kernels *kern
     rdl_arena arena = {0};
     take_filter(&arena, step, strips);
     const rdl_status status = rdl_allocate(arena.used, 1, &step->memory);
-    rdl_arena filled = {step->memory, 0};
-    if (!filled.memory) return status;
-    memset(filled.memory, 0, (size_t)arena.used);
-    const filter_memory memory = take_filter(&filled, step, strips);
+    if (status != RDL_OK) return status;
+    memset(step->memory, 0, (size_t)arena.used);
+    arena = (rdl_arena){step->memory, 0};
+    const filter_memory memory = take_filter(&arena, step, strips);
+    /* For the static analyser, which loses track of the arena's memory. */
+    if (!memory.offsets || !memory.multipliers || !memory.padding) __builtin_unreachable();
     for (int64_t channel = 0; channel < node->channels; channel++) {
         const int64_t inside = channel % filter->channels;
         const int64_t strip = channel / filter->channels * group_strips + inside / lanes;
