@@ -181,6 +181,12 @@ static void test_gather(void) {
     gather();
     EXPECT(same_grid(node_at(graph, 1).grid, signed_grid(255)));
 
+    x = relu(fake(conv(start_graph("a ReLU of codes is left to keep its grid")), signed_grid(1)));
+    output(fake(x, signed_grid(2)));
+    output(fake(x, signed_grid(3)));
+    gather();
+    EXPECT_GRAPH("inpu conv(0)@1 requ(1)@1 relu(2) requ(3)@2 outp(4) requ(3)@3 outp(6)");
+
     x = conv(start_graph("the grid of a part says nothing of the rest"));
     output(fake(ADD(SLICE, FROM(x), .axis = 1, .stop = 1, .step = 1), signed_grid(1)));
     output(x);
