@@ -41,7 +41,7 @@ class Workload:
 class Target:
     """A ratio of warm times, which is only reported if it has no bound.
 
-    "speed-up" is the fastest of `against` over Roundel, on one thread, and must reach the bound.
+    "speed-up" is the fastest of `against` over Roundel, on `threads`, and must reach the bound.
     Those of `against` that the workload lacks are passed over.
     "time" is its inverse, and must stay within the bound.
     "threads" is Roundel on one thread over Roundel on two, and must reach the bound.
@@ -54,6 +54,7 @@ class Target:
     bound: float | None = None
     beyond: str | None = None
     """A call whose time is first taken off both sides, so that added times are compared."""
+    threads: int = 1
 
     @property
     def is_ceiling(self) -> bool:

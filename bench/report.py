@@ -128,7 +128,8 @@ def _ratio_name(target: Target) -> str:
         return "scratch memory, MB a thread"
     best = "the best of " if len(target.against) > 1 else ""
     added = f", in time added to {target.beyond}" if target.beyond else ""
-    return f"{target.kind} over {best}{', '.join(target.against)}{added}"
+    threads = f", on {target.threads} threads" if target.threads > 1 else ""
+    return f"{target.kind} over {best}{', '.join(target.against)}{added}{threads}"
 
 
 def _bound(target: Target) -> str:

@@ -29,9 +29,9 @@ def judge(results: Sequence[Result]) -> Iterator[Verdict]:
         if result.setting.memory == "warm"
     }
     for (suite, case, size, threads), result in warm.items():
-        if threads != 1:
-            continue
         for target in result.targets:
+            if target.threads != threads:
+                continue
             if target.kind == "scratch":
                 runs = [run for key, run in warm.items() if key[:3] == (suite, case, size)]
                 ratio, faulted = max(map(_megabytes_a_thread, runs)), False

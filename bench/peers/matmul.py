@@ -41,7 +41,7 @@ def torch_float32(values: Array) -> Maker:
 
 
 @functools.cache
-def _session_options() -> Any:
+def session_options() -> Any:
     """All sessions share one pool of threads, as the layers of one model would."""
     import onnxruntime
     from onnxruntime.capi import _pybind_state
@@ -68,7 +68,7 @@ def _onnx(operator: str, constants: dict[str, Array], **attributes: Any) -> Make
     ).SerializeToString()
 
     def make() -> Product:
-        session = onnxruntime.InferenceSession(model, _session_options(), ["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(model, session_options(), ["CPUExecutionProvider"])
         return lambda x: lambda: session.run(["y"], {"x": x})[0]
 
     return make
