@@ -1,9 +1,11 @@
 """Whole networks in onnxruntime: in float32, and under its static quantization."""
 
 import io
+import multiprocessing
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +34,8 @@ def onnx_float32(model: nn.Module, image: Tensor) -> bytes:
 
 
 class _Reader:
-    def __init__(self, images: Sequence[Tensor]) -> None:
-        self._feeds = ({"x": image.numpy()} for image in images)
+    def __init__(self, images: Sequence[Array]) -> None:
+        self._feeds = ({"x": image} for image in images)
 
     def get_next(self) -> dict[str, Array] | None:
         return next(self._feeds, None)
@@ -41,6 +43,13 @@ class _Reader:
 
 def onnx_int8(float32: bytes, images: Sequence[Tensor], *, signed_weights: bool) -> bytes:
     """QDQ, with uint8 activations calibrated by min-max and a weight scale for each channel."""
+    arrays = [image.numpy() for image in images]
+    # Calibration opens a session with threads of its own, which the shared pool here forbids.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_quantize, float32, arrays, signed_weights).result()
+
+
+def _quantize(float32: bytes, images: Sequence[Array], signed_weights: bool) -> bytes:
     from onnxruntime import quantization
     from onnxruntime.quantization import QuantType
 
