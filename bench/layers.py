@@ -34,7 +34,7 @@ def print_profile(model: roundel.Int8Model) -> None:
     runs = [model.profile(*inputs) for _ in range(RUNS)]
     seconds = {name: min(run[name] for run in runs) for name in runs[0]}
     total, width = sum(seconds.values()), max(map(len, seconds))
-    by_name = {node.name: node for node in nodes if node.op not in ("input", "output")}
+    by_name = dict(zip(model._names, nodes, strict=True))
     headings = f"{'ms':>9}{'share':>7}{'GOP/s':>8}"
 
     kinds: dict[str, float] = {}

@@ -80,5 +80,7 @@ def has_exact_u8s8() -> bool:
 def onnx_runner(model: bytes) -> Callable[[Array], Array]:
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(model, matmul.session_options(), ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        model, matmul.session_options(), ["CPUExecutionProvider"]
+    )
     return lambda x: session.run(None, {"x": x})[0]
