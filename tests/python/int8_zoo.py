@@ -145,7 +145,7 @@ def made(name, **options):
 
 
 def flat(result):
-    return torch.cat([leaf.flatten(1) for leaf in pytree.tree_leaves(result)], 1)
+    return torch.cat([leaf.flatten() for leaf in pytree.tree_leaves(result)])
 
 
 def sqnr(reference, other):

@@ -18,6 +18,7 @@ from roundel.torch._int8.program import Input, Ref, Signature, fill
 
 _PREFIX = "layers."
 _DEFAULT_MOMENTUM = 0.1
+_AMPLE_BATCH = 1024  # torch may itself bound the batch, far above this, to pick a kernel.
 _PLAIN = (type(None), bool, int, float, str, torch.dtype)
 
 
@@ -78,7 +79,7 @@ def capture(model: nn.Module, example_inputs: object) -> Capture:
     graph = exported.graph
     state, tensors, placeholders = _state(exported)
     named = dict(zip(examples, placeholders, strict=True))
-    sizes = _batch_sizes(named, inputs)
+    sizes = _batch_sizes(named, inputs, exported.range_constraints)
     _take_batch_from_inputs(graph, sizes)
     in_place = remove_mutation(graph, {node for node in graph.nodes if node.name in state})
 
@@ -190,14 +191,19 @@ def _state(
     return state, tensors, inputs
 
 
-def _batch_sizes(nodes: dict[str, fx.Node], inputs: dict[str, Input]) -> dict[str, fx.Node]:
+def _batch_sizes(
+    nodes: dict[str, fx.Node], inputs: dict[str, Input], ranges: Mapping[Any, Any]
+) -> dict[str, fx.Node]:
     """An input for each symbol that stands for the batch size."""
+    limited = {str(symbol) for symbol, each in ranges.items() if each.upper < _AMPLE_BATCH}
     sizes = {}
     for name, node in nodes.items():
         if None in inputs[name].shape:
             size = str(node.meta["val"].shape[0])
-            if not size.isidentifier():
-                raise ValueError(f"the model fixes the batch size of {name!r}, which must be free")
+            if not size.isidentifier() or size in limited:
+                raise ValueError(
+                    f"the model fixes or tests the batch size of {name!r}, which must be free"
+                )
             sizes[size] = node
     return sizes
 

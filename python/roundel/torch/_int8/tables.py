@@ -17,9 +17,10 @@ _TOTAL = _NEVER_NEGATIVE | {
     *("celu", "elu", "selu", "gelu", "silu", "mish", "softplus", "log_sigmoid", "hardswish"),
     *("leaky_relu", "prelu", "hardtanh", "tanh", "hardshrink", "softshrink", "erf", "sin", "cos"),
 }
+# Not clone, which may be of a tensor that has been written in place.
 _KEEP_SIGN = {
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose"),
-    *("slice", "select", "contiguous", "clone", "dropout", "feature_dropout", "mean"),
+    *("slice", "select", "contiguous", "dropout", "feature_dropout", "mean"),
     *("max_pool1d", "max_pool2d", "avg_pool1d", "avg_pool2d", "adaptive_avg_pool2d"),
 }
 
