@@ -43,7 +43,7 @@ def residual():
             nn.ZeroPad2d((0, 1, 1, 0)), nn.Conv2d(8, 8, 3, 2, groups=8), nn.ReLU6()
         ),
         shortcut=nn.Conv2d(8, 8, 2, 2, groups=2),
-        drop=nn.Dropout(0.2),
+        drop=nn.Dropout(0.2, inplace=True),
         head=nn.Linear(8, 4),
     ), [(3, 12, 12)]
 

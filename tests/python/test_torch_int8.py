@@ -1,18 +1,20 @@
 """Calibrating, training and converting: the converted model is its simulation."""
 
 import copy
+import doctest
 import io
 import math
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
-from int8_zoo import ZOO, assert_identical, flat, made, sqnr
 from torch import nn
 from torch.nn import functional as F
 
 import roundel
+from int8_zoo import ZOO, assert_identical, flat, made, sqnr
 from roundel import _core
 from roundel.torch import calibrate, convert, prepare
 
@@ -279,3 +281,13 @@ def test_mistakes_are_refused():
     for diverged in (lambda: prepared(x), lambda: convert(prepared)):
         with pytest.raises(ValueError, match="head"):
             diverged()
+
+
+def test_the_guide(tmp_path, monkeypatch):
+    page = Path(__file__).resolve().parents[2] / "docs" / "int8.md"
+    monkeypatch.chdir(tmp_path)
+    text = page.read_text("utf-8").replace("```", "")
+    examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
+    results = doctest.DocTestRunner().run(examples)
+    assert results.attempted
+    assert not results.failed

@@ -5,10 +5,10 @@ import pickle
 
 import pytest
 import torch
-from int8_zoo import Net, assert_identical, made, sqnr
 from torch import nn
 from torch.nn import functional as F
 
+from int8_zoo import Net, assert_identical, made, sqnr
 from roundel.torch import calibrate, prepare
 
 CLOSE = 28  # Decibels: ten 8-bit roundings give 31, and a call translated wrongly less than 15.
@@ -170,6 +170,8 @@ def test_nested_inputs():
     assert sqnr(model(x), converted(dict(reversed(x.items())))) > CLOSE
     with pytest.raises(TypeError, match="not laid out"):
         converted({"a": x["a"]})
+    with pytest.raises(ValueError, match="one batch size"):
+        converted(x | {"a": x["a"][:1]})
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import copy
 import inspect
 import operator
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from roundel.torch._int8.mutation import remove_mutation
-from roundel.torch._int8.program import Input, Ref, Signature, fill
+from roundel.torch._int8.program import Input, Ref, Signature, Values, fill
 
 _PREFIX = "layers."
 _DEFAULT_MOMENTUM = 0.1
@@ -45,7 +45,7 @@ class _Flat(nn.Module):
     def __init__(self, model: nn.Module, args: Any, kwargs: Any, results: list[Any]) -> None:
         super().__init__()
         self.layers = model
-        self.arguments = lambda values: fill((args, kwargs), values)
+        self.arguments: Callable[[Values], Any] = lambda values: fill((args, kwargs), values)
         self.note = results.append
 
     def forward(self, tensors: dict[str, Tensor]) -> list[Any]:

@@ -47,9 +47,11 @@ def _apply(op: Op, xs: list[Tensor], values: Values, round_weights: bool, mode: 
         return layer(op, x, weights, tensors.get("bias"))
     match op.kind:
         case "batch_norm" if op.momentum is not None:
-            arguments = [tensors[key] for key in ("mean", "variance", "weights", "bias")]
-            epsilon = op.fields["epsilon"]
-            return functional.batch_norm(x, *arguments, mode.statistics, op.momentum, epsilon)  # type: ignore[call-arg,arg-type]
+            mean, variance, epsilon = tensors["mean"], tensors["variance"], op.fields["epsilon"]
+            weights, bias = tensors["weights"], tensors["bias"]
+            return functional.batch_norm(
+                x, mean, variance, weights, bias, mode.statistics, op.momentum, epsilon
+            )
         case "batch_norm":
             return x * along(tensors["weights"], 1, x)
         case "bias":

@@ -72,7 +72,7 @@ def _functional(node: fx.Node) -> Any:
     twin = getattr(packet, target._overloadname, None)
     if twin is None or twin._schema.is_mutable:
         return None
-    ours, theirs = ([each.name for each in op._schema.arguments] for op in (target, twin))
+    ours, theirs = ([each.type for each in op._schema.arguments] for op in (target, twin))
     values = (source.meta.get("val") for source in node.all_input_nodes)
     dtypes = {x.dtype for x in values if isinstance(x, Tensor)} - {torch.bool}
     return twin if ours == theirs and len(dtypes) <= 1 else None

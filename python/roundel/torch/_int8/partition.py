@@ -92,9 +92,9 @@ class _Names:
         inputs = capture.signature.inputs
         self._names = {key: self.fresh(each.name) for key, each in inputs.items()}
         self._outputs: dict[str, str] = {}
-        for path, leaf in pytree.tree_leaves_with_path(capture.result):
+        for place, leaf in pytree.tree_leaves_with_path(capture.result):
             if isinstance(leaf, Ref):
-                parts = [str(entry).strip(".[]'") for entry in path]
+                parts = [str(entry).strip(".[]'") for entry in place]
                 named = parts and not parts[0].isdigit()
                 name = self.fresh("_".join(parts if named else ["output", *parts]))
                 self._outputs.setdefault(leaf.key, name)
@@ -144,7 +144,7 @@ def _skipped(capture: Capture, names: _Names, skip: Sequence[str]) -> dict[fx.No
         paths = [path.split(".") for path in modules_of(node)]
         prefixes = {".".join(parts[: end + 1]) for parts in paths for end in range(len(parts))}
         labels[node] = {names[node], *prefixes}
-    skipped = {}
+    skipped: dict[fx.Node, str] = {}
     for pattern in skip:
         found = [
             node

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, Literal, Self
 
 import torch
@@ -127,7 +128,7 @@ class PreparedModel(nn.Module):
     def _run_exact(self, inputs: Values, visit: Callable[[Node, Coded], None] | None = None) -> Any:
         thresholds = self._settled_thresholds()
         with torch.autocast("cpu", enabled=False):
-            return self._run(inputs, lambda *given: run_exact(*given, thresholds, visit))  # type: ignore[call-arg]
+            return self._run(inputs, partial(run_exact, thresholds=thresholds, visit=visit))
 
     @torch.no_grad()
     def _run_float(self, inputs: Values, look: Callable[[Node, Tensor], None]) -> Any:
@@ -135,7 +136,7 @@ class PreparedModel(nn.Module):
             look(node, x)
             return x
 
-        return self._run(inputs, lambda *given: run_floats(*given, visit))  # type: ignore[call-arg]
+        return self._run(inputs, partial(run_floats, visit=visit))
 
     def _run_rounded(self, inputs: Values, mode: Mode, peaks: Tensor | None) -> Any:
         """Raises each of `peaks`, if given, to the largest magnitude that its grid is handed."""
@@ -155,9 +156,7 @@ class PreparedModel(nn.Module):
             gain = None if gains is None else gains[grid]
             return FakeQuantize.apply(x, gain, scale_of(thresholds[grid], unsigned), unsigned)  # type: ignore[no-untyped-call]
 
-        def run_segment(*given: Any) -> list[Tensor]:
-            return run_floats(*given, visit, round_weights=True, mode=mode)  # type: ignore[call-arg]
-
+        run_segment = partial(run_floats, visit=visit, round_weights=True, mode=mode)
         return self._run(inputs, run_segment, mode)
 
     def _train(self, inputs: Values) -> Any:

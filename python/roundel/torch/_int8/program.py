@@ -57,7 +57,7 @@ class Call:
     def of(cls, node: fx.Node) -> "Call":
         target = node.target
         if isinstance(target, torch._ops.HigherOrderOperator):
-            target = f"higher_order.{target.name()}"
+            target = f"higher_order.{target.__name__}"
         elif isinstance(target, torch._ops.OpOverload):
             target = str(target)
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: Ref(arg.name))  # type: ignore[arg-type,return-value]
@@ -134,6 +134,11 @@ class Signature:
                 self._match(name, template, given[name], values)
             elif keys_in(template):
                 raise TypeError(f"{name!r} is missing: the model was prepared for ({names})")
+        sizes = {
+            each.name: len(values[key]) for key, each in self.inputs.items() if None in each.shape
+        }
+        if len(set(sizes.values())) > 1:
+            raise ValueError(f"the inputs must have one batch size, but have {sizes}")
         return values
 
     def _match(self, name: str, template: Any, argument: Any, values: Values) -> None:

@@ -31,12 +31,12 @@ def shape_of(node: fx.Node) -> tuple[int, ...]:
 
 
 class Site:
-    """A call, with its arguments by name. The getitem of a split or a pool stands for its source."""
+    """A call, with its arguments by name. A getitem stands for the split or pool that it reads."""
 
     def __init__(self, node: fx.Node, constants: Values) -> None:
         self.node, self.constants = node, constants
-        self.call: Any = node.args[0] if node.target is operator.getitem else node
-        self.item: Any = node.args[1] if node.target is operator.getitem else 0
+        pair: Any = node.args if node.target is operator.getitem else (node, 0)
+        self.call, self.item = pair
         schema = self.call.target._schema.arguments
         self.arguments = {each.name: each.default_value for each in schema}
         self.arguments |= dict(zip(self.arguments, self.call.args, strict=False)) | self.call.kwargs
