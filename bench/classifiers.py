@@ -77,9 +77,11 @@ def seeded(name: str) -> tuple[nn.Module, list[Tensor]]:
         return NETWORKS[name](), [torch.randn(1, *IMAGE) for _ in range(2)]
 
 
-def to_int8(model: nn.Module, images: Sequence[Tensor]) -> roundel.Int8Model:
+def to_int8(
+    model: nn.Module, images: Sequence[Tensor], *, unsigned: bool = True
+) -> roundel.Int8Model:
     """Calibrated by min-max. This fails if anything is left in float."""
-    prepared = roundel.torch.prepare(model, (images[0],))
+    prepared = roundel.torch.prepare(model, images[0], unsigned=unsigned)
     roundel.torch.calibrate(prepared, images, method="minmax")
     return roundel.torch.convert(prepared).model
 

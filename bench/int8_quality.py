@@ -8,7 +8,9 @@ import argparse
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -37,6 +39,13 @@ PHOTOGRAPHS = {
     "sklearn.datasets.images": ("china.jpg", "flower.jpg"),
 }
 MEAN, DEVIATION = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
+
+
+class Side(NamedTuple):
+    name: str
+    run: Callable[[Array], Array]
+    size: int  # Of its file, in bytes.
+    note: str = ""
 
 
 def _photographs() -> Iterator[Image.Image]:
@@ -78,36 +87,35 @@ def pretrained() -> nn.Module:
     return _Logits(ResNetForImageClassification.from_pretrained(MODEL)).eval()
 
 
-@torch.no_grad()
-def logits(run: Callable[[Tensor], Tensor | Array], images: Sequence[Tensor]) -> Array:
-    return np.concatenate([np.asarray(run(image)) for image in images])
+def _roundel(model: nn.Module, calibration: Sequence[Tensor]) -> Iterator[Side]:
+    convolutions = sum(isinstance(layer, nn.Conv2d) for layer in model.modules())
+    for name, unsigned in (("Roundel", True), ("Roundel, all signed", False)):
+        converted = classifiers.to_int8(model, calibration, unsigned=unsigned)
+        in_int8 = sum(node.op == "convolution" for node in converted._graph)
+        with tempfile.TemporaryDirectory() as folder:
+            converted.save(Path(folder, "model.rdl"))
+            size = Path(folder, "model.rdl").stat().st_size
+        yield Side(name, converted, size, f"{in_int8} of {convolutions} convolutions in int8")
 
 
-def print_scores(reference: Array, rows: dict[str, tuple[Array, float]]) -> None:
-    """Each row has a side's logits, and the size of its file over that of float32's."""
-    print(f"{'':18}{'SQNR, dB':>10}{'same top-1':>12}{'file':>8}")
-    for name, (answer, size) in rows.items():
-        agreement = np.mean(answer.argmax(1) == reference.argmax(1))
-        print(f"{name:18}{peers.sqnr(reference, answer):10.2f}{agreement:12.1%}{size:8.1%}")
+def _onnxruntime(float32: bytes, calibration: Sequence[Tensor]) -> Iterator[Side]:
+    for signed in (False, True) if peers.has_exact_u8s8() else (False,):
+        file = peers.onnx_int8(float32, calibration, signed_weights=signed)
+        yield Side(
+            f"onnxruntime {'u8s8' if signed else 'u8u8'}", peers.onnx_runner(file), len(file)
+        )
 
 
 def compare(model: nn.Module, calibration: Sequence[Tensor], checks: Sequence[Tensor]) -> None:
-    ours = classifiers.to_int8(model, calibration)
-    with tempfile.TemporaryDirectory() as folder:
-        ours.save(Path(folder, "model"))
-        size = Path(folder, "model").stat().st_size
-    in_int8 = sum(node.op == "convolution" for node in ours._graph)
-    convolutions = sum(isinstance(layer, nn.Conv2d) for layer in model.modules())
-    print(f"{in_int8} of {convolutions} convolutions run in int8")
-
+    with torch.no_grad():
+        reference = torch.cat([model(image) for image in checks]).numpy()
     float32 = peers.onnx_float32(model, calibration[0])
-    u8u8 = peers.onnx_int8(float32, calibration, signed_weights=False)
-    theirs = peers.onnx_runner(u8u8)
-    rows = {
-        "Roundel": (logits(ours, checks), size / len(float32)),
-        "onnxruntime u8u8": (logits(lambda x: theirs(x.numpy()), checks), len(u8u8) / len(float32)),
-    }
-    print_scores(logits(model, checks), rows)
+    print(f"{'':20}{'SQNR, dB':>10}{'same top-1':>12}{'file':>8}")
+    for side in chain(_roundel(model, calibration), _onnxruntime(float32, calibration)):
+        logits = np.concatenate([side.run(image.numpy()) for image in checks])
+        agreement = np.mean(logits.argmax(1) == reference.argmax(1))
+        figures = f"{peers.sqnr(reference, logits):10.2f}{agreement:12.1%}"
+        print(f"{side.name:20}{figures}{side.size / len(float32):8.1%}  {side.note}", flush=True)
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ Every int8 figure is that of a converted model, which runs on integers.
 import copy
 import sys
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,8 +26,10 @@ RATE = 0.1
 TUNING_RATE = 0.002
 CALIBRATION_IMAGES = 1024
 
+Model = TypeVar("Model", bound=nn.Module)
 
-def tune(model: nn.Module, data: Data) -> nn.Module:
+
+def tune(model: Model, data: Data) -> Model:
     train_in_float32(model.train(), data, 1, TUNING_RATE)
     return model.eval()
 
