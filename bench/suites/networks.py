@@ -17,7 +17,7 @@ from bench.peers import networks as peers
 U8U8, U8S8, ORT_FLOAT32 = "ort u8u8", "ort u8s8", "ort float32"
 TORCH, CHANNELS_LAST = FLOAT32 = ("torch float32", "torch float32, channels last")
 
-# Every int8 side has over 25 dB on these networks, and one wrong layer leaves under 10.
+# Every int8 side has 30 dB or more on these networks. Unrelated logits would have about 0.
 LEAST_SQNR = 20
 
 
