@@ -21,6 +21,7 @@ def model(tmp_path, monkeypatch):
     sum_and_join(("a", "b", "file", "[red]\x1b[2J")).save("pair.rdl")
     np.save("x.npy", images(3))
     np.savez("x.npz", images(3).astype(np.float64))
+    np.savez("labelled.npz", labels=np.arange(3), photos=images(3))
     np.savez("pair.npz", b=[[10.0, 20.0]], a=[[1.0, 2.0]], labels=[1])
     np.save("bytes.npy", np.zeros((1, 3, 6, 5), np.uint8))
     np.save("nan.npy", images(1) * np.nan)
@@ -39,7 +40,7 @@ def run(capsys):
     return succeed
 
 
-@pytest.mark.parametrize("source", ["x.npy", "x.npz"])
+@pytest.mark.parametrize("source", ["x.npy", "x.npz", "labelled.npz"])
 def test_one_input(run, model, source):
     expected = classify(model, images(3))[1]
     assert run(f"run net.rdl {source} -o y.npy") == "Wrote 1 output for 3 samples to y.npy\n"
@@ -68,6 +69,7 @@ def test_profile(run):
 @pytest.mark.parametrize(
     ("line", "status", "message"),
     [
+        ("run net.onnx x.npy -o y.npy", 2, "'roundel convert' first"),
         ("run net.rdl x.npy", 2, "give -o OUT, --profile or both"),
         ("run net.rdl x.npy -o y.txt", 2, "must end in .npy or .npz"),
         ("run net.rdl x.npy -o x.npy -f", 2, "would replace x.npy"),

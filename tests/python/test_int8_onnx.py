@@ -221,6 +221,7 @@ def test_forms_of_calibration_data_agree(rng):
     net.save("float.onnx", net.Mul("a", "b"), net.Relu("b"), inputs=("a", "b"))
     a, b = net.random(2, 6, 4, 3, 2)
     forms = [(a, b), {"b": b, "a": a, "labels": None}, iter([(a[:1], b[:1]), (a[1:], b[1:])])]
+    forms.append([[a[:2], b[:2], np.arange(2)], [a[2:], b[2:], np.arange(4)]])  # With labels.
     models = [Int8Model.from_onnx("float.onnx", data) for data in forms]
     assert len({model._graph.to_bytes() for model in models}) == 1
     assert (models[0].input_names, models[0].output_names) == (("a", "b"), ("Mul0:0", "Relu1:0"))

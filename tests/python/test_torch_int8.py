@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -235,6 +236,25 @@ def test_a_converted_model_stands_alone(tmp_path):
     with pytest.raises(ValueError, match="'norm' stays in float"):
         first.save(tmp_path / "model.rdl")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_converted_state_goes_through_safetensors():
+    x = torch.randn(8, 4, generator=torch.Generator().manual_seed(0))
+
+    def converted(outputs):
+        model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, outputs))
+        return convert(calibrate(prepare(model, x), x))
+
+    first, second = converted(3), converted(3)
+    state = safetensors.torch.load(safetensors.torch.save(first.state_dict()))
+    assert not torch.equal(second(x), first(x))
+    second.load_state_dict(state)
+    assert torch.equal(second(x), first(x))
+    with pytest.raises(ValueError, match="another model's"):
+        converted(2).load_state_dict(state)
+    with pytest.raises(ValueError, match="cut short"):
+        second.load_state_dict(state | {"_extra_state": state["_extra_state"][:-1]})
+    assert torch.equal(second(x), first(x))
 
 
 def test_the_report():

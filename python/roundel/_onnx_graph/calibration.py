@@ -36,7 +36,7 @@ def batches(calibration: Any, names: Sequence[str]) -> tuple[Batch, Iterator[Bat
 
 
 def _named(given: Any, names: Sequence[str]) -> Batch:
-    """A batch by input name; empty if it has no samples."""
+    """A batch by input name, without the labels that may follow; empty if it has no samples."""
     if isinstance(given, Mapping):
         keys = list(given) if len(given) == len(names) == 1 else names
         if any(key not in given for key in keys):
@@ -46,11 +46,11 @@ def _named(given: Any, names: Sequence[str]) -> Batch:
         given = [given[key] for key in keys]
     elif not isinstance(given, tuple | list):
         given = [given]
-    if len(given) != len(names):
+    if len(given) < len(names):
         raise ValueError(
             f"a calibration batch has {len(given)} arrays, but the model's inputs are {list(names)}"
         )
-    batch = {name: as_floats(x, "calibration") for name, x in zip(names, given, strict=True)}
+    batch = {name: as_floats(x, "calibration") for name, x in zip(names, given, strict=False)}
     counts = {name: len(x) if x.ndim else None for name, x in batch.items()}
     if None in counts.values() or len(set(counts.values())) > 1:
         raise ValueError(f"calibration arrays must share axis 0, but its sizes are {counts}")

@@ -55,6 +55,8 @@ def _run(options: Namespace) -> None:
         raise UsageError("give -o OUT, --profile or both (see 'roundel run --help')")
     if out is not None and out.suffix.lower() not in (".npy", ".npz"):
         raise UsageError(f"OUT must end in .npy or .npz, but is {out}")
+    if options.model.suffix.lower() == ".onnx":
+        raise UsageError(f"{options.model} must go through 'roundel convert' first")
     model = Int8Model.load(options.model)
     inputs = _read_inputs(options.input, model.input_names)
     if out is not None:
@@ -66,8 +68,10 @@ def _run(options: Namespace) -> None:
 
 def _read_inputs(path: Path, names: Sequence[str]) -> list[Array]:
     entries = {entry.name: entry for entry in open_path(path).entries}
-    if len(entries) == len(names) == 1:
-        entries = dict(zip(names, entries.values(), strict=True))
+    floats = [each for each in entries.values() if not each.quantized and each.dtype in DTYPE_CODES]
+    candidates = floats or list(entries.values())  # Labels may lie beside the only input.
+    if len(candidates) == len(names) == 1:
+        entries.setdefault(names[0], candidates[0])
     for name in names:
         if name not in entries:
             held = ", ".join(map(repr, entries)) or "none"

@@ -23,6 +23,13 @@ from roundel.torch._int8.program import (
     keys_in,
 )
 
+_LENGTH_BYTES = 8
+
+
+def _ports(model: Int8Model) -> dict[str, tuple[int, ...]]:
+    """The shape of each input and output, by name."""
+    return {model._names[at]: model._nodes[at].shape for at in (*model._inputs, *model._outputs)}
+
 
 class ConvertedModel(nn.Module):
     """A model that runs in int8, for inference. `convert` makes one.
@@ -84,16 +91,21 @@ class ConvertedModel(nn.Module):
         """Write `model` as C source and a weights file."""
         self.model.export_c(directory, name)
 
-    def get_extra_state(self) -> list[Tensor]:
-        stored = (bytearray(each._graph.to_bytes()) for each in self._graphs)
-        return [torch.frombuffer(data, dtype=torch.uint8) for data in stored]
+    def get_extra_state(self) -> Tensor:
+        """Each graph's file after its length, in one tensor: safetensors stores nothing else."""
+        data = bytearray()
+        for each in self._graphs:
+            stored = each._graph.to_bytes()
+            data += len(stored).to_bytes(_LENGTH_BYTES, "little") + stored
+        return torch.frombuffer(data, dtype=torch.uint8)
 
-    def set_extra_state(self, state: Sequence[Tensor]) -> None:
-        graphs = [Int8Model._from_graph(Graph.from_bytes(x.numpy().tobytes())) for x in state]
-        old, new = (
-            [(each.input_names, each.output_names) for each in models]
-            for models in (self._graphs, graphs)
-        )
+    def set_extra_state(self, state: Tensor) -> None:
+        data, graphs, end = state.cpu().numpy().tobytes(), [], 0
+        while end < len(data):
+            start = end + _LENGTH_BYTES
+            end = start + int.from_bytes(data[end:start], "little")
+            graphs.append(Int8Model._from_graph(Graph.from_bytes(data[start:end])))
+        old, new = ([*map(_ports, models)] for models in (self._graphs, graphs))
         if old != new:
             raise ValueError(f"the state is another model's: its int8 graphs join {new}, not {old}")
         self._graphs = graphs
