@@ -5,14 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
+from roundel import _core
 from roundel._arrays import DTYPE_CODES, FLOAT_NAMES, Array
 from roundel.cli import arguments
 from roundel.cli.failures import UsageError
 from roundel.cli.terminal import byte_size, counted, say
 from roundel.io import atomic
 from roundel.io.reading import open_path
-
-_METHODS = ("minmax", "moving_average", "percentile", "mse", "kl")
 
 
 def register(commands: arguments.Commands) -> None:
@@ -37,7 +36,9 @@ def register(commands: arguments.Commands) -> None:
         help="sample inputs along axis 0: an .npy file, or an .npz file of inputs by name",
     )
     parser.add_argument(
-        "--method", choices=_METHODS, help="how the samples set a tensor's range (default: minmax)"
+        "--method",
+        choices=_core.observer_methods(),
+        help="how the samples set a tensor's range (default: minmax)",
     )
     parser.add_argument(
         "--keep-grids",
