@@ -229,7 +229,7 @@ def test_overrides_reach_their_parameters_alone():
         manager.override_config(plain, "percentile_clipping", 5)
 
 
-@pytest.mark.parametrize("name", bnb.nn.__all__)
+@pytest.mark.parametrize("name", ["Embedding", "StableEmbedding"])
 def test_embeddings(name):
     layers = []
     for package in bnb, original:

@@ -101,9 +101,9 @@ def assert_table(result, *, generated):
     assert 10 < float(rows["mxfp4"][1]) < float(rows["q8_0"][1])
 
 
-def test_the_demo_fetches_only_weights_and_then_works_offline(hub, monkeypatch):
+def test_the_demo_fetches_only_weights_and_config_and_then_works_offline(hub, monkeypatch):
     assert_table(python(DEMO), generated=False)
-    assert hub.fetched == {"model.safetensors"}
+    assert hub.fetched == {"config.json", "model.safetensors"}
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     result = python(DEMO, "")
     assert_table(result, generated=False)

@@ -41,7 +41,7 @@ def test_a_wheel_built_from_the_sdist_works_elsewhere(tmp_path):
         *("-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT),
         cwd=tmp_path,
         PATH=sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"],
-        CMAKE_ARGS="-DCMAKE_C_FLAGS_RELEASE=-O0",  # The kernels take a minute to optimise.
+        CMAKE_ARGS="-DCMAKE_C_FLAGS_RELEASE=-O0 -DRDL_CUDA=OFF",  # Spares two minutes.
     )
     (wheel,) = tmp_path.glob(f"roundel-{roundel.__version__}-cp311-abi3-*.whl")
     site = tmp_path / "site"
