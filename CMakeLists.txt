@@ -46,6 +46,8 @@ elseif(RDL_TARGET_AARCH64)
   add_compile_definitions(RDL_HAVE_NEON)
 endif()
 
+include(cmake/Cuda.cmake)
+
 add_library(roundel_objects OBJECT ${sources})
 target_include_directories(roundel_objects PRIVATE include src)
 target_link_libraries(roundel_objects PRIVATE Threads::Threads)
@@ -59,7 +61,7 @@ set_target_properties(roundel_shared PROPERTIES
 set_target_properties(roundel_static PROPERTIES EXPORT_NAME static)
 foreach(library roundel_shared roundel_static)
   set_target_properties(${library} PROPERTIES OUTPUT_NAME roundel)
-  target_link_libraries(${library} PRIVATE Threads::Threads m)
+  target_link_libraries(${library} PRIVATE Threads::Threads m ${CMAKE_DL_LIBS})
   target_include_directories(${library} INTERFACE
     $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 endforeach()
@@ -78,4 +80,5 @@ endif()
 if(RDL_TESTS)
   enable_testing()
   add_subdirectory(tests/c)
+  add_subdirectory(tests/cuda)
 endif()

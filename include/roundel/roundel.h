@@ -13,6 +13,7 @@
 #define ROUNDEL_ROUNDEL_H
 
 #include <roundel/context.h>
+#include <roundel/cuda.h>
 #include <roundel/graph.h>
 #include <roundel/matmul.h>
 #include <roundel/observer.h>

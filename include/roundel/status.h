@@ -18,7 +18,8 @@ typedef enum rdl_status {
     RDL_OK = 0,
     RDL_INVALID_ARGUMENT = 1, /* An argument breaks a rule stated in these headers. */
     RDL_UNREPRESENTABLE = 2,  /* The data holds a value that the storage has no code for. */
-    RDL_OUT_OF_MEMORY = 3
+    RDL_OUT_OF_MEMORY = 3,
+    RDL_DEVICE_ERROR = 4 /* A GPU or its driver is missing, or failed. */
 } rdl_status;
 
 /* The RDL_VERSION that the library was built with. */

@@ -5,7 +5,9 @@
 #include <float.h>
 #include <roundel/tensor.h>
 
-static inline int64_t rdl_dtype_size(rdl_dtype dtype) {
+#include "core/inline.h"
+
+RDL_INLINE int64_t rdl_dtype_size(rdl_dtype dtype) {
     if (dtype == RDL_FLOAT32) return 4;
     return dtype == RDL_FLOAT64 ? 8 : 2;
 }
@@ -15,7 +17,7 @@ static inline const char *rdl_dtype_name(rdl_dtype dtype) {
     return names[dtype];
 }
 
-static inline double rdl_dtype_max(rdl_dtype dtype) {
+RDL_INLINE double rdl_dtype_max(rdl_dtype dtype) {
     if (dtype == RDL_FLOAT32) return FLT_MAX;
     if (dtype == RDL_FLOAT64) return DBL_MAX;
     return dtype == RDL_FLOAT16 ? 65504.0 : 0x1.FEp127;

@@ -6,6 +6,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "core/inline.h"
+
 /* Fixed point is an integer with fraction bits. */
 typedef enum rdl_element_kind {
     RDL_ELEMENT_FLOAT,
@@ -101,7 +103,7 @@ double rdl_element_value_at(const rdl_element *element, int64_t index);
 bool rdl_entries_equal(const rdl_entries *a, const rdl_entries *b);
 
 /* Bytes that one unpacked code takes. */
-static inline int rdl_code_size(int bits) {
+RDL_INLINE int rdl_code_size(int bits) {
     if (bits <= 8) return 1;
     return bits <= 16 ? 2 : 4;
 }

@@ -54,16 +54,16 @@ struct rdl_scheme {
 /* A scheme, the scheme of its scales, and that of their outer scales. */
 enum { RDL_MAX_SCHEME_LEVELS = 3 };
 
-static inline bool rdl_scale_is_computed(const rdl_scheme *scheme) {
+RDL_INLINE bool rdl_scale_is_computed(const rdl_scheme *scheme) {
     return scheme->scale > RDL_SCALE_FIXED;
 }
 
-static inline bool rdl_scale_is_nested(const rdl_scheme *scheme) {
+RDL_INLINE bool rdl_scale_is_nested(const rdl_scheme *scheme) {
     return rdl_scale_is_computed(scheme) && scheme->scale_format->scale != RDL_SCALE_NONE;
 }
 
 /* Whether every computed scale is a power of two, or zero or NaN. */
-static inline bool rdl_scale_is_power_of_two(const rdl_scheme *scheme) {
+RDL_INLINE bool rdl_scale_is_power_of_two(const rdl_scheme *scheme) {
     return scheme->scale >= RDL_SCALE_POW2 && !rdl_scale_is_nested(scheme) &&
            scheme->scale_min == 0 &&
            scheme->scale_format->cast.element.kind != RDL_ELEMENT_CODEBOOK;

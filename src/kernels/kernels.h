@@ -50,7 +50,7 @@ typedef struct rdl_extremes {
     void *above, *below;
 } rdl_extremes;
 
-static inline bool rdl_rule_reads_signs(rdl_scale_rule rule) {
+RDL_INLINE bool rdl_rule_reads_signs(rdl_scale_rule rule) {
     return rule == RDL_SCALE_MINMAX || rule == RDL_SCALE_SIGNED_MAX;
 }
 

@@ -5,30 +5,23 @@
 #include "kernels/kernels.h"
 #include "math/philox.h"
 
-/* A block draws on 16 counters. Two vectors of them at once hide the multiplier's latency. */
-enum { RANDOM_COUNTERS = 16, RANDOM_CHAINS = LANES < RANDOM_COUNTERS ? 2 : 1 };
+/* Two vectors of counters at once hide the multiplier's latency. */
+enum { RANDOM_CHAINS = (int)LANES < (int)PHILOX_COUNTERS ? 2 : 1 };
 
 LANE_INLINE void random_store(philox_state state, int bits, bool halves, uint32_t *out) {
-    UNROLLED for (int64_t i = 0; i < 4; i++) {
-        const vbits fields = state.words[i];
-        if (halves) {
-            v_store_bits(out + 2 * i * RANDOM_COUNTERS, (fields & 0xFFFF) >> (16 - bits));
-            v_store_bits(out + (2 * i + 1) * RANDOM_COUNTERS, fields >> (32 - bits));
-        } else {
-            v_store_bits(out + i * RANDOM_COUNTERS, fields >> (32 - bits));
-        }
+    UNROLLED for (int field = 0; field < 8; field++) {
+        if (!halves && field >= 4) return;
+        v_store_bits(out + (int64_t)field * PHILOX_COUNTERS,
+                     philox_field(state, field, bits, halves));
     }
 }
 
 LANE_INLINE void random_block(const philox_key *key, uint64_t counter, uint64_t stream, int bits,
                               bool halves, uint32_t *restrict out) {
-    for (uint32_t lane = 0; lane < RANDOM_COUNTERS; lane += RANDOM_CHAINS * LANES) {
+    for (uint32_t lane = 0; lane < PHILOX_COUNTERS; lane += RANDOM_CHAINS * LANES) {
         philox_state state[RANDOM_CHAINS];
         UNROLLED for (uint32_t i = 0; i < RANDOM_CHAINS; i++) {
-            state[i] = (philox_state){{v_lane_index() + ((uint32_t)counter + lane + i * LANES),
-                                       v_splat_bits((uint32_t)(counter >> 32)),
-                                       v_splat_bits((uint32_t)stream),
-                                       v_splat_bits((uint32_t)(stream >> 32))}};
+            state[i] = philox_start(counter, lane + i * LANES, stream);
         }
         UNROLLED for (int round = 0; round < PHILOX_ROUNDS; round++) {
             UNROLLED for (int i = 0; i < RANDOM_CHAINS; i++) {
@@ -44,13 +37,13 @@ LANE_INLINE void random_block(const philox_key *key, uint64_t counter, uint64_t 
 static const uint32_t *kernel_random(uint64_t seed, uint64_t stream, uint64_t index, int64_t count,
                                      int bits, uint32_t *buffer) {
     const bool halves = bits <= 16;
-    const int block_shift = halves ? 7 : 6;
+    const int block_shift = philox_block_shift(halves);
     const uint64_t block = (uint64_t)1 << block_shift;
     const uint64_t skipped = index & (block - 1);
     philox_key key;
     philox_prepare(&key, seed);
     for (uint64_t done = 0; done < skipped + (uint64_t)count; done += block) {
-        const uint64_t counter = ((index + done) >> block_shift) * RANDOM_COUNTERS;
+        const uint64_t counter = ((index + done) >> block_shift) * PHILOX_COUNTERS;
         random_block(&key, counter, stream, bits, halves, buffer + done);
     }
     return buffer + skipped;

@@ -4,6 +4,8 @@
 
 #include <stdint.h>
 
+#include "core/inline.h"
+
 /* Rows of `width` values are cut into runs of `length`, the last of each row being short. */
 typedef struct rdl_runs {
     int64_t count; /* Values left. */
@@ -11,8 +13,8 @@ typedef struct rdl_runs {
     int64_t run_left, row_left; /* Values from here to the end of this run, and of this row. */
 } rdl_runs;
 
-static inline int64_t rdl_min(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t rdl_max(int64_t a, int64_t b) { return a > b ? a : b; }
+RDL_INLINE int64_t rdl_min(int64_t a, int64_t b) { return a < b ? a : b; }
+RDL_INLINE int64_t rdl_max(int64_t a, int64_t b) { return a > b ? a : b; }
 
 /* Steps over one run, and returns how many values it had. */
 static inline int64_t rdl_runs_next(rdl_runs *runs) {

@@ -9,7 +9,11 @@
 #include "math/dtype.h"
 #include "math/scale.h"
 
-enum { SCALE_VECTORS = 128 / LANES };
+#ifdef __CUDACC__
+enum { ONE_GROUP = true, SCALE_VECTORS = UNROLL };
+#else
+enum { ONE_GROUP = false, SCALE_VECTORS = 128 / LANES };
+#endif
 
 typedef struct scale_state {
     cast_constants format;
@@ -30,7 +34,11 @@ typedef struct scale_block {
     vbits unheld[SCALE_VECTORS], codes[SCALE_VECTORS];
 } scale_block;
 
-static void scale_state_prepare(scale_state *restrict state, const rdl_scale_batch *batch) {
+/* As constants, these keep a CUDA thread's block in registers. */
+LANE_INLINE int64_t block_first(const scale_block *block) { return ONE_GROUP ? 0 : block->first; }
+LANE_INLINE int64_t block_count(const scale_block *block) { return ONE_GROUP ? 1 : block->count; }
+
+LANE_OUTLINE void scale_state_prepare(scale_state *restrict state, const rdl_scale_batch *batch) {
     const rdl_scheme *scheme = batch->scheme;
     state->batch = *batch;
     state->nested = rdl_scale_is_nested(scheme);
@@ -44,7 +52,8 @@ static void scale_state_prepare(scale_state *restrict state, const rdl_scale_bat
 }
 
 LANE_INLINE vreal load_reals(const scale_state *state, const void *array, int64_t index) {
-    return load_values(array, index, state->batch.real_size == 4 ? RDL_FLOAT32 : RDL_FLOAT64);
+    return load_values((const char *)array, index,
+                       state->batch.real_size == 4 ? RDL_FLOAT32 : RDL_FLOAT64);
 }
 
 LANE_INLINE void save_reals(const scale_state *state, void *array, int64_t index, vreal x) {
@@ -58,29 +67,30 @@ LANE_INLINE void save_reals(const scale_state *state, void *array, int64_t index
 /* Opens the block at `first`; false past the end. */
 LANE_INLINE bool block_open(const scale_state *state, scale_block *restrict block, int64_t first) {
     const rdl_scaling outer = state->batch.outer;
-    const double *scales = outer.scale;
+    const double *scales = (const double *)outer.scale;
     block->first = first;
     block->count = rdl_min(SCALE_VECTORS, (state->batch.count - first + LANES - 1) / LANES);
-    for (int64_t k = 0, i = first; state->nested && k < block->count; k++, i += LANES) {
+    for (int64_t k = 0, i = block_first(block); state->nested && k < block_count(block);
+         k++, i += LANES) {
         block->outer[k] = outer.shift == 0 ? v_load(scales + i) : v_splat(scales[i >> outer.shift]);
     }
-    return first < state->batch.count;
+    return first < (ONE_GROUP ? 1 : state->batch.count);
 }
 
 LANE_INLINE void block_save_codes(scale_block *block, const rdl_element *element, void *codes) {
     const int size = rdl_code_size(element->bits);
-    for (int64_t k = block->count; k % UNROLL != 0; k++)
+    for (int64_t k = block_count(block); k % UNROLL != 0; k++)
         block->codes[k] = v_splat_bits(0);
-    for (int64_t k = 0; k < block->count; k += UNROLL) {
-        v_store_narrow((char *)codes + (block->first + k * LANES) * size, &block->codes[k], size,
-                       false);
+    for (int64_t k = 0; k < block_count(block); k += UNROLL) {
+        v_store_narrow((char *)codes + (block_first(block) + k * LANES) * size, &block->codes[k],
+                       size, false);
     }
 }
 
 LANE_INLINE void block_raw_by(const scale_state *state, scale_block *restrict block,
                               rdl_scale_rule rule) {
     const rdl_extremes extremes = state->batch.extremes;
-    for (int64_t k = 0, i = block->first; k < block->count; k++, i += LANES) {
+    for (int64_t k = 0, i = block_first(block); k < block_count(block); k++, i += LANES) {
         const vreal above = load_reals(state, extremes.above, i);
         group_extremes group = {above, v_splat(0), above};
         if (rdl_rule_reads_signs(rule)) {
@@ -92,7 +102,7 @@ LANE_INLINE void block_raw_by(const scale_state *state, scale_block *restrict bl
     }
 }
 
-static void block_raw(const scale_state *restrict state, scale_block *restrict block) {
+LANE_OUTLINE void block_raw(const scale_state *restrict state, scale_block *restrict block) {
     const rdl_scale_rule rule = state->batch.scheme->scale;
     if (rule == RDL_SCALE_ABSMAX || rule == RDL_SCALE_MSE) {
         block_raw_by(state, block, RDL_SCALE_ABSMAX);
@@ -105,7 +115,7 @@ static void block_raw(const scale_state *restrict state, scale_block *restrict b
 
 /* From `exact` to the held scale, in `stored`. */
 LANE_INLINE void block_hold(const scale_state *state, scale_block *restrict block, bool nested) {
-    for (int64_t k = 0; k < block->count; k++) {
+    for (int64_t k = 0; k < block_count(block); k++) {
         const vreal exact = v_round_single(block->exact[k]);
         const vreal wanted = nested ? v_round_single(exact / block->outer[k]) : exact;
         block->exact[k] = exact;
@@ -117,7 +127,7 @@ LANE_INLINE void block_hold(const scale_state *state, scale_block *restrict bloc
 LANE_INLINE void block_round_by(const scale_state *state, scale_block *restrict block,
                                 cast_recipe recipe) {
     const vbits nan_code = v_splat_bits((uint32_t)state->cast.element.nan_code);
-    for (int64_t k = 0; k < block->count; k++) {
+    for (int64_t k = 0; k < block_count(block); k++) {
         const vbits finite = V_MASK(block->magnitude[k] <= DBL_MAX);
         const vreal held = block->stored[k];
         const cast_result rounded =
@@ -128,9 +138,9 @@ LANE_INLINE void block_round_by(const scale_state *state, scale_block *restrict 
 }
 
 /* Under the cuts in `row`. A scale that is NaN is never stored in a codebook. */
-static void block_round_to_codebook(const rdl_codebook *book, rdl_codebook_row row,
-                                    scale_block *restrict block) {
-    for (int64_t k = 0; k < block->count; k++) {
+LANE_OUTLINE void block_round_to_codebook(const rdl_codebook *book, rdl_codebook_row row,
+                                          scale_block *restrict block) {
+    for (int64_t k = 0; k < block_count(block); k++) {
         vbits rank;
         if (book->small) {
             codebook_search_tree(codebook_row(book, row), &block->stored[k], &rank, 1, true);
@@ -157,47 +167,46 @@ LANE_INLINE void block_round(const scale_state *state, scale_block *restrict blo
     } else {
         block_round_by(state, block, cast_recipe_of(cast));
     }
-    for (int64_t k = 0; state->nested && k < block->count; k++) {
+    for (int64_t k = 0; state->nested && k < block_count(block); k++) {
         block->stored[k] = scale_times_outer(block->inner[k], block->outer[k]);
     }
 }
 
 /* The scale that quotients use, into `exact`. */
-LANE_INLINE const vreal *block_used(const scale_state *state, scale_block *restrict block) {
-    if (!state->batch.scheme->exact_scale) return block->stored;
-    for (int64_t k = 0; k < block->count; k++) {
-        block->exact[k] = v_select(block->unheld[k], block->exact[k], block->stored[k]);
+LANE_INLINE void block_choose(const scale_state *state, scale_block *restrict block) {
+    const vbits use_exact = v_splat_bits((word)0 - state->batch.scheme->exact_scale);
+    for (int64_t k = 0; k < block_count(block); k++) {
+        block->exact[k] = v_select(block->unheld[k] & use_exact, block->exact[k], block->stored[k]);
     }
-    return block->exact;
 }
 
-/* Its reciprocal, into `inner`. */
-LANE_INLINE void block_invert(const scale_state *state, scale_block *block, const vreal *used) {
+/* Its reciprocal, in its place. */
+LANE_INLINE void block_invert(const scale_state *state, scale_block *block) {
     const vbits use_exact = v_splat_bits((word)0 - state->batch.scheme->exact_scale);
-    for (int64_t k = 0; state->nested && k < block->count; k++) {
+    for (int64_t k = 0; state->nested && k < block_count(block); k++) {
         block->outer[k] = v_working(1 / block->outer[k], state->single);
     }
-    for (int64_t k = 0; k < block->count; k++) {
-        vreal numerator = v_splat(1), scale = used[k];
+    for (int64_t k = 0; k < block_count(block); k++) {
+        vreal numerator = v_splat(1), scale = block->exact[k];
         if (state->nested) {
             numerator = v_select(block->unheld[k] & use_exact, numerator, block->outer[k]);
             scale = v_select(block->unheld[k] & use_exact, scale, block->inner[k]);
         }
-        block->inner[k] = scale_reciprocal(numerator, scale, state->single);
+        block->exact[k] = scale_reciprocal(numerator, scale, state->single);
     }
 }
 
-LANE_INLINE void block_zero_points(const scale_state *state, scale_block *block,
-                                   const vreal *used) {
-    for (int64_t k = 0; k < block->count; k++) {
+LANE_INLINE void block_zero_points(const scale_state *state, scale_block *block) {
+    for (int64_t k = 0; k < block_count(block); k++) {
         const vreal magnitude = block->magnitude[k];
         const vreal found =
-            scale_zero_point(&state->levels, block->below[k], used[k], state->single);
+            scale_zero_point(&state->levels, block->below[k], block->exact[k], state->single);
         const vreal level = v_select(V_MASK(magnitude <= DBL_MAX) & V_MASK(magnitude != 0), found,
                                      state->levels.lowest);
         block->codes[k] = integer_code(&state->levels, level);
         if (state->batch.scaling.zero_point) {
-            save_reals(state, state->batch.scaling.zero_point, block->first + k * LANES, level);
+            save_reals(state, state->batch.scaling.zero_point, block_first(block) + k * LANES,
+                       level);
         }
     }
     block_save_codes(block, &state->batch.scheme->cast.element, state->batch.zero_codes);
@@ -218,22 +227,21 @@ LANE_INLINE vbits inside_batch(const scale_state *state, int64_t index) {
 }
 
 /* Returns the lanes whose scale is not ordinary. */
-LANE_INLINE vbits block_save(const scale_state *state, const scale_block *block,
-                             const vreal *divisor) {
+LANE_INLINE vbits block_save(const scale_state *state, const scale_block *block) {
     const rdl_scaling out = state->batch.scaling;
     const vreal largest = largest_ordinary(state);
     const rdl_element *element = &state->batch.scheme->cast.element;
     const bool marks_zeros = element->codebook && !element->has_zero;
     const vreal of_zeros = marks_zeros ? v_nan() : v_splat(1);
     vbits unusual = v_splat_bits(0);
-    for (int64_t k = 0, i = block->first; k < block->count; k++, i += LANES) {
+    for (int64_t k = 0, i = block_first(block); k < block_count(block); k++, i += LANES) {
         const vbits zeros = V_MASK(block->magnitude[k] == 0);
         const vbits finite = V_MASK(block->magnitude[k] <= DBL_MAX);
         const vreal stored = v_select(finite, block->stored[k], v_nan());
         if (out.scale) save_reals(state, out.scale, i, stored);
         if (out.divisor) {
             save_reals(state, out.divisor, i,
-                       v_select(zeros, of_zeros, v_select(finite, divisor[k], v_nan())));
+                       v_select(zeros, of_zeros, v_select(finite, block->exact[k], v_nan())));
         }
         const vbits small =
             v_select_bits(zeros, v_is_nan(of_zeros), V_MASK(v_abs(stored) < FLT_MIN));
@@ -242,37 +250,37 @@ LANE_INLINE vbits block_save(const scale_state *state, const scale_block *block,
     return unusual;
 }
 
-static bool kernel_compute_scales(const rdl_scale_batch *batch) {
-    scale_state state;
+LANE_INLINE bool compute_scales(scale_state *restrict state) {
+    const rdl_scale_batch *batch = &state->batch;
     scale_block block;
     vbits unusual = v_splat_bits(0);
-    scale_state_prepare(&state, batch);
-    for (int64_t first = 0; block_open(&state, &block, first); first += block.count * LANES) {
-        block_raw(&state, &block);
-        if (state.nested) {
-            block_hold(&state, &block, true);
+    for (int64_t first = 0; block_open(state, &block, first);
+         first += block_count(&block) * LANES) {
+        block_raw(state, &block);
+        if (state->nested) {
+            block_hold(state, &block, true);
         } else {
-            block_hold(&state, &block, false);
+            block_hold(state, &block, false);
         }
-        block_round(&state, &block);
-        block_save_codes(&block, &state.cast.element, batch->codes);
-        const vreal *used = block_used(&state, &block);
-        if (state.zero_points) block_zero_points(&state, &block, used);
-        if (batch->scheme->reciprocal) block_invert(&state, &block, used);
-        unusual |= block_save(&state, &block, batch->scheme->reciprocal ? block.inner : used);
+        block_round(state, &block);
+        block_save_codes(&block, &state->cast.element, batch->codes);
+        block_choose(state, &block);
+        if (state->zero_points) block_zero_points(state, &block);
+        if (batch->scheme->reciprocal) block_invert(state, &block);
+        unusual |= block_save(state, &block);
     }
     return !v_any(unusual);
 }
 
-static void kernel_raw_scales(const rdl_scale_batch *batch, double *restrict out) {
-    scale_state state;
+LANE_INLINE void raw_scales(scale_state *restrict state, double *restrict out) {
     scale_block block;
-    scale_state_prepare(&state, batch);
-    state.nested = false; /* The outer scales are yet to come. */
-    for (int64_t first = 0; block_open(&state, &block, first); first += block.count * LANES) {
-        block_raw(&state, &block);
-        for (int64_t k = 0; k < block.count; k++) {
-            v_store(out + first + k * LANES, scale_for_outer(block.exact[k], block.magnitude[k]));
+    state->nested = false; /* The outer scales are yet to come. */
+    for (int64_t first = 0; block_open(state, &block, first);
+         first += block_count(&block) * LANES) {
+        block_raw(state, &block);
+        for (int64_t k = 0; k < block_count(&block); k++) {
+            v_store(out + block_first(&block) + k * LANES,
+                    scale_for_outer(block.exact[k], block.magnitude[k]));
         }
     }
 }
@@ -282,63 +290,31 @@ LANE_INLINE vbits load_code(const void *codes, int64_t index, const rdl_element 
     return v_load_narrow((const char *)codes + index * size, size);
 }
 
-static bool kernel_decode_scales(const rdl_scale_batch *given) {
-    scale_state state;
+LANE_INLINE bool decode_scales(scale_state *restrict state) {
     scale_block block;
-    scale_state_prepare(&state, given);
-    const rdl_scale_batch *batch = &state.batch;
-    const rdl_element *format = &state.cast.element;
-    const vreal largest = largest_ordinary(&state);
+    const rdl_scale_batch *batch = &state->batch;
+    const rdl_element *format = &state->cast.element;
+    const vreal largest = largest_ordinary(state);
     vbits unusual = v_splat_bits(0);
-    for (int64_t first = 0; block_open(&state, &block, first); first += block.count * LANES) {
-        for (int64_t k = 0, i = first; k < block.count; k++, i += LANES) {
+    for (int64_t first = 0; block_open(state, &block, first);
+         first += block_count(&block) * LANES) {
+        for (int64_t k = 0, i = block_first(&block); k < block_count(&block); k++, i += LANES) {
             const vbits code = load_code(batch->codes, i, format);
             vreal scale = format->codebook
                               ? codebook_decode(format->codebook, code, false)
-                              : cast_decode(&state.format, format->kind, code, v_splat(0));
-            if (state.nested) scale = scale_times_outer(scale, block.outer[k]);
-            save_reals(&state, batch->scaling.scale, i, v_canonical(scale));
-            unusual |= ~V_MASK(v_abs(scale) <= largest) & inside_batch(&state, i);
+                              : cast_decode(&state->format, format->kind, code, v_splat(0));
+            if (state->nested) scale = scale_times_outer(scale, block.outer[k]);
+            save_reals(state, batch->scaling.scale, i, v_canonical(scale));
+            unusual |= ~V_MASK(v_abs(scale) <= largest) & inside_batch(state, i);
         }
     }
-    for (int64_t i = 0; state.zero_points && batch->scaling.zero_point && i < batch->count;
+    for (int64_t i = 0;
+         state->zero_points && batch->scaling.zero_point && i < (ONE_GROUP ? 1 : batch->count);
          i += LANES) {
         const vbits code = load_code(batch->zero_codes, i, &batch->scheme->cast.element);
-        save_reals(&state, batch->scaling.zero_point, i, integer_decode(&state.levels, code));
+        save_reals(state, batch->scaling.zero_point, i, integer_decode(&state->levels, code));
     }
     return !v_any(unusual);
-}
-
-LANE_INLINE vreal inner_of_stored(const scale_state *state, vreal scale, vreal outer) {
-    /* The largest float32 may be a product that was held there. */
-    const vreal inner = v_select(V_MASK(v_abs(scale) == FLT_MAX), scale * DBL_MAX, scale / outer);
-    /* Under an outer scale of zero any code would do; quantize writes this one. */
-    return v_select(V_MASK(outer == 0) & ~v_is_nan(scale), state->rule.of_zeros, inner);
-}
-
-static void kernel_encode_scales(const rdl_scale_batch *batch) {
-    scale_state state;
-    scale_block block;
-    scale_state_prepare(&state, batch);
-    cast_recipe recipe = cast_recipe_of(&state.cast);
-    recipe.rounding = RDL_ROUND_NEAREST;
-    const rdl_codebook *book = state.cast.element.codebook;
-    const word mask = UINT32_MAX >> (32 - state.cast.element.bits);
-    for (int64_t first = 0; block_open(&state, &block, first); first += block.count * LANES) {
-        for (int64_t k = 0; k < block.count; k++) {
-            vreal scale = load_reals(&state, batch->scaling.scale, first + k * LANES);
-            if (state.nested) scale = inner_of_stored(&state, scale, block.outer[k]);
-            block.stored[k] = scale;
-        }
-        if (book) block_round_to_codebook(book, RDL_ROW_NEAREST_CUTS, &block);
-        for (int64_t k = 0; !book && k < block.count; k++) {
-            const vreal scale = block.stored[k];
-            const cast_result rounded =
-                cast_round(&state.format, recipe, scale, scale, v_splat(0), v_splat_bits(0));
-            block.codes[k] = cast_code(&state.format, recipe.kind, rounded) & mask;
-        }
-        block_save_codes(&block, &state.cast.element, batch->codes);
-    }
 }
 
 #endif

@@ -34,7 +34,7 @@
 #include "kernels/compare.h"
 #include "kernels/errors.h"
 #include "kernels/pack.h"
-#include "kernels/scale.h"
+#include "kernels/scale_batches.h"
 #include "kernels/squares.h"
 
 #define KERNEL_TABLE                                                                               \

@@ -19,12 +19,23 @@
 
 /* Loops are specialised by inlining and unrolling, which takes minutes to instrument and gains
  * nothing unless the compiler optimises. */
-#if defined(__OPTIMIZE__) && !defined(RDL_SANITIZED)
+#ifdef __CUDACC__
+#define LANE_INLINE static __device__ __forceinline__
+#define UNROLLED _Pragma("unroll")
+#elif defined(__OPTIMIZE__) && !defined(RDL_SANITIZED)
 #define LANE_INLINE static inline __attribute__((always_inline, unused))
 #define UNROLLED _Pragma("GCC unroll 16")
 #else
 #define LANE_INLINE static inline __attribute__((unused))
 #define UNROLLED
+#endif
+
+/* For what a processor had better call. In a CUDA kernel a call would put its arguments in memory.
+ */
+#ifdef __CUDACC__
+#define LANE_OUTLINE LANE_INLINE
+#else
+#define LANE_OUTLINE static __attribute__((unused))
 #endif
 
 #if LANE_BITS == 32
@@ -81,8 +92,12 @@ LANE_INLINE vbits v_bits(vreal x) { return v_load_bits(&x); }
 LANE_INLINE vreal v_real(vbits x) { return v_load(&x); }
 
 LANE_INLINE vbits v_lane_index(void) {
+#ifdef LANE_BYTES
     static const word index[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return v_load_bits(index);
+#else
+    return 0;
+#endif
 }
 
 LANE_INLINE vbits v_less_bits(vbits a, vbits b) { return V_MASK((vsigned)a < (vsigned)b); }

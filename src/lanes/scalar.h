@@ -16,6 +16,15 @@ LANE_INLINE vbits v_min_bits(vbits a, vbits b) { return (vsigned)a < (vsigned)b 
 LANE_INLINE vbits v_max_bits(vbits a, vbits b) { return (vsigned)a > (vsigned)b ? a : b; }
 LANE_INLINE vbits v_max_across(const vbits v[LANES]) { return v[0]; }
 
+#ifdef __CUDACC__
+
+LANE_INLINE vreal v_rint(vreal x) { return rint(x); }
+LANE_INLINE vreal v_floor(vreal x) { return floor(x); }
+LANE_INLINE vreal v_ceil(vreal x) { return ceil(x); }
+LANE_INLINE vreal v_trunc(vreal x) { return trunc(x); }
+
+#else
+
 /* Without SSE4.1, libm's rounding functions are calls. */
 LANE_INLINE vreal v_rint(vreal x) {
     const real whole = (real)EXPONENT_ONE;
@@ -29,6 +38,8 @@ LANE_INLINE vreal v_floor(vreal x) {
 
 LANE_INLINE vreal v_ceil(vreal x) { return -v_floor(-x); }
 LANE_INLINE vreal v_trunc(vreal x) { return v_with_sign(v_floor(v_abs(x)), x); }
+
+#endif
 
 LANE_INLINE vbits v_to_int(vreal x) {
     return v_abs(x) < (real)SIGN_BIT ? (vbits)(vsigned)v_rint(x)
@@ -77,8 +88,12 @@ LANE_INLINE vreal v_fma(vreal a, vreal b, vreal c) { return fma(a, b, c); }
 
 /* Volatile, because gcc 12's vectoriser cancels the two conversions against each other. */
 LANE_INLINE vreal v_round_single(vreal x) {
+#ifdef __CUDACC__
+    return (float)x;
+#else
     const volatile float single = (float)x;
     return single;
+#endif
 }
 
 LANE_INLINE vreal v_load_single(const void *source) {

@@ -34,7 +34,7 @@ LANE_INLINE cast_recipe cast_recipe_of(const rdl_cast *cast) {
 
 LANE_INLINE cast_recipe cast_plain_recipe(rdl_element_kind kind, rdl_rounding mode,
                                           rdl_overflow overflow, bool zero_points) {
-    return (cast_recipe){kind, mode, overflow, zero_points, .plain = true};
+    return (cast_recipe){kind, mode, overflow, zero_points, true};
 }
 
 LANE_INLINE bool cast_is_plain(const rdl_cast *cast) {

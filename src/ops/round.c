@@ -1,20 +1,25 @@
 /* rdl_round, rdl_quantize and rdl_dequantize: their checks, in front of one traversal. */
-#include <roundel/quantized.h>
+#include "ops/round.h"
 
 #include "core/float_env.h"
 #include "core/status.h"
 #include "ops/extremes.h"
 #include "ops/transform.h"
 
+void rdl_scheme_refusals(const rdl_scheme *scheme, bool *nan, bool *infinity) {
+    const rdl_cast *cast = &scheme->cast;
+    *nan = cast->element.nan_code < 0;
+    *infinity = cast->overflow == RDL_OVERFLOW_SATURATE_FINITE && cast->element.inf_code < 0;
+    if (rdl_scale_is_computed(scheme)) {
+        *nan = *infinity = scheme->scale_format->cast.element.nan_code < 0;
+    }
+}
+
 /* Looks for a value that the storage has no code for, if there can be one. */
 static rdl_status check_storable(const rdl_plan *plan, const rdl_view *x) {
     const rdl_scheme *scheme = plan->scheme;
-    const rdl_cast *cast = &scheme->cast;
-    bool nan = cast->element.nan_code < 0;
-    bool infinity = cast->overflow == RDL_OVERFLOW_SATURATE_FINITE && cast->element.inf_code < 0;
-    if (rdl_scale_is_computed(scheme)) {
-        nan = infinity = scheme->scale_format->cast.element.nan_code < 0;
-    }
+    bool nan, infinity;
+    rdl_scheme_refusals(scheme, &nan, &infinity);
     const int64_t index = nan || infinity ? rdl_find_special(plan, x, nan, infinity) : -1;
     if (index < 0) return RDL_OK;
     char panel[sizeof(double)];
@@ -49,9 +54,7 @@ static rdl_status run(const rdl_context *context, const rdl_scheme *scheme, cons
     const rdl_view *tensor = x ? x : out;
     const bool strided = (x && !x->dense) || (out && !out->dense);
     rdl_team team;
-    rdl_status status = x ? check_mask(options->clipped, x, out, storage) : RDL_OK;
-    if (status != RDL_OK) return status;
-    status = rdl_team_make(context, tensor->count, strided ? tensor->size : 0, &team);
+    rdl_status status = rdl_team_make(context, tensor->count, strided ? tensor->size : 0, &team);
     if (status != RDL_OK) return status;
 
     rdl_float_env saved;
@@ -73,59 +76,80 @@ static bool ignores_order(const rdl_scheme *scheme) {
            scheme->scale != RDL_SCALE_MSE && scheme->cast.rounding != RDL_ROUND_STOCHASTIC;
 }
 
-rdl_status rdl_round(rdl_context *context, const rdl_scheme *scheme, const rdl_tensor *x,
-                     const rdl_tensor *out, const rdl_round_options *given) {
+rdl_status rdl_check_round(const rdl_scheme *scheme, const rdl_tensor *x, const rdl_tensor *out,
+                           const rdl_round_options *options, rdl_round_call *call) {
     if (!scheme) return RDL_INVALID("scheme must not be NULL");
-    rdl_view source, target;
-    rdl_round_options options;
-    rdl_status status = rdl_read_struct("rdl_round_options", given, &options, sizeof options);
-    if (status == RDL_OK) status = rdl_view_input("x", x, &source);
-    if (status == RDL_OK) status = rdl_view_output("out", out, &target);
-    if (status == RDL_OK) status = rdl_shape_match("out", target.shape, "x", source.shape);
+    call->scheme = scheme;
+    rdl_view *source = &call->x, *target = &call->out;
+    rdl_status status =
+        rdl_read_struct("rdl_round_options", options, &call->options, sizeof call->options);
+    if (status == RDL_OK) status = rdl_view_input("x", x, source);
+    if (status == RDL_OK) status = rdl_view_output("out", out, target);
+    if (status == RDL_OK) status = rdl_shape_match("out", target->shape, "x", source->shape);
     if (status != RDL_OK) return status;
-    if (source.dtype != target.dtype) {
+    if (source->dtype != target->dtype) {
         return RDL_INVALID("out has dtype %s; it must have the dtype of x, %s",
-                           rdl_dtype_name(target.dtype), rdl_dtype_name(source.dtype));
+                           rdl_dtype_name(target->dtype), rdl_dtype_name(source->dtype));
     }
-    const bool alike = rdl_view_same_strides(&source, &target);
-    if (rdl_extents_overlap(source.extent, target.extent) && !(alike && x->data == out->data)) {
+    const bool alike = rdl_view_same_strides(source, target);
+    if (rdl_extents_overlap(source->extent, target->extent) && !(alike && x->data == out->data)) {
         return RDL_INVALID("out overlaps x or is interleaved with it; it must be the very same "
                            "view, or lie apart from it");
     }
     /* Transposed and channels-last tensors can then be taken in the order of memory. */
-    if (alike && ignores_order(scheme) && !options.clipped && rdl_view_is_gapless(&target)) {
-        source.dense = target.dense = true;
+    if (alike && ignores_order(scheme) && !call->options.clipped && rdl_view_is_gapless(target)) {
+        source->dense = target->dense = true;
     }
-    return run(context, scheme, &source, &target, NULL, &options);
+    return check_mask(call->options.clipped, source, target, NULL);
 }
 
 static rdl_status open_storage_for(const char *name, const rdl_view *view,
-                                   const rdl_quantized *quantized, rdl_storage *storage) {
+                                   const rdl_quantized *quantized, rdl_round_call *call) {
+    rdl_storage *storage = &call->storage;
     rdl_status status = rdl_storage_open("quantized", quantized, storage);
-    if (status == RDL_OK) {
-        status = rdl_shape_match(name, view->shape, "the quantized tensor", storage->shape);
-    }
+    if (status != RDL_OK) return status;
+    call->scheme = storage->scheme;
+    status = rdl_shape_match(name, view->shape, "the quantized tensor", storage->shape);
     return status == RDL_OK ? rdl_storage_check_apart(storage, name, view->extent) : status;
 }
 
+rdl_status rdl_check_quantize(const rdl_tensor *x, const rdl_quantized *quantized,
+                              const rdl_round_options *options, rdl_round_call *call) {
+    rdl_status status =
+        rdl_read_struct("rdl_round_options", options, &call->options, sizeof call->options);
+    if (status == RDL_OK) status = rdl_view_input("x", x, &call->x);
+    if (status == RDL_OK) status = open_storage_for("x", &call->x, quantized, call);
+    return status == RDL_OK ? check_mask(call->options.clipped, &call->x, NULL, &call->storage)
+                            : status;
+}
+
+rdl_status rdl_check_dequantize(const rdl_quantized *quantized, const rdl_tensor *out,
+                                rdl_round_call *call) {
+    call->options = (rdl_round_options){0};
+    const rdl_status status = rdl_view_output("out", out, &call->out);
+    return status == RDL_OK ? open_storage_for("out", &call->out, quantized, call) : status;
+}
+
+rdl_status rdl_round(rdl_context *context, const rdl_scheme *scheme, const rdl_tensor *x,
+                     const rdl_tensor *out, const rdl_round_options *options) {
+    rdl_round_call call;
+    const rdl_status status = rdl_check_round(scheme, x, out, options, &call);
+    return status == RDL_OK ? run(context, scheme, &call.x, &call.out, NULL, &call.options)
+                            : status;
+}
+
 rdl_status rdl_quantize(rdl_context *context, const rdl_tensor *x, const rdl_quantized *quantized,
-                        const rdl_round_options *given) {
-    rdl_view source;
-    rdl_storage storage;
-    rdl_round_options options;
-    rdl_status status = rdl_read_struct("rdl_round_options", given, &options, sizeof options);
-    if (status == RDL_OK) status = rdl_view_input("x", x, &source);
-    if (status == RDL_OK) status = open_storage_for("x", &source, quantized, &storage);
+                        const rdl_round_options *options) {
+    rdl_round_call call;
+    const rdl_status status = rdl_check_quantize(x, quantized, options, &call);
     if (status != RDL_OK) return status;
-    return run(context, storage.scheme, &source, NULL, &storage, &options);
+    return run(context, call.scheme, &call.x, NULL, &call.storage, &call.options);
 }
 
 rdl_status rdl_dequantize(rdl_context *context, const rdl_quantized *quantized,
                           const rdl_tensor *out) {
-    rdl_view target;
-    rdl_storage storage;
-    rdl_status status = rdl_view_output("out", out, &target);
-    if (status == RDL_OK) status = open_storage_for("out", &target, quantized, &storage);
+    rdl_round_call call;
+    const rdl_status status = rdl_check_dequantize(quantized, out, &call);
     if (status != RDL_OK) return status;
-    return run(context, storage.scheme, NULL, &target, &storage, &(rdl_round_options){0});
+    return run(context, call.scheme, NULL, &call.out, &call.storage, &call.options);
 }

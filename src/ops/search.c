@@ -157,15 +157,25 @@ static bool tries_negatives(const rdl_scheme *scheme) {
            scheme->scale_format->cast.element.is_signed;
 }
 
+int rdl_search_trials(const rdl_scheme *scheme, rdl_trial trials[RDL_MOST_TRIALS]) {
+    int count = 0;
+    for (size_t stage = 0; stage < sizeof stages / sizeof *stages; stage++) {
+        for (const double *factor = stages[stage]; *factor != 0; factor++) {
+            trials[count++] = (rdl_trial){*factor, factor == stages[stage]};
+            if (stage == 0 && tries_negatives(scheme)) trials[count++] = (rdl_trial){-*factor, false};
+        }
+    }
+    return count;
+}
+
 static void search(search_batch *batch) {
     const rdl_plan *plan = batch->job->plan;
-    for (size_t stage = 0; stage < sizeof stages / sizeof *stages; stage++) {
-        for (int64_t i = 0; i < batch->count; i++)
+    rdl_trial trials[RDL_MOST_TRIALS];
+    const int count = rdl_search_trials(plan->scheme, trials);
+    for (const rdl_trial *trial = trials; trial < trials + count; trial++) {
+        for (int64_t i = 0; trial->begins_stage && i < batch->count; i++)
             batch->centres[i] = get_real(plan, batch->job->magnitudes, batch->table.first + i);
-        for (const double *factor = stages[stage]; *factor != 0; factor++) {
-            try_factor(batch, *factor);
-            if (stage == 0 && tries_negatives(plan->scheme)) try_factor(batch, -*factor);
-        }
+        try_factor(batch, trial->factor);
     }
 }
 

@@ -1,0 +1,130 @@
+/* Runs a grid on the host. Each thread is a coroutine that goes on until it must wait, so a missing
+ * barrier lets it overtake the others.
+ *
+ * $EMULATOR_ORDER is forward, reverse or shuffled, for blocks and threads alike.
+ * $EMULATOR_DROP_BARRIER=N ignores the Nth distinct barrier that the process meets. */
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <numeric>
+#include <random>
+#include <string>
+#include <ucontext.h>
+#include <vector>
+
+#include "device.hpp"
+
+launch_index threadIdx, blockIdx, gridDim;
+
+namespace {
+
+constexpr unsigned WARP = 32, MOST_THREADS = 1024;
+constexpr size_t STACK = 64 << 10;
+
+enum class state { ready, at_barrier, in_exchange, done };
+
+struct thread {
+    ucontext_t context;
+    state now;
+    int barrier;
+};
+
+ucontext_t scheduler;
+std::array<thread, MOST_THREADS> threads;
+std::array<uint64_t, MOST_THREADS> offered, exchanged;
+const emulated_kernel *running;
+const void *running_job;
+const char *fault;
+
+void pause(state why) {
+    thread &self = threads[threadIdx.x];
+    self.now = why;
+    swapcontext(&self.context, &scheduler);
+}
+
+void thread_main() {
+    for (;;) {
+        running->run(running_job);
+        pause(state::done);
+    }
+}
+
+std::vector<unsigned> in_order(unsigned count) {
+    static std::mt19937 generator(1); // NOLINT(cert-msc32-c,cert-msc51-cpp)
+    static const std::string order = getenv("EMULATOR_ORDER") ? getenv("EMULATOR_ORDER") : "";
+    std::vector<unsigned> indices(count);
+    std::iota(indices.begin(), indices.end(), 0);
+    if (order == "reverse") std::reverse(indices.begin(), indices.end());
+    if (order == "shuffled") std::shuffle(indices.begin(), indices.end(), generator);
+    return indices;
+}
+
+bool release(unsigned first, unsigned count, state waiting) {
+    const auto begin = threads.begin() + first, end = begin + count;
+    const auto waits = [&](const thread &t) {
+        return t.now == waiting && (waiting != state::at_barrier || t.barrier == begin->barrier);
+    };
+    if (!std::all_of(begin, end, waits)) return false;
+    std::for_each(begin, end, [](thread &t) { t.now = state::ready; });
+    return true;
+}
+
+/* A warp runs as far as it can before the next one starts. */
+void run_warp(unsigned first) {
+    do {
+        std::copy_n(offered.begin() + first, WARP, exchanged.begin() + first);
+        for (const unsigned lane : in_order(WARP)) {
+            threadIdx.x = first + lane;
+            if (threads[threadIdx.x].now == state::ready) swapcontext(&scheduler, &threads[threadIdx.x].context);
+        }
+    } while (release(first, WARP, state::in_exchange));
+}
+
+void start_threads(unsigned count) {
+    static std::vector<char> stacks(MOST_THREADS * STACK);
+    static unsigned started = 0;
+    if (fault) started = 0;
+    for (; started < count; started++) {
+        ucontext_t &context = threads[started].context;
+        getcontext(&context);
+        context.uc_stack = {&stacks[started * STACK], 0, STACK};
+        makecontext(&context, thread_main, 0);
+    }
+    for (unsigned i = 0; i < count; i++) threads[i].now = state::ready;
+    fault = nullptr;
+}
+
+} // namespace
+
+void wait_for_block(int line) {
+    static const int dropped = getenv("EMULATOR_DROP_BARRIER") ? atoi(getenv("EMULATOR_DROP_BARRIER")) : 0; // NOLINT(cert-err34-c)
+    static std::vector<int> met;
+    if (std::find(met.begin(), met.end(), line) == met.end()) met.push_back(line);
+    if (dropped > 0 && (size_t)dropped <= met.size() && met[(size_t)dropped - 1] == line) return;
+    threads[threadIdx.x].barrier = line;
+    pause(state::at_barrier);
+}
+
+const uint64_t *exchange_in_warp(unsigned mask, uint64_t value) {
+    if (mask != 0xFFFFFFFFU) fault = "a warp operation leaves threads out";
+    offered[threadIdx.x] = value;
+    pause(state::in_exchange);
+    return &exchanged[threadIdx.x / WARP * WARP];
+}
+
+const char *run_grid(const emulated_kernel &kernel, unsigned blocks, unsigned count, const void *job) {
+    if (count == 0 || count > MOST_THREADS || count % WARP != 0) return "a block is not whole warps";
+    running = &kernel;
+    running_job = job;
+    gridDim.x = blocks;
+    for (const unsigned block : in_order(blocks)) {
+        blockIdx.x = block;
+        start_threads(count);
+        do {
+            for (const unsigned warp : in_order(count / WARP)) run_warp(warp * WARP);
+        } while (release(0, count, state::at_barrier));
+        if (!release(0, count, state::done)) fault = "threads wait for others that never come";
+        if (fault) break;
+    }
+    return fault;
+}
