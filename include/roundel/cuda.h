@@ -50,4 +50,16 @@ RDL_API rdl_status rdl_cuda_quantize(const rdl_cuda_call *call, const rdl_tensor
 RDL_API rdl_status rdl_cuda_dequantize(const rdl_cuda_call *call, const rdl_quantized *quantized,
                                        const rdl_tensor *out);
 
+/* It reads no tensor or buffer, and holds for every step of these parameters. */
+RDL_API rdl_status rdl_cuda_optimizer_workspace_size(const rdl_optimizer *optimizer,
+                                                     const rdl_parameter *parameters, size_t count,
+                                                     size_t *size);
+
+/* As rdl_optimizer_step(), but unless `skipped` is NULL it points to device memory, and the count
+ * is added to it. A captured graph keeps the settings and the number of the step. */
+RDL_API rdl_status rdl_cuda_optimizer_step(const rdl_cuda_call *call,
+                                           const rdl_optimizer *optimizer,
+                                           const rdl_parameter *parameters, size_t count,
+                                           int64_t *skipped);
+
 #endif
