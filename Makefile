@@ -1,5 +1,6 @@
 # test, demo, bench and exhaustive need a C compiler, make, and Python 3.11+ with its headers.
 # Everything else goes into .venv. lint and format also need clang-format and clang-tidy 14.
+# test-gpu and bench-gpu install nothing: they need nvcc, CMake, and PyTorch with NumPy in PYTHON.
 
 PYTHON ?= python3
 CLANG_FORMAT ?= clang-format
@@ -8,6 +9,8 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 WERROR ?= OFF
 # A command to run the C tests under, as a CMake list: "qemu-x86_64;-cpu;Nehalem".
 LAUNCHER ?=
+# For test-gpu and bench-gpu, as a CMake list: "80;90". By default, those of the machine's GPUs.
+ARCHITECTURES ?=
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -18,13 +21,20 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 IN_PLACE := --config-settings=wheel.cmake=false --config-settings=wheel.platlib=true \
     --config-settings=editable.mode=inplace --editable
 
+GPU_BUILD := build/gpu
+GPU_PACKAGE := $(GPU_BUILD)/package/roundel
+GPU_PYTHON = PYTHONPATH=$(dir $(GPU_PACKAGE))$$($(PYTHON) -c 'import ml_dtypes' 2>/dev/null || \
+    echo :tests/cuda/fallback) $(PYTHON)
+
+# These use the machine's own Python and CMake, even if there is a .venv.
+test-gpu bench-gpu extension-gpu: export PATH := $(PATH)
 # CMake looks for ninja on the path.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Through the environment, a path needs no quoting.
 export MODEL
 
 .PHONY: test test-c test-python demo bench exhaustive lint lint-python lint-c format
-.PHONY: extension configure clean
+.PHONY: test-gpu bench-gpu extension extension-gpu configure clean
 .NOTPARALLEL:
 
 test: test-c test-python
@@ -44,6 +54,14 @@ bench: extension $(VENV)/extra-bench
 
 exhaustive: extension $(VENV)/extra-test
 	$(BIN)/python -m pytest -m exhaustive
+
+test-gpu: extension-gpu
+	cmake --build $(GPU_BUILD) --parallel $(JOBS) --target cuda_tests
+	ctest --test-dir $(GPU_BUILD) --label-regex '^gpu$$' --output-on-failure --no-tests=error
+	$(GPU_PYTHON) tests/cuda/run_on_gpu.py
+
+bench-gpu: extension-gpu
+	$(GPU_PYTHON) -m bench.gpu
 
 lint: lint-python lint-c
 
@@ -65,6 +83,18 @@ format: $(VENV)/extra-lint
 
 extension: configure
 	@$(BIN)/cmake --build $(BUILD) --parallel $(JOBS) --target roundel_python
+
+# It gets a copy of the package, so that the extension in python/ stays as it was built.
+extension-gpu:
+	@$(PYTHON) cmake/check_python.py
+	@found=$(if $(ARCHITECTURES),'$(ARCHITECTURES)',$$($(PYTHON) cmake/gpu_architectures.py)) && \
+	    cmake -S . -B $(GPU_BUILD) -DRDL_CUDA=ON -DRDL_CUDA_ARCHITECTURES="$$found" \
+	    -DRDL_TESTS=ON -DRDL_REQUIRE_GPU=ON -DRDL_PYTHON=ON \
+	    -DRDL_PYTHON_PACKAGE="$(CURDIR)/$(GPU_PACKAGE)" \
+	    -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')" >/dev/null
+	@rm -rf $(GPU_PACKAGE) && mkdir -p $(GPU_PACKAGE) && cp -R python/roundel/. $(GPU_PACKAGE)
+	@rm -f $(GPU_PACKAGE)/*.so
+	cmake --build $(GPU_BUILD) --parallel $(JOBS) --target roundel_python
 
 configure: $(VENV)/installed
 	@$(BIN)/cmake -S . -B $(BUILD) -G Ninja -DRDL_PYTHON=ON -DRDL_TESTS=ON -DRDL_WERROR=$(WERROR) \

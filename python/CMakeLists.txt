@@ -34,6 +34,6 @@ endif()
 if(SKBUILD)
   install(TARGETS roundel_python LIBRARY DESTINATION roundel COMPONENT python)
 else()
-  set_target_properties(roundel_python PROPERTIES
-      LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/roundel)
+  set(RDL_PYTHON_PACKAGE ${CMAKE_CURRENT_SOURCE_DIR}/roundel CACHE PATH "Gets the extension")
+  set_target_properties(roundel_python PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${RDL_PYTHON_PACKAGE})
 endif()

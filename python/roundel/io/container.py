@@ -15,7 +15,6 @@ from typing import Any, BinaryIO, NamedTuple
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from roundel.io.entries import Entry, Shard
 
@@ -67,6 +66,8 @@ def read(path: Path) -> Shard:
     with path.open("rb") as file:
         identity = identify(file)
         offset = _LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little")
+    from safetensors import SafetensorError, safe_open  # So that only files need it.
+
     try:
         with safe_open(path, framework="numpy") as header:
             metadata = header.metadata() or {}
