@@ -4,6 +4,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 add_library(roundel_python MODULE
   ext/arguments.c
   ext/context.c
+  ext/cuda.c
   ext/graph.c
   ext/matmul.c
   ext/module.c

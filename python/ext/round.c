@@ -22,11 +22,12 @@ PyObject *core_round(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py
     borrowed_tensor x;
     borrowed_tensor out;
     if (!(extended || expect_count(count, 7)) || !read_scheme(arguments[0], &scheme) ||
-        !read_round_options(arguments + 4, &options) ||
         !borrow_tensor(arguments[1], arguments[3], READ_ONLY, &x))
         return NULL;
     PyObject *result = NULL;
-    if (read_mask(extended ? arguments[7] : Py_None, &x, &options) &&
+    /* Only now, since to read a seed that is on a GPU would wait for it. */
+    if (read_round_options(arguments + 4, &options) &&
+        read_mask(extended ? arguments[7] : Py_None, &x, &options) &&
         borrow_tensor(arguments[2], arguments[3], fresh ? FRESH : WRITABLE, &out)) {
         PyThreadState *state = release_interpreter(x.bytes);
         const rdl_status status = rdl_round(x.context, scheme, &x.view, &out.view, &options);

@@ -12,6 +12,9 @@ _Floats: TypeAlias = _Array | Tensor
 _Handle = NewType("_Handle", object)
 # Scheme, layout code, shape, then codes, scales, zero points and outer scales, or None for each.
 _Packed: TypeAlias = tuple[_Handle, int, tuple[int, ...], *tuple[_Array | Tensor | None, ...]]
+# A GPU's memory is given by address: device, stream, workspace, its size, and the seed or 0.
+_CudaCall: TypeAlias = tuple[int, int, int, int, int]
+_CudaTensor: TypeAlias = tuple[int, int, tuple[int, ...]]  # Address, dtype code, shape.
 
 class _Description(TypedDict):
     text: str
@@ -93,6 +96,33 @@ def dequantize_rows(
 def convert_layout(source: _Packed, target: _Packed, /) -> None: ...
 def unpack(packed: _Packed, part: int, out: _Array, /) -> None: ...
 def pack(packed: _Packed, part: int, array: _Array, /) -> None: ...
+def cuda_device_count() -> int: ...
+def cuda_workspace_size(scheme: _Handle, shape: tuple[int, ...], /) -> int: ...
+def can_refuse(scheme: _Handle, /) -> bool: ...
+def cuda_round(
+    call: _CudaCall,
+    scheme: _Handle,
+    x: _CudaTensor,
+    out: _CudaTensor,
+    seed: SupportsIndex,
+    stream: SupportsIndex,
+    offset: SupportsIndex,
+    clipped: int,
+    /,
+) -> None: ...
+
+# `packed` is a _Packed with an address and a size for each buffer.
+def cuda_quantize(
+    call: _CudaCall,
+    packed: tuple[Any, ...],
+    x: _CudaTensor,
+    seed: SupportsIndex,
+    stream: SupportsIndex,
+    offset: SupportsIndex,
+    refused: int,
+    /,
+) -> None: ...
+def cuda_dequantize(call: _CudaCall, packed: tuple[Any, ...], out: _CudaTensor, /) -> None: ...
 def matmul(
     weights: _Packed,
     x: _Floats | _Packed,

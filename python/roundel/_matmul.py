@@ -116,7 +116,9 @@ def multiply(
         if dtype is not None:
             raise TypeError(f"out is a Quantized, so dtype must be None, not {dtype!r:.60}")
         _check_reusable(out, out._scheme, shape)
-        _core.matmul(*inputs, out._packed(), None)
+        packed = out._packed()
+        _core.matmul(*inputs, packed, None)
+        out._keep(packed, out._dtype, out._device)
         return out
     if out is None:
         out = np.empty(shape, result_dtype(own if dtype is None else dtype))

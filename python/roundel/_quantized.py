@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, cast, final
 
@@ -49,12 +50,22 @@ class Quantized:
     """
 
     __module__ = "roundel"  # Pickles name the public path.
-    __slots__ = ("__weakref__", "_buffers", "_device", "_dtype", "_layout", "_scheme", "_shape")
+    __slots__ = (
+        "__weakref__",
+        "_device",
+        "_dtype",
+        "_layout",
+        "_on_gpu",
+        "_parts",
+        "_scheme",
+        "_shape",
+    )
 
-    _buffers: dict[str, NDArray[np.uint8]]
     _device: str | None  # Where torch tensors are given back; None gives arrays.
     _dtype: np.dtype[Any]
     _layout: str
+    _on_gpu: bool
+    _parts: dict[str, Any]  # The storage: uint8 arrays, or tensors if it is on a GPU.
     _scheme: Scheme
     _shape: Shape
 
@@ -112,8 +123,7 @@ class Quantized:
             else:
                 _core.pack(result._packed(), PARTS.index(name), array)
         source = codes if data is None else data
-        result._device = str(source.device) if is_tensor(source) else None
-        return result
+        return result._move(str(source.device) if is_tensor(source) else None)
 
     @classmethod
     def _from_buffers(
@@ -133,12 +143,24 @@ class Quantized:
 
     @classmethod
     def _allocate(
-        cls, scheme: Scheme, shape: Shape, dtype: np.dtype[Any], layout: str
+        cls,
+        scheme: Scheme,
+        shape: Shape,
+        dtype: np.dtype[Any],
+        layout: str,
+        gpu: torch.device | None = None,
     ) -> Quantized:
         """One whose bytes are still to be written."""
         shapes = shapes_of_buffers(scheme, shape, layout)
-        buffers = {name: np.empty(size, np.uint8) for name, size in shapes.items()}
-        return cls._new(scheme, shape, dtype, layout, buffers)
+        if gpu is None:
+            buffers = {name: np.empty(size, np.uint8) for name, size in shapes.items()}
+            return cls._new(scheme, shape, dtype, layout, buffers)
+        import torch
+
+        parts = {
+            name: torch.empty(size, dtype=torch.uint8, device=gpu) for name, size in shapes.items()
+        }
+        return cls._new(scheme, shape, dtype, layout, parts, str(gpu))
 
     @classmethod
     def _new(
@@ -147,12 +169,53 @@ class Quantized:
         shape: Shape,
         dtype: np.dtype[Any],
         layout: str,
-        buffers: dict[str, Array],
+        buffers: dict[str, Any],
+        gpu: str | None = None,
     ) -> Quantized:
         self = object.__new__(cls)
         self._scheme, self._shape, self._dtype = scheme, shape, dtype
-        self._layout, self._buffers, self._device = layout, buffers, None
+        self._layout, self._parts = layout, buffers
+        self._device, self._on_gpu = gpu, gpu is not None
         return self
+
+    def _move(self, device: str | None) -> Quantized:
+        """Have a new one give tensors on `device`, and store it there if the kernels read it."""
+        self._device = device
+        # A pickle is still read where there is no torch.
+        if device is not None and self._layout != "gguf" and sys.modules.get("torch"):
+            import torch
+
+            from roundel import _cuda
+
+            if _cuda.serves(torch.device(device)):
+                self._parts = {name: self._give(part) for name, part in self._parts.items()}
+                self._on_gpu = True
+        return self
+
+    def _keep(self, written: tuple[Any, ...], dtype: np.dtype[Any], device: str | None) -> None:
+        """Take the bytes of a result, if they are not yet in the storage, and its description."""
+        if written[3] is not self._parts["codes"]:
+            import torch
+
+            for name, part in zip(PARTS, written[3:], strict=True):
+                if part is not None:
+                    torch.as_tensor(self._parts[name], device=self._home).copy_(
+                        torch.as_tensor(part)
+                    )
+        self._dtype = dtype
+        if not self._on_gpu:
+            self._device = device
+
+    @property
+    def _home(self) -> str | None:
+        return self._device if self._on_gpu else "cpu"
+
+    @property
+    def _buffers(self) -> dict[str, NDArray[np.uint8]]:
+        """The storage, or a copy of it on the host."""
+        if self._on_gpu:
+            return {name: part.to("cpu", copy=True).numpy() for name, part in self._parts.items()}
+        return self._parts
 
     @property
     def scheme(self) -> Scheme:
@@ -181,7 +244,7 @@ class Quantized:
     @property
     def nbytes(self) -> int:
         """The bytes of all the storage: codes, scales and zero points."""
-        return sum(buffer.nbytes for buffer in self._buffers.values())
+        return sum(buffer.nbytes for buffer in self._parts.values())
 
     @property
     def data(self) -> Any:
@@ -189,7 +252,8 @@ class Quantized:
 
         Their shape is `shape[:-1] + (bytes in a row,)`, or flat in the "bitsandbytes" layout.
         """
-        return self._give(self._buffers["codes"].view())
+        codes = self._parts["codes"]
+        return codes.detach() if self._on_gpu else self._give(codes.view())
 
     @property
     def codes(self) -> Any:
@@ -230,12 +294,16 @@ class Quantized:
         return out
 
     def _dequantize_tensor(self, dtype: object, out: torch.Tensor | None) -> torch.Tensor:
-        from roundel import _tensors
+        from roundel import _cuda, _tensors
 
         chosen = _tensors.torch_dtype(self._dtype if dtype is None else float_dtype(dtype))
+        if out is not None:
+            _tensors.check_output(out, self._shape, None if dtype is None else chosen)
+            chosen = out.dtype
+        if self._on_gpu:
+            return _cuda.decode(self._stored(), chosen, self._device, out)
         if out is None:
             return _tensors.dequantize(self._packed(), chosen).to(self._device or "cpu")
-        _tensors.check_output(out, self._shape, None if dtype is None else chosen)
         _tensors.dequantize_into(self._packed(), out)
         return out
 
@@ -243,12 +311,18 @@ class Quantized:
         """A copy in `layout`. "gguf" is for Q8_0, Q4_0 and MXFP4, "bitsandbytes" for 4 bits."""
         result = self._allocate(self._scheme, self._shape, self._dtype, layout)
         _core.convert_layout(self._packed(), result._packed())
-        result._device = self._device
-        return result
+        return result._move(self._device)
 
     def _packed(self) -> _core._Packed:
+        """For a call on the host. One that writes must be followed by `_keep`."""
         layout = LAYOUTS.index(self._layout)
-        return self._scheme._handle, layout, self._shape, *map(self._buffers.get, PARTS)
+        buffers = self._buffers if self._on_gpu else self._parts
+        return self._scheme._handle, layout, self._shape, *map(buffers.get, PARTS)
+
+    def _stored(self) -> _core._Packed:
+        """The same with the storage itself, wherever it is."""
+        layout = LAYOUTS.index(self._layout)
+        return self._scheme._handle, layout, self._shape, *map(self._parts.get, PARTS)
 
     def _give(self, array: Array | None) -> Any:
         if array is None or self._device is None:
@@ -311,8 +385,8 @@ class Quantized:
             state["scheme"], state["shape"], state["dtype"], state["layout"], state["buffers"]
         )
         self._scheme, self._shape, self._dtype = checked._scheme, checked._shape, checked._dtype
-        self._layout, self._buffers = checked._layout, checked._buffers
-        self._device = state.get("device")
+        self._layout, self._parts, self._on_gpu = checked._layout, checked._parts, False
+        self._move(state.get("device"))
 
 
 def _convert_parts(

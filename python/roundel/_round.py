@@ -41,11 +41,7 @@ def _import_and_round(x: object, *arguments: Any) -> Tensor | None:
 _round_if_tensor: Callable[..., Tensor | None] = _import_and_round
 
 
-def _fresh_seed(for_tensor: bool = False) -> int:
-    if for_tensor:
-        from roundel import _tensors
-
-        return _tensors.draw_seed()
+def _fresh_seed() -> int:
     return int.from_bytes(os.urandom(8))
 
 
@@ -106,8 +102,8 @@ def round(
             float64. A scalar gives a NumPy scalar.
         scheme: A Scheme or its text, such as "e4m3" or "int4:group=32".
         rounding: Overrides the scheme's rounding mode.
-        seed: Keys stochastic rounding. None draws a seed from torch's generator for a tensor, and
-            else from the operating system.
+        seed: Keys stochastic rounding. None draws a seed from torch's generator for a tensor
+            (on a GPU, the device's), and else from the operating system.
         stream: Picks one of the seed's independent streams.
         offset: The row-major position of `x` within a whole that it is a shard of.
         out: An array or tensor like `x` to fill and return. It may be `x` itself, but must
@@ -164,17 +160,45 @@ def quantize(
             storage would have to hide. Nothing has been written.
     """
     scheme = resolve(scheme, rounding)
+    if is_tensor(x):
+        return _quantize_tensor(x, scheme, seed, stream, offset, out)
     values, code = as_input(x, "x")
-    device = str(x.device) if is_tensor(x) else None
     shape, dtype = tuple(values.shape), float_dtype(values.dtype)
     if out is None:
         out = Quantized._allocate(scheme, shape, dtype, "native")
     else:
         _check_reusable(out, scheme, shape)
     if seed is None:
-        seed = _fresh_seed(device is not None) if scheme._stochastic else 0
-    _core.quantize(out._packed(), values, code, seed, stream, offset)
-    out._dtype, out._device = dtype, device
+        seed = _fresh_seed() if scheme._stochastic else 0
+    packed = out._packed()
+    _core.quantize(packed, values, code, seed, stream, offset)
+    out._keep(packed, dtype, None)
+    return out
+
+
+def _quantize_tensor(
+    x: Tensor, scheme: Scheme, seed: Any, stream: Any, offset: Any, out: Quantized | None
+) -> Quantized:
+    from roundel import _cuda, _tensors
+
+    _tensors.check_floats(x, "x")
+    x = _tensors._resolved(x, "x")
+    shape, dtype, device = tuple(x.shape), float_dtype(x.dtype), x.device
+    if out is not None:
+        _check_reusable(out, scheme, shape)
+    if seed is None:
+        seed = _cuda.draw_seed(x) if scheme._stochastic else 0
+    if _cuda.takes(x) and (out is None or out.layout != "gguf"):
+        out = Quantized._allocate(scheme, shape, dtype, "native", device) if out is None else out
+        packed = out._stored()
+        if not _cuda.reaches(packed, device):
+            packed = Quantized._allocate(scheme, shape, dtype, out.layout, device)._stored()
+        _cuda.quantize(packed, x, scheme, seed, stream, offset)
+    else:
+        out = Quantized._allocate(scheme, shape, dtype, "native") if out is None else out
+        packed = out._packed()
+        _core.quantize(packed, _tensors.to_host(x), None, seed, stream, offset)
+    out._keep(packed, dtype, str(device))
     return out
 
 
@@ -185,5 +209,5 @@ def _check_reusable(out: object, scheme: Scheme, shape: tuple[int, ...]) -> None
         raise ValueError(f"out has scheme {out.scheme}, but must have {scheme}")
     if out.shape != shape:
         raise ValueError(f"out has shape {out.shape}, but must have {shape}")
-    if not all(buffer.flags.writeable for buffer in out._buffers.values()):
+    if not out._on_gpu and not all(buffer.flags.writeable for buffer in out._parts.values()):
         raise ValueError("out is read-only, but must be writable: pass copy.deepcopy(out)")

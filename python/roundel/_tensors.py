@@ -42,6 +42,11 @@ def draw_seed() -> int:
     return scratch.random_().item() % SEED_LIMIT  # type: ignore[return-value]
 
 
+def check_seed(seed: Tensor) -> None:
+    if seed.numel() != 1 or seed.is_floating_point() or seed.dtype == torch.bool:
+        raise TypeError(f"seed must be an integer, not {seed.dtype} of shape {tuple(seed.shape)}")
+
+
 def _check_strided(tensor: Tensor, name: str) -> None:
     if tensor.is_nested:
         raise TypeError(f"{name} is a nested tensor, but must be a plain one: unbind() it")
@@ -97,7 +102,10 @@ def to_host(tensor: Tensor) -> Tensor:
         return tensor
     if (kind := tensor.device.type) not in _warned_devices:
         _warned_devices.add(kind)
-        message = f"Roundel has no backend for {kind}: its tensors are copied to the host and back"
+        message = (
+            f"Roundel has no backend for {kind} that serves this call: "
+            "its tensors are copied to the host and back"
+        )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return tensor.cpu()
 

@@ -216,7 +216,7 @@ def test_another_device_goes_through_the_host_with_one_warning():
         rounded = roundel.round(x.to("lazy"), NOISY, seed=1)
         unpacked = roundel.quantize(x.to("lazy"), NOISY, seed=1).dequantize()
     assert [str(warning.message).split(":")[0] for warning in caught] == [
-        "Roundel has no backend for lazy"
+        "Roundel has no backend for lazy that serves this call"
     ]
     for result in (rounded, unpacked):
         assert result.device.type == "lazy"

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd.forward_ad import _set_fwd_grad_enabled
 
-from roundel import _core
+from roundel import _core, _cuda
 from roundel._scheme import Scheme, resolve
-from roundel._tensors import SEED_LIMIT, check_floats, to_host
+from roundel._tensors import SEED_LIMIT, check_floats, check_seed, to_host
 from roundel.torch._onnx.exporters import make_exportable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -71,12 +71,13 @@ def signed_key(value: SupportsIndex, name: str) -> int:
     return signed
 
 
-def seed_tensor(seed: SupportsIndex | None = None) -> Tensor:
-    """`seed` as an operator takes it. None draws one, in a way that every tracer records."""
+def seed_tensor(seed: SupportsIndex | None = None, x: Tensor | None = None) -> Tensor:
+    """`seed` as an operator takes it. None draws one, on the GPU of `x`, as tracers can record."""
     if seed is None and torch.onnx.is_in_onnx_export() and torch._C._is_tracing():
         seed = 0  # The exporter would fail on the draw before it reached the operator's refusal.
     if seed is None:
-        return torch.randint(SEED_LIMIT, (), dtype=torch.int64, device="cpu")
+        device = x.device if x is not None and _cuda.is_gpu(x.device) else "cpu"
+        return torch.randint(SEED_LIMIT, (), dtype=torch.int64, device=device)
     if isinstance(seed, Tensor):
         return seed
     return torch.full((), signed_key(seed, "seed"), dtype=torch.int64, device="cpu")
@@ -88,8 +89,7 @@ def read_seed(seed: Tensor | None, scheme: Scheme) -> int:
         if scheme._stochastic:
             raise ValueError(f"{scheme} is stochastic, so the operator needs a seed")
         return 0
-    if seed.numel() != 1 or seed.is_floating_point() or seed.dtype == torch.bool:
-        raise TypeError(f"seed must be an integer, not {seed.dtype} of shape {tuple(seed.shape)}")
+    check_seed(seed)
     return int(seed.item()) % 2**64
 
 
@@ -99,10 +99,17 @@ def new_mask(x: Tensor) -> Tensor:
 
 
 def round_anywhere(
-    x: Tensor, scheme: Scheme, seed: int, stream: int, offset: int, masked: bool
+    x: Tensor, scheme: Scheme, seed: _cuda.Seed, stream: int, offset: int, masked: bool
 ) -> tuple[Tensor, Tensor]:
     """The rounded values of a real tensor on any device, and the clip mask or an empty tensor."""
     check_floats(x, "x")
+    if _cuda.takes(x):
+        clipped = new_mask(x) if masked else None
+        key = read_seed(None, scheme) if seed is None else seed
+        out = _cuda.round_into(x, torch.empty_like(x), scheme, key, stream, offset, clipped)
+        return out, _no_mask(x) if clipped is None else clipped
+    if seed is None or isinstance(seed, Tensor):
+        seed = read_seed(seed, scheme)
     host = to_host(x)
     clipped = new_mask(host) if masked else None
     out = torch.empty_like(host)
@@ -119,9 +126,7 @@ def _no_mask(x: Tensor) -> Tensor:
 def _round_kernel(
     x: Tensor, text: str, seed: Tensor | None = None, stream: int = 0, offset: int = 0
 ) -> Tensor:
-    scheme = resolve(text, None)
-    key = read_seed(seed, scheme)
-    return round_anywhere(x, scheme, key, stream % 2**64, offset % 2**64, False)[0]
+    return round_anywhere(x, resolve(text, None), seed, stream % 2**64, offset % 2**64, False)[0]
 
 
 def _quantizer_kernel(
@@ -129,8 +134,7 @@ def _quantizer_kernel(
 ) -> tuple[Tensor, Tensor]:
     if forward is None:
         return x.clone(), new_mask(x).zero_() if masked else _no_mask(x)
-    scheme = resolve(forward, None)
-    return round_anywhere(x, scheme, read_seed(seed, scheme), FORWARD_STREAM, 0, masked)
+    return round_anywhere(x, resolve(forward, None), seed, FORWARD_STREAM, 0, masked)
 
 
 def _round_fake(x: Tensor, *_: object) -> Tensor:

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch._C import is_grad_enabled
 
-from roundel import _core
+from roundel import _core, _cuda
 from roundel._matmul import result_shape
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme, resolve
 from roundel._storage import LAYOUTS, PARTS, layout_code
 from roundel._tensors import check_floats, from_array, to_host
+from roundel.torch import _packed_cuda
 from roundel.torch._ops import LIBRARY, below_autograd, describe, register
 from roundel.torch._rounding import is_eager
 
@@ -33,12 +34,13 @@ class Weights(NamedTuple):
 
     @classmethod
     def of(cls, matrix: Quantized, device: str = "cpu") -> Self:
-        """On the CPU, this shares the storage of `matrix` unless that is read-only."""
+        """This shares the storage of `matrix`, if that is on `device` and not read-only."""
         if len(matrix.shape) != 2:
             raise ValueError(f"the weight has shape {matrix.shape}, but must be a matrix")
         # Dynamo cannot ask whether an array is writable.
         wrap: Any = torch.as_tensor if torch.compiler.is_dynamo_compiling() else from_array
-        parts = {name: wrap(array, device=device) for name, array in matrix._buffers.items()}
+        wrap = Tensor.to if matrix._on_gpu else wrap
+        parts = {name: wrap(part, device=device) for name, part in matrix._parts.items()}
         return cls(matrix.scheme, matrix.layout, (matrix.shape[0], matrix.shape[1]), **parts)
 
 
@@ -96,7 +98,9 @@ def linear_directly(
         handle = None if activations is None else activations._handle
         _core.matmul(packed, x, None, handle, bias, None, 0, out, None)
     except (BufferError, IndexError, RuntimeError):
-        return None
+        operands = x, packed, bias, activations, dtype or x.dtype
+        on_gpu = (bias is None or is_eager(bias)) and _packed_cuda.can_multiply(*operands)
+        return _packed_cuda.linear(*operands) if on_gpu else None
     return out
 
 
@@ -132,9 +136,11 @@ def embedding(indices: Tensor, weights: Weights, dtype: torch.dtype) -> Tensor:
     return _embedding(indices, *_flat(weights), dtype)
 
 
-def _on_host(arguments: tuple[Any, ...]) -> "_core._Packed":
+def _packed(
+    arguments: tuple[Any, ...], move: Callable[[Tensor], Tensor] = Tensor.detach
+) -> "_core._Packed":
     scheme, layout, shape = arguments[len(PARTS) : _WEIGHT_ARGUMENTS]
-    parts = (part if part is None else to_host(part).contiguous() for part in arguments[:4])
+    parts = (part if part is None else move(part).contiguous() for part in arguments[:4])
     return resolve(scheme, None)._handle, layout_code(layout), tuple(shape), *parts
 
 
@@ -155,12 +161,17 @@ def _check_loaded(x: Tensor, codes: Tensor) -> None:
 
 
 def _linear_kernel(x: Tensor, *arguments: Any) -> Tensor:
-    bias, activations, _ = arguments[_WEIGHT_ARGUMENTS:]
+    bias, activations, dtype = arguments[_WEIGHT_ARGUMENTS:]
+    scheme = None if activations is None else resolve(activations, None)
+    if _cuda.is_gpu(x.device):
+        operands = x, _packed(arguments), bias, scheme, dtype
+        if _packed_cuda.can_multiply(*operands):
+            return _packed_cuda.linear(*operands)
     host = to_host(x)
     out = _linear_fake(host, *arguments)
-    handle = None if activations is None else resolve(activations, None)._handle
+    handle = None if scheme is None else scheme._handle
     bias = None if bias is None else to_host(bias)
-    _core.matmul(_on_host(arguments), host, None, handle, bias, None, 0, out, None)
+    _core.matmul(_packed(arguments, to_host), host, None, handle, bias, None, 0, out, None)
     return out.to(x.device)
 
 
@@ -170,7 +181,9 @@ def _transposed_fake(x: Tensor, *arguments: Any) -> Tensor:
 
 
 def _transposed_kernel(x: Tensor, *arguments: Any) -> Tensor:
-    packed = _on_host(arguments)
+    if _cuda.is_gpu(x.device) and _packed_cuda.can_decode(x, packed := _packed(arguments), x.dtype):
+        return _packed_cuda.transposed(x, packed, _transposed_fake(x, *arguments))
+    packed = _packed(arguments, to_host)
     rows, columns = packed[2]
     shape = result_shape(x.shape, (columns, rows))
     wide = torch.promote_types(x.dtype, torch.float32)
@@ -195,12 +208,17 @@ def _embedding_fake(indices: Tensor, *arguments: Any) -> Tensor:
 
 
 def _embedding_kernel(indices: Tensor, *arguments: Any) -> Tensor:
+    if _cuda.is_gpu(indices.device):
+        packed, scheme = _packed(arguments), resolve(arguments[len(PARTS)], None)
+        if _packed_cuda.can_decode(indices, packed, arguments[-1]):
+            out = _embedding_fake(indices, *arguments)
+            return _packed_cuda.embedding(indices, packed, scheme, out)
     host = to_host(indices)
     out = _embedding_fake(host, *arguments)
     rows = host.long().contiguous()
     try:
         matrix = out.view(rows.numel(), out.shape[-1])
-        _core.dequantize_rows(_on_host(arguments), rows, matrix, None)
+        _core.dequantize_rows(_packed(arguments, to_host), rows, matrix, None)
     except ValueError as error:
         count = arguments[-2][0]
         if len(strays := rows[(rows < 0) | (rows >= count)]):

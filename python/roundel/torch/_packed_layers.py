@@ -7,6 +7,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
+from roundel import _cuda
 from roundel._arrays import float_dtype
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme
@@ -83,15 +84,24 @@ class PackedLayer(nn.Module):
 
     @property
     def quantized(self) -> Quantized:
-        """The weights, which on the CPU share the layer's storage."""
+        """The weights, which on the CPU or a GPU with kernels share the layer's storage."""
         weights = self._weights()
+        shapes = buffer_shapes(self.scheme, self._shape, weights.layout)
+        dtype, device = float_dtype(self._dtype), weights.codes.device
+        if _cuda.reaches((None, self._layout, *weights[2:]), device):
+            parts = {
+                name: getattr(weights, name).detach().view(torch.uint8).reshape(shape)
+                for name, shape in shapes.items()
+            }
+            return Quantized._new(
+                self.scheme, self._shape, dtype, weights.layout, parts, str(device)
+            )
         buffers = {
             name: to_array(getattr(weights, name), "the weight").view("uint8").reshape(shape)
-            for name, shape in buffer_shapes(self.scheme, self._shape, weights.layout).items()
+            for name, shape in shapes.items()
         }
-        dtype = float_dtype(self._dtype)
         result = Quantized._from_buffers(self.scheme, self._shape, dtype, weights.layout, buffers)
-        result._device = str(weights.codes.device)
+        result._device = str(device)
         return result
 
     def reset_parameters(self) -> None:

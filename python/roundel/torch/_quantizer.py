@@ -8,9 +8,10 @@ from torch import Tensor, is_grad_enabled
 from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 
+from roundel._cuda import Seed, draw_seed
 from roundel._round import round
 from roundel._scheme import Scheme
-from roundel._tensors import check_floats, draw_seed, refuse_script
+from roundel._tensors import check_floats, refuse_script
 from roundel.torch._ops import (
     BACKWARD_STREAM,
     FORWARD_STREAM,
@@ -88,12 +89,12 @@ class Quantizer(torch.nn.Module):
         stochastic = (forward is not None and forward._stochastic) or (
             backward is not None and backward._stochastic
         )
-        seed = draw_seed() if stochastic else 0
+        seed = draw_seed(x) if stochastic else 0
         if x.requires_grad and is_grad_enabled():
             return _record(x, self, seed)
         return self._round_forward(x, seed, False)[0]
 
-    def _round_forward(self, x: Tensor, seed: int, masked: bool) -> tuple[Tensor, Tensor | None]:
+    def _round_forward(self, x: Tensor, seed: Seed, masked: bool) -> tuple[Tensor, Tensor | None]:
         scheme = self.forward_scheme
         if scheme is None:
             return x.clone(), None
@@ -111,7 +112,7 @@ class Quantizer(torch.nn.Module):
             return x.clone() if forward is None else round_by_operator(x, forward, None, None, 0, 0)
         texts = [None if scheme is None else scheme.expansion for scheme in schemes]
         stochastic = any(scheme is not None and scheme._stochastic for scheme in schemes)
-        seed = seed_tensor() if stochastic else None
+        seed = seed_tensor(None, x) if stochastic else None
         rounded = quantizer_operator(x, *texts, seed, self.zero_clipped_gradient)[0]
         if not self.backward_hooks or not is_grad_enabled():
             return rounded
@@ -162,7 +163,7 @@ class _Direct(torch.autograd.Function):
     """An eager call. Its gradient follows the settings that the quantizer had at the time."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, quantizer: Quantizer, seed: int) -> Tensor:
+    def forward(ctx: Any, x: Tensor, quantizer: Quantizer, seed: Seed) -> Tensor:
         masked = quantizer.zero_clipped_gradient and quantizer.forward_scheme is not None
         rounded, clipped = quantizer._round_forward(x, seed, masked)
         if masked:

@@ -22,9 +22,10 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.utils._device import DeviceContext
 
-from roundel import _core, _round
+from roundel import _core, _cuda, _round
+from roundel._cuda import Seed, draw_seed
 from roundel._scheme import Scheme, resolve
-from roundel._tensors import check_floats, check_output, draw_seed, is_frozen
+from roundel._tensors import check_floats, check_output, is_frozen
 from roundel.torch._ops import (
     bare_apply,
     describe,
@@ -66,7 +67,7 @@ def round_by_operator(
     text, stochastic = describe(scheme, rounding)
     keys = signed_key(stream, "stream"), signed_key(offset, "offset")
     needed = stochastic or seed is not None
-    return round_operator(x, text, seed_tensor(seed) if needed else None, *keys)
+    return round_operator(x, text, seed_tensor(seed, x) if needed else None, *keys)
 
 
 def round_directly(x: Tensor, scheme: Scheme, seed: Any, stream: Any, offset: Any) -> Tensor:
@@ -77,11 +78,13 @@ def round_directly(x: Tensor, scheme: Scheme, seed: Any, stream: Any, offset: An
         return out
     except (BufferError, NotImplementedError):  # The operator will manage, or say why not.
         pass
+    if _cuda.takes(x):
+        return _cuda.round_into(x, empty_like(x), scheme, seed, stream, offset)
     return round_by_operator(x, scheme, None, seed, stream, offset)
 
 
 def round_with_mask(
-    x: Tensor, scheme: Scheme, seed: int, stream: int, observer: Observer | None
+    x: Tensor, scheme: Scheme, seed: Seed, stream: int, observer: Observer | None
 ) -> tuple[Tensor, Tensor]:
     """Like `round_directly`, but also give the clip mask, and show both to `observer`."""
     check_floats(x, "x")
@@ -121,7 +124,7 @@ def round_if_tensor(
     if out is None and is_eager(x):
         scheme = resolve(scheme, rounding)
         if seed is None:
-            seed = draw_seed() if scheme._stochastic else 0
+            seed = draw_seed(x) if scheme._stochastic else 0
         if x.requires_grad and is_grad_enabled():
             return _straight_through(x, (scheme, seed, stream, offset))
         return round_directly(x, scheme, seed, stream, offset)
@@ -153,7 +156,7 @@ def _round_into(
     if is_eager(x) and is_eager(out):
         parsed = resolve(scheme, rounding)
         if seed is None:
-            seed = draw_seed() if parsed._stochastic else 0
+            seed = draw_seed(x) if parsed._stochastic else 0
         if _fill(x, parsed, seed, stream, offset, out):
             return out
     return out.copy_(round_by_operator(x, scheme, rounding, seed, stream, offset))
@@ -164,9 +167,11 @@ def _fill(x: Tensor, scheme: Scheme, seed: Any, stream: Any, offset: Any, out: T
     try:
         _core.round(scheme._handle, x, out, None, seed, stream, offset)
     except BufferError:
-        if out.is_cpu and out.numel() and not out.untyped_storage().nbytes():
+        if out.numel() and (out.is_cpu or out.is_cuda) and not out.untyped_storage().nbytes():
             raise  # Torch's own copy would write through the null address.
-        return False
+        if not _cuda.takes(x):
+            return False
+        _cuda.round_into(x, out, scheme, seed, stream, offset)
     increment_version(out)
     return True
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from roundel import _core, _tensors
+from roundel import _core, _cuda, _tensors
 from roundel._scheme import Scheme
 from roundel._storage import Shape, layout_code
 from roundel.compat.bitsandbytes._maps import SIZE
@@ -50,27 +50,42 @@ def scheme_of(element: str, blocksize: int, keys: str = "") -> Scheme:
 
 def _packed(scheme: Scheme, shape: Shape, codes: Tensor, absmax: Tensor) -> "_core._Packed":
     layout = layout_code("bitsandbytes" if scheme.bits == 4 else "native")
-    parts = _tensors.to_array(codes, "A"), _tensors.to_array(absmax, "absmax").view(np.uint8)
+    parts = _tensors._resolved(codes, "A"), _tensors._resolved(absmax, "absmax")
     return scheme._handle, layout, shape, *parts, None, None
 
 
+def source(values: Tensor) -> Tensor:
+    """`values` where they will be encoded: on their GPU, or else on the host."""
+    _tensors.check_floats(values, "A")
+    values = _tensors._resolved(values, "A")
+    return values if _cuda.takes(values) else _tensors.to_host(values)
+
+
+def fill(packed: "_core._Packed", values: Tensor, scheme: Scheme, is_finite: bool = False) -> None:
+    """Encode what `source` gave, into buffers on the same device."""
+    if _cuda.takes(values):
+        _cuda.quantize(packed, values, scheme, is_finite=is_finite)
+    else:
+        _core.quantize(packed, values, None, 0, 0, 0)
+
+
 def encode(values: Tensor, element: str, blocksize: int) -> tuple[Tensor, Tensor]:
-    """The flat bytes of the codes, and the absmax of each block, on the host."""
-    flat = _tensors.readable(values, "A").reshape(-1)
+    """The flat bytes of the codes, and the absmax of each block, where `source` puts them."""
+    flat = source(values).reshape(-1)
     # bitsandbytes multiplies by a reciprocal in whole blocks, and divides in a short last one.
     whole = scheme_of(element, blocksize, ",quotient=reciprocal")
     short = scheme_of(element, blocksize, ",scale_min=1e-38")
     blocks, rest = divmod(len(flat), blocksize)
     count = len(flat) - rest
     size = count * whole.bits // 8
-    codes = torch.empty(-(-len(flat) * whole.bits // 8), dtype=torch.uint8, device="cpu")
-    absmax = torch.empty(blocks + bool(rest), dtype=torch.float32, device="cpu")
+    codes = torch.empty(-(-len(flat) * whole.bits // 8), dtype=torch.uint8, device=flat.device)
+    absmax = torch.empty(blocks + bool(rest), dtype=torch.float32, device=flat.device)
     if count:
         target = _packed(whole, (count,), codes[:size], absmax[:blocks])
-        _core.quantize(target, flat[:count], None, 0, 0, 0)
+        fill(target, flat[:count], whole)
     if rest:
         target = _packed(short, (rest,), codes[size:], absmax[blocks:])
-        _core.quantize(target, flat[count:], None, 0, 0, 0)
+        fill(target, flat[count:], short)
     return codes, absmax
 
 
@@ -93,13 +108,11 @@ def decode(
             f"absmax has {absmax.numel()} values of {absmax.dtype}, but {count} values in blocks "
             f"of {blocksize} need {blocks} floats"
         )
-    scales = absmax.float().reshape(-1).contiguous()
-    packed = _packed(scheme, tuple(shape), _tensors.to_host(codes).contiguous(), scales)
-    if out is None:
-        return _tensors.dequantize(packed, dtype).to(codes.device)
-    _tensors.check_output(out, shape, dtype)
-    _tensors.dequantize_into(packed, out)
-    return out
+    scales = absmax.to(codes.device, torch.float32).reshape(-1).contiguous()
+    packed = _packed(scheme, tuple(shape), codes.contiguous(), scales)
+    if out is not None:
+        _tensors.check_output(out, shape, dtype)
+    return _cuda.decode(packed, dtype, codes.device, out)
 
 
 def deliver(result: Tensor, out: Tensor | None) -> Tensor:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from roundel import _core, _tensors
+from roundel import _core, _cuda, _tensors
 from roundel._matmul import RESULT_CODES, result_shape
 from roundel._scheme import Scheme
 from roundel._storage import layout_code
@@ -12,6 +12,7 @@ from roundel.compat.bitsandbytes import _blocks
 from roundel.torch._packed import Weights, linear
 
 _LARGEST = 127.0
+_TERMS_THAT_FIT = 2**31 // 128**2
 _INT32 = RESULT_CODES[np.dtype(np.int32)]
 _NATIVE = layout_code("native")
 _ROWS = Scheme("int8:group=row,symmetric=false")
@@ -55,10 +56,8 @@ def int8_double_quant(
 def int8_vectorwise_dequant(A: Tensor, stats: Tensor) -> Tensor:
     """The float32 values of codes, given each row's absmax."""
     weights = weights_of(A.flatten(0, -2) if A.ndim > 2 else A, stats)
-    assert weights.scales is not None
-    codes, scales = _tensors.to_host(weights.codes), _tensors.to_host(weights.scales)
-    packed = _ROWS._handle, _NATIVE, weights.shape, codes, scales, None, None
-    return _tensors.dequantize(packed, torch.float32).view(A.shape).to(A.device)
+    packed = _ROWS._handle, _NATIVE, *weights[2:]
+    return _cuda.decode(packed, torch.float32, A.device).view(A.shape)
 
 
 def int8_linear_matmul(
@@ -70,7 +69,11 @@ def int8_linear_matmul(
     if A.dtype != torch.int8:
         raise ValueError(f"A has dtype {A.dtype}, but must be int8")
     _check_codes(B)
-    sums = torch.empty(result_shape(A.shape, B.shape), dtype=dtype, device="cpu")
+    shape = result_shape(A.shape, B.shape)
+    if _cuda.is_gpu(A.device) and B.device == A.device and B.shape[1] < _TERMS_THAT_FIT:
+        # Exact in any order. Torch's own int8 product takes only some shapes.
+        return _blocks.deliver((A.double() @ B.double().t()).to(dtype), out)
+    sums = torch.empty(shape, dtype=dtype, device="cpu")
     _core.matmul(_operand(B), _operand(A), None, None, None, None, 0, sums.numpy(), _INT32)
     return _blocks.deliver(sums.to(A.device), out)
 
@@ -151,7 +154,8 @@ def _stretch(x: Tensor, absmax: Tensor, columns: Tensor | None) -> Tensor:
 
 
 def _encode(values: Tensor) -> Tensor:
-    codes = torch.empty(values.shape, dtype=torch.int8, device="cpu")
+    source = _blocks.source(values)
+    codes = torch.empty(values.shape, dtype=torch.int8, device=source.device)
     target = _CODES._handle, _NATIVE, tuple(values.shape), codes, None, None, None
-    _core.quantize(target, _tensors.readable(values, "A"), None, 0, 0, 0)
+    _blocks.fill(target, source, _CODES, is_finite=True)
     return codes.to(values.device)

@@ -176,7 +176,7 @@ def dequantize_nf4(
 def _state_of(maxima: Tensor, nested_blocksize: int | None) -> QuantState:
     if nested_blocksize is None:
         return QuantState(maxima)
-    offset = torch.tensor(mean(maxima), dtype=torch.float32, device="cpu")
+    offset = torch.tensor(mean(maxima.cpu()), dtype=torch.float32, device="cpu")
     codes, inner = quantize_blockwise(maxima - offset, blocksize=nested_blocksize)
     return QuantState(codes, offset=offset, state2=inner)
 

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 import roundel
-from roundel import Scheme
-from roundel._tensors import draw_seed
+from roundel import Scheme, _cuda
 from roundel.compat.qtorch._checks import ArgumentError, check_rounding, integer
 from roundel.compat.qtorch.number import BlockFloatingPoint, FixedPoint, FloatingPoint
 from roundel.torch._rounding import Observer, is_eager, round_with_mask
@@ -43,14 +42,21 @@ class Format:
         """What a call gives for a block format, which `observer` is shown too."""
         x = x.detach()
         finite = x.nan_to_num(0.0, 0.0, 0.0)
-        seed = draw_seed() if self.scheme._stochastic else 0
+        seed = _cuda.draw_seed(finite) if self.scheme._stochastic else 0
         rounded, clipped = round_with_mask(finite, self.scheme, seed, 0, None)
         observer(x, rounded.add_(x - finite), clipped)
         return rounded
 
     def clamp(self, x: Tensor) -> Tensor:
         # As a tensor, a bound that the dtype cannot hold is rounded rather than refused.
-        low, high = torch.tensor(self.bounds, dtype=torch.float64).to(x)
+        if _cuda.is_gpu(
+            x.device
+        ):  # A copy from the host would wait, and a graph could not hold it.
+            low, high = (
+                x.new_full((), end, dtype=torch.float64).to(x) for end in self.bounds or ()
+            )
+        else:
+            low, high = torch.tensor(self.bounds, dtype=torch.float64).to(x)
         return x.clamp(low, high)
 
 
