@@ -157,9 +157,11 @@ class Quantized:
             return cls._new(scheme, shape, dtype, layout, buffers)
         import torch
 
-        parts = {
-            name: torch.empty(size, dtype=torch.uint8, device=gpu) for name, size in shapes.items()
-        }
+        with torch.inference_mode(False):  # Or a layer could not save them for its gradient.
+            parts = {
+                name: torch.empty(size, dtype=torch.uint8, device=gpu)
+                for name, size in shapes.items()
+            }
         return cls._new(scheme, shape, dtype, layout, parts, str(gpu))
 
     @classmethod
@@ -188,7 +190,8 @@ class Quantized:
             from roundel import _cuda
 
             if _cuda.serves(torch.device(device)):
-                self._parts = {name: self._give(part) for name, part in self._parts.items()}
+                with torch.inference_mode(False):
+                    self._parts = {name: self._give(part) for name, part in self._parts.items()}
                 self._on_gpu = True
         return self
 
@@ -197,18 +200,13 @@ class Quantized:
         if written[3] is not self._parts["codes"]:
             import torch
 
-            for name, part in zip(PARTS, written[3:], strict=True):
-                if part is not None:
-                    torch.as_tensor(self._parts[name], device=self._home).copy_(
-                        torch.as_tensor(part)
-                    )
+            for name, own in self._parts.items():
+                pair = own, written[3 + PARTS.index(name)]
+                target, source = (x if is_tensor(x) else torch.from_numpy(x) for x in pair)
+                target.copy_(source)
         self._dtype = dtype
         if not self._on_gpu:
             self._device = device
-
-    @property
-    def _home(self) -> str | None:
-        return self._device if self._on_gpu else "cpu"
 
     @property
     def _buffers(self) -> dict[str, NDArray[np.uint8]]:

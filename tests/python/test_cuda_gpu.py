@@ -238,6 +238,27 @@ class Dispatch:
 
             self.check_close(step, sample(2, 3, 64), sample(5, 64, seed=1), sample(5, seed=2))
 
+    def test_weights_packed_in_inference_mode_pass_a_gradient(self):
+        def step(x, weight):
+            with torch.inference_mode():
+                q = roundel.quantize(weight, "nf4")
+            layer = roundel.torch.QuantizedLinear(q)
+            gradient = torch.autograd.grad(layer(x.requires_grad_()).sum(), x)[0]
+            layer.cpu()
+            return gradient, q.dequantize()
+
+        self.check_close(step, sample(3, 64), sample(5, 64, seed=1))
+
+    def test_whole_models(self):
+        def run(x):
+            torch.manual_seed(0)
+            model = torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.ReLU()).to(x.device)
+            roundel.torch.quantize_model(model, "nf4")
+            self.assertIsInstance(model[0], roundel.torch.QuantizedLinear)
+            return model(x), copy.deepcopy(model)(x), torch.export.export(model, (x,)).module()(x)
+
+        self.check_close(run, sample(3, 64))
+
     def test_embedding(self):
         picked = "e4m3", "int8", "int4:group=row", "uint4:group=16", "nf4:group=flat32", "nvfp4"
         whole = "uint4:group=row", "nf4:group=flat128", "int8:group=axis1", "int4:group=2x32"
@@ -258,7 +279,8 @@ class Dispatch:
                 results += codes, state.absmax, functional.dequantize_4bit(codes, state)
             codes, state = functional.quantize_blockwise(x, blocksize=64)
             results += codes, functional.dequantize_blockwise(codes, state, out=x.clone())
-            codes = functional.int8_vectorwise_quant(x)[0]
+            codes, absmax, _ = functional.int8_vectorwise_quant(x)
+            results += [functional.int8_vectorwise_dequant(codes, absmax)]
             return *results, codes, functional.int8_linear_matmul(codes, codes)
 
         self.check(call, sample(5, 70, dtype=torch.float16))
@@ -271,7 +293,6 @@ class Dispatch:
             layer.weight = bnb.nn.Int8Params(weight, False)
             return (
                 bnb.matmul_4bit(x, codes, state),
-                bnb.functional.int8_vectorwise_dequant(rows, absmax),
                 layer.to(x.device).eval()(x),
                 xla.quantized_matmul(x, rows, absmax / 127, absmax, quantize_activation=True),
             )

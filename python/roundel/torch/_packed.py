@@ -21,6 +21,11 @@ from roundel.torch._rounding import is_eager
 _SLICE_VALUES = 1 << 20
 
 
+def _alias(part: Tensor, device: str) -> Tensor:
+    """Not the tensor itself, which a layer would take along when it moves."""
+    return part.detach().to(device)
+
+
 class Weights(NamedTuple):
     """A packed matrix [N, K] in contiguous tensors, of which only the bytes count."""
 
@@ -39,7 +44,7 @@ class Weights(NamedTuple):
             raise ValueError(f"the weight has shape {matrix.shape}, but must be a matrix")
         # Dynamo cannot ask whether an array is writable.
         wrap: Any = torch.as_tensor if torch.compiler.is_dynamo_compiling() else from_array
-        wrap = Tensor.to if matrix._on_gpu else wrap
+        wrap = _alias if matrix._on_gpu else wrap
         parts = {name: wrap(part, device=device) for name, part in matrix._parts.items()}
         return cls(matrix.scheme, matrix.layout, (matrix.shape[0], matrix.shape[1]), **parts)
 

@@ -90,15 +90,15 @@ def int8_mm_dequant(
         raise ValueError(f"A is {A.dtype} of shape {tuple(A.shape)}, but must be rows of int32")
     _check_absmax(row_stats, A.shape[:-1].numel(), "row_stats")
     _check_absmax(col_stats, A.shape[-1], "col_stats")
-    values = A * (col_stats.reshape(-1) / _LARGEST)
-    values *= row_stats.reshape(*A.shape[:-1], 1) / _LARGEST
+    values = A * _step(col_stats.reshape(-1))
+    values *= _step(row_stats.reshape(*A.shape[:-1], 1))
     return _blocks.deliver((values if bias is None else values + bias).half(), out)
 
 
 def weights_of(codes: Tensor, absmax: Tensor) -> Weights:
     _check_codes(codes)
     _check_absmax(absmax, len(codes), "SCB")
-    scales = absmax.detach().to(codes.device, torch.float32).reshape(-1) / _LARGEST
+    scales = _step(absmax.detach().to(codes.device, torch.float32).reshape(-1))
     shape = codes.shape[0], codes.shape[1]
     return Weights(_ROWS, "native", shape, codes.detach().contiguous(), scales, None, None)
 
@@ -109,12 +109,17 @@ def mixed_product(x: Tensor, weights: Weights, threshold: float) -> tuple[Tensor
     # A row of zeros takes any scale, and needs one to pass its gradient.
     absmax = absmax.masked_fill_(absmax == 0, 1).view(*x.shape[:-1], 1)
     y = linear(_stretch(x, absmax, columns), weights, None, _CODES, torch.float32)
-    y = y * (absmax / _LARGEST)
+    y = y * _step(absmax)
     if columns is not None and len(columns):
         codes = weights.codes.index_select(1, columns)
         part = weights._replace(shape=(len(codes), len(columns)), codes=codes)
         y = y + linear(x.index_select(-1, columns), part, None, None, torch.float32)
     return y, columns
+
+
+def _step(absmax: Tensor) -> Tensor:
+    """On a GPU, torch would multiply by the reciprocal of a plain number, and round twice."""
+    return absmax / (absmax.new_full((), _LARGEST) if _cuda.is_gpu(absmax.device) else _LARGEST)
 
 
 def _operand(codes: Tensor) -> "_core._Packed":

@@ -49,12 +49,9 @@ class Format:
 
     def clamp(self, x: Tensor) -> Tensor:
         # As a tensor, a bound that the dtype cannot hold is rounded rather than refused.
-        if _cuda.is_gpu(
-            x.device
-        ):  # A copy from the host would wait, and a graph could not hold it.
-            low, high = (
-                x.new_full((), end, dtype=torch.float64).to(x) for end in self.bounds or ()
-            )
+        if _cuda.is_gpu(x.device):  # A copy from the host would wait.
+            ends = [x.new_full((), end, dtype=torch.float64) for end in self.bounds or ()]
+            low, high = torch.stack(ends).to(x)
         else:
             low, high = torch.tensor(self.bounds, dtype=torch.float64).to(x)
         return x.clamp(low, high)
