@@ -10,7 +10,7 @@
 
 enum {
     FUSED_VALUES = 2048, /* In a batch of short groups. */
-    LOOKAHEAD = 2048,    /* Bytes. */
+    LOOKAHEAD = 4096,    /* Bytes. */
     ALIASING_BYTES = 512,
     STREAM_BYTES = 16 << 20, /* A larger output would only flush the cache. */
 };
