@@ -29,6 +29,7 @@ from roundel._storage import (
     as_shape,
     buffer_shapes,
     check_buffers,
+    new_buffer,
     shapes_of_buffers,
 )
 
@@ -153,7 +154,7 @@ class Quantized:
         """One whose bytes are still to be written."""
         shapes = shapes_of_buffers(scheme, shape, layout)
         if gpu is None:
-            buffers = {name: np.empty(size, np.uint8) for name, size in shapes.items()}
+            buffers = {name: new_buffer(size) for name, size in shapes.items()}
             return cls._new(scheme, shape, dtype, layout, buffers)
         import torch
 

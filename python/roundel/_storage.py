@@ -18,6 +18,18 @@ ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 LAYOUTS = ("native", "gguf", "bitsandbytes")
 PARTS = ("codes", "scales", "zero_points", "outer_scales")
 
+_LINE, _ALIGNED_FROM = 64, 1 << 18
+
+
+def new_buffer(shape: Shape) -> Array:
+    """Bytes that are still to be written. Many begin a cache line, where products read faster."""
+    size = math.prod(shape)
+    if size < _ALIGNED_FROM:
+        return np.empty(shape, np.uint8)
+    room = np.empty(size + _LINE, np.uint8)
+    start = -room.ctypes.data % _LINE
+    return room[start : start + size].reshape(shape)
+
 
 def as_shape(shape: ShapeLike) -> Shape:
     """`shape` as a tuple of ints. The library checks their range."""

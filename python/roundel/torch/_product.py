@@ -12,7 +12,7 @@ from roundel._matmul import FUNCTIONS, RESULT_CODES, multiply, result_dtype, res
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme, resolve
 from roundel._tensors import check_floats, check_output, torch_dtype
-from roundel.torch._packed import Weights, linear
+from roundel.torch._packed import Weights, linear, linear_directly
 from roundel.torch._rounding import is_eager
 
 _RESULTS = frozenset(map(torch_dtype, RESULT_CODES))
@@ -28,6 +28,11 @@ def matmul_tensors(
     function: str | None,
 ) -> Any:
     """`x` is a tensor, or a Quantized that was made from one."""
+    plain = out is None and dtype is None and function is None and bias is None
+    if plain and isinstance(x, Tensor) and w._device in (None, "cpu") and is_eager(x):
+        scheme = None if activations is None else resolve(activations, None)
+        if (result := linear_directly(x, w._packed(), None, scheme, x.dtype)) is not None:
+            return result
     if isinstance(out, Quantized):
         return multiply(x, w, activations, bias, dtype, out, function)
     if isinstance(x, Tensor):
@@ -52,8 +57,8 @@ def matmul_tensors(
     if watched and isinstance(x, Tensor) and chosen.is_floating_point:
         result = _apply(function, linear(x, Weights.of(w), bias, activations, chosen))
     elif recorded and chosen.is_floating_point:
-        plain = _directly(x, w, activations, bias, chosen, None)
-        result = _apply(function, _add_bias_gradient(plain, bias))
+        sums = _directly(x, w, activations, bias, chosen, None)
+        result = _apply(function, _add_bias_gradient(sums, bias))
     else:
         result = _directly(x, w, activations, bias, chosen, function)
     return result if out is None else out.copy_(result)
