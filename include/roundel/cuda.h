@@ -50,7 +50,8 @@ RDL_API rdl_status rdl_cuda_quantize(const rdl_cuda_call *call, const rdl_tensor
 RDL_API rdl_status rdl_cuda_dequantize(const rdl_cuda_call *call, const rdl_quantized *quantized,
                                        const rdl_tensor *out);
 
-/* It reads no tensor or buffer, and holds for every step of these parameters. */
+/* Refuses the settings and parameters that a step would refuse, and reads no tensor or buffer. The
+ * size holds for every step of these parameters. Float32 state must be aligned to its values. */
 RDL_API rdl_status rdl_cuda_optimizer_workspace_size(const rdl_optimizer *optimizer,
                                                      const rdl_parameter *parameters, size_t count,
                                                      size_t *size);

@@ -17,6 +17,7 @@ enum { RDL_CUDA_SMALL_GROUP = 4096 };
 
 /* Every kernel, as X(name, the struct it takes). */
 #define RDL_CUDA_KERNELS(X)                                                                        \
+    X(step, rdl_cuda_step_job) X(step_wide, rdl_cuda_step_job) X(trust, rdl_cuda_step_job) \
     X(upload, rdl_cuda_upload)                                                                     \
     X(find, rdl_cuda_job) X(measure, rdl_cuda_job) X(scales, rdl_cuda_scales)                      \
         X(pack, rdl_cuda_pack) X(errors, rdl_cuda_job) X(errors_wide, rdl_cuda_job) X(round_fused, rdl_cuda_job) X(encode_fused, rdl_cuda_job)          \

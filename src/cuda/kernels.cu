@@ -1,4 +1,5 @@
 /* Every CUDA kernel, by the names in RDL_CUDA_KERNELS. */
+#include "cuda/step.cuh"
 #include "cuda/tables.cuh"
 
 #define TRANSFORMS(name, action)                                                                   \

@@ -19,6 +19,7 @@ namespace wide {
 
 #include "cuda/values.cuh"
 #include "kernels/scale.h"
+#include "math/square.h"
 } // namespace wide
 
 #undef LANE_BITS

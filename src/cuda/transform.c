@@ -69,7 +69,7 @@ static void describe_level(const rdl_scheme *scheme, rdl_dtype dtype, rdl_cuda_l
     rdl_cuda_prepare_scales(scheme, dtype, &level->state);
 }
 
-bool rdl_cuda_describe(const rdl_scheme *scheme, rdl_dtype dtype, bool codes, bool decoding,
+void rdl_cuda_describe(const rdl_scheme *scheme, rdl_dtype dtype, bool narrow, bool decoding,
                        rdl_cuda_job *job) {
     static const rdl_value_kernels doubles = {.real_size = sizeof(double)};
     rdl_table table = {0};
@@ -79,17 +79,14 @@ bool rdl_cuda_describe(const rdl_scheme *scheme, rdl_dtype dtype, bool codes, bo
     }
     if (scheme->scale == RDL_SCALE_MINMAX) table.scaling.zero_point = job->fixed;
     const rdl_span span = {.scheme = scheme, .dtype = dtype, .scaling = table.scaling};
-    const bool narrow = rdl_fits_narrow_lanes(scheme, codes);
     job->dtype = dtype;
     job->narrow = narrow;
     job->flags = (narrow ? rdl_cuda_prepare_span32 : rdl_cuda_prepare_span64)(&span, decoding,
                                                                               &job->constants);
     describe_level(scheme, dtype, &job->level);
-    return narrow;
 }
 
-/* Without its index, which a device can spare. */
-static void send_codebook(rdl_cuda_queue *queue, const rdl_codebook *book, bool narrow,
+void rdl_cuda_send_codebook(rdl_cuda_queue *queue, const rdl_codebook *book, bool narrow,
                           rdl_codebook *target) {
     const size_t rows = narrow ? offsetof(rdl_codebook, narrow) : offsetof(rdl_codebook, wide);
     const size_t rest = offsetof(rdl_codebook, value_count), index = offsetof(rdl_codebook, index);
@@ -223,16 +220,15 @@ void rdl_cuda_transform_run(rdl_cuda_queue *queue, const rdl_cuda_transform *tra
                         .stream = options->stream,
                         .offset = options->offset,
                         .seed_source = queue->call.seed};
-    const bool narrow =
-        rdl_cuda_describe(transform->scheme, transform->dtype, transform->storage || job.clipped,
-                          transform->decoding, &job);
+    const bool narrow = rdl_fits_narrow_lanes(transform->scheme, transform->storage || job.clipped);
+    rdl_cuda_describe(transform->scheme, transform->dtype, narrow, transform->decoding, &job);
     place_level(transform, &plan, 0, &job.level);
     cut_into_units(transform, &job);
     int depth = 0;
     for (const rdl_scheme *scheme = transform->scheme; scheme;
          scheme = scheme->scale_format, depth++) {
         if (plan.codebooks[depth])
-            send_codebook(queue, scheme->cast.element.codebook, narrow && depth == 0,
+            rdl_cuda_send_codebook(queue, scheme->cast.element.codebook, narrow && depth == 0,
                           plan.codebooks[depth]);
     }
     if (transform->encoding) look_for_refusals(queue, transform, &job);

@@ -26,9 +26,13 @@ rdl_status rdl_cuda_transform_size(const rdl_cuda_transform *transform, size_t *
 
 void rdl_cuda_transform_run(rdl_cuda_queue *queue, const rdl_cuda_transform *transform);
 
-/* The constants of a scheme on a tensor of `dtype`, and of its level of scales if it has one. The
- * result says whether they are for 32-bit lanes. Codebooks stay the host's. */
-bool rdl_cuda_describe(const rdl_scheme *scheme, rdl_dtype dtype, bool codes, bool decoding,
+/* The constants of a scheme on a tensor of `dtype`, for 32-bit lanes if `narrow`, and of its level
+ * of scales if it has one. Codebooks stay the host's. */
+void rdl_cuda_describe(const rdl_scheme *scheme, rdl_dtype dtype, bool narrow, bool decoding,
                        rdl_cuda_job *job);
+
+/* Without its index, which a device can spare. */
+void rdl_cuda_send_codebook(rdl_cuda_queue *queue, const rdl_codebook *book, bool narrow,
+                            rdl_codebook *target);
 
 #endif

@@ -21,6 +21,7 @@ typedef struct rdl_update {
     float gradient_scale; /* LARS */
     float look_ahead;     /* Nesterov's factor on the momentum. */
     float decay, rate;    /* The rate includes the trust. */
+    double exact_rate;    /* Before the trust, and before rounding. */
     bool momentum, coupled, nesterov, maximize;
 } rdl_update;
 

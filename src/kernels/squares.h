@@ -4,15 +4,16 @@
 
 #include "kernels/kernels.h"
 #include "math/dtype.h"
+#include "math/square.h"
 
-enum { SQUARE_SUMS = 16, SQUARE_VECTORS = SQUARE_SUMS / LANES };
+enum { SQUARE_VECTORS = SQUARE_SUMS / LANES };
 
 LANE_INLINE void add_terms(vreal sums[SQUARE_VECTORS], const char *values, rdl_dtype dtype,
                            int64_t count, bool squared) {
     for (int64_t index = 0; index < count; index += SQUARE_SUMS) {
         UNROLLED for (int64_t k = 0; k < SQUARE_VECTORS; k++) {
             const vreal x = load_values(values, index + k * LANES, dtype);
-            sums[k] += squared ? v_keep(V_MASK(x * x <= DBL_MAX), x * x) : x;
+            sums[k] += squared ? finite_square(x) : x;
         }
     }
 }

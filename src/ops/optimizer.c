@@ -10,8 +10,8 @@
 #include "ops/update_rule.h"
 
 enum {
-    UNIT = 8 * RDL_SPAN, /* Shares begin at whole units of a parameter; norms are summed by them. */
-    WORK = 4,            /* A value here costs about as much as this many roundings. */
+    UNIT = RDL_NORM_SPANS * RDL_SPAN, /* Shares begin at whole units of a parameter. */
+    WORK = 4, /* A value here costs about as much as this many roundings. */
 };
 
 typedef struct worker_room {
@@ -192,15 +192,6 @@ static void measure_norms(step_job *job) {
     }
 }
 
-/* Fills `optimizer`, to which the job's list points. */
-static rdl_status check(const rdl_context *context, const rdl_optimizer *given,
-                        rdl_optimizer *optimizer, step_job *job) {
-    if (job->list.count > 0 && !job->list.array) return RDL_INVALID("parameters must not be NULL");
-    rdl_status status = rdl_optimizer_read(given, optimizer);
-    if (status == RDL_OK) status = rdl_team_make(context, 0, 0, &job->team);
-    return status == RDL_OK ? rdl_parameters_check(&job->team, &job->list) : status;
-}
-
 /* Only a lack of memory can fail here, and nothing after it. */
 static rdl_status prepare(const rdl_context *context, step_job *job) {
     const rdl_optimizer *optimizer = job->list.optimizer;
@@ -216,11 +207,7 @@ static rdl_status prepare(const rdl_context *context, step_job *job) {
     }
     job->rooms = rooms;
     job->norms = norms;
-    static const char *const texts[] = {"fp16:rounding=stochastic", "bf16:rounding=stochastic"};
-    for (int i = 0; status == RDL_OK && optimizer->stochastic_weights && i < 2; i++) {
-        status = rdl_scheme_parse(texts[i], &job->weight_schemes[i]);
-    }
-    return status;
+    return status == RDL_OK ? rdl_weight_schemes(optimizer, job->weight_schemes) : status;
 }
 
 rdl_status rdl_optimizer_step(rdl_context *context, const rdl_optimizer *given,
@@ -229,7 +216,7 @@ rdl_status rdl_optimizer_step(rdl_context *context, const rdl_optimizer *given,
     rdl_float_env_enter(&saved);
     rdl_optimizer optimizer;
     step_job job = {.list = {.optimizer = &optimizer, .array = parameters, .count = count}};
-    rdl_status status = check(context, given, &optimizer, &job);
+    rdl_status status = rdl_step_check(context, given, &optimizer, &job.team, &job.list);
     if (status == RDL_OK) status = prepare(context, &job);
     if (status == RDL_OK) {
         if (job.norms) measure_norms(&job);
@@ -252,7 +239,7 @@ rdl_status rdl_optimizer_check(rdl_context *context, const rdl_optimizer *given,
     rdl_float_env_enter(&saved);
     rdl_optimizer optimizer;
     step_job job = {.list = {.optimizer = &optimizer, .array = parameters, .count = count}};
-    const rdl_status status = check(context, given, &optimizer, &job);
+    const rdl_status status = rdl_step_check(context, given, &optimizer, &job.team, &job.list);
     free(job.list.starts);
     rdl_team_free(&job.team);
     rdl_float_env_leave(&saved);

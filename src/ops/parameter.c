@@ -81,7 +81,7 @@ static rdl_status check_schemes(const rdl_open_parameter *p,
     return status;
 }
 
-static rdl_status blame(size_t index, rdl_status status) {
+rdl_status rdl_parameter_blame(size_t index, rdl_status status) {
     char reason[RDL_MESSAGE_SIZE];
     (void)snprintf(reason, sizeof reason, "%s", rdl_last_error());
     return RDL_FAIL(status, "parameter %zu: %s", index, reason);
@@ -114,7 +114,7 @@ static void note_written(written *w, const rdl_open_parameter *p) {
     }
 }
 
-rdl_status rdl_parameters_check(const rdl_team *team, rdl_parameter_list *list) {
+static rdl_status check_parameters(const rdl_team *team, rdl_parameter_list *list) {
     void *memory;
     const int64_t each = sizeof(int64_t) + (1 + RDL_MOMENTS) * sizeof(rdl_extent);
     rdl_status status = rdl_allocate((int64_t)list->count + 1, each, &memory);
@@ -129,7 +129,7 @@ rdl_status rdl_parameters_check(const rdl_team *team, rdl_parameter_list *list) 
         status = rdl_parameter_open(team, list, index, &p);
         if (status == RDL_OK) status = check_schemes(&p, passed);
         if (status == RDL_OK) status = check_apart(&p);
-        if (status != RDL_OK) return blame(index, status);
+        if (status != RDL_OK) return rdl_parameter_blame(index, status);
         list->starts[index + 1] = list->starts[index] + p.weight.count;
         list->strided |= !p.weight.dense || !p.gradient.dense;
         note_written(&w, &p);
@@ -141,4 +141,12 @@ rdl_status rdl_parameters_check(const rdl_team *team, rdl_parameter_list *list) 
         return RDL_INVALID("two parameters share the memory of a state; each must have its own");
     }
     return RDL_OK;
+}
+
+rdl_status rdl_step_check(const rdl_context *context, const rdl_optimizer *given,
+                          rdl_optimizer *optimizer, rdl_team *team, rdl_parameter_list *list) {
+    if (list->count > 0 && !list->array) return RDL_INVALID("parameters must not be NULL");
+    rdl_status status = rdl_optimizer_read(given, optimizer);
+    if (status == RDL_OK) status = rdl_team_make(context, 0, 0, team);
+    return status == RDL_OK ? check_parameters(team, list) : status;
 }

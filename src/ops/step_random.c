@@ -6,7 +6,7 @@ void rdl_step_random_start(rdl_step_random *random, const rdl_narrow_kernels *ke
                            uint64_t seed, const rdl_parameter *parameter, int64_t count) {
     random->kernels = kernels;
     random->seed = seed;
-    random->stream = ((uint64_t)parameter->step << 32) + parameter->key;
+    random->stream = rdl_step_stream(parameter);
     random->offset = parameter->offset;
     random->place_count = rdl_min(RDL_SPAN, (int64_t)(parameter->offset % RDL_SPAN) + count);
     random->bits = 0;

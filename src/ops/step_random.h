@@ -17,6 +17,10 @@ typedef struct rdl_step_random {
     uint64_t row_block;
 } rdl_step_random;
 
+static inline uint64_t rdl_step_stream(const rdl_parameter *parameter) {
+    return ((uint64_t)parameter->step << 32) + parameter->key;
+}
+
 /* For a parameter of `count` values. */
 void rdl_step_random_start(rdl_step_random *random, const rdl_narrow_kernels *kernels,
                            uint64_t seed, const rdl_parameter *parameter, int64_t count);

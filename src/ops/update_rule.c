@@ -107,6 +107,12 @@ bool rdl_optimizer_needs_norms(const rdl_optimizer *optimizer) {
     return is_among(optimizer, LAMB | LARS) || optimizer->max_update_ratio > 0;
 }
 
+rdl_status rdl_weight_schemes(const rdl_optimizer *optimizer, rdl_scheme *schemes[2]) {
+    if (!optimizer->stochastic_weights) return RDL_OK;
+    const rdl_status status = rdl_scheme_parse("fp16:rounding=stochastic", &schemes[0]);
+    return status == RDL_OK ? rdl_scheme_parse("bf16:rounding=stochastic", &schemes[1]) : status;
+}
+
 static double power(double base, int64_t exponent) {
     double result = 1;
     for (; exponent > 0; exponent >>= 1) {
@@ -151,19 +157,9 @@ static void set_averages(rdl_update *update, const rdl_optimizer *o, int64_t ste
     }
 }
 
-static double trust_of(const rdl_optimizer *o, const rdl_norms *norms) {
-    if (!norms) return 1;
-    const double weight = sqrt(norms->weight), other = sqrt(norms->other);
-    if (other == 0) return 1;
-    if (o->max_update_ratio > 0) return fmin(1, o->max_update_ratio * weight / other);
-    if (weight == 0) return 1;
-    if (o->rule == RDL_UPDATE_LAMB) return weight / other;
-    return o->trust_coefficient * weight / (other + o->weight_decay * weight + o->epsilon);
-}
-
 rdl_update rdl_update_at(const rdl_optimizer *o, int64_t step, const rdl_norms *norms) {
-    const double t = (double)step, trust = trust_of(o, norms);
-    const bool corrected = is_among(o, CORRECTED), lars = o->rule == RDL_UPDATE_LARS;
+    const double t = (double)step;
+    const bool corrected = is_among(o, CORRECTED);
     const double correction = corrected ? 1 / (1 - power(o->beta1, step)) : 1;
     double rate = o->learning_rate / (1 + (t - 1) * o->learning_rate_decay);
     if (o->rule == RDL_UPDATE_ADAM) rate *= correction;
@@ -176,14 +172,14 @@ rdl_update rdl_update_at(const rdl_optimizer *o, int64_t step, const rdl_norms *
         .epsilon = (float)o->epsilon,
         .alpha = (float)(t < o->alpha_warmup ? t * o->alpha / o->alpha_warmup : o->alpha),
         .weight_decay = (float)o->weight_decay,
-        .gradient_scale = (float)trust,
         .look_ahead = (float)o->beta1,
         .decay = o->decoupled_decay ? (float)(1 - o->learning_rate * o->weight_decay) : 1,
-        .rate = (float)(lars ? rate : rate * trust),
+        .exact_rate = rate,
         .momentum = rdl_optimizer_keeps(o, RDL_MOMENTUM),
         .coupled = o->weight_decay != 0 && !o->decoupled_decay && o->rule != RDL_UPDATE_LAMB,
         .nesterov = o->nesterov,
         .maximize = o->maximize};
     set_averages(&update, o, step);
+    rdl_update_trust(&update, norms ? rdl_trust_of(o, norms) : 1);
     return update;
 }
