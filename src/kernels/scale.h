@@ -126,7 +126,8 @@ LANE_INLINE void block_hold(const scale_state *state, scale_block *restrict bloc
 
 LANE_INLINE void block_round_by(const scale_state *state, scale_block *restrict block,
                                 cast_recipe recipe) {
-    const vbits nan_code = v_splat_bits((uint32_t)state->cast.element.nan_code);
+    /* A format without NaN meets one only in an optimizer's state that came with it. */
+    const vbits nan_code = v_splat_bits((uint32_t)rdl_max(0, state->cast.element.nan_code));
     for (int64_t k = 0; k < block_count(block); k++) {
         const vbits finite = V_MASK(block->magnitude[k] <= DBL_MAX);
         const vreal held = block->stored[k];

@@ -78,6 +78,6 @@ void mirror_expect_same(void) {
     if (memcmp(host, fetched, used) == 0) return;
     size_t i = 0;
     while (host[i] == fetched[i]) i++;
-    printf("byte %zu of %zu is %02X, not %02X\n", i, used, (uint8_t)fetched[i], (uint8_t)host[i]);
+    fprintf(stderr, "byte %zu of %zu is %02X, not %02X\n", i, used, (uint8_t)fetched[i], (uint8_t)host[i]);
     fail_at(__FILE__, __LINE__, "the device's memory equals the host's");
 }
