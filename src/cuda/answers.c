@@ -53,8 +53,9 @@ static bool agrees(rdl_cuda_queue *queue, rdl_context *context, const char *text
 static void take_step(rdl_cuda_queue *queue, rdl_context *context, const rdl_scheme *scheme,
                       uint32_t *words) {
     static const int64_t count = COUNT / 3;
-    const rdl_optimizer lamb = {sizeof lamb,  RDL_UPDATE_LAMB, .learning_rate = 0.01, .beta1 = 0.9,
-                                .beta2 = 0.99, .epsilon = 1e-6, .seed = 7};
+    const rdl_optimizer lamb = {sizeof lamb,  RDL_UPDATE_LAMB, .learning_rate = 0.01,
+                                .beta1 = 0.9, .beta2 = 0.99,   .epsilon = 1e-6,
+                                .seed = 7};
     rdl_quantized states[2];
     for (int i = 0; i < 2 && queue->status == RDL_OK; i++) {
         states[i] = (rdl_quantized){sizeof *states, scheme, .rank = 1, .shape = &count};

@@ -184,7 +184,8 @@ DEVICE void cast_row(const step_tile &tile, int row, const rdl_cuda_coder &coder
 }
 
 template <typename L>
-DEVICE void read_moments(const step_tile &tile, const tile_scaling<L> &groups, step_values &values) {
+DEVICE void read_moments(const step_tile &tile, const tile_scaling<L> &groups,
+                         step_values &values) {
     ROLLED for (int i = 0; i < RDL_MOMENTS; i++) {
         if (!tile.job.moments[i].kept) continue;
         uint8_t *codes = tile.parameter.states[i][RDL_PART_CODES];

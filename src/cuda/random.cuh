@@ -45,15 +45,18 @@ DEVICE uint32_t draw_one(uint64_t seed, uint64_t stream, uint64_t index, int bit
     const int shift = philox_block_shift(halves), inside = (int)(index & ((1U << shift) - 1));
     philox_key key;
     philox_prepare(&key, seed);
-    philox_state state =
-        philox_start((index >> shift) * PHILOX_COUNTERS, (uint32_t)inside % PHILOX_COUNTERS, stream);
+    philox_state state = philox_start((index >> shift) * PHILOX_COUNTERS,
+                                      (uint32_t)inside % PHILOX_COUNTERS, stream);
     UNROLLED for (int round = 0; round < PHILOX_ROUNDS; round++) {
         state = philox_round(&key, round, state);
     }
-    /* The word moves to the front, as an index that varies would take the state out of registers. */
+    /* The word moves to the front, as an index that varies would take the state out of registers.
+     */
     const int field = inside / PHILOX_COUNTERS, place = halves ? field / 2 : field;
-    UNROLLED for (int k = 1; k < 4; k++) state.words[0] = k == place ? state.words[k] : state.words[0];
-    return halves && field % 2 ? philox_field(state, 1, bits, true) : philox_field(state, 0, bits, halves);
+    UNROLLED for (int k = 1; k < 4; k++) state.words[0] =
+        k == place ? state.words[k] : state.words[0];
+    return halves && field % 2 ? philox_field(state, 1, bits, true)
+                               : philox_field(state, 0, bits, halves);
 }
 
 DEVICE void take_draws(const uint32_t *draws, uint32_t random[RDL_CUDA_UNIT]) {

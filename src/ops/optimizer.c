@@ -11,7 +11,7 @@
 
 enum {
     UNIT = RDL_NORM_SPANS * RDL_SPAN, /* Shares begin at whole units of a parameter. */
-    WORK = 4, /* A value here costs about as much as this many roundings. */
+    WORK = 4,                         /* A value here costs about as much as this many roundings. */
 };
 
 typedef struct worker_room {
