@@ -1,0 +1,33 @@
+# The AVX-512 and VNNI kernels, compiled against SIMDe for a processor without them, under the
+# kernel harness and the tests of products and graphs.
+find_path(RDL_SIMDE_HEADERS simde/x86/avx512.h REQUIRED)
+
+# The flags that these files have in the library do not reach this directory.
+set(sources avx512_32.c avx512_products.c avx512_dot_products.c avx2_dot_products.c)
+list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/kernels/)
+add_library(simde_kernels OBJECT stand_in.c ${sources})
+target_include_directories(simde_kernels PRIVATE . ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(simde_kernels SYSTEM PRIVATE ${RDL_SIMDE_HEADERS})
+# With names of their own, the tables cannot be mistaken for the library's.
+foreach(table kernels32_avx512 products_avx512 products_avx512_dot products_avx2_dot)
+  target_compile_definitions(simde_kernels PRIVATE rdl_${table}=emulated_${table})
+endforeach()
+# Left to the linter, these files would be read a second time.
+set_target_properties(simde_kernels PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+target_compile_options(simde_kernels PRIVATE -O0 -Wno-psabi)
+target_link_options(simde_kernels INTERFACE
+  LINKER:--wrap=rdl_cpu_supports,--wrap=rdl_cpu_has_dot_products,--wrap=rdl_kernels_for,--wrap=rdl_product_kernels_for)
+
+# A program passes only if it reached exactly these instruction sets.
+function(add_simde_test name objects instructions)
+  add_executable(simde_${name} $<TARGET_OBJECTS:${objects}>)
+  target_link_libraries(simde_${name} PRIVATE simde_kernels roundel_test_support)
+  add_test(NAME simde_${name} COMMAND simde_${name} ${ARGN})
+  set_tests_properties(simde_${name} PROPERTIES LABELS "emulated;simde" TIMEOUT 300
+    ENVIRONMENT SIMDE_EXPECTED=${instructions})
+endfunction()
+
+add_simde_test(check roundel_check avx512 /avx512/32)
+add_simde_test(product test_api_product avx512,avx512bw,avx512_vnni,avx_vnni)
+add_simde_test(runner test_api_runner avx512,avx512bw,avx512_vnni,avx_vnni)
+target_link_options(simde_runner PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=aligned_alloc)
