@@ -9,13 +9,16 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 WERROR ?= OFF
 # A command to run the C tests under, as a CMake list: "qemu-x86_64;-cpu;Nehalem".
 LAUNCHER ?=
+# The labels of C tests to leave out, as a regular expression: "emulated|build".
+WITHOUT ?=
 # For test-gpu and bench-gpu, as a CMake list: "80;90". By default, those of the machine's GPUs.
 ARCHITECTURES ?=
 
 VENV := .venv
 BIN := $(VENV)/bin
 BUILD := build/make
-C_FILES = $(shell find include src python tests examples bench -name '*.[ch]' 2>/dev/null)
+C_FILES = $(shell find include src python tests examples bench \
+    -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh' 2>/dev/null)
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # The package is used from python/, where the build below puts the extension.
 IN_PLACE := --config-settings=wheel.cmake=false --config-settings=wheel.platlib=true \
@@ -41,7 +44,8 @@ test: test-c test-python
 
 test-c: configure
 	$(BIN)/cmake --build $(BUILD) --parallel $(JOBS)
-	$(BIN)/ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(BIN)/ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error \
+	    $(if $(WITHOUT),--label-exclude '$(WITHOUT)')
 
 test-python: extension $(VENV)/extra-test
 	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile

@@ -33,8 +33,11 @@ endforeach()
 list(GET RDL_CUDA_ARCHITECTURES -1 last)
 
 set(RDL_FATBIN ${PROJECT_BINARY_DIR}/kernels.fatbin)
+# The tests read the PTX and the assembler's report, which are kept here.
+set(RDL_NVCC_KEPT ${PROJECT_BINARY_DIR}/nvcc)
 add_custom_command(OUTPUT ${RDL_FATBIN}
-  COMMAND ${RDL_NVCC} ${RDL_NVCC_FLAGS} ${targets} -gencode=arch=compute_${last},code=compute_${last}
+  COMMAND sh ${PROJECT_SOURCE_DIR}/cmake/keep_nvcc.sh ${RDL_NVCC_KEPT} ${RDL_NVCC} ${RDL_NVCC_FLAGS}
+    ${targets} -gencode=arch=compute_${last},code=compute_${last}
     --threads 0 -Xfatbin=-compress-all -MD -MF ${RDL_FATBIN}.d -fatbin -o ${RDL_FATBIN}
     ${PROJECT_SOURCE_DIR}/src/cuda/kernels.cu
   DEPENDS src/cuda/kernels.cu DEPFILE ${RDL_FATBIN}.d VERBATIM)

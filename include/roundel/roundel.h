@@ -22,6 +22,7 @@
 #include <roundel/round.h>
 #include <roundel/runner.h>
 #include <roundel/scheme.h>
+#include <roundel/selftest.h>
 #include <roundel/status.h>
 #include <roundel/tensor.h>
 

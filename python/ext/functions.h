@@ -9,6 +9,9 @@ typedef PyObject *core_function(PyObject *module, PyObject *const *arguments, Py
 /* context.c */
 core_function core_version, core_backend, core_backends, core_set_num_threads, core_get_num_threads;
 
+/* selftest.c */
+core_function core_selftest;
+
 /* scheme.c */
 core_function core_parse_scheme, core_with_rounding, core_describe_scheme, core_scheme_names,
     core_count_values, core_list_values, core_scale_shape;

@@ -8,6 +8,7 @@ static PyMethodDef functions[] = {
     FUNCTION(version),
     FUNCTION(backend),
     FUNCTION(backends),
+    FUNCTION(selftest),
     FUNCTION(set_num_threads),
     FUNCTION(get_num_threads),
     FUNCTION(parse_scheme),

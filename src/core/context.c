@@ -145,6 +145,11 @@ rdl_status rdl_set_num_threads(rdl_context *context, int count) {
     return RDL_OK;
 }
 
+bool rdl_context_set_dot_products(rdl_context *context, bool wanted) {
+    context->dot_products = wanted && rdl_cpu_has_dot_products(context->backend);
+    return context->dot_products;
+}
+
 rdl_status rdl_executor_get(const rdl_context *context, rdl_executor *executor) {
     if (!context) {
         const rdl_status status = prepare_default();

@@ -21,6 +21,9 @@ typedef struct rdl_executor {
     void *parallel_for_user;
 } rdl_executor;
 
+/* Overrides the environment, before the context is used. Returns whether they are now in use. */
+bool rdl_context_set_dot_products(rdl_context *context, bool wanted);
+
 /* NULL is the default context. */
 rdl_status rdl_executor_get(const rdl_context *context, rdl_executor *executor);
 

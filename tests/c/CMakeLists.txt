@@ -22,6 +22,9 @@ endif()
 target_link_options(test_api_runner PRIVATE
   LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=aligned_alloc)
 
+target_link_options(test_selftest PRIVATE
+  LINKER:--wrap=rdl_round,--wrap=rdl_quantize,--wrap=rdl_optimizer_step,--wrap=rdl_matmul)
+
 add_dependencies(test_unload roundel_shared)
 target_compile_definitions(test_unload PRIVATE SHARED_LIBRARY="$<TARGET_FILE:roundel_shared>")
 target_link_libraries(test_unload PRIVATE ${CMAKE_DL_LIBS})

@@ -37,3 +37,20 @@ foreach(source ${test_sources})
       ENVIRONMENT "LD_LIBRARY_PATH=${emulator};EMULATOR_ORDER=${order}")
   endforeach()
 endforeach()
+
+add_executable(cuda_faults faults.c)
+target_link_libraries(cuda_faults PRIVATE roundel_test_support ${CMAKE_DL_LIBS})
+add_test(NAME cuda_faults COMMAND cuda_faults)
+set(here ${CMAKE_CURRENT_SOURCE_DIR})
+set(with_barriers random.cuh search.cuh transform.cuh)
+list(TRANSFORM with_barriers PREPEND ${PROJECT_SOURCE_DIR}/src/cuda/)
+add_test(NAME cuda_barriers
+  COMMAND sh ${here}/check_barriers.sh $<TARGET_FILE:test_cuda_transform> ${with_barriers})
+set_tests_properties(cuda_faults cuda_barriers PROPERTIES LABELS emulated TIMEOUT 300
+  ENVIRONMENT LD_LIBRARY_PATH=${emulator})
+
+add_test(NAME cuda_compiled COMMAND sh ${here}/check_compiled.sh ${RDL_NVCC_KEPT})
+add_test(NAME cuda_without_nvcc COMMAND sh ${here}/check_without_nvcc.sh ${CMAKE_COMMAND}
+  ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_BINARY_DIR}/without_nvcc
+  -G ${CMAKE_GENERATOR} -DCMAKE_MAKE_PROGRAM=${CMAKE_MAKE_PROGRAM})
+set_tests_properties(cuda_compiled cuda_without_nvcc PROPERTIES LABELS build)

@@ -22,8 +22,11 @@ struct launch_index {
 
 extern launch_index threadIdx, blockIdx, gridDim;
 
-void wait_for_block(int line);
-#define __syncthreads() wait_for_block(__LINE__)
+/* `place` is the barrier's file and line. */
+void wait_for_block(const char *place);
+#define EMULATOR_TEXT(line) #line
+#define EMULATOR_PLACE(line) __FILE__ ":" EMULATOR_TEXT(line)
+#define __syncthreads() wait_for_block(EMULATOR_PLACE(__LINE__))
 
 /* Waits for the whole warp, and gives what each of its threads passed. */
 const uint64_t *exchange_in_warp(unsigned mask, uint64_t value);

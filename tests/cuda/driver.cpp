@@ -2,7 +2,8 @@
  * NVIDIA's own header, so each function has the real name and signature. It refuses what the real
  * driver would, and a call that waits or allocates on a stream other than one that it made.
  *
- * $EMULATOR_FAIL names a function that is to fail. */
+ * $EMULATOR_FAIL names a function that is to fail. With $EMULATOR_WRONG, what is copied to the host
+ * has a wrong bit. */
 #include <cstdlib>
 #include <cuda.h>
 #include <mutex>
@@ -143,6 +144,7 @@ CUresult cuMemFree(CUdeviceptr memory) {
 CUresult cuMemcpyDtoHAsync(void *target, CUdeviceptr source, size_t size, CUstream /*stream*/) {
     ENTER(true);
     memcpy(target, reinterpret_cast<void *>(source), size); // NOLINT(performance-no-int-to-ptr)
+    if (size > 0 && getenv("EMULATOR_WRONG")) static_cast<char *>(target)[size - 1] ^= 1;
     return CUDA_SUCCESS;
 }
 

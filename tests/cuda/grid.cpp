@@ -2,13 +2,14 @@
  * barrier lets it overtake the others.
  *
  * $EMULATOR_ORDER is forward, reverse or shuffled, for blocks and threads alike.
- * $EMULATOR_DROP_BARRIER=N ignores the Nth distinct barrier that the process meets. */
+ * $EMULATOR_DROP_BARRIER=FILE:LINE ignores that barrier. */
 #include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <numeric>
 #include <random>
 #include <string>
+#include <string_view>
 #include <ucontext.h>
 #include <vector>
 
@@ -26,7 +27,7 @@ enum class state { ready, at_barrier, in_exchange, done };
 struct thread {
     ucontext_t context;
     state now;
-    int barrier;
+    const char *barrier;
 };
 
 ucontext_t scheduler;
@@ -62,7 +63,7 @@ std::vector<unsigned> in_order(unsigned count) {
 bool release(unsigned first, unsigned count, state waiting) {
     const auto begin = threads.begin() + first, end = begin + count;
     const auto waits = [&](const thread &t) {
-        return t.now == waiting && (waiting != state::at_barrier || t.barrier == begin->barrier);
+        return t.now == waiting && (waiting != state::at_barrier || strcmp(t.barrier, begin->barrier) == 0);
     };
     if (!std::all_of(begin, end, waits)) return false;
     std::for_each(begin, end, [](thread &t) { t.now = state::ready; });
@@ -96,12 +97,10 @@ void start_threads(unsigned count) {
 
 } // namespace
 
-void wait_for_block(int line) {
-    static const int dropped = getenv("EMULATOR_DROP_BARRIER") ? atoi(getenv("EMULATOR_DROP_BARRIER")) : 0; // NOLINT(cert-err34-c)
-    static std::vector<int> met;
-    if (std::find(met.begin(), met.end(), line) == met.end()) met.push_back(line);
-    if (dropped > 0 && (size_t)dropped <= met.size() && met[(size_t)dropped - 1] == line) return;
-    threads[threadIdx.x].barrier = line;
+void wait_for_block(const char *place) {
+    static const char *const dropped = getenv("EMULATOR_DROP_BARRIER");
+    if (dropped && std::string_view(place).ends_with(dropped)) return;
+    threads[threadIdx.x].barrier = place;
     pause(state::at_barrier);
 }
 

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -43,6 +44,12 @@ def test_a_wheel_built_from_the_sdist_works_elsewhere(tmp_path):
         PATH=sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"],
         CMAKE_ARGS="-DCMAKE_C_FLAGS_RELEASE=-O0 -DRDL_CUDA=OFF",  # Spares two minutes.
     )
+    (sdist,) = tmp_path.glob("*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        sources = {name.partition("/")[2] for name in archive.getnames()}
+    for_cuda = [*ROOT.glob("src/cuda/*"), ROOT / "cmake/Cuda.cmake", ROOT / "cmake/keep_nvcc.sh"]
+    assert {str(path.relative_to(ROOT)) for path in for_cuda} <= sources
+
     (wheel,) = tmp_path.glob(f"roundel-{roundel.__version__}-cp311-abi3-*.whl")
     site = tmp_path / "site"
     with zipfile.ZipFile(wheel) as archive:

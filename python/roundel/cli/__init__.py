@@ -13,6 +13,7 @@ from roundel.cli import (
     onnx_import,
     rounding,
     running,
+    selftest,
 )
 from roundel.cli.arguments import Parser
 from roundel.cli.failures import run_guarded
@@ -33,7 +34,8 @@ def _run(argv: Sequence[str]) -> None:
     )
     parser.add_argument("--version", action="version", version=f"roundel {roundel.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (formats, rounding, compare, evaluate, convert, onnx_import, running, inspection):
+    tools = (formats, rounding, compare, evaluate, convert, onnx_import, running, inspection)
+    for module in (*tools, selftest):
         module.register(commands)
     options = parser.parse_args(rounding.shield_negative_values(argv) or ["--help"])
     options.run(options)
