@@ -15,6 +15,7 @@ add_library(roundel_python MODULE
   ext/round.c
   ext/runner.c
   ext/scheme.c
+  ext/selftest.c
   ext/tensor.c
   ext/torch.c)
 target_compile_definitions(roundel_python PRIVATE Py_LIMITED_API=0x030B0000)

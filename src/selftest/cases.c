@@ -133,7 +133,7 @@ static void stepping(run *r, size_t index, char *name, size_t size) {
 static void multiplying(run *r, size_t index, char *name, size_t size) {
     const char *const *pair = products[index / LENGTH(product_rows)];
     const int64_t rows = product_rows[index % LENGTH(product_rows)];
-    snprintf(name, size, "a product of %s by %s, %d rows", pair[0], pair[1], (int)rows);
+    snprintf(name, size, "a product of %s by %s at a batch of %d", pair[0], pair[1], (int)rows);
     const int64_t x_shape[] = {rows, WIDTH}, out_shape[] = {rows, ROWS};
     float *moderate = r->trial->memory->inputs.moderate;
     const rdl_quantized weights = quantized(r, parse(r, 0, pair[0]), &(rdl_tensor){moderate, RDL_FLOAT32, 2, matrix, NULL});

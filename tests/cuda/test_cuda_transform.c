@@ -123,21 +123,31 @@ static void check_case(const int64_t shape[3], const rdl_scheme *scheme) {
     check_packed(scheme, &x, &out, options, workspace);
 }
 
+/* Blocks that go round their loops again, so that each barrier is needed. */
+static void check_looping(void) {
+    static const struct {
+        const char *scheme;
+        int64_t shape[3];
+    } cases[] = {{"int4:group=300x16,scale=mse", {1, 300, 128}},
+                 {"mxfp4:rounding=stochastic", {1, 135, 4096}},
+                 {"bf16:rounding=stochastic", {1, 135, 4096}},
+                 {"uint4:group=row", {1, 135, 4096}}};
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        rdl_scheme *scheme = parse_scheme(cases[i].scheme);
+        check_case(cases[i].shape, scheme);
+        rdl_scheme_free(scheme);
+    }
+}
+
 int main(int count, char **arguments) {
     static const int64_t shapes[][3] = {{1, 1, 1}, {2, 0, 8}, {1, 3, 5}, {2, 9, 33}, {1, 10, 64}, {3, 5, 96}, {2, 7, 200}, {1, 2, 2304}, {1, 1, 4099}, {1, 40, 128}};
     static const int64_t large[][3] = {{1, 3, 12288}, {2, 130, 132}};
-    static const char *const looping[] = {"mxfp4:rounding=stochastic", "bf16:rounding=stochastic", "uint4:group=row"};
     state = mirror_start(count > 1 ? arguments[1] : NULL);
+    check_looping();
     const int cases = mirror_is_emulated() ? 300 : 6000;
     for (int i = 0; i < cases; i++) {
         rdl_scheme *scheme = draw_scheme();
         check_case(i % 30 == 29 ? PICK(large) : PICK(shapes), scheme);
-        rdl_scheme_free(scheme);
-    }
-    /* More blocks than the emulated device runs at once. */
-    for (size_t i = 0; i < COUNT(looping); i++) {
-        rdl_scheme *scheme = parse_scheme(looping[i]);
-        check_case((int64_t[]){1, 135, 4096}, scheme);
         rdl_scheme_free(scheme);
     }
     return 0;
