@@ -5,7 +5,7 @@ find_path(RDL_SIMDE_HEADERS simde/x86/avx512.h REQUIRED)
 # The flags that these files have in the library do not reach this directory.
 set(sources avx512_32.c avx512_products.c avx512_dot_products.c avx2_dot_products.c)
 list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/kernels/)
-add_library(simde_kernels OBJECT stand_in.c ${sources})
+add_library(simde_kernels OBJECT ${sources})
 target_include_directories(simde_kernels PRIVATE . ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(simde_kernels SYSTEM PRIVATE ${RDL_SIMDE_HEADERS})
 # With names of their own, the tables cannot be mistaken for the library's.
@@ -15,13 +15,16 @@ endforeach()
 # Left to the linter, these files would be read a second time.
 set_target_properties(simde_kernels PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 target_compile_options(simde_kernels PRIVATE -O0 -Wno-psabi)
-target_link_options(simde_kernels INTERFACE
+
+add_library(simde_stand_in OBJECT stand_in.c)
+target_link_libraries(simde_stand_in PRIVATE roundel_test_support)
+target_link_options(simde_stand_in INTERFACE
   LINKER:--wrap=rdl_cpu_supports,--wrap=rdl_cpu_has_dot_products,--wrap=rdl_kernels_for,--wrap=rdl_product_kernels_for)
 
 # A program passes only if it reached exactly these instruction sets.
 function(add_simde_test name objects instructions)
   add_executable(simde_${name} $<TARGET_OBJECTS:${objects}>)
-  target_link_libraries(simde_${name} PRIVATE simde_kernels roundel_test_support)
+  target_link_libraries(simde_${name} PRIVATE simde_kernels simde_stand_in roundel_test_support)
   add_test(NAME simde_${name} COMMAND simde_${name} ${ARGN})
   set_tests_properties(simde_${name} PROPERTIES LABELS "emulated;simde" TIMEOUT 300
     ENVIRONMENT SIMDE_EXPECTED=${instructions})

@@ -13,6 +13,7 @@ extern const rdl_product_kernels rdl_products_scalar, emulated_products_avx512, 
 
 atomic_bool reached[REACHED_COUNT];
 
+/* NOLINTBEGIN(bugprone-reserved-identifier): the linker's names. */
 bool __wrap_rdl_cpu_supports(rdl_backend backend) { return backend != RDL_BACKEND_NEON; }
 
 bool __wrap_rdl_cpu_has_dot_products(rdl_backend backend) { return backend != RDL_BACKEND_SCALAR; }
@@ -25,6 +26,7 @@ const rdl_product_kernels *__wrap_rdl_product_kernels_for(rdl_backend backend, b
     if (backend == RDL_BACKEND_AVX512) return dot_products ? &emulated_products_avx512_dot : &emulated_products_avx512;
     return backend == RDL_BACKEND_AVX2 && dot_products ? &emulated_products_avx2_dot : &rdl_products_scalar;
 }
+/* NOLINTEND(bugprone-reserved-identifier) */
 
 __attribute__((destructor)) static void check_reached(void) {
     static const char *const names[] = {"avx512", "avx512bw", "avx512_vnni", "avx_vnni"};
