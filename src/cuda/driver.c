@@ -122,8 +122,9 @@ static void load_kernels(rdl_cuda_queue *queue, rdl_cuda_device *device) {
 #define KERNEL_NAME(name, type) "rdl_kernel_" #name,
     static const char *const names[] = {RDL_CUDA_KERNELS(KERNEL_NAME)};
     void *module = device->module;
-    if (!module && !record(queue, "load the kernels, which need compute capability 7.5 "
- "and a driver that supports their nvcc",
+    if (!module && !record(queue,
+                           "load the kernels, which need compute capability 7.5 "
+                           "and a driver that supports their nvcc",
                            driver.module_load(&module, rdl_cuda_fatbin())))
         return;
     device->module = module;

@@ -4,7 +4,11 @@
 
 #include <roundel/roundel.h>
 
-enum { RDL_TRIAL_ROWS = 35, RDL_TRIAL_WIDTH = 288, RDL_TRIAL_COUNT = RDL_TRIAL_ROWS * RDL_TRIAL_WIDTH };
+enum {
+    RDL_TRIAL_ROWS = 35,
+    RDL_TRIAL_WIDTH = 288,
+    RDL_TRIAL_COUNT = RDL_TRIAL_ROWS * RDL_TRIAL_WIDTH
+};
 
 /* A case reads `inputs`, and leaves all that it computes in `outputs`, which start as zeros. */
 typedef struct rdl_trial_memory {

@@ -15,7 +15,8 @@ typedef struct comparison {
 } comparison;
 
 static rdl_status create_context(const char *backend, rdl_context **context) {
-    return rdl_context_create(&(rdl_context_options){sizeof(rdl_context_options), backend, .num_threads = 1}, context);
+    return rdl_context_create(
+        &(rdl_context_options){sizeof(rdl_context_options), backend, .num_threads = 1}, context);
 }
 
 static rdl_status run_subject(const comparison *c, size_t index, char *name, size_t size) {
@@ -66,7 +67,8 @@ static rdl_status compare_on_device(comparison *c, rdl_selftest_outcome *outcome
         rdl_cuda_release(&queue, c->subject.memory);
         rdl_cuda_close(&queue);
     }
-    if (queue.status != RDL_OK && outcome->verdict != RDL_VERDICT_FAILED) fail(outcome, "using the device", rdl_last_error());
+    if (queue.status != RDL_OK && outcome->verdict != RDL_VERDICT_FAILED)
+        fail(outcome, "using the device", rdl_last_error());
     return status;
 }
 
@@ -78,7 +80,8 @@ static rdl_status compare(rdl_context *context, int device, rdl_selftest_outcome
     rdl_trial_make_inputs(&memory[1]);
     comparison c = {{.memory = &memory[0]}, {context, device, &memory[1]}, &memory[1]};
     rdl_status status = create_context("scalar", &c.reference.context);
-    if (status == RDL_OK) status = context ? compare_cases(&c, outcome) : compare_on_device(&c, outcome);
+    if (status == RDL_OK)
+        status = context ? compare_cases(&c, outcome) : compare_on_device(&c, outcome);
     rdl_context_free(c.reference.context);
     free(memory);
     return status;
@@ -106,7 +109,8 @@ static rdl_status check(size_t index, rdl_selftest_outcome *outcome) {
         const size_t variants = rdl_context_set_dot_products(context, true) ? 2 : 1;
         if (index < variants) {
             const bool dot = rdl_context_set_dot_products(context, index == 1);
-            snprintf(outcome->backend, sizeof outcome->backend, "%s%s", rdl_backend_name(i), dot ? "+dot" : "");
+            snprintf(outcome->backend, sizeof outcome->backend, "%s%s", rdl_backend_name(i),
+                     dot ? "+dot" : "");
             status = compare(context, 0, outcome);
         }
         rdl_context_free(context);
@@ -120,5 +124,6 @@ rdl_status rdl_selftest(size_t index, rdl_selftest_outcome *outcome) {
     if (!outcome) return RDL_INVALID("outcome must not be NULL");
     rdl_selftest_outcome own = {0};
     const rdl_status status = check(index, &own);
-    return status == RDL_OK ? rdl_write_struct("rdl_selftest_outcome", outcome, &own, sizeof own) : status;
+    return status == RDL_OK ? rdl_write_struct("rdl_selftest_outcome", outcome, &own, sizeof own)
+                            : status;
 }

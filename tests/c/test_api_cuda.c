@@ -5,8 +5,10 @@
 
 static _Alignas(64) char memory[4][4096];
 static const int64_t shape[] = {2, 32};
-static const rdl_tensor x = {memory[0], RDL_FLOAT32, 2, shape, NULL}, out = {memory[1], RDL_FLOAT32, 2, shape, NULL};
-static const rdl_cuda_call call = {sizeof call, .workspace = memory[2], .workspace_size = sizeof memory[2]};
+static const rdl_tensor x = {memory[0], RDL_FLOAT32, 2, shape, NULL},
+                        out = {memory[1], RDL_FLOAT32, 2, shape, NULL};
+static const rdl_cuda_call call = {sizeof call, .workspace = memory[2],
+                                   .workspace_size = sizeof memory[2]};
 
 static void test_tensors(const rdl_scheme *scheme) {
     rdl_tensor bad = x;
@@ -64,7 +66,8 @@ int main(void) {
     test_storage();
     if (rdl_cuda_device_count() == 0) {
         EXPECT_FAILS(rdl_cuda_prepare(0), RDL_DEVICE_ERROR, "CUDA cannot be used: ");
-        EXPECT_FAILS(rdl_cuda_round(&call, scheme, &x, &out, NULL), RDL_DEVICE_ERROR, "CUDA cannot be used: ");
+        EXPECT_FAILS(rdl_cuda_round(&call, scheme, &x, &out, NULL), RDL_DEVICE_ERROR,
+                     "CUDA cannot be used: ");
     } else {
         EXPECT_INVALID(rdl_cuda_prepare(-1), "device is -1");
     }

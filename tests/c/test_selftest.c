@@ -13,7 +13,8 @@ static enum { NOTHING, ROUND, QUANTIZE, STEP, DOT_PRODUCT } broken;
 static rdl_status spoil(bool chosen, const rdl_context *context, void *result, rdl_status status) {
     rdl_executor executor;
     EXPECT_OK(rdl_executor_get(context, &executor));
-    const bool spared = executor.backend == RDL_BACKEND_SCALAR || (broken == DOT_PRODUCT && !executor.dot_products);
+    const bool spared =
+        executor.backend == RDL_BACKEND_SCALAR || (broken == DOT_PRODUCT && !executor.dot_products);
     if (chosen && !spared) *(uint8_t *)result ^= 1;
     return status;
 }
@@ -24,20 +25,28 @@ __typeof__(rdl_quantize) __real_rdl_quantize;
 __typeof__(rdl_optimizer_step) __real_rdl_optimizer_step;
 __typeof__(rdl_matmul) __real_rdl_matmul;
 
-rdl_status __wrap_rdl_round(rdl_context *context, const rdl_scheme *scheme, const rdl_tensor *x, const rdl_tensor *out, const rdl_round_options *options) {
-    return spoil(broken == ROUND, context, out->data, __real_rdl_round(context, scheme, x, out, options));
+rdl_status __wrap_rdl_round(rdl_context *context, const rdl_scheme *scheme, const rdl_tensor *x,
+                            const rdl_tensor *out, const rdl_round_options *options) {
+    return spoil(broken == ROUND, context, out->data,
+                 __real_rdl_round(context, scheme, x, out, options));
 }
 
-rdl_status __wrap_rdl_quantize(rdl_context *context, const rdl_tensor *x, const rdl_quantized *q, const rdl_round_options *options) {
-    return spoil(broken == QUANTIZE, context, q->codes.data, __real_rdl_quantize(context, x, q, options));
+rdl_status __wrap_rdl_quantize(rdl_context *context, const rdl_tensor *x, const rdl_quantized *q,
+                               const rdl_round_options *options) {
+    return spoil(broken == QUANTIZE, context, q->codes.data,
+                 __real_rdl_quantize(context, x, q, options));
 }
 
-rdl_status __wrap_rdl_optimizer_step(rdl_context *context, const rdl_optimizer *optimizer, const rdl_parameter *parameters, size_t count, int64_t *skipped) {
-    return spoil(broken == STEP && parameters->step == 3, context, parameters->weight.data, __real_rdl_optimizer_step(context, optimizer, parameters, count, skipped));
+rdl_status __wrap_rdl_optimizer_step(rdl_context *context, const rdl_optimizer *optimizer,
+                                     const rdl_parameter *parameters, size_t count,
+                                     int64_t *skipped) {
+    return spoil(broken == STEP && parameters->step == 3, context, parameters->weight.data,
+                 __real_rdl_optimizer_step(context, optimizer, parameters, count, skipped));
 }
 
 rdl_status __wrap_rdl_matmul(rdl_context *context, const rdl_product *product) {
-    return spoil(broken == DOT_PRODUCT, context, product->out->data, __real_rdl_matmul(context, product));
+    return spoil(broken == DOT_PRODUCT, context, product->out->data,
+                 __real_rdl_matmul(context, product));
 }
 /* NOLINTEND(bugprone-reserved-identifier) */
 
@@ -66,7 +75,8 @@ int main(void) {
     broken = DOT_PRODUCT;
     const rdl_selftest_outcome plain = outcome_of(0, RDL_VERDICT_PASSED, "equal the reference");
     EXPECT_TEXT(plain.backend, rdl_backend_name(1));
-    if (rdl_cpu_has_dot_products(rdl_cpu_supports(RDL_BACKEND_AVX2) ? RDL_BACKEND_AVX2 : RDL_BACKEND_NEON)) {
+    if (rdl_cpu_has_dot_products(rdl_cpu_supports(RDL_BACKEND_AVX2) ? RDL_BACKEND_AVX2
+                                                                    : RDL_BACKEND_NEON)) {
         const rdl_selftest_outcome dot = outcome_of(1, RDL_VERDICT_FAILED, "a product");
         EXPECT(strstr(dot.backend, "+dot"));
     }

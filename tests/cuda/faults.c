@@ -12,7 +12,8 @@
 static const char *failing;
 
 static void *driver_function(const char *name) {
-    void *library = dlopen("libcuda.so.1", RTLD_NOW), *function = library ? dlsym(library, name) : NULL;
+    void *library = dlopen("libcuda.so.1", RTLD_NOW),
+         *function = library ? dlsym(library, name) : NULL;
     EXPECT(function);
     return function;
 }
@@ -111,8 +112,15 @@ static void for_each(const char *const *functions, void (*body)(void)) {
 
 int main(void) {
     for_each((const char *[]){"cuInit", "cuDeviceGetCount", NULL}, fail_at_loading);
-    for_each((const char *[]){"cuDeviceGet", "cuDeviceGetAttribute", "cuDevicePrimaryCtxRetain", "cuCtxPushCurrent", "cuThreadExchangeStreamCaptureMode", "cuModuleLoadData", "cuModuleGetFunction", "cuStreamCreate", "cuMemAlloc", "cuLaunchKernel", "cuMemsetD8Async", "cuMemcpyDtoHAsync", "cuStreamSynchronize", "cuMemFree", "cuStreamDestroy", NULL}, fail_at_first_use);
-    for_each((const char *[]){"cuCtxPushCurrent", "cuMemsetD8Async", "cuLaunchKernel", NULL}, fail_later);
+    for_each((const char *[]){"cuDeviceGet", "cuDeviceGetAttribute", "cuDevicePrimaryCtxRetain",
+                              "cuCtxPushCurrent", "cuThreadExchangeStreamCaptureMode",
+                              "cuModuleLoadData", "cuModuleGetFunction", "cuStreamCreate",
+                              "cuMemAlloc", "cuLaunchKernel", "cuMemsetD8Async",
+                              "cuMemcpyDtoHAsync", "cuStreamSynchronize", "cuMemFree",
+                              "cuStreamDestroy", NULL},
+             fail_at_first_use);
+    for_each((const char *[]){"cuCtxPushCurrent", "cuMemsetD8Async", "cuLaunchKernel", NULL},
+             fail_later);
     set_case("a wrong device");
     run_in_child(refuse_wrong_device);
     run_in_child(run_selftest);

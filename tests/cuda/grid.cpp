@@ -52,7 +52,8 @@ void thread_main() {
 
 std::vector<unsigned> in_order(unsigned count) {
     static std::mt19937 generator(1); // NOLINT(cert-msc32-c,cert-msc51-cpp)
-    static const std::string order = getenv("EMULATOR_ORDER") ? getenv("EMULATOR_ORDER") : "";
+    static const char *const named = getenv("EMULATOR_ORDER");
+    static const std::string order = named ? named : "";
     std::vector<unsigned> indices(count);
     std::iota(indices.begin(), indices.end(), 0);
     if (order == "reverse") std::reverse(indices.begin(), indices.end());

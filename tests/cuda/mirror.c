@@ -32,7 +32,7 @@ uint64_t mirror_start(const char *argument) {
     device = rdl_cuda_allocate(&queue, CAPACITY);
     scratch = rdl_cuda_allocate(&queue, CAPACITY);
     EXPECT_OK(rdl_cuda_close(&queue));
-    return emulated ? (uint64_t)argument[0] : 1;
+    return argument ? (uint64_t)argument[0] : 1;
 }
 
 bool mirror_is_emulated(void) { return emulated; }
@@ -55,8 +55,10 @@ rdl_tensor tensor_on_device(rdl_tensor tensor) {
 }
 
 rdl_quantized quantized_on_device(rdl_quantized quantized) {
-    rdl_buffer *buffers[] = {&quantized.codes, &quantized.scales, &quantized.zero_points, &quantized.outer_scales};
-    for (size_t i = 0; i < COUNT(buffers); i++) buffers[i]->data = on_device(buffers[i]->data);
+    rdl_buffer *buffers[] = {&quantized.codes, &quantized.scales, &quantized.zero_points,
+                             &quantized.outer_scales};
+    for (size_t i = 0; i < COUNT(buffers); i++)
+        buffers[i]->data = on_device(buffers[i]->data);
     return quantized;
 }
 
@@ -68,7 +70,8 @@ rdl_cuda_call mirror_send(size_t workspace) {
     rdl_cuda_fill(&queue, scratch, 0xC3, workspace + GAP);
     EXPECT_OK(rdl_cuda_close(&queue));
     /* The emulator refuses to wait on a stream that it does not know, as under capture. */
-    return (rdl_cuda_call){sizeof(rdl_cuda_call), ordinal, emulated ? host : NULL, scratch, workspace, NULL};
+    return (rdl_cuda_call){
+        sizeof(rdl_cuda_call), ordinal, emulated ? host : NULL, scratch, workspace, NULL};
 }
 
 void mirror_expect_same(void) {
@@ -77,7 +80,9 @@ void mirror_expect_same(void) {
     EXPECT_OK(rdl_cuda_close(&queue));
     if (memcmp(host, fetched, used) == 0) return;
     size_t i = 0;
-    while (host[i] == fetched[i]) i++;
-    fprintf(stderr, "byte %zu of %zu is %02X, not %02X\n", i, used, (uint8_t)fetched[i], (uint8_t)host[i]);
+    while (host[i] == fetched[i])
+        i++;
+    fprintf(stderr, "byte %zu of %zu is %02X, not %02X\n", i, used, (uint8_t)fetched[i],
+            (uint8_t)host[i]);
     fail_at(__FILE__, __LINE__, "the device's memory equals the host's");
 }

@@ -1,5 +1,5 @@
-/* One block of memory in three places: for the processor's call, on the device, and fetched from it.
- * Comparing all of it checks the results and that nothing around them was written. */
+/* One block of memory in three places: for the processor's call, on the device, and fetched from
+ * it. Comparing all of it checks the results and that nothing around them was written. */
 #ifndef RDL_TESTS_MIRROR_H
 #define RDL_TESTS_MIRROR_H
 

@@ -30,11 +30,14 @@ VECTOR(words16, int32_t, 64);
 #define LANEWISE(name, parameters, result, lanes, value)                                           \
     static inline result name parameters {                                                         \
         lanes out;                                                                                 \
-        for (size_t i = 0; i < sizeof out / sizeof out[0]; i++) out[i] = value;                    \
+        for (size_t i = 0; i < sizeof out / sizeof out[0]; i++)                                    \
+            out[i] = value;                                                                        \
         return (result)out;                                                                        \
     }
 
-static inline int32_t plain_nearest_int(float x) { return fabsf(x) < 0x1p31F ? (int32_t)rintf(x) : INT32_MIN; }
+static inline int32_t plain_nearest_int(float x) {
+    return fabsf(x) < 0x1p31F ? (int32_t)rintf(x) : INT32_MIN;
+}
 
 static inline float plain_half_value(uint16_t bits) {
     _Float16 half;
@@ -55,8 +58,10 @@ LANEWISE(plain_from_shorts, (__m256i x), __m512i, words16, ((halves16)x)[i])
 LANEWISE(plain_from_ints, (__m512i x), __m512, __m512, (float)((words16)x)[i])
 LANEWISE(plain_to_ints, (__m512 x), __m512i, words16, plain_nearest_int(x[i]))
 LANEWISE(plain_from_halves, (__m256i x), __m512, __m512, plain_half_value(((halves16)x)[i]))
-LANEWISE(plain_to_halves, (__m512 x, int mode), __m256i, halves16, mode == _MM_FROUND_TO_NEAREST_INT ? plain_half_bits(x[i]) : (abort(), 0))
-LANEWISE(plain_gather, (__m512i index, const void *table, int scale), __m512i, words16, *(const int32_t *)((const char *)table + (int64_t)((words16)index)[i] * scale))
+LANEWISE(plain_to_halves, (__m512 x, int mode), __m256i, halves16,
+         mode == _MM_FROUND_TO_NEAREST_INT ? plain_half_bits(x[i]) : (abort(), 0))
+LANEWISE(plain_gather, (__m512i index, const void *table, int scale), __m512i, words16,
+         *(const int32_t *)((const char *)table + (int64_t)((words16)index)[i] * scale))
 /* SIMDe rounds the product too. */
 LANEWISE(plain_fused16, (__m512 a, __m512 b, __m512 c), __m512, __m512, fmaf(a[i], b[i], c[i]))
 LANEWISE(plain_fused8, (__m256 a, __m256 b, __m256 c), __m256, __m256, fmaf(a[i], b[i], c[i]))

@@ -9,7 +9,8 @@
 
 extern const rdl_kernels32 rdl_kernels32_scalar, emulated_kernels32_avx512;
 extern const rdl_kernels64 rdl_kernels64_scalar;
-extern const rdl_product_kernels rdl_products_scalar, emulated_products_avx512, emulated_products_avx512_dot, emulated_products_avx2_dot;
+extern const rdl_product_kernels rdl_products_scalar, emulated_products_avx512,
+    emulated_products_avx512_dot, emulated_products_avx2_dot;
 
 atomic_bool reached[REACHED_COUNT];
 
@@ -19,12 +20,16 @@ bool __wrap_rdl_cpu_supports(rdl_backend backend) { return backend != RDL_BACKEN
 bool __wrap_rdl_cpu_has_dot_products(rdl_backend backend) { return backend != RDL_BACKEND_SCALAR; }
 
 rdl_kernels __wrap_rdl_kernels_for(rdl_backend backend) {
-    return (rdl_kernels){backend == RDL_BACKEND_AVX512 ? &emulated_kernels32_avx512 : &rdl_kernels32_scalar, &rdl_kernels64_scalar};
+    return (rdl_kernels){backend == RDL_BACKEND_AVX512 ? &emulated_kernels32_avx512
+                                                       : &rdl_kernels32_scalar,
+                         &rdl_kernels64_scalar};
 }
 
 const rdl_product_kernels *__wrap_rdl_product_kernels_for(rdl_backend backend, bool dot_products) {
-    if (backend == RDL_BACKEND_AVX512) return dot_products ? &emulated_products_avx512_dot : &emulated_products_avx512;
-    return backend == RDL_BACKEND_AVX2 && dot_products ? &emulated_products_avx2_dot : &rdl_products_scalar;
+    if (backend == RDL_BACKEND_AVX512)
+        return dot_products ? &emulated_products_avx512_dot : &emulated_products_avx512;
+    return backend == RDL_BACKEND_AVX2 && dot_products ? &emulated_products_avx2_dot
+                                                       : &rdl_products_scalar;
 }
 /* NOLINTEND(bugprone-reserved-identifier) */
 
@@ -33,7 +38,8 @@ __attribute__((destructor)) static void check_reached(void) {
     char found[64] = "";
     for (int set = 0; set < REACHED_COUNT; set++) {
         const size_t used = strlen(found);
-        if (reached[set]) snprintf(found + used, sizeof found - used, "%s%s", used ? "," : "", names[set]);
+        if (reached[set])
+            snprintf(found + used, sizeof found - used, "%s%s", used ? "," : "", names[set]);
     }
     const char *expected = getenv("SIMDE_EXPECTED");
     printf("emulated: %s\n", found);
