@@ -44,13 +44,18 @@ template <typename T> T __shfl_xor_sync(unsigned mask, T value, int step) {
 
 inline bool __all_sync(unsigned mask, bool holds) {
     const uint64_t *all = exchange_in_warp(mask, holds);
-    for (int lane = 0; lane < 32; lane++) holds &= all[lane] != 0;
+    for (int lane = 0; lane < 32; lane++)
+        holds &= all[lane] != 0;
     return holds;
 }
 
 /* Threads change only at barriers, so any operation is atomic. */
-template <typename T> void atomicMax(T *place, T value) { *place = value > *place ? value : *place; }
-template <typename T> void atomicMin(T *place, T value) { *place = value < *place ? value : *place; }
+template <typename T> void atomicMax(T *place, T value) {
+    *place = value > *place ? value : *place;
+}
+template <typename T> void atomicMin(T *place, T value) {
+    *place = value < *place ? value : *place;
+}
 template <typename T> void atomicAdd(T *place, T value) { *place += value; }
 
 struct emulated_kernel {
@@ -63,6 +68,7 @@ extern const emulated_kernel emulated_kernels[];
 
 /* Runs every thread of every block, in the order that $EMULATOR_ORDER names. Returns why it could
  * not, or NULL. */
-const char *run_grid(const emulated_kernel &kernel, unsigned blocks, unsigned threads, const void *job);
+const char *run_grid(const emulated_kernel &kernel, unsigned blocks, unsigned threads,
+                     const void *job);
 
 #endif

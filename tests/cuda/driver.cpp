@@ -36,8 +36,8 @@ CUresult enter(const char *name, bool needs_context) {
     return needs_context && contexts.empty() ? CUDA_ERROR_INVALID_CONTEXT : CUDA_SUCCESS;
 }
 
-#define ENTER(needs_context) \
-    const std::lock_guard<std::mutex> held(lock); \
+#define ENTER(needs_context)                                                                       \
+    const std::lock_guard<std::mutex> held(lock);                                                  \
     if (const CUresult result = enter(__func__, needs_context)) return result
 
 device &current() { return *reinterpret_cast<device *>(contexts.back()); }
@@ -71,7 +71,8 @@ CUresult cuDeviceGet(CUdevice *handle, int ordinal) {
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice /*handle*/) {
     ENTER(false);
     *value = 1; /* So that modest tensors make kernels loop. */
-    return attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+    return attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? CUDA_SUCCESS
+                                                                 : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice handle) {
@@ -96,7 +97,8 @@ CUresult cuCtxPopCurrent(CUcontext *context) {
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     ENTER(true);
     if (memcmp(image, &FATBIN_MAGIC, sizeof FATBIN_MAGIC) != 0) return CUDA_ERROR_INVALID_IMAGE;
-    for (const emulated_kernel *kernel = emulated_kernels; kernel->name; kernel++) current().kernels.push_back(*kernel);
+    for (const emulated_kernel *kernel = emulated_kernels; kernel->name; kernel++)
+        current().kernels.push_back(*kernel);
     *module = reinterpret_cast<CUmodule>(&current());
     return CUDA_SUCCESS;
 }
@@ -110,13 +112,16 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
     return CUDA_ERROR_NOT_FOUND;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y, unsigned block_z,
-                        unsigned shared, CUstream /*stream*/, void **arguments, void **extra) {
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                        unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared,
+                        CUstream /*stream*/, void **arguments, void **extra) {
     ENTER(true);
     const auto *kernel = reinterpret_cast<const emulated_kernel *>(function);
     const std::vector<emulated_kernel> &own = current().kernels;
     if (kernel < own.data() || kernel >= own.data() + own.size()) return CUDA_ERROR_INVALID_HANDLE;
-    if (grid_x == 0 || grid_x > INT32_MAX || grid_y * grid_z * block_y * block_z != 1 || shared || extra) return CUDA_ERROR_INVALID_VALUE;
+    if (grid_x == 0 || grid_x > INT32_MAX || grid_y * grid_z * block_y * block_z != 1 || shared ||
+        extra)
+        return CUDA_ERROR_INVALID_VALUE;
     const char *fault = run_grid(*kernel, grid_x, block_x, arguments[0]);
     if (fault) launch_fault = fault;
     return fault ? CUDA_ERROR_LAUNCH_FAILED : CUDA_SUCCESS;
@@ -169,7 +174,8 @@ CUresult cuStreamDestroy(CUstream stream) {
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
     ENTER(false);
-    if (*mode != CU_STREAM_CAPTURE_MODE_RELAXED && *mode != CU_STREAM_CAPTURE_MODE_GLOBAL) return CUDA_ERROR_INVALID_VALUE;
+    if (*mode != CU_STREAM_CAPTURE_MODE_RELAXED && *mode != CU_STREAM_CAPTURE_MODE_GLOBAL)
+        return CUDA_ERROR_INVALID_VALUE;
     std::swap(*mode, capture_mode);
     return CUDA_SUCCESS;
 }

@@ -64,7 +64,8 @@ std::vector<unsigned> in_order(unsigned count) {
 bool release(unsigned first, unsigned count, state waiting) {
     const auto begin = threads.begin() + first, end = begin + count;
     const auto waits = [&](const thread &t) {
-        return t.now == waiting && (waiting != state::at_barrier || strcmp(t.barrier, begin->barrier) == 0);
+        return t.now == waiting &&
+               (waiting != state::at_barrier || strcmp(t.barrier, begin->barrier) == 0);
     };
     if (!std::all_of(begin, end, waits)) return false;
     std::for_each(begin, end, [](thread &t) { t.now = state::ready; });
@@ -77,7 +78,8 @@ void run_warp(unsigned first) {
         std::copy_n(offered.begin() + first, WARP, exchanged.begin() + first);
         for (const unsigned lane : in_order(WARP)) {
             threadIdx.x = first + lane;
-            if (threads[threadIdx.x].now == state::ready) swapcontext(&scheduler, &threads[threadIdx.x].context);
+            if (threads[threadIdx.x].now == state::ready)
+                swapcontext(&scheduler, &threads[threadIdx.x].context);
         }
     } while (release(first, WARP, state::in_exchange));
 }
@@ -92,7 +94,8 @@ void start_threads(unsigned count) {
         context.uc_stack = {&stacks[started * STACK], 0, STACK};
         makecontext(&context, thread_main, 0);
     }
-    for (unsigned i = 0; i < count; i++) threads[i].now = state::ready;
+    for (unsigned i = 0; i < count; i++)
+        threads[i].now = state::ready;
     fault = nullptr;
 }
 
@@ -112,8 +115,10 @@ const uint64_t *exchange_in_warp(unsigned mask, uint64_t value) {
     return &exchanged[threadIdx.x / WARP * WARP];
 }
 
-const char *run_grid(const emulated_kernel &kernel, unsigned blocks, unsigned count, const void *job) {
-    if (count == 0 || count > MOST_THREADS || count % WARP != 0) return "a block is not whole warps";
+const char *run_grid(const emulated_kernel &kernel, unsigned blocks, unsigned count,
+                     const void *job) {
+    if (count == 0 || count > MOST_THREADS || count % WARP != 0)
+        return "a block is not whole warps";
     running = &kernel;
     running_job = job;
     gridDim.x = blocks;
@@ -121,7 +126,8 @@ const char *run_grid(const emulated_kernel &kernel, unsigned blocks, unsigned co
         blockIdx.x = block;
         start_threads(count);
         do {
-            for (const unsigned warp : in_order(count / WARP)) run_warp(warp * WARP);
+            for (const unsigned warp : in_order(count / WARP))
+                run_warp(warp * WARP);
         } while (release(0, count, state::at_barrier));
         if (!release(0, count, state::done)) fault = "threads wait for others that never come";
         if (fault) break;
