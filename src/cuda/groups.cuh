@@ -95,16 +95,20 @@ DEVICE group_scale extremes_of(rdl_scale_rule rule, extreme_keys keys) {
     return group;
 }
 
-DEVICE void scale_group(const rdl_cuda_level &level, rdl_cuda_step step, group_scale &group) {
+/* `constants` are the level's. From a kernel's arguments they are read as they are needed, but from
+ * memory all at once, into registers. `flat` promises that the level is the only one. */
+DEVICE void scale_group(const rdl_cuda_level &level, const rdl_cuda_constants &constants, bool flat,
+                        rdl_cuda_step step, group_scale &group) {
     rdl_scheme scheme = level.scheme;
     scheme.scale_format = &level.format;
     /* A copy that pointed into itself could not live in registers. */
-    const wide::scale_state *given = (const wide::scale_state *)(const void *)&level.state;
+    const wide::scale_state *given = (const wide::scale_state *)(const void *)&constants;
     wide::scale_state state = *given;
     state.cast.element.codebook = level.format.cast.element.codebook;
     state.format.cast = &given->cast;
     state.format.floats.element = &given->cast.element;
     uint32_t codes[wide::UNROLL] = {group.code}, zero_codes[wide::UNROLL] = {group.zero_code};
+    state.nested &= !flat;
     rdl_scale_batch &batch = state.batch;
     batch.scheme = &scheme;
     batch.real_size = sizeof(double);
@@ -120,6 +124,10 @@ DEVICE void scale_group(const rdl_cuda_level &level, rdl_cuda_step step, group_s
     /* The codes of the padding, which follow, are zeros. */
     group.code = codes[0];
     group.zero_code = zero_codes[0];
+}
+
+DEVICE void scale_group(const rdl_cuda_level &level, rdl_cuda_step step, group_scale &group) {
+    scale_group(level, level.state, false, step, group);
 }
 
 /* Decodes the scaling, or computes it from the extremes and, but in a trial, stores its codes. */

@@ -21,9 +21,15 @@ TRANSFORMS(decode, DECODE)
 DEVICE void errors(const rdl_cuda_job &job) { measure_errors<narrow_lanes>(job); }
 DEVICE void errors_wide(const rdl_cuda_job &job) { measure_errors<wide_lanes>(job); }
 
+/* The blocks that a multiprocessor must have registers for. Left alone, one block of a step would
+ * take most of them. */
+#define KERNEL_NUMBER(name, type) NUMBER_##name,
+enum { RDL_CUDA_KERNELS(KERNEL_NUMBER) };
+#define LEAST_BLOCKS(name) (NUMBER_##name == NUMBER_step ? 2 : 1)
+
 #define KERNEL(name, type)                                                                         \
     static_assert(sizeof(type) <= 4096, "a kernel's arguments are limited");                       \
-    extern "C" __global__ void __launch_bounds__(RDL_CUDA_THREADS, 1)                              \
+    extern "C" __global__ void __launch_bounds__(RDL_CUDA_THREADS, LEAST_BLOCKS(name))             \
         rdl_kernel_##name(const __grid_constant__ type job) {                                      \
         name(job);                                                                                 \
     }

@@ -87,7 +87,8 @@ template <typename L> DEVICE void decode_scaling(const step_tile &tile, tile_sca
         group_scale group = {};
         group.code = read_code(group_plane(tile, i, RDL_PART_SCALES), own);
         if (zero_points.bits) group.zero_code = read_code(zero_points, own);
-        scale_group(tile.job.coders[i].level, RDL_CUDA_DECODE, group);
+        scale_group(tile.job.coders[i].level, tile.job.moments[i].scale_state, true,
+                    RDL_CUDA_DECODE, group);
         out.factors[i][own] = (real)group.scale;
         out.zero_points[i][own] = (real)group.zero_point;
     }
@@ -120,7 +121,7 @@ DEVICE void compute_scaling(const step_tile &tile, tile_slots &slots, tile_scali
             keys = {larger(keys.above, slot[k].keys.above), larger(keys.below, slot[k].keys.below)};
         }
         group_scale group = extremes_of(level.scheme.scale, keys);
-        scale_group(level, RDL_CUDA_COMPUTE, group);
+        scale_group(level, tile.job.moments[i].scale_state, true, RDL_CUDA_COMPUTE, group);
         out.factors[i][own] = (real)group.divisor;
         out.zero_points[i][own] = (real)group.zero_point;
         slot->codes[RDL_PART_SCALES] = group.code;

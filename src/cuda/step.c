@@ -79,7 +79,8 @@ static step_family *family_of(step_plan *plan, size_t index, const rdl_open_para
         const bool grouped = rdl_scale_is_computed(scheme);
         const int shift =
             grouped ? __builtin_ctzll((uint64_t)scheme->group.length / RDL_CUDA_UNIT) : 0;
-        family->moments[i] = (rdl_cuda_moment){true, p->moments[i].in_place, grouped, shift};
+        family->moments[i] = (rdl_cuda_moment){true, p->moments[i].in_place, grouped, shift, {{0}}};
+        if (grouped) rdl_cuda_prepare_scales(scheme, RDL_FLOAT32, &family->moments[i].scale_state);
         if (p->moments[i].in_place) continue;
         family->schemes[i] = scheme;
         family->narrow &= rdl_fits_narrow_lanes(scheme, true);
@@ -143,7 +144,7 @@ static size_t cut_workspace(step_plan *plan, void *workspace) {
 /* Whatever it returns, follow it with free_plan(). */
 static rdl_status make_plan(const rdl_optimizer *optimizer, const rdl_parameter *parameters,
                             size_t count, step_plan *plan) {
-    *plan = (step_plan){.list = {&plan->optimizer, parameters, count}};
+    *plan = (step_plan){.list = {&plan->optimizer, parameters, .count = count}};
     rdl_status status = rdl_step_check(NULL, optimizer, &plan->optimizer, &plan->team, &plan->list);
     void *families = NULL, *members = NULL;
     if (status == RDL_OK) status = rdl_allocate((int64_t)count, sizeof(step_family), &families);

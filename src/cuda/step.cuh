@@ -23,20 +23,14 @@ template <typename L> struct step_room {
     tile_random places;
 };
 
-/* Which draws `places` holds. They serve every tile of a parameter. */
-struct drawn_places {
-    uint64_t stream;
-    int bits;
-};
-
-/* R for the thread's unit, as in ops/step_random.h. The whole block calls it. */
-DEVICE void draw_for_step(const step_tile &tile, int bits, tile_random &places, drawn_places &drawn,
+/* R for the thread's unit, as in ops/step_random.h. The whole block calls it. `drawn` is the width
+ * of what `places` holds for this parameter, or 0. */
+DEVICE void draw_for_step(const step_tile &tile, int bits, tile_random &places, int &drawn,
                           uint32_t random[RDL_CUDA_UNIT]) {
     const uint64_t seed = tile.job.seed_source ? *tile.job.seed_source : tile.job.optimizer.seed;
     const uint64_t stream = tile.parameter.stream;
-    if (drawn.bits != bits || drawn.stream != stream)
-        draw_tile(places, seed, stream, 0, RDL_CUDA_TILE, bits);
-    drawn = {stream, bits};
+    if (drawn != bits) draw_tile(places, seed, stream, 0, RDL_CUDA_TILE, bits);
+    drawn = bits;
     const uint64_t index = tile.parameter.offset + (uint64_t)tile.at.index;
     const unsigned place = (unsigned)(index % RDL_CUDA_TILE);
     const uint32_t mask = UINT32_MAX >> (32 - bits);
@@ -98,7 +92,7 @@ DEVICE void sum_squares(const float terms[2][RDL_CUDA_TILE], rdl_norms *out) {
 /* The whole block calls it. */
 template <typename L>
 DEVICE void write_rows(const step_tile &tile, const step_values &values, step_room<L> &room,
-                       drawn_places &drawn) {
+                       int &drawn) {
     const rdl_cuda_step_job &job = tile.job;
     const rdl_cuda_parameter &parameter = tile.parameter;
     narrow::unit u = {};
@@ -127,9 +121,9 @@ DEVICE void write_rows(const step_tile &tile, const step_values &values, step_ro
     }
 }
 
-/* The whole block calls it. Returns how many values this thread skipped. */
+/* The whole block calls it. */
 template <typename L>
-DEVICE int step_one_tile(const step_tile &tile, step_room<L> &room, drawn_places &drawn) {
+DEVICE void step_one_tile(const step_tile &tile, step_room<L> &room, int &drawn) {
     const rdl_cuda_parameter &p = tile.parameter;
     const bool of_gradient = tile.job.measuring && tile.job.update.rule == RDL_UPDATE_LARS;
     step_values values = {};
@@ -141,10 +135,10 @@ DEVICE int step_one_tile(const step_tile &tile, step_room<L> &room, drawn_places
     set_row(values, WEIGHTS, weight);
     if (!of_gradient) decode_scaling(tile, room.old_scaling);
     __syncthreads();
-    int skipped = 0;
     if (tile.at.count > 0 && !of_gradient) {
         read_moments(tile, room.old_scaling, values);
-        skipped = update_unit(tile, values, gradient);
+        const unsigned long long skipped = (unsigned)update_unit(tile, values, gradient);
+        if (skipped != 0 && tile.job.skipped) atomicAdd(tile.job.skipped, skipped);
     }
     if (tile.job.measuring) {
         UNROLLED for (int k = 0; k < RDL_CUDA_UNIT; k++) {
@@ -153,34 +147,31 @@ DEVICE int step_one_tile(const step_tile &tile, step_room<L> &room, drawn_places
         }
         __syncthreads();
         if (threadIdx.x < WARP) sum_squares(room.terms, p.norms + tile.first / RDL_CUDA_TILE);
-        return 0;
+        return;
     }
     measure_moments(tile, values, room.next.slots);
     __syncthreads();
     compute_scaling(tile, room.next.slots, room.next.scaling);
     __syncthreads();
     write_rows(tile, values, room, drawn);
-    return skipped;
 }
 
 template <typename L> DEVICE void step_tiles(const rdl_cuda_step_job &job) {
     __shared__ step_room<L> room;
-    drawn_places drawn = {0, 0};
-    unsigned long long skipped = 0;
+
     const int64_t end = job.parameters[job.count - 1].end_tile;
-    int index = 0;
+    int index = 0, drawn = 0;
     for (int64_t number = blockIdx.x; number < end; number += gridDim.x) {
-        while (number >= job.parameters[index].end_tile)
-            index++;
+        for (; number >= job.parameters[index].end_tile; index++)
+            drawn = 0;
         const rdl_cuda_parameter &parameter = job.parameters[index];
         const int64_t first = (number - parameter.first_tile) * RDL_CUDA_TILE;
         const int count = (int)rdl_min(RDL_CUDA_TILE, parameter.count - first);
         const int own = (int)threadIdx.x * RDL_CUDA_UNIT;
         const unit_place at = {first + own, 0, (first + own) / RDL_CUDA_UNIT,
                                (int)rdl_max(0, rdl_min(RDL_CUDA_UNIT, count - own))};
-        skipped += (unsigned)step_one_tile({job, parameter, first, count, at}, room, drawn);
+        step_one_tile({job, parameter, first, count, at}, room, drawn);
     }
-    if (skipped != 0 && job.skipped) atomicAdd(job.skipped, skipped);
 }
 
 DEVICE void step(const rdl_cuda_step_job &job) { step_tiles<narrow_lanes>(job); }

@@ -6,7 +6,7 @@
 #include "ops/trust.h"
 
 enum {
-    RDL_CUDA_BATCH = 24,      /* The parameters that one launch's arguments hold. */
+    RDL_CUDA_BATCH = 11,      /* The parameters that one launch's arguments hold. */
     RDL_CUDA_STATE_PARTS = 3, /* Codes, scales and zero points, by rdl_part. */
     /* After the moments' coders come those of weights that round stochastically. */
     RDL_CUDA_FLOAT16_CODER = RDL_MOMENTS,
@@ -28,7 +28,8 @@ typedef struct rdl_cuda_moment {
     bool kept;
     bool in_place; /* The codes are float32 numbers, and there is no coder. */
     bool grouped;
-    int shift; /* A group has 2^shift units. */
+    int shift;                      /* A group has 2^shift units. */
+    rdl_cuda_constants scale_state; /* As in the coder's level; see scale_group(). */
 } rdl_cuda_moment;
 
 typedef struct rdl_cuda_parameter {

@@ -6,7 +6,7 @@
 #include "ops/moment.h"
 #include "ops/update_rule.h"
 
-enum { MOST_PARAMETERS = 30 };
+enum { MOST_PARAMETERS = 30, PARTS = 3 };
 
 static uint64_t state;
 static char name[2048];
@@ -134,13 +134,13 @@ static rdl_quantized draw_state(const rdl_scheme *scheme, const int64_t *count) 
     static float zero;
     rdl_quantized q = {sizeof q, scheme, RDL_LAYOUT_NATIVE, .rank = 1, .shape = count};
     EXPECT_OK(rdl_quantized_sizes(&q));
-    rdl_buffer *buffers[] = {&q.codes, &q.scales, &q.zero_points};
-    for (size_t i = 0; i < COUNT(buffers); i++)
+    rdl_buffer *buffers[PARTS] = {&q.codes, &q.scales, &q.zero_points};
+    for (size_t i = 0; i < PARTS; i++)
         buffers[i]->data = mirror_take(buffers[i]->size, !one_in(5) ? 0 : i == 0 ? 4 : 1);
     EXPECT_OK(
         rdl_quantize(NULL, &(rdl_tensor){&zero, RDL_FLOAT32, 1, count, (int64_t[]){0}}, &q, NULL));
     const bool wild = one_in(6);
-    for (size_t i = 0; wild && i < COUNT(buffers); i++) {
+    for (size_t i = 0; wild && i < PARTS; i++) {
         for (size_t k = 0; k < buffers[i]->size; k++)
             ((uint8_t *)buffers[i]->data)[k] = (uint8_t)next_random(&state);
     }
@@ -204,7 +204,7 @@ static void check_steps(const rdl_optimizer *optimizer, size_t count, int steps)
     }
 }
 
-/* The parameters take their schemes from `families` sets. */
+/* The parameters take their schemes from one or two sets. */
 static void check_case(const rdl_optimizer *optimizer, const int64_t *sizes, size_t count,
                        uint32_t families, int steps) {
     rdl_scheme *schemes[2][RDL_MOMENTS] = {0};
@@ -221,7 +221,7 @@ static void check_case(const rdl_optimizer *optimizer, const int64_t *sizes, siz
     set_case(name);
     mirror_reset();
     for (size_t i = 0; i < count; i++)
-        draw_parameter(i, &sizes[i], schemes[next_random(&state) % families]);
+        draw_parameter(i, &sizes[i], schemes[families > 1 && one_in(2)]);
     if (count == 3 && one_in(3)) { /* A tied weight. */
         both.host[2] = both.host[0];
         both.device[2] = both.device[0];
