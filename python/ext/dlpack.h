@@ -4,7 +4,14 @@
 
 #include <stdint.h>
 
-enum { DLPACK_MAJOR = 1, DLPACK_CPU = 1, DLPACK_PINNED = 3, DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4 };
+enum {
+    DLPACK_MAJOR = 1,
+    DLPACK_CPU = 1,
+    DLPACK_CUDA = 2,
+    DLPACK_PINNED = 3,
+    DLPACK_FLOAT = 2,
+    DLPACK_BFLOAT = 4
+};
 
 /* DLTensor. It is also the first member of what a "dltensor" capsule points to. */
 typedef struct dlpack_tensor {

@@ -38,6 +38,7 @@ static PyMethodDef functions[] = {
     FUNCTION(matmul),
     FUNCTION(rounded_matmul),
     FUNCTION(optimizer_step),
+    FUNCTION(cuda_optimizer_step),
     FUNCTION(mean),
     FUNCTION(operator_names),
     FUNCTION(graph_create),

@@ -1,6 +1,7 @@
 /* Optimizer steps on torch's tensors. roundel/torch/optim/_engine.py describes the tuples. */
 #include <string.h>
 
+#include "cuda.h"
 #include "functions.h"
 #include "torch.h"
 
@@ -31,6 +32,8 @@ typedef struct step_call {
     parameter_group *groups;
     Py_ssize_t count, bytes;
     rdl_context *context;
+    int device; /* Whose memory every tensor must be in. */
+    bool dense; /* Whether weights and gradients must be. */
 } step_call;
 
 /* The items are borrowed from the tuple. */
@@ -79,29 +82,34 @@ static bool read_settings(PyObject *tuple, rdl_optimizer *o) {
     return read_integer(fields[SEED], "seed", 0, UINT64_MAX, &o->seed);
 }
 
-static bool read_state(PyObject *tuple, const int64_t *count, rdl_quantized *state) {
+static bool read_state(PyObject *tuple, int device, const int64_t *count, rdl_quantized *state) {
     PyObject *fields[1 + PARTS];
     if (!read_tuple(tuple, "a state", 1 + PARTS, fields)) return false;
     *state = (rdl_quantized){.struct_size = sizeof *state, .rank = 1, .shape = count};
     rdl_buffer *const parts[PARTS] = {&state->codes, &state->scales, &state->zero_points};
     for (int index = 0; index < PARTS; index++) {
-        if (fields[1 + index] != Py_None && !view_torch_buffer(fields[1 + index], parts[index]))
+        if (fields[1 + index] != Py_None &&
+            !view_torch_buffer(fields[1 + index], device, parts[index]))
             return false;
     }
     return read_scheme_of(fields[0], &state->scheme);
 }
 
 /* Torch's tensors need no release. */
-static bool view_floats(PyObject *object, access_mode access, borrowed_tensor *tensor) {
+static bool view_floats(PyObject *object, const step_call *call, borrowed_tensor *tensor) {
     if (!is_torch_tensor(object)) {
         PyErr_Format(PyExc_TypeError, "a weight or gradient must be a tensor, not %.60R", object);
         return false;
     }
-    if (!borrow_tensor(object, Py_None, access, tensor)) return false;
-    if (tensor->view.dtype != RDL_FLOAT64) return true;
-    /* The library would refuse it too, but the caller names the parameter and its dtype. */
-    PyErr_SetString(PyExc_BufferError, "this tensor is float64");
-    return false;
+    if (!view_torch_tensor(object, call->device, tensor)) return false;
+    const rdl_tensor *view = &tensor->view;
+    const Py_ssize_t item_size = view->dtype == RDL_FLOAT32 ? 4 : 2;
+    /* The library would refuse these too, but the caller names the one and copies the other. */
+    if (view->dtype == RDL_FLOAT64 || (call->dense && view->data && !is_dense(view, item_size))) {
+        PyErr_SetString(PyExc_BufferError, "this tensor is float64, or is not contiguous");
+        return false;
+    }
+    return check_holds_values(object, view, item_size);
 }
 
 static rdl_tensor keep_axes(rdl_tensor view, int64_t *axes) {
@@ -114,8 +122,7 @@ static rdl_tensor keep_axes(rdl_tensor view, int64_t *axes) {
 static bool read_tensors(PyObject *const *objects, step_call *call, rdl_parameter *parameter,
                          parameter_parts **made) {
     borrowed_tensor weight, gradient;
-    if (!view_floats(objects[0], WRITABLE, &weight) ||
-        !view_floats(objects[1], READ_ONLY, &gradient))
+    if (!view_floats(objects[0], call, &weight) || !view_floats(objects[1], call, &gradient))
         return false;
     const size_t axes = 2 * (size_t)weight.view.rank, more = 2 * (size_t)gradient.view.rank;
     parameter_parts *parts = PyMem_Malloc(sizeof *parts + (axes + more) * sizeof *parts->axes);
@@ -151,7 +158,8 @@ static bool read_parameter(PyObject *tuple, step_call *call, rdl_parameter *para
     for (int index = 0; index < STATES; index++) {
         if (fields[FIRST_STATE + index] == Py_None) continue;
         *states[index] = &(*parts)->states[index];
-        if (!read_state(fields[FIRST_STATE + index], &(*parts)->count, &(*parts)->states[index]))
+        if (!read_state(fields[FIRST_STATE + index], call->device, &(*parts)->count,
+                        &(*parts)->states[index]))
             return false;
     }
     return true;
@@ -205,20 +213,81 @@ static PyObject *step_groups(const step_call *call) {
     return succeeded(status) ? PyLong_FromLongLong(total) : NULL;
 }
 
+/* Follow it with free_call(), whatever it returns. */
+static bool read_call(PyObject *groups, step_call *call) {
+    PyObject *tuples = PySequence_Tuple(groups);
+    if (!tuples) return false;
+    call->count = PyTuple_Size(tuples);
+    call->groups = PyMem_Calloc((size_t)call->count, sizeof *call->groups);
+    bool read = call->groups != NULL;
+    if (!read) PyErr_NoMemory();
+    for (Py_ssize_t index = 0; read && index < call->count; index++)
+        read = read_group(PyTuple_GetItem(tuples, index), call, &call->groups[index]);
+    Py_DECREF(tuples);
+    return read;
+}
+
+static void free_call(step_call *call) {
+    for (Py_ssize_t index = 0; call->groups && index < call->count; index++)
+        free_group(&call->groups[index]);
+    PyMem_Free(call->groups);
+}
+
 PyObject *core_optimizer_step(PyObject *Py_UNUSED(module), PyObject *const *arguments,
                               Py_ssize_t count) {
-    PyObject *tuples = expect_count(count, 1) ? PySequence_Tuple(arguments[0]) : NULL;
-    if (!tuples) return NULL;
-    step_call call = {.count = PyTuple_Size(tuples)};
-    call.groups = PyMem_Calloc((size_t)call.count, sizeof *call.groups);
-    bool read = call.groups != NULL;
-    if (!read) PyErr_NoMemory();
-    for (Py_ssize_t index = 0; read && index < call.count; index++)
-        read = read_group(PyTuple_GetItem(tuples, index), &call, &call.groups[index]);
-    PyObject *result = read ? step_groups(&call) : NULL;
-    for (Py_ssize_t index = 0; call.groups && index < call.count; index++)
-        free_group(&call.groups[index]);
-    PyMem_Free(call.groups);
-    Py_DECREF(tuples);
+    step_call call = {.device = ON_HOST};
+    PyObject *result =
+        expect_count(count, 1) && read_call(arguments[0], &call) ? step_groups(&call) : NULL;
+    free_call(&call);
     return result;
+}
+
+/* Checks every group. They run one after another, so the largest workspace serves them all. */
+static bool plan_on_gpu(const step_call *call, size_t *workspace) {
+    for (Py_ssize_t index = 0; index < call->count; index++) {
+        const parameter_group *group = &call->groups[index];
+        size_t size = 0;
+        if (!succeeded(rdl_cuda_optimizer_workspace_size(&group->optimizer, group->parameters,
+                                                         group->count, &size)))
+            return false;
+        if (size > *workspace) *workspace = size;
+    }
+    return true;
+}
+
+/* `new_call` takes a size, and gives what read_cuda_call() reads and the owner of its workspace. */
+static bool step_on_gpu(const step_call *call, PyObject *new_call, size_t workspace,
+                        int64_t *skipped) {
+    PyObject *made = PyObject_CallFunction(new_call, "n", (Py_ssize_t)workspace);
+    PyObject *fields[2];
+    rdl_cuda_call cuda;
+    bool done = made && read_tuple(made, "a call", 2, fields) && read_cuda_call(fields[0], &cuda);
+    if (done) {
+        rdl_status status = RDL_OK;
+        PyThreadState *state = PyEval_SaveThread();
+        for (Py_ssize_t index = 0; status == RDL_OK && index < call->count; index++) {
+            const parameter_group *group = &call->groups[index];
+            status = rdl_cuda_optimizer_step(&cuda, &group->optimizer, group->parameters,
+                                             group->count, skipped);
+        }
+        resume_interpreter(state);
+        done = succeeded(status);
+    }
+    Py_XDECREF(made);
+    return done;
+}
+
+/* Takes the groups, their device, `new_call` (None only checks), and the address of the count. */
+PyObject *core_cuda_optimizer_step(PyObject *Py_UNUSED(module), PyObject *const *arguments,
+                                   Py_ssize_t count) {
+    step_call call = {.dense = true};
+    int64_t *skipped = NULL;
+    size_t workspace = 0;
+    const bool done =
+        expect_count(count, 4) && PyArg_Parse(arguments[1], "i", &call.device) &&
+        read_address(arguments[3], (void *)&skipped) && read_call(arguments[0], &call) &&
+        plan_on_gpu(&call, &workspace) &&
+        (arguments[2] == Py_None || step_on_gpu(&call, arguments[2], workspace, skipped));
+    free_call(&call);
+    return done ? Py_NewRef(Py_None) : NULL;
 }

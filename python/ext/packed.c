@@ -19,7 +19,7 @@ void release_packed(borrowed_packed *packed) {
 }
 
 bool borrow_bytes(PyObject *object, access_mode access, Py_buffer *held, rdl_buffer *bytes) {
-    if (is_torch_tensor(object)) return view_torch_buffer(object, bytes);
+    if (is_torch_tensor(object)) return view_torch_buffer(object, ON_HOST, bytes);
     if (PyObject_GetBuffer(object, held, access == READ_ONLY ? PyBUF_SIMPLE : PyBUF_WRITABLE))
         return false;
     *bytes = (rdl_buffer){.data = held->buf, .size = (size_t)held->len};

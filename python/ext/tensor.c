@@ -26,7 +26,7 @@ static bool borrow_from_torch(PyObject *object, PyObject *dtype, access_mode acc
                               borrowed_tensor *tensor) {
     uint64_t code = 0;
     tensor->buffer.obj = NULL;
-    if (!view_torch_tensor(object, tensor)) return false;
+    if (!view_torch_tensor(object, ON_HOST, tensor)) return false;
     if (access == FRESH) {
         advise_huge_pages(tensor);
     } else if (!check_holds_values(object, &tensor->view, ITEM_SIZES[tensor->view.dtype])) {

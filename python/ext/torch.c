@@ -102,9 +102,14 @@ static bool refuse(const char *reason) {
 }
 
 /* Strides stay in elements, and the dtype is left to the caller. */
-static bool copy_view(const dlpack_tensor *source, borrowed_tensor *tensor, int64_t *count) {
-    if (source->device_type != DLPACK_CPU && source->device_type != DLPACK_PINNED)
+static bool copy_view(const dlpack_tensor *source, int device, borrowed_tensor *tensor,
+                      int64_t *count) {
+    if (device != ON_HOST) {
+        if (source->device_type != DLPACK_CUDA || source->device_index != device)
+            return refuse("is not in that GPU's memory");
+    } else if (source->device_type != DLPACK_CPU && source->device_type != DLPACK_PINNED) {
         return refuse("is not in the host's memory");
+    }
     if (source->rank > RDL_MAX_RANK) {
         PyErr_Format(PyExc_ValueError, "a tensor has at most %d axes, not %d", RDL_MAX_RANK,
                      source->rank);
@@ -126,7 +131,7 @@ static bool copy_view(const dlpack_tensor *source, borrowed_tensor *tensor, int6
 }
 
 /* Of `source`, only the type is still valid afterwards. */
-static bool describe(PyObject *object, dlpack_tensor *source, borrowed_tensor *tensor,
+static bool describe(PyObject *object, int device, dlpack_tensor *source, borrowed_tensor *tensor,
                      int64_t *count) {
     PyObject *capsule = NULL;
     bool described = false;
@@ -139,7 +144,8 @@ static bool describe(PyObject *object, dlpack_tensor *source, borrowed_tensor *t
         described = held != NULL;
     }
     if (!described) PyErr_Clear();
-    const bool copied = described ? copy_view(source, tensor, count) : refuse("is not strided");
+    const bool copied =
+        described ? copy_view(source, device, tensor, count) : refuse("is not strided");
     Py_XDECREF(capsule);
     return copied;
 }
@@ -178,10 +184,11 @@ bool check_holds_values(PyObject *object, const rdl_tensor *view, Py_ssize_t ite
     return !(view->data && from_null) || refuse(NO_MEMORY);
 }
 
-bool view_torch_tensor(PyObject *object, borrowed_tensor *tensor) {
+bool view_torch_tensor(PyObject *object, int device, borrowed_tensor *tensor) {
     dlpack_tensor source;
     int64_t count = 0;
-    if (!describe(object, &source, tensor, &count) || !read_dtype(&source, &tensor->view.dtype))
+    if (!describe(object, device, &source, tensor, &count) ||
+        !read_dtype(&source, &tensor->view.dtype))
         return false;
     const int64_t item_size = source.type_bits / 8;
     for (int axis = 0; axis < tensor->view.rank; axis++)
@@ -191,8 +198,7 @@ bool view_torch_tensor(PyObject *object, borrowed_tensor *tensor) {
     return true;
 }
 
-static bool is_dense(const rdl_tensor *view) {
-    int64_t step = 1;
+bool is_dense(const rdl_tensor *view, int64_t step) {
     for (int axis = view->rank - 1; axis >= 0; axis--) {
         if (view->shape[axis] != 1 && view->strides[axis] != step) return false;
         step *= view->shape[axis];
@@ -205,21 +211,22 @@ uint8_t *view_torch_bytes(PyObject *object, Py_ssize_t size) {
     borrowed_tensor tensor;
     int64_t count = 0;
     if (!(is_torch_tensor(object) || refuse("is not torch's")) ||
-        !describe(object, &source, &tensor, &count))
+        !describe(object, ON_HOST, &source, &tensor, &count))
         return NULL;
-    if (source.type_bits == 8 && count == size && is_dense(&tensor.view)) return tensor.view.data;
+    if (source.type_bits == 8 && count == size && is_dense(&tensor.view, 1))
+        return tensor.view.data;
     PyErr_Format(PyExc_ValueError, "expected a dense tensor of %zd bytes", size);
     return NULL;
 }
 
-bool view_torch_buffer(PyObject *object, rdl_buffer *buffer) {
+bool view_torch_buffer(PyObject *object, int device, rdl_buffer *buffer) {
     dlpack_tensor source;
     borrowed_tensor tensor;
     int64_t count = 0;
     if (!(is_torch_tensor(object) || refuse("is not torch's")) ||
-        !describe(object, &source, &tensor, &count))
+        !describe(object, device, &source, &tensor, &count))
         return false;
-    if (count > 0 && !is_dense(&tensor.view)) return refuse("is not contiguous");
+    if (count > 0 && !is_dense(&tensor.view, 1)) return refuse("is not contiguous");
     const Py_ssize_t item_size = source.type_bits * source.type_lanes / 8;
     *buffer = (rdl_buffer){.data = tensor.view.data, .size = (size_t)(count * item_size)};
     return check_holds_values(object, &tensor.view, item_size);

@@ -4,6 +4,9 @@
 
 #include "tensor.h"
 
+/* A device is this or the index of a CUDA device, as Tensor.get_device() gives it. */
+enum { ON_HOST = -1 };
+
 /* False for everything until attach_torch has been called. */
 bool is_torch_tensor(PyObject *object);
 
@@ -16,14 +19,17 @@ rdl_context *torch_context(void);
 bool check_holds_values(PyObject *object, const rdl_tensor *view, Py_ssize_t item_size);
 
 /* Fills in `tensor`, all but its buffer. Raises BufferError unless the object is strided floats in
- * the host's memory. */
-bool view_torch_tensor(PyObject *object, borrowed_tensor *tensor);
+ * that device's memory. */
+bool view_torch_tensor(PyObject *object, int device, borrowed_tensor *tensor);
+
+/* Whether a view with some values is row-major, with `step` as its least stride. */
+bool is_dense(const rdl_tensor *view, int64_t step);
 
 /* The memory of a dense torch tensor of `size` one-byte values on the host, or NULL and an
  * exception. `size` is not 0. */
 uint8_t *view_torch_bytes(PyObject *object, Py_ssize_t size);
 
-/* The memory of a dense torch tensor of any dtype on the host. Raises BufferError for others. */
-bool view_torch_buffer(PyObject *object, rdl_buffer *buffer);
+/* The memory of a dense torch tensor of any dtype on that device, or else BufferError. */
+bool view_torch_buffer(PyObject *object, int device, rdl_buffer *buffer);
 
 #endif

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NewType, SupportsIndex, TypeAlias, TypedDict
 
 from numpy.typing import NDArray
@@ -150,6 +150,13 @@ def rounded_matmul(
     /,
 ) -> None: ...
 def optimizer_step(groups: Sequence[Group], /) -> int: ...
+def cuda_optimizer_step(
+    groups: Sequence[Group],
+    device: int,
+    new_call: Callable[[int], tuple[_CudaCall, object]] | None,
+    skipped: int,
+    /,
+) -> None: ...
 def operator_names() -> list[str]: ...
 def graph_create() -> _Handle: ...
 

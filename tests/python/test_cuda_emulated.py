@@ -4,6 +4,7 @@ The driver is found when a process starts, so pytest runs this file again as a s
 """
 
 import contextlib
+import copy
 import os
 import subprocess
 import sys
@@ -18,6 +19,7 @@ import torch
 import roundel
 from roundel import _core, _cuda
 from test_cuda_gpu import REFUSING, Dispatch, bits, sample
+from test_cuda_gpu_optim import MAKERS, Run
 
 HOST_CALLS = "round", "quantize", "dequantize", "dequantize_rows", "matmul"
 NO_KERNELS = 77
@@ -100,6 +102,33 @@ class Emulated(Dispatch, unittest.TestCase):
             ]
         for result in results:
             self.assertTrue(torch.equal(result.float(), expected))
+
+    def test_optimizers_step_on_the_device(self):
+        def no_parameters(groups, step=_core.optimizer_step):
+            assert not any(parameters for _, parameters in groups)
+            return step(groups)
+
+        for name, make in MAKERS.items():
+            expected = Run(make, "cpu").steps(3).outcome()
+            first, resumed = Run(make, "cpu", strided=False), Run(make, "cpu").steps(2)
+            saved = copy.deepcopy(resumed.optimizer.state_dict())
+            only_device = mock.patch.object(_core, "optimizer_step", no_parameters)
+            with self.subTest(name), self.on_device(host_calls=()), only_device:
+                self.assertEqual(first.steps(3).outcome(), expected)
+                self.assertEqual(copy.deepcopy(first.optimizer).skipped, 3)
+                resumed.optimizer.load_state_dict(saved)
+                self.assertEqual(resumed.steps(1).outcome(), expected)
+
+    def test_a_bad_group_moves_no_weight(self):
+        for strided in False, True:
+            with self.on_device(host_calls=()):
+                run = Run(MAKERS["AdamW"], "cpu", strided=strided).steps(1)
+                state = run.optimizer.state[run.weights[-1]]
+                state["exp_avg_scales"] = state["exp_avg_scales"][:4]
+                before = run.outcome()
+                with self.assertRaisesRegex(ValueError, "scales"):
+                    run.steps(1)
+                self.assertEqual(run.outcome(), before)
 
     def test_a_file_holds_the_devices_bytes(self):
         x = sample(4, 64)

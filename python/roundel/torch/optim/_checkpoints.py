@@ -13,6 +13,7 @@ from torch import Tensor
 
 from roundel._scheme import Scheme
 from roundel.torch.optim import _engine, _moments
+from roundel.torch.optim._stepper import at_home
 
 if TYPE_CHECKING:
     from roundel.torch.optim._optimizer import FusedOptimizer, Group, Plan
@@ -121,7 +122,7 @@ def _read_state(
                 state[name] = values
             else:
                 moment.store(state, values)
-    return state
+    return at_home(state, parameter)
 
 
 def _read_step(saved: Mapping[str, Any], names: _moments.Names) -> int:

@@ -1,16 +1,18 @@
 """`rdl_optimizer_step` on torch's tensors. docs/update-rules.md has the formulas."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from roundel import _core, _tensors
+from roundel import _core, _cuda, _tensors
 from roundel._scheme import Scheme
 from roundel._storage import LAYOUTS
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_HOST = torch.device("cpu")
 _NATIVE = LAYOUTS.index("native")
 
 
@@ -67,22 +69,66 @@ ParameterFields: TypeAlias = tuple[Tensor, Tensor, int, int, _Kept, _Kept, _Kept
 Group: TypeAlias = tuple[Settings, Sequence[ParameterFields]]
 
 
+class Gpus:
+    """What the steps of one optimizer leave behind on GPUs."""
+
+    def __init__(self) -> None:
+        self._counters: dict[torch.device, Tensor] = {}
+        self.state_was_elsewhere = False
+        """Set by a step that had to copy some state to its weight's device and back."""
+
+    def counter(self, device: torch.device) -> int:
+        """The address where the kernels on `device` count the values that they skip."""
+        if device not in self._counters:
+            self._counters[device] = torch.zeros((), dtype=torch.int64, device=device)
+        return self._counters[device].data_ptr()
+
+    def skipped(self) -> int:
+        """Waits for each device's current stream."""
+        return sum(map(int, self._counters.values()))
+
+
+def home(weight: Tensor) -> torch.device:
+    """Where the steps of `weight` run, and so where its state belongs."""
+    return weight.device if _cuda.serves(weight.device) else _HOST
+
+
 def step(settings: Settings, parameters: Sequence[ParameterFields]) -> int:
     """Update the weights and states in place, and count the values that were skipped."""
-    return step_groups([(settings, parameters)])
+    gpus = Gpus()
+    return step_groups([(settings, parameters)], gpus) + gpus.skipped()
 
 
-def step_groups(groups: Sequence[Group]) -> int:
-    """`step` for each group in turn, once all have been checked."""
+def step_groups(groups: Sequence[Group], gpus: Gpus) -> int:
+    """`step` for each group in turn, once all have been checked. It counts only the host's."""
     _tensors._refuse_tracing("an optimizer's step")
+    weights = [p[0] for _, parameters in groups for p in parameters]
+    skipped: int | None = 0
     try:
-        skipped = _core.optimizer_step(groups)
+        if weights and isinstance(weights[0], Tensor) and _cuda.serves(weights[0].device):
+            _step_on_gpu(groups, gpus)
+        else:
+            skipped = _core.optimizer_step(groups)
     except BufferError:
         skipped = None
     if skipped is None:
-        skipped = _step_on_copies(groups)
-    torch.autograd.graph.increment_version([p[0] for _, parameters in groups for p in parameters])
+        skipped = _step_on_copies(groups, gpus)
+    torch.autograd.graph.increment_version(weights)
     return skipped
+
+
+def _step_on_gpu(groups: Sequence[Group], gpus: Gpus | None) -> None:
+    """Queue a step on dense tensors, all on one GPU. With no `gpus`, only check it."""
+    weight = next(p[0] for _, parameters in groups for p in parameters)
+    device = weight.device
+    if weight.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "an optimizer's step cannot be captured in a CUDA graph, whose every replay would have "
+            "the same step number and random bits: call step() outside the graph"
+        )
+    new_call = None if gpus is None else functools.partial(_cuda.new_call, device)
+    counter = 0 if gpus is None else gpus.counter(device)
+    _core.cuda_optimizer_step(groups, weight.get_device(), new_call, counter)
 
 
 def check_tensors(weight: Tensor, gradient: Tensor, key: int) -> None:
@@ -102,39 +148,76 @@ def check_tensors(weight: Tensor, gradient: Tensor, key: int) -> None:
         raise ValueError(f"parameter {key} is expanded, so its values share memory: clone it")
 
 
-@torch.no_grad()
-def _step_on_copies(groups: Sequence[Group]) -> int:
-    """For tensors that the extension cannot use where they are, such as another device's."""
-    written: dict[int, tuple[Tensor, Tensor]] = {}
+class _Copies:
+    """Groups whose tensors the library can use: on the host, or dense and on a GPU."""
 
-    def writable(tensor: Tensor, name: str) -> Tensor:
-        if id(tensor) not in written:
-            written[id(tensor)] = tensor, _tensors.to_host(_tensors._resolved(tensor, name))
-        return written[id(tensor)][1]
+    def __init__(self, groups: Sequence[Group]) -> None:
+        self._written: dict[int, tuple[Tensor, Tensor]] = {}
+        self.state_was_elsewhere = False
+        self.on_host: list[Group] = []
+        self.on_gpus: dict[torch.device, list[Group]] = {}
+        for settings, given in groups:
+            split: dict[torch.device, list[ParameterFields]] = {}
+            for parameter in map(Parameter._make, given):
+                device = home(parameter.weight)
+                split.setdefault(device, []).append(self._parameter(parameter, device))
+            for device, parameters in (split or {_HOST: []}).items():
+                some = self.on_gpus.setdefault(device, []) if _cuda.serves(device) else self.on_host
+                some.append((settings, parameters))
 
-    def state_on_host(state: _Kept, name: str) -> State | None:
-        if state is None:
-            return None
-        scales, zero_points = (None if part is None else writable(part, name) for part in state[2:])
-        return State(state[0], writable(state[1], name), scales, zero_points)
-
-    def on_host(parameter: Parameter) -> Parameter:
+    def _parameter(self, parameter: Parameter, device: torch.device) -> Parameter:
         check_tensors(parameter.weight, parameter.gradient, parameter.key)
         name = f"parameter {parameter.key}"
+
+        def part(tensor: Tensor) -> Tensor:
+            self.state_was_elsewhere |= tensor.device != parameter.weight.device
+            return self._writable(tensor, f"{name}'s state", device)
+
+        def state(kept: _Kept) -> State | None:
+            if kept is None:
+                return None
+            scales, zero_points = (None if tensor is None else part(tensor) for tensor in kept[2:])
+            return State(kept[0], part(kept[1]), scales, zero_points)
+
         return parameter._replace(
-            weight=writable(parameter.weight, name),
-            gradient=_tensors.readable(parameter.gradient, f"{name}'s gradient"),
-            momentum=state_on_host(parameter.momentum, f"{name}'s state"),
-            second_moment=state_on_host(parameter.second_moment, f"{name}'s state"),
-            slow_momentum=state_on_host(parameter.slow_momentum, f"{name}'s state"),
+            weight=self._writable(parameter.weight, name, device),
+            gradient=_placed(parameter.gradient, f"{name}'s gradient", device),
+            momentum=state(parameter.momentum),
+            second_moment=state(parameter.second_moment),
+            slow_momentum=state(parameter.slow_momentum),
         )
 
-    skipped = _core.optimizer_step(
-        [(settings, [on_host(Parameter._make(p)) for p in given]) for settings, given in groups]
-    )
-    for tensor, copy in written.values():
-        if not tensor.is_cpu or tensor.is_neg():
-            tensor.copy_(copy)
+    def _writable(self, tensor: Tensor, name: str, device: torch.device) -> Tensor:
+        if id(tensor) not in self._written:
+            self._written[id(tensor)] = tensor, _placed(tensor, name, device)
+        return self._written[id(tensor)][1]
+
+    def write_back(self) -> None:
+        for tensor, copy in self._written.values():
+            if (tensor.device, tensor.data_ptr()) != (copy.device, copy.data_ptr()):
+                tensor.copy_(copy)
+
+
+def _placed(tensor: Tensor, name: str, device: torch.device) -> Tensor:
+    values = _tensors._resolved(tensor, name)
+    if _cuda.serves(device):
+        return values.to(device).contiguous()
+    # State that was left on a GPU is no reason to warn of a missing backend.
+    return values.cpu() if _cuda.serves(values.device) else _tensors.to_host(values)
+
+
+@torch.no_grad()
+def _step_on_copies(groups: Sequence[Group], gpus: Gpus) -> int:
+    """For tensors that the library cannot use as they are, or that are on several devices."""
+    copies = _Copies(groups)
+    # No device moves until all have passed. The host's groups are checked by their own step.
+    for some in copies.on_gpus.values():
+        _step_on_gpu(some, None)
+    skipped = _core.optimizer_step(copies.on_host)
+    for some in copies.on_gpus.values():
+        _step_on_gpu(some, gpus)
+    copies.write_back()
+    gpus.state_was_elsewhere |= copies.state_was_elsewhere
     return skipped
 
 

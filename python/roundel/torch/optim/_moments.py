@@ -15,6 +15,7 @@ from torch import Tensor
 from roundel import _tensors
 from roundel._scheme import Scheme, resolve
 from roundel.torch.optim import _engine
+from roundel.torch.optim._stepper import at_home
 
 StateFormat: TypeAlias = str | Scheme | tuple[str | Scheme, str | Scheme]
 
@@ -55,7 +56,8 @@ def decoded(state: Mapping[str, Any], name: str, shape: torch.Size) -> Tensor:
         scheme, codes, scales, zero_points = keys_of(name)[1:]
         fields = Scheme(state[scheme]), state[codes], state.get(scales), state.get(zero_points)
         return _engine.decode(fields, shape.numel()).view(shape)
-    values = _tensors.readable(state[name], name)
+    _tensors.check_floats(state[name], name)
+    values = _tensors._resolved(state[name], name).cpu()
     if values.shape != shape:
         raise ValueError(
             f"{name} has shape {tuple(values.shape)}, but its parameter has {tuple(shape)}"
@@ -90,23 +92,25 @@ class Moment:
                 or values.dtype is not torch.float32
                 or not values.is_contiguous()
             ):
-                self._adopt(state, parameter.shape, first)
+                self._adopt(state, parameter, first)
             return _FLOAT32, state[self.name], None, None
         if (
             state.get(self._scheme_key) != self._text
             or state[self._codes].numel() != (count * self._bits + 7) // 8
         ):
-            self._adopt(state, parameter.shape, first)
+            self._adopt(state, parameter, first)
         codes = state[self._codes]
         return self.scheme, codes, state.get(self._scales), state.get(self._zero_points)
 
-    def _adopt(self, state: dict[str, Any], shape: torch.Size, first: float) -> None:
+    def _adopt(self, state: dict[str, Any], parameter: Tensor, first: float) -> None:
+        shape, home = parameter.shape, _engine.home(parameter)
         if is_stored(state, self.name):
             self.store(state, decoded(state, self.name, shape))
         elif self._is_plain:
-            state[self.name] = torch.full(shape, first, dtype=torch.float32, device="cpu")
+            state[self.name] = torch.full(shape, first, dtype=torch.float32, device=home)
         else:
             self._put(state, _engine.new_state(self._nearest, shape.numel(), first))
+        state.update(at_home(state, parameter))
 
     def store(self, state: dict[str, Any], values: Tensor) -> None:
         """Replace the moment by contiguous float32 `values`, which this may keep or change."""

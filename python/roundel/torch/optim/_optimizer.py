@@ -8,12 +8,13 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias, TypedDict
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
-from torch.optim.optimizer import Optimizer, ParamsT
+from torch.optim.optimizer import ParamsT
 
 from roundel._tensors import draw_seed
 from roundel.torch.optim import _checkpoints, _engine, _moments
 from roundel.torch.optim._engine import Settings
 from roundel.torch.optim._moments import Moments, Names, StateFormat
+from roundel.torch.optim._stepper import Stepper
 
 Group: TypeAlias = dict[str, Any]
 
@@ -66,14 +67,11 @@ def number(value: Any, name: str) -> float:
     return float(value)
 
 
-class FusedOptimizer(Optimizer):
+class FusedOptimizer(Stepper):
     """An optimizer whose step is one call of `rdl_optimizer_step` for each group."""
 
     _names: ClassVar[Names]
     _momentum_is_optional: ClassVar[bool] = False
-
-    skipped: int
-    """How many updates of a value were left out so far, because they were not finite."""
 
     def __init__(
         self,
@@ -186,7 +184,7 @@ class FusedOptimizer(Optimizer):
                 else:  # One that is listed twice steps twice, and a call has each state once.
                     calls += [(plan.settings, [one]) for one in fields]
             gathered = True
-            self.skipped += _engine.step_groups(calls)
+            self._take_step(calls)
         except BaseException as error:
             # An interrupt that comes during the library's call is raised once all has moved.
             if isinstance(error, Exception) or not gathered:

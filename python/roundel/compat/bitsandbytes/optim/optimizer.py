@@ -11,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 from roundel.compat.bitsandbytes.optim import _rules, _state
 from roundel.compat.bitsandbytes.optim._manager import ARGS_KEYS, GlobalOptimManager
 from roundel.torch.optim import _engine
+from roundel.torch.optim._stepper import Stepper
 
 __all__ = ["GlobalOptimManager", "Optimizer1State", "Optimizer2State", "Optimizer8bit"]
 
@@ -28,7 +29,7 @@ class _Sealed:
         self.state = state
 
 
-class Optimizer8bit(torch.optim.Optimizer):
+class Optimizer8bit(Stepper):
     """Steps, saves and loads. `skipped` counts the values that were not finite and stayed put."""
 
     optimizer_name: str
@@ -75,7 +76,7 @@ class Optimizer8bit(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         work, states = self._gather()
-        self.skipped += _engine.step_groups(work)
+        self._take_step(work)
         for parameter, (state, step) in states.items():
             state["step"] = step
             self.state[parameter] = state
