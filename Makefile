@@ -39,6 +39,8 @@ export MODEL
 .PHONY: test test-c test-python demo bench exhaustive lint lint-python lint-c format
 .PHONY: test-gpu bench-gpu extension extension-gpu configure clean
 .NOTPARALLEL:
+# For the make that CMake runs.
+MAKEFLAGS += --no-print-directory
 
 test: test-c test-python
 

@@ -9,6 +9,7 @@ import functools
 import importlib
 import statistics
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -167,6 +168,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit(f"PyTorch {torch.__version__} finds no GPU")
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    warnings.filterwarnings("error", "Roundel has no backend")  # It would time the host.
     torch.manual_seed(0)
     for dtype in torch.float32, torch.bfloat16:
         report(torch.randn(rows, ROW, dtype=dtype, device="cuda"))
