@@ -6,7 +6,7 @@
 
 #include "cuda/driver.h"
 
-enum { CAPACITY = 32 << 20, GAP = 64 };
+enum { CAPACITY = 40 << 20, GAP = 64 };
 
 static _Alignas(64) char host[CAPACITY], fetched[CAPACITY];
 static char *device, *scratch;

@@ -280,6 +280,9 @@ int main(int count, char **arguments) {
     rdl_optimizer lamb = draw_optimizer(RDL_UPDATE_LAMB);
     lamb.stochastic_weights = true;
     check_case(&lamb, (int64_t[]){200001, 90000}, 2, 1, 1);
+    /* More units than a block adds up at once, which is too slow to emulate. */
+    rdl_optimizer lars = {sizeof lars, RDL_UPDATE_LARS, .learning_rate = 1, .trust_coefficient = 1};
+    if (!emulated) check_case(&lars, (int64_t[]){4500001}, 1, 1, 1);
     check_refusals();
     return 0;
 }
