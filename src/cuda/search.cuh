@@ -21,7 +21,8 @@ DEVICE double next_magnitude(const rdl_cuda_scales &job, rdl_cuda_search &search
     return search.tried = product != 0 && !narrow::v_is_special(product) ? product : search.centre;
 }
 
-template <typename L> DEVICE double piece_error(const rdl_cuda_job &job, int64_t group, int64_t begin, int64_t end) {
+template <typename L>
+DEVICE double piece_error(const rdl_cuda_job &job, int64_t group, int64_t begin, int64_t end) {
     typename L::template scaling<false> scaling;
     const rdl_cuda_entry entry = job.level.entries[group];
     set_scaling(scaling, 0, entry.scaling.divisor, entry.scaling.scale, 0);
@@ -31,7 +32,8 @@ template <typename L> DEVICE double piece_error(const rdl_cuda_job &job, int64_t
         typename L::unit u = {};
         load_unit(job.source, job.dtype, index, count, u);
         const typename L::unit given = u;
-        cast_unit(typename L::view{&job.level.scheme, &job.constants, job.flags}, (typename L::action)ROUND, scaling, u);
+        cast_unit(typename L::view{&job.level.scheme, &job.constants, job.flags},
+                  (typename L::action)ROUND, scaling, u);
         narrow_unit(job.dtype, u);
         UNROLLED for (int i = 0; i < RDL_CUDA_UNIT; i++) {
             const double difference = (double)given.values[i] - (double)u.values[i];
@@ -52,7 +54,8 @@ DEVICE group_pieces pieces_of(const rdl_cuda_groups &g, int64_t group) {
     const int64_t top = band % g.bands_per_matrix * g.band;
     const int64_t row = g.band == 1 ? band : band / g.bands_per_matrix * g.height + top;
     const int64_t length = rdl_min(g.length, g.width - left), per_row = length / RDL_SPAN + 2;
-    return {row * g.width + left, length, per_row, per_row * (g.band == 1 ? 1 : rdl_min(g.band, g.height - top))};
+    return {row * g.width + left, length, per_row,
+            per_row * (g.band == 1 ? 1 : rdl_min(g.band, g.height - top))};
 }
 
 /* A block's threads take the pieces of one group in turn, or each thread those of its own. */
@@ -61,14 +64,16 @@ template <typename L> DEVICE void measure_errors(const rdl_cuda_job &job) {
     __shared__ double errors[RDL_CUDA_THREADS];
     const rdl_cuda_groups &g = job.level.grouping;
     const bool small = g.length * g.band <= RDL_CUDA_SMALL_GROUP;
-    for (int64_t group = small ? first_item() : blockIdx.x; group < g.groups; group += small ? item_step() : gridDim.x) {
+    for (int64_t group = small ? first_item() : blockIdx.x; group < g.groups;
+         group += small ? item_step() : gridDim.x) {
         const group_pieces pieces = pieces_of(g, group);
         double total = 0;
         for (int64_t first = 0; first < pieces.count; first += small ? 1 : RDL_CUDA_THREADS) {
             const int64_t piece = small ? first : first + threadIdx.x;
             const int64_t start = pieces.start + piece / pieces.per_row * g.width;
             const int64_t span = (start / RDL_SPAN + piece % pieces.per_row) * RDL_SPAN;
-            const int64_t end = piece < pieces.count ? rdl_min(start + pieces.length, span + RDL_SPAN) : 0;
+            const int64_t end =
+                piece < pieces.count ? rdl_min(start + pieces.length, span + RDL_SPAN) : 0;
             const double error = piece_error<L>(job, group, rdl_max(start, span), end);
             if (small) {
                 total += error;
@@ -76,7 +81,8 @@ template <typename L> DEVICE void measure_errors(const rdl_cuda_job &job) {
             }
             errors[threadIdx.x] = error;
             __syncthreads();
-            for (int i = 0; threadIdx.x == 0 && i < RDL_CUDA_THREADS; i++) total += errors[i];
+            for (int i = 0; threadIdx.x == 0 && i < RDL_CUDA_THREADS; i++)
+                total += errors[i];
             __syncthreads();
         }
         if (small || threadIdx.x == 0) job.level.searches[group].error = total;

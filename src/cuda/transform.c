@@ -46,7 +46,9 @@ static rdl_status plan_transform(const rdl_cuda_transform *transform, rdl_arena 
         count = level->grouping.groups;
         const bool zeros = scheme->scale == RDL_SCALE_MINMAX;
         level->entries = rdl_arena_take(arena, count, sizeof *level->entries);
-        level->searches = scheme->scale == RDL_SCALE_MSE && !transform->decoding ? rdl_arena_take(arena, count, sizeof *level->searches) : NULL;
+        level->searches = scheme->scale == RDL_SCALE_MSE && !transform->decoding
+                              ? rdl_arena_take(arena, count, sizeof *level->searches)
+                              : NULL;
         level->zeros = zeros ? rdl_arena_take(arena, count, sizeof *level->zeros) : NULL;
         level->codes[0] = is_packed(scheme->scale_format) ? rdl_arena_take(arena, count, 4) : NULL;
         level->codes[1] = zeros && is_packed(scheme) ? rdl_arena_take(arena, count, 4) : NULL;
@@ -87,7 +89,7 @@ void rdl_cuda_describe(const rdl_scheme *scheme, rdl_dtype dtype, bool narrow, b
 }
 
 void rdl_cuda_send_codebook(rdl_cuda_queue *queue, const rdl_codebook *book, bool narrow,
-                          rdl_codebook *target) {
+                            rdl_codebook *target) {
     const size_t rows = narrow ? offsetof(rdl_codebook, narrow) : offsetof(rdl_codebook, wide);
     const size_t rest = offsetof(rdl_codebook, value_count), index = offsetof(rdl_codebook, index);
     rdl_cuda_send(queue, (char *)target + rows, (const char *)book + rows,
@@ -127,7 +129,8 @@ static void place_level(const rdl_cuda_transform *transform, const transform_pla
 
 static int64_t blocks_for(int64_t items) { return rdl_ceil_div(items, RDL_CUDA_THREADS); }
 
-static void search_scales(rdl_cuda_queue *queue, const rdl_scheme *scheme, const rdl_cuda_job *job, rdl_cuda_scales scales) {
+static void search_scales(rdl_cuda_queue *queue, const rdl_scheme *scheme, const rdl_cuda_job *job,
+                          rdl_cuda_scales scales) {
     const rdl_cuda_groups *groups = &job->level.grouping;
     const bool small = groups->length * groups->band <= RDL_CUDA_SMALL_GROUP;
     const rdl_cuda_kernel errors = job->narrow ? RDL_KERNEL_errors : RDL_KERNEL_errors_wide;
@@ -196,8 +199,9 @@ static void cut_into_units(const rdl_cuda_transform *transform, rdl_cuda_job *jo
 static bool can_fuse(const rdl_cuda_transform *transform, const rdl_cuda_job *job) {
     const rdl_cuda_groups *groups = &job->level.grouping;
     return rdl_scale_is_computed(transform->scheme) && !rdl_scale_is_nested(transform->scheme) &&
-           !job->level.searches && job->width == job->count && groups->band == 1 && groups->width == job->count &&
-           groups->length % RDL_CUDA_UNIT == 0 && groups->length <= LONGEST_FUSED;
+           !job->level.searches && job->width == job->count && groups->band == 1 &&
+           groups->width == job->count && groups->length % RDL_CUDA_UNIT == 0 &&
+           groups->length <= LONGEST_FUSED;
 }
 
 static void look_for_refusals(rdl_cuda_queue *queue, const rdl_cuda_transform *transform,
@@ -229,7 +233,7 @@ void rdl_cuda_transform_run(rdl_cuda_queue *queue, const rdl_cuda_transform *tra
          scheme = scheme->scale_format, depth++) {
         if (plan.codebooks[depth])
             rdl_cuda_send_codebook(queue, scheme->cast.element.codebook, narrow && depth == 0,
-                          plan.codebooks[depth]);
+                                   plan.codebooks[depth]);
     }
     if (transform->encoding) look_for_refusals(queue, transform, &job);
 

@@ -141,7 +141,8 @@ DEVICE void transform_fused(const rdl_cuda_job &job, transform_action action) {
             if (action != DECODE)
                 one = extremes_of(level.scheme.scale,
                                   {groups.entries[own].keys.above, groups.entries[own].keys.below});
-            settle_group(level, action == DECODE ? RDL_CUDA_DECODE : RDL_CUDA_COMPUTE, group + own, one);
+            settle_group(level, action == DECODE ? RDL_CUDA_DECODE : RDL_CUDA_COMPUTE, group + own,
+                         one);
             groups.divisors[own] = (float)one.divisor;
             groups.scales[own] = (float)one.scale;
             groups.zero_points[own] = (float)one.zero_point;

@@ -220,6 +220,7 @@ static void check_case(const rdl_optimizer *optimizer, const int64_t *sizes, siz
     }
     set_case(name);
     mirror_reset();
+    EXPECT(families > 0);
     for (size_t i = 0; i < count; i++)
         draw_parameter(i, &sizes[i], schemes[families > 1 && one_in(2)]);
     if (count == 3 && one_in(3)) { /* A tied weight. */
