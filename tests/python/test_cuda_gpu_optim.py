@@ -121,6 +121,6 @@ class OnGpu(unittest.TestCase):
         run, scratch = Run(make, "cuda").steps(1), torch.zeros(1, device="cuda")
         with torch.cuda.graph(torch.cuda.CUDAGraph()):
             scratch.add_(1)  # An empty graph draws a warning.
-            with self.assertRaisesRegex(RuntimeError, "cannot be captured"):  # noqa: PT027
+            with self.assertRaisesRegex(RuntimeError, "cannot be captured"):
                 run.optimizer.step()
         self.check(run.steps(1), make, 2)
