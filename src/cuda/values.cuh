@@ -128,6 +128,10 @@ DEVICE void store_unit(char *tensor, rdl_dtype dtype, int64_t index, int count, 
         if (dtype == RDL_FLOAT16)
             store_chunk((char *)(words + place / 2), u.values + place, RDL_FLOAT16, false);
     }
+    /* PTX does not say which NaN a conversion to float32 gives. */
+    UNROLLED for (int i = 0; i < RDL_CUDA_UNIT; i++) {
+        if (LANE_BITS == 64 && dtype == RDL_FLOAT32 && v_is_nan(u.values[i])) words[i] = 0x7FC00000;
+    }
     if (count == RDL_CUDA_UNIT && (uintptr_t)target % 16 == 0) {
         *(uint4 *)target = uint4{words[0], words[1], words[2], words[3]};
         if (size == 4) *(uint4 *)(target + 16) = uint4{words[4], words[5], words[6], words[7]};
