@@ -250,3 +250,9 @@ def test_matmul_compiles():
 def test_vmap_takes_an_empty_batch_of_quantized_activations():
     layer, _ = exact_layer("int8:group=tensor")
     assert torch.func.vmap(layer)(torch.empty(0, 3, 64)).shape == (0, 3, 10)
+
+
+@pytest.mark.parametrize(("x_shape", "w_shape"), [((2, 32), ()), ((), (2, 4, 32)), ((), (32,))])
+def test_matmul_names_weights_that_are_not_a_matrix(x_shape, w_shape):
+    with pytest.raises(ValueError, match=r"they must be \[\.\.\., K\] and \[N, K\]"):
+        roundel.matmul(torch.ones(x_shape), roundel.quantize(torch.ones(w_shape), "int8"))

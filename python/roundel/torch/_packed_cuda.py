@@ -14,12 +14,12 @@ def can_multiply(
     x: Tensor, packed: Packed, bias: Tensor | None, activations: Scheme | None, dtype: torch.dtype
 ) -> bool:
     """Whether `linear` will do. The host serves the rest, or says what is wrong with it."""
-    rows, width = packed[2]
+    shape = packed[2]
     return (
         can_decode(x, packed, dtype)
         and _cuda.takes(x)
-        and x.shape[-1:] == (width,)
-        and (bias is None or (bias.shape == (rows,) and _cuda.takes(bias)))
+        and x.shape[-1:] == (shape[1],)
+        and (bias is None or (bias.shape == (shape[0],) and _cuda.takes(bias)))
         and (activations is None or not activations._stochastic)
     )
 
