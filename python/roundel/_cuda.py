@@ -68,19 +68,24 @@ def draw_seed(x: Tensor) -> Seed:
     return _tensors.draw_seed()
 
 
-def address(tensor: Tensor) -> int:
-    """Where a contiguous tensor starts. A bad address would end every use of the device."""
-    if not tensor.is_contiguous():
-        raise BufferError("this tensor is not contiguous")
+def _with_memory(tensor: Tensor) -> Tensor:
+    """A bad address would end every use of the device, and torch's own copies do not look."""
     if tensor.numel() and not tensor.untyped_storage().nbytes():
         raise BufferError("this tensor has no memory: its storage was freed or never made")
-    return tensor.data_ptr()
+    return tensor
+
+
+def address(tensor: Tensor) -> int:
+    """Where a contiguous tensor starts."""
+    if not tensor.is_contiguous():
+        raise BufferError("this tensor is not contiguous")
+    return _with_memory(tensor).data_ptr()
 
 
 def dense(x: Tensor) -> Tensor:
     """The values of `x` in row-major memory, which is its own if that will do."""
     x = x.detach()
-    return (x.clone() if x._is_zerotensor() else x.resolve_neg()).contiguous()
+    return (x.clone() if x._is_zerotensor() else _with_memory(x).resolve_neg()).contiguous()
 
 
 def new_call(
@@ -113,7 +118,7 @@ def _stored(packed: Packed) -> tuple[Any, ...]:
 
 def _target(out: Tensor) -> Tensor:
     """Where a kernel writes what is meant for `out`."""
-    if out.is_contiguous() and not out.is_neg():
+    if _with_memory(out).is_contiguous() and not out.is_neg():
         return out
     return torch.empty(out.shape, dtype=out.dtype, device=out.device)
 

@@ -102,10 +102,14 @@ class Dispatch:
     def test_a_freed_storage_is_refused(self):
         with self.on_device():
             x = self.send(sample(8))
-            view = x[2:]
+            q, views = roundel.quantize(x[:4], "e4m3"), (x[4:], x[::2])
             x.untyped_storage().resize_(0)
-            with self.assertRaisesRegex((BufferError, RuntimeError), "no memory|out of bounds"):
-                roundel.round(view, "e4m3")
+            refusal = (BufferError, RuntimeError), "no memory|out of bounds"
+            for view in views:
+                with self.assertRaisesRegex(*refusal):
+                    roundel.round(view, "e4m3")
+                with self.assertRaisesRegex(*refusal):
+                    q.dequantize(out=view)
 
     def test_operators_take_a_seed_on_either_side(self):
         text = roundel.Scheme(NOISY).expansion

@@ -201,7 +201,7 @@ class _Copies:
 def _placed(tensor: Tensor, name: str, device: torch.device) -> Tensor:
     values = _tensors._resolved(tensor, name)
     if _cuda.serves(device):
-        return values.to(device).contiguous()
+        return _cuda.dense(values).to(device)
     # State that was left on a GPU is no reason to warn of a missing backend.
     return values.cpu() if _cuda.serves(values.device) else _tensors.to_host(values)
 
