@@ -5,7 +5,7 @@
  * Tensors are dense, aligned to their values, and float32, float16 or bfloat16. The GGUF layout is
  * refused. Once a device is prepared, a call only puts work on the stream: it never waits or
  * allocates there, so it can be captured in a CUDA graph. A failure of the driver is
- * RDL_DEVICE_ERROR. */
+ * RDL_DEVICE_ERROR or RDL_DEVICE_UNSUPPORTED. */
 #ifndef ROUNDEL_CUDA_H
 #define ROUNDEL_CUDA_H
 

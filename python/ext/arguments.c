@@ -93,9 +93,10 @@ bool read_round_options(PyObject *const *arguments, rdl_round_options *options) 
 
 bool succeeded(rdl_status status) {
     if (status == RDL_OK) return true;
-    PyObject *kind = status == RDL_OUT_OF_MEMORY  ? PyExc_MemoryError
-                     : status == RDL_DEVICE_ERROR ? PyExc_RuntimeError
-                                                  : PyExc_ValueError;
+    PyObject *kind = status == RDL_OUT_OF_MEMORY ? PyExc_MemoryError
+                     : status == RDL_DEVICE_ERROR || status == RDL_DEVICE_UNSUPPORTED
+                         ? PyExc_RuntimeError
+                         : PyExc_ValueError;
     /* Through %s, a quotation that was cut inside a UTF-8 sequence still decodes. */
     PyErr_Format(kind, "%s", rdl_last_error());
     return false;

@@ -65,6 +65,18 @@ PyObject *core_cuda_device_count(PyObject *Py_UNUSED(module), PyObject *const *P
     return expect_count(count, 0) ? PyLong_FromLong(rdl_cuda_device_count()) : NULL;
 }
 
+PyObject *core_cuda_prepare(PyObject *Py_UNUSED(module), PyObject *const *arguments,
+                            Py_ssize_t count) {
+    uint64_t device = 0;
+    if (!expect_count(count, 1) || !read_integer(arguments[0], "device", 0, INT_MAX, &device))
+        return NULL;
+    PyThreadState *state = PyEval_SaveThread();
+    const rdl_status status = rdl_cuda_prepare((int)device);
+    resume_interpreter(state);
+    if (status == RDL_DEVICE_UNSUPPORTED) Py_RETURN_FALSE;
+    return succeeded(status) ? Py_NewRef(Py_True) : NULL;
+}
+
 PyObject *core_cuda_workspace_size(PyObject *Py_UNUSED(module), PyObject *const *arguments,
                                    Py_ssize_t count) {
     const rdl_scheme *scheme = NULL;

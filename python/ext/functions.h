@@ -27,8 +27,8 @@ core_function core_buffer_sizes, core_quantize, core_dequantize, core_dequantize
     core_convert_layout, core_unpack, core_pack;
 
 /* cuda.c */
-core_function core_cuda_device_count, core_cuda_workspace_size, core_can_refuse, core_cuda_round,
-    core_cuda_quantize, core_cuda_dequantize;
+core_function core_cuda_device_count, core_cuda_prepare, core_cuda_workspace_size, core_can_refuse,
+    core_cuda_round, core_cuda_quantize, core_cuda_dequantize;
 
 /* matmul.c */
 core_function core_matmul, core_rounded_matmul;

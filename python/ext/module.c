@@ -30,6 +30,7 @@ static PyMethodDef functions[] = {
     FUNCTION(attach_torch),
     FUNCTION(advise_huge_pages),
     FUNCTION(cuda_device_count),
+    FUNCTION(cuda_prepare),
     FUNCTION(cuda_workspace_size),
     FUNCTION(can_refuse),
     FUNCTION(cuda_round),

@@ -27,7 +27,6 @@ DTYPES = {
 }
 
 _GGUF = LAYOUTS.index("gguf")
-_OLDEST = (7, 5)
 _IS_NVIDIAS = torch.version.cuda is not None  # A ROCm build calls its devices "cuda" too.
 
 
@@ -38,7 +37,7 @@ def is_gpu(device: torch.device) -> bool:
 
 @functools.cache
 def _has_kernels(index: int) -> bool:
-    return index < _core.cuda_device_count() and torch.cuda.get_device_capability(index) >= _OLDEST
+    return index < _core.cuda_device_count() and _core.cuda_prepare(index)
 
 
 def serves(device: torch.device) -> bool:

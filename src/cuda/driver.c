@@ -15,6 +15,12 @@ typedef unsigned long long device_address;
 
 enum { MOST_DEVICES = 64, BLOCKS_PER_PROCESSOR = 64 };
 enum { ATTRIBUTE_MULTIPROCESSOR_COUNT = 16, STREAM_NON_BLOCKING = 1, CAPTURE_MODE_RELAXED = 2 };
+enum {
+    ERROR_INVALID_IMAGE = 200,
+    ERROR_NO_BINARY_FOR_GPU = 209,
+    ERROR_INVALID_PTX = 218,
+    ERROR_UNSUPPORTED_PTX_VERSION = 222
+};
 
 static struct {
     int (*init)(unsigned flags);
@@ -112,8 +118,12 @@ int rdl_cuda_device_count(void) {
 /* Keeps the queue's first failure, and returns whether there has been none. */
 static bool record(rdl_cuda_queue *queue, const char *action, int result) {
     if (result != 0 && queue->status == RDL_OK) {
-        queue->status = RDL_FAIL(RDL_DEVICE_ERROR, "CUDA device %d could not %s: %s (error %d)",
-                                 queue->call.device, action, error_text(result), result);
+        const bool unsuited = result == ERROR_INVALID_IMAGE || result == ERROR_NO_BINARY_FOR_GPU ||
+                              result == ERROR_INVALID_PTX ||
+                              result == ERROR_UNSUPPORTED_PTX_VERSION;
+        queue->status = RDL_FAIL(unsuited ? RDL_DEVICE_UNSUPPORTED : RDL_DEVICE_ERROR,
+                                 "CUDA device %d could not %s: %s (error %d)", queue->call.device,
+                                 action, error_text(result), result);
     }
     return queue->status == RDL_OK;
 }

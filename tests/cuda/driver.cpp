@@ -3,7 +3,7 @@
  * driver would, and a call that waits or allocates on a stream other than one that it made.
  *
  * $EMULATOR_FAIL names a function that is to fail. With $EMULATOR_WRONG, what is copied to the host
- * has a wrong bit. */
+ * has a wrong bit. With $EMULATOR_UNSUITED, the kernels are for another GPU. */
 #include <cstdlib>
 #include <cuda.h>
 #include <mutex>
@@ -96,6 +96,7 @@ CUresult cuCtxPopCurrent(CUcontext *context) {
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     ENTER(true);
+    if (getenv("EMULATOR_UNSUITED")) return CUDA_ERROR_NO_BINARY_FOR_GPU;
     if (memcmp(image, &FATBIN_MAGIC, sizeof FATBIN_MAGIC) != 0) return CUDA_ERROR_INVALID_IMAGE;
     for (const emulated_kernel *kernel = emulated_kernels; kernel->name; kernel++)
         current().kernels.push_back(*kernel);

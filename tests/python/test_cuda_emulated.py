@@ -65,7 +65,6 @@ class Emulated(Dispatch, unittest.TestCase):
             stack.enter_context(mock.patch.object(_cuda, "is_gpu", lambda d: d.type == "cpu"))
             answers = {
                 "current_stream": lambda index: stream,
-                "get_device_capability": lambda index: (9, 0),
                 "is_current_stream_capturing": lambda: False,
             }
             stack.enter_context(mock.patch.multiple(torch.cuda, **answers))
@@ -80,6 +79,10 @@ class Emulated(Dispatch, unittest.TestCase):
             roundel.round(sample(8), "e4m3")
             with failing, self.assertRaisesRegex(RuntimeError, "the emulator refused"):
                 roundel.round(sample(8), "e4m3")
+
+    def test_a_device_that_cannot_load_the_kernels_is_left_to_the_host(self):
+        with self.on_device(), mock.patch.dict(os.environ, EMULATOR_UNSUITED="1"):
+            self.assertFalse(_cuda.serves(torch.device("cpu", 1)))
 
     def test_a_wait_is_refused_under_capture(self):
         with self.on_device(), mock.patch("torch.cuda.is_current_stream_capturing", lambda: True):
