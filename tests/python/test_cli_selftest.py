@@ -6,7 +6,8 @@ from roundel.cli import main
 
 def test_every_backend_passes(capsys):
     assert main(["selftest"]) == 0
-    outcomes = dict(line.split()[:2] for line in capsys.readouterr().out.splitlines()[2:] if line)
+    lines = capsys.readouterr().out.splitlines()[2:]
+    outcomes = dict(line.split()[:2] for line in lines if line[:1].strip())  # Details may wrap.
     assert outcomes["scalar"] == "reference"
     assert all(outcomes[name] == "passed" for name in _core.backends()[1:])
     assert outcomes.get("cuda") == "absent" or outcomes["cuda:0"] == "passed"

@@ -32,5 +32,5 @@ endfunction()
 
 add_simde_test(check roundel_check avx512 /avx512/32)
 add_simde_test(product test_api_product avx512,avx512bw,avx512_vnni,avx_vnni)
-add_simde_test(runner test_api_runner avx512,avx512bw,avx512_vnni,avx_vnni)
+add_simde_test(runner test_api_runner avx512,avx512bw,avx512_vnni,avx_vnni 100)
 target_link_options(simde_runner PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=aligned_alloc)
