@@ -16,17 +16,31 @@ enum {
 enum { RDL_CUDA_SMALL_GROUP = 4096 };
 
 /* Every kernel, as X(name, the struct it takes). */
-#define RDL_CUDA_KERNELS(X)                                                                        \
-    X(step, rdl_cuda_step_job)                                                                     \
-    X(step_wide, rdl_cuda_step_job) X(trust, rdl_cuda_step_job) X(upload, rdl_cuda_upload)         \
-        X(find, rdl_cuda_job) X(measure, rdl_cuda_job) X(scales, rdl_cuda_scales)                  \
-            X(pack, rdl_cuda_pack) X(errors, rdl_cuda_job) X(errors_wide, rdl_cuda_job)            \
-                X(round_fused, rdl_cuda_job) X(encode_fused, rdl_cuda_job)                         \
-                    X(decode_fused, rdl_cuda_job) X(round_units, rdl_cuda_job)                     \
-                        X(encode_units, rdl_cuda_job) X(decode_units, rdl_cuda_job)                \
-                            X(round_values, rdl_cuda_job) X(encode_values, rdl_cuda_job)           \
-                                X(decode_values, rdl_cuda_job) X(round_wide, rdl_cuda_job)         \
-                                    X(encode_wide, rdl_cuda_job) X(decode_wide, rdl_cuda_job)
+/* clang-format off */
+#define RDL_CUDA_KERNELS(X) \
+    X(step, rdl_cuda_step_job) \
+    X(step_wide, rdl_cuda_step_job) \
+    X(trust, rdl_cuda_step_job) \
+    X(upload, rdl_cuda_upload) \
+    X(find, rdl_cuda_job) \
+    X(measure, rdl_cuda_job) \
+    X(scales, rdl_cuda_scales) \
+    X(pack, rdl_cuda_pack) \
+    X(errors, rdl_cuda_job) \
+    X(errors_wide, rdl_cuda_job) \
+    X(round_fused, rdl_cuda_job) \
+    X(encode_fused, rdl_cuda_job) \
+    X(decode_fused, rdl_cuda_job) \
+    X(round_units, rdl_cuda_job) \
+    X(encode_units, rdl_cuda_job) \
+    X(decode_units, rdl_cuda_job) \
+    X(round_values, rdl_cuda_job) \
+    X(encode_values, rdl_cuda_job) \
+    X(decode_values, rdl_cuda_job) \
+    X(round_wide, rdl_cuda_job) \
+    X(encode_wide, rdl_cuda_job) \
+    X(decode_wide, rdl_cuda_job)
+/* clang-format on */
 
 /* As rdl_grouping. */
 typedef struct rdl_cuda_groups {

@@ -162,7 +162,8 @@ int rdl_search_trials(const rdl_scheme *scheme, rdl_trial trials[RDL_MOST_TRIALS
     for (size_t stage = 0; stage < sizeof stages / sizeof *stages; stage++) {
         for (const double *factor = stages[stage]; *factor != 0; factor++) {
             trials[count++] = (rdl_trial){*factor, factor == stages[stage]};
-            if (stage == 0 && tries_negatives(scheme)) trials[count++] = (rdl_trial){-*factor, false};
+            if (stage == 0 && tries_negatives(scheme))
+                trials[count++] = (rdl_trial){-*factor, false};
         }
     }
     return count;
