@@ -144,7 +144,7 @@ class Graph:
         """
         operators = _core.operator_names()
         if op not in operators:
-            raise ValueError(f"unknown operator {op!r}: use one of {', '.join(operators)}")
+            raise ValueError(f"unknown operator {op!r:.60}: use one of {', '.join(operators)}")
         for key in _FLOAT_ARRAYS:
             if fields.get(key) is not None:
                 fields[key] = np.require(fields[key], np.float32, ("C", "A"))
@@ -162,7 +162,7 @@ class Graph:
 
     def _check_sizes(self, node: Node) -> None:
         """The library cannot see how long the arrays and the window's fields are."""
-        label = f"{node.op} {node.name!r}" if node.name else f"{node.op} node {len(self)}"
+        label = f"{node.op} {node.name!r:.100}" if node.name else f"{node.op} node {len(self)}"
         for index in node.inputs:
             if not 0 <= index < len(self):
                 raise ValueError(f"{label} reads node {index}, which is not an earlier one")

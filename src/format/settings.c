@@ -26,6 +26,15 @@ static bool is_balanced(rdl_text text) {
     return depth == 0;
 }
 
+/* Such as e11m52, for which the nearest name would be no help. */
+static bool names_too_wide_a_float(rdl_text name) {
+    int64_t exponent, mantissa;
+    if (!rdl_text_skip(&name, "e")) return false;
+    const rdl_text first = rdl_text_cut(&name, 'm');
+    return name.start && rdl_parse_integer(first, &exponent) &&
+           rdl_parse_integer(name, &mantissa) && (exponent > 8 || mantissa > 23);
+}
+
 static rdl_status read_family(rdl_text name, rdl_settings *settings) {
     const int table = rdl_text_find(name, rdl_table_words);
     if (table >= 0) {
@@ -50,6 +59,11 @@ static rdl_status read_family(rdl_text name, rdl_settings *settings) {
         }
         settings->width = (int)width;
         return RDL_OK;
+    }
+    if (names_too_wide_a_float(name)) {
+        return RDL_INVALID("format %s is not supported; a float has at most 8 exponent and 23 "
+                           "mantissa bits",
+                           rdl_text_quote(name).text);
     }
     return RDL_INVALID("format %s is not supported; did you mean '%s'?", rdl_text_quote(name).text,
                        rdl_nearest_name(name));
