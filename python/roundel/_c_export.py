@@ -5,7 +5,6 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from string import Template
 
@@ -160,12 +159,10 @@ def write(model: Int8Model, directory: Path, name: str) -> None:
     if directory.exists() and not directory.is_dir():
         raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(directory))
     directory.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        for suffix, content in contents.items():
-            path = directory / f"{name}.{suffix}"
-            file = stack.enter_context(atomic.new_file(path, replace=True))
+    paths = [directory / f"{name}.{suffix}" for suffix in contents]
+    with atomic.new_files(paths, replace=True) as files:
+        for file, content in zip(files, contents.values(), strict=True):
             file.write(content)
-            file.flush()
 
 
 def _fields(model: Int8Model, name: str) -> dict[str, str]:

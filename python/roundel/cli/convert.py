@@ -1,8 +1,9 @@
 """`roundel quantize` and `roundel dequantize`: rewrite a model, one tensor at a time."""
 
+import os
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,10 @@ import numpy as np
 import roundel
 from roundel._text import abridged
 from roundel.cli import arguments
-from roundel.cli.failures import UsageError
+from roundel.cli.failures import AlreadyReportedError, UsageError
 from roundel.cli.selection import select, share, stream_of
-from roundel.cli.terminal import byte_size, progress_bar, say
-from roundel.io import foreign, gguf_files, hub, writing
+from roundel.cli.terminal import byte_size, counted, progress_bar, say
+from roundel.io import foreign, gguf_files, hub, ranks, writing
 from roundel.io.entries import FLOAT_DTYPES, Entry, Model, naming, total_bytes, total_values
 from roundel.io.foreign import fused
 from roundel.io.notes import without_activations
@@ -27,10 +28,11 @@ def register(commands: arguments.Commands) -> None:
     parser = arguments.add_command(
         commands,
         "quantize",
-        _quantize,
+        partial(_run, _plan_quantize),
         summary="store a model's weights packed under a scheme",
         details="By default this takes the float tensors of rank 2 or more. All other tensors "
-        "and the metadata pass through untouched.",
+        "and the metadata pass through untouched. Under torchrun, the ranks share out the files. "
+        "An interrupted run resumes when it is given again.",
         examples=[
             "model.safetensors -s mxfp4 -o small.safetensors",
             "my-model -s int4:group=32 --exclude '*embed*' -o my-int4",
@@ -57,7 +59,7 @@ def register(commands: arguments.Commands) -> None:
     parser = arguments.add_command(
         commands,
         "dequantize",
-        _dequantize,
+        partial(_run, _plan_dequantize),
         summary="turn a quantized model back into plain floats",
         details="The result is ordinary safetensors, which any loader reads.",
         examples=["small.safetensors -o restored.safetensors", "my-int4 -o restored"],
@@ -83,7 +85,37 @@ def _add_output(parser: arguments.Parser) -> None:
     arguments.add_force(parser)
 
 
-def _quantize(options: Namespace) -> None:
+@dataclass(frozen=True)
+class _Plan:
+    """A model, and the entries that take the place of their namesakes in it."""
+
+    title: str
+    model: Model
+    changed: Sequence[Entry]
+    summary: str
+    settings: object  # What decides the bytes, besides the source and the entries' own fields.
+    encode: Callable[[Model], Model] | None = None
+
+
+def _run(make_plan: Callable[[Namespace], _Plan], options: Namespace) -> None:
+    team = ranks.join()
+    if team.size > 1 and "ROUNDEL_NUM_THREADS" not in os.environ:
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        roundel.set_num_threads(max(1, roundel.get_num_threads() // neighbours))
+    try:
+        with team.leader_first():
+            plan = make_plan(options)
+        lines = _write(plan, options, team)
+    except ranks.RankLostError as error:
+        if team.leads:
+            raise
+        raise AlreadyReportedError from error
+    if team.leads:
+        for line in lines:
+            say(line)
+
+
+def _plan_quantize(options: Namespace) -> _Plan:
     if len(options.scheme) > 1:  # `compare` takes several, so this slip is an easy one.
         raise UsageError(f"quantize takes one scheme, but -s was given {len(options.scheme)} times")
     scheme = roundel.Scheme(options.scheme[0])
@@ -108,14 +140,14 @@ def _quantize(options: Namespace) -> None:
         changed = fused.quantize(chosen, scheme, quantizer)
     else:
         changed = [quantizer(entry, scheme) for entry in chosen]
-    written = _write(model, changed, options, "Quantizing", encode)
     bits = 8 * total_bytes(changed) / total_values(changed)
     name = abridged(scheme)
-    say(f"Quantized {share(changed, model)} to {name}, at {bits:.2f} bits per weight.")
-    say(written)
+    summary = f"Quantized {share(changed, model)} to {name}, at {bits:.2f} bits per weight."
+    settings = scheme.expansion, options.seed, layout and layout.NAME
+    return _Plan("Quantizing", model, changed, summary, settings, encode)
 
 
-def _dequantize(options: Namespace) -> None:
+def _plan_dequantize(options: Namespace) -> _Plan:
     model = without_activations(_open(options))
     changed = [
         _dequantized(entry, FLOAT_DTYPES[options.dtype or entry.dtype.name])
@@ -124,9 +156,7 @@ def _dequantize(options: Namespace) -> None:
     ]
     if not changed:
         raise ValueError(f"{options.model} holds no tensor that Roundel quantized")
-    written = _write(model, changed, options, "Dequantizing")
-    say(f"Dequantized {share(changed, model)}.")
-    say(written)
+    return _Plan("Dequantizing", model, changed, f"Dequantized {share(changed, model)}.", None)
 
 
 def _open(options: Namespace) -> Model:
@@ -159,17 +189,15 @@ def _dequantized(entry: Entry, dtype: np.dtype[Any]) -> Entry:
     return Entry(entry.name, entry.shape, dtype, lambda: entry.read().dequantize(dtype))
 
 
-def _write(
-    model: Model,
-    changed: Sequence[Entry],
-    options: Namespace,
-    title: str,
-    encode: Callable[[Model], Model] | None = None,
-) -> str:
-    """Write `model` with `changed` in place of their namesakes, and return a line about it."""
-    by_name = {entry.name: entry for entry in changed}
-    before = total_bytes(model.entries)
-    with progress_bar(title, before) as advance:
+def _write(plan: _Plan, options: Namespace, team: ranks.Ranks) -> list[str]:
+    """Carry out `plan`, and return the lines that report it."""
+    model = plan.model
+    by_name = {entry.name: entry for entry in plan.changed}
+    recipe = plan.settings, [(entry.name, entry.dtype.name) for entry in plan.changed]
+    output = writing.Output(Path(options.output), options.force, recipe)
+    sizes = {shard.file_name: total_bytes(shard.entries) for shard in model.shards}
+    before = sum(sizes.values())
+    with progress_bar(plan.title, before, shown=team.leads) as advance:
 
         def replacement(entry: Entry) -> Entry:
             new = by_name.get(entry.name, entry)
@@ -182,11 +210,19 @@ def _write(
             for shard in model.shards
         ]
         result = replace(model, shards=shards)
-        if encode is not None:
-            result = encode(result)
-        writing.write_model(result, Path(options.output), replace=options.force)
+        if plan.encode is not None:
+            result = plan.encode(result)
+        resumed = writing.write_model(
+            result, output, team, lambda shard: advance(skipped=sizes[shard.file_name])
+        )
     after = total_bytes(result.entries)
-    return f"Wrote {options.output}: {byte_size(after)} of tensors, from {byte_size(before)}."
+    lines = [
+        plan.summary,
+        f"Wrote {options.output}: {byte_size(after)} of tensors, from {byte_size(before)}.",
+    ]
+    if resumed:
+        lines.append(f"An earlier run had finished {resumed:,} of {counted(len(sizes), 'file')}.")
+    return lines
 
 
 def _reporting(entry: Entry, report: Callable[[], None]) -> Entry:

@@ -5,6 +5,7 @@ import zipfile
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import BinaryIO
 
 import numpy as np
@@ -95,7 +96,8 @@ def _save_outputs(model: Int8Model, inputs: Sequence[Array], out: Path, options:
         with naming(options.input):
             result = model(*inputs)
         if single:
-            np.save(file, result)
+            # Given a real file, NumPy writes around it, and loses the cause of a failure.
+            np.save(SimpleNamespace(write=file.write), result)
         else:
             _write_npz(file, dict(zip(names, result if len(names) > 1 else [result], strict=True)))
     say(f"Wrote {counted(len(names), 'output')} for {counted(len(inputs[0]), 'sample')} to {out}")

@@ -4,9 +4,9 @@ import json
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 from rich import box, progress
 from rich.console import Console
@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from roundel._text import printable
+from roundel.io import atomic
 
 _UNLIMITED_WIDTH = 100_000
 
@@ -66,13 +67,19 @@ def _finite(content: Any) -> Any:
     return None if isinstance(content, float) and not math.isfinite(content) else content
 
 
+class Advance(Protocol):
+    """Counts bytes as done, or as `skipped`, which takes them off the total."""
+
+    def __call__(self, done: int = 0, /, *, skipped: int = 0) -> None: ...
+
+
 @contextmanager
-def progress_bar(title: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
-    """Yield a function that counts bytes done. The bar shows only if stderr is a terminal."""
-    if not sys.stderr.isatty():
-        yield lambda _: None
+def progress_bar(title: str, total_bytes: int, *, shown: bool = True) -> Iterator[Advance]:
+    """Yield a function that counts bytes. The bar shows only if stderr is a terminal."""
+    if not (shown and sys.stderr.isatty()):
+        yield lambda done=0, skipped=0: None
         return
-    with progress.Progress(
+    bar = progress.Progress(
         progress.TextColumn(title),
         progress.BarColumn(),
         progress.TaskProgressColumn(),
@@ -80,9 +87,17 @@ def progress_bar(title: str, total_bytes: int) -> Iterator[Callable[[int], None]
         console=Console(stderr=True),
         transient=True,
         refresh_per_second=4,
-    ) as bar:
-        task = bar.add_task(title, total=total_bytes)
-        yield lambda done: bar.advance(task, done)
+    )
+    task = bar.add_task(title, total=total_bytes)
+
+    def advance(done: int = 0, *, skipped: int = 0) -> None:
+        nonlocal total_bytes
+        total_bytes -= skipped
+        bar.update(task, advance=done, total=total_bytes)
+
+    with atomic.tidying(bar.stop):  # It hides the cursor.
+        bar.start()
+        yield advance
 
 
 def byte_size(count: float) -> str:

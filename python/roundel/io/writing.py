@@ -3,11 +3,17 @@
 import io
 import json
 import shutil
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from roundel.io import atomic, directory, gguf_files, native
-from roundel.io.entries import Index, Model, total_bytes
+from roundel import _core
+from roundel.io import atomic, directory, gguf_files, native, parts
+from roundel.io.entries import Index, Model, Shard, total_bytes
+from roundel.io.ranks import RankLostError, Ranks
 
 _OTHER_FORMATS = (".npy", ".npz", ".onnx", *directory.PICKLE_SUFFIXES)
 
@@ -17,25 +23,132 @@ def names_file(path: Path) -> bool:
     return path.suffix.lower() in (directory.WEIGHTS_SUFFIX, gguf_files.SUFFIX, *_OTHER_FORMATS)
 
 
-def write_model(model: Model, path: Path, *, replace: bool) -> None:
-    """Write a directory if the model came from one and `path` allows, and else one file."""
+@dataclass(frozen=True)
+class Output:
+    """Where a model goes. `recipe` is plain data: all but the source that decides the bytes."""
+
+    path: Path
+    replace: bool
+    recipe: object
+
+
+def write_model(model: Model, output: Output, ranks: Ranks, skip: Callable[[Shard], None]) -> int:
+    """Write a directory if the model came from one and the path allows, and else one file.
+
+    The ranks share out the shards, and `skip` hears of each that is not this one's to make.
+    Returns the number that an earlier run had finished.
+    """
+    path, folder = output.path, parts.folder_of(output.path)
+    as_directory = model.path.is_dir() and not names_file(path)
+    stamps = _stamps(model)
+    # Machines may see one file with different numbers and times, so the leader's view counts.
+    origins = ranks.meet(parts.digest([_core.version(), output.recipe, stamps]))
+    files = [parts.path_of(folder, origins[0], shard.file_name) for shard in model.shards]
+    job = parts.digest([_core.version(), output.recipe, path.name, [each[:2] for each in stamps]])
+    if len(set(ranks.meet(job))) > 1:
+        _refuse(ranks, "every rank must have the same version of Roundel, options, model and OUT")
+
+    # Parts take twice the room where they are merged, which only a shared job is worth.
+    shared = len(files) > 1 and not gguf_files.is_named(path)
+    by_parts = as_directory or (shared and (ranks.size > 1 or folder.exists()))
+    resumed = 0
+    with ExitStack() as stack:
+        if ranks.leads:
+            _check(model, output, as_directory)
+            if by_parts or folder.exists():
+                stack.enter_context(parts.claiming(path, files))
+        if by_parts:
+            with atomic.blaming(path):
+                resumed = _write_parts(model.shards, files, ranks, skip)
+        if ranks.leads and as_directory:
+            _write_directory(model, output, files)
+        elif ranks.leads:
+            _write_file(_from_parts(model, files) if by_parts else model, output)
+    # No rank ends well before the output is there; once it is, a lost one harms nothing.
+    with suppress(*[RankLostError] * ranks.leads):
+        ranks.meet()
+    return resumed
+
+
+def _refuse(ranks: Ranks, reason: str) -> None:
+    with ranks.leader_first():
+        raise ValueError(reason)
+
+
+def _check(model: Model, output: Output, as_directory: bool) -> None:
+    path = output.path
     if path.suffix.lower() in _OTHER_FORMATS:
         raise ValueError(f"{path}: the output is safetensors, so its name cannot end {path.suffix}")
-    if path.exists() and any(map(path.samefile, _sources(model))):
+    if path.exists() and any(map(path.samefile, [model.path, *_sources(model)])):
         raise ValueError(f"{path} is the input; choose another output")
-    if gguf_files.is_named(path):
-        with atomic.new_file(path, replace=replace) as file:
-            gguf_files.write(file, model)
-    elif model.path.is_dir() and not names_file(path):
-        _write_directory(model, path, replace)
+    if as_directory:
+        atomic.check_directory(path, output.replace, partial(_is_superseded, _companions(model)))
     else:
-        with atomic.new_file(path, replace=replace) as file:
+        atomic.check_file(path, output.replace)
+    if not gguf_files.is_named(path):
+        native.slots(model.entries)  # Names must not clash between shards either.
+        if not as_directory:
+            _merged_metadata(model)
+
+
+def _write_parts(
+    shards: Sequence[Shard], files: Sequence[Path], ranks: Ranks, skip: Callable[[Shard], None]
+) -> int:
+    ranks.meet()
+    missing = [at for at, file in enumerate(files) if not parts.is_finished(file)]
+    if len(set(ranks.meet(parts.digest([files[0].parent.is_dir(), missing])))) > 1:
+        _refuse(ranks, "OUT must be one place, on a file system that every rank shares")
+    mine = [missing[at] for at in ranks.share([total_bytes(shards[at].entries) for at in missing])]
+    for at in set(range(len(shards))) - set(mine):
+        skip(shards[at])
+    for at in mine:
+        try:
+            with atomic.new_file(files[at], replace=True) as file:
+                native.write(file, shards[at].entries, shards[at].metadata)
+        except OSError as error:
+            if ranks.leads or files[at].parent.is_dir():
+                raise
+            raise RankLostError from error  # The leader has given up, and tidied.
+    ranks.meet()
+    return len(shards) - len(missing)
+
+
+def _from_parts(model: Model, files: Sequence[Path]) -> Model:
+    shards = [
+        replace(shard, entries=native.read(file).entries)
+        for shard, file in zip(model.shards, files, strict=True)
+    ]
+    return replace(model, shards=shards)
+
+
+def _write_file(model: Model, output: Output) -> None:
+    with atomic.new_file(output.path, replace=output.replace) as file:
+        if gguf_files.is_named(output.path):
+            gguf_files.write(file, model)
+        else:
             native.write(file, model.entries, _merged_metadata(model))
 
 
 def _sources(model: Model) -> list[Path]:
-    shards = model.shards if model.path.is_dir() else []
-    return [model.path, *(model.path / shard.file_name for shard in shards)]
+    """The files that the tensors, and how they are packed, are read from."""
+    if not model.path.is_dir():
+        return [model.path]
+    names = {directory.CONFIG, *(shard.file_name for shard in model.shards)}
+    return [
+        model.path / name
+        for name in directory.list_files(model.path)
+        if (name in names or name.endswith(directory.PICKLE_SUFFIXES))
+        and (model.path / name).exists()
+    ]
+
+
+def _stamps(model: Model) -> list[tuple[object, ...]]:
+    """Each source's name and size, then the rest of what a write to it changes.
+
+    A copy can keep the time of modification, but nothing can set the time of change.
+    """
+    statuses = [(path.name, path.stat()) for path in _sources(model)]
+    return [(name, s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for name, s in statuses]
 
 
 def _merged_metadata(model: Model) -> dict[str, str]:
@@ -50,25 +163,32 @@ def _merged_metadata(model: Model) -> dict[str, str]:
     return merged
 
 
-def _write_directory(model: Model, path: Path, replace: bool) -> None:
-    native.slots(model.entries)  # Names must not clash between shards either.
-    companions = directory.find_companions(directory.list_files(model.path))
+def _companions(model: Model) -> list[str]:
+    return directory.find_companions(directory.list_files(model.path))
 
-    def is_superseded(name: str) -> bool:
-        weights = name.endswith((directory.WEIGHTS_SUFFIX, directory.INDEX_SUFFIX))
-        return name in companions or (weights and "/" not in name)
 
-    with atomic.new_directory(path, replace=replace, is_superseded=is_superseded) as staged:
+def _is_superseded(companions: Sequence[str], name: str) -> bool:
+    weights = name.endswith((directory.WEIGHTS_SUFFIX, directory.INDEX_SUFFIX))
+    return name in companions or (weights and "/" not in name)
+
+
+def _write_directory(model: Model, output: Output, files: Sequence[Path]) -> None:
+    companions = _companions(model)
+    with atomic.new_directory(
+        output.path,
+        replace=output.replace,
+        is_superseded=partial(_is_superseded, companions),
+        within=files[0].parent,
+    ) as staged:
         for name in companions:
             (staged / name).parent.mkdir(exist_ok=True)
             with _open_companion(model, name) as source, atomic.durable_file(staged / name) as to:
                 shutil.copyfileobj(source, to)
-        for shard in model.shards:
-            with atomic.durable_file(staged / shard.file_name) as file:
-                native.write(file, shard.entries, shard.metadata)
         if model.index is not None:
             with atomic.durable_file(staged / model.index.file_name) as file:
                 file.write(_encode_index(model, model.index))
+        for shard, part in zip(model.shards, files, strict=True):
+            parts.publish(part, staged / shard.file_name)
 
 
 def _open_companion(model: Model, name: str) -> BinaryIO:

@@ -28,7 +28,7 @@ def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write the parameters and buffers of `model`, with its packed layers as they are.
 
     A `path` that ends .safetensors is one file. Any other is a directory, which also gets the
-    configuration of a transformers model. Each file is replaced once the new one is complete.
+    configuration of a transformers model. No file is replaced until all new ones are complete.
     Other files stay, such as a tokenizer's, or earlier shards, which are no longer read.
 
     Raises:
@@ -44,23 +44,20 @@ def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
     metadata = {"format": "pt", **notes.as_metadata()}
     configs = {} if one_file else _configs(model)
 
-    def write(target: Path) -> None:
-        with atomic.new_file(target, replace=True) as file:
+    def write(weights: Path) -> None:
+        paths = [weights, *map(weights.with_name, configs)]
+        with atomic.new_files(paths, replace=True) as (file, *others):
             native.write(file, entries, metadata)
-
-    def write_directory(target: Path) -> None:
-        write(target / directory.USUAL_WEIGHTS)
-        for name, text in configs.items():
-            with atomic.new_file(target / name, replace=True) as file:
-                file.write(text.encode())
+            for other, text in zip(others, configs.values(), strict=True):
+                other.write(text.encode())
 
     if one_file:
         write(path)
     elif path.is_dir():
-        write_directory(path)
+        write(path / directory.USUAL_WEIGHTS)
     else:
         with atomic.new_directory(path, replace=False, is_superseded=lambda _: False) as staged:
-            write_directory(staged)
+            write(staged / directory.USUAL_WEIGHTS)
 
 
 def _describe(model: nn.Module) -> tuple[list[Entry], Notes]:
