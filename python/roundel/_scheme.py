@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from roundel import _core
 
+_PICKLE_VERSION = 1
+
 
 @final
 class Scheme:
@@ -152,8 +154,15 @@ class Scheme:
     def __hash__(self) -> int:
         return hash(str(self))
 
-    def __reduce__(self) -> tuple[type[Scheme], tuple[str]]:
-        return Scheme, (self.expansion,)
+    def __reduce__(self) -> tuple[type[Scheme], tuple[str], dict[str, int]]:
+        return Scheme, (self.expansion,), {"version": _PICKLE_VERSION}
+
+    def __setstate__(self, state: dict[str, int]) -> None:
+        if (version := state.get("version")) != _PICKLE_VERSION:
+            raise ValueError(
+                f"this Scheme was pickled in version {version!r:.20} of the format, but this "
+                f"Roundel reads version {_PICKLE_VERSION}: upgrade it"
+            )
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"cannot set {name}: a Scheme is immutable")

@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return run_guarded(lambda: _run(sys.argv[1:] if argv is None else argv))
 
 
-def _run(argv: Sequence[str]) -> None:
+def _parser() -> Parser:
     parser = Parser(
         prog="roundel",
         description="Round tensors to narrow number formats, and store them packed.",
@@ -37,5 +37,9 @@ def _run(argv: Sequence[str]) -> None:
     tools = (formats, rounding, compare, evaluate, convert, onnx_import, running, inspection)
     for module in (*tools, selftest):
         module.register(commands)
-    options = parser.parse_args(rounding.shield_negative_values(argv) or ["--help"])
+    return parser
+
+
+def _run(argv: Sequence[str]) -> None:
+    options = _parser().parse_args(rounding.shield_negative_values(argv) or ["--help"])
     options.run(options)

@@ -18,6 +18,7 @@ from roundel.torch._int8.program import EVAL, Int8Call, Mode, Values, detached, 
 from roundel.torch._int8.report import Int8Report, Noise
 from roundel.torch._int8.segment import MOVES, scale_of
 
+_STATE_VERSION = 1
 _SCALES = ("moving_average", "learned")
 
 
@@ -42,6 +43,7 @@ class PreparedModel(nn.Module):
     """
 
     __module__ = "roundel.torch"
+    _version = _STATE_VERSION  # torch puts it in the metadata of a state_dict.
     thresholds: Tensor
     statistics_frozen: Tensor
     scales_frozen: Tensor
@@ -99,6 +101,16 @@ class PreparedModel(nn.Module):
 
     def extra_repr(self) -> str:
         return f"int8_graphs={len(self._parts.segments)}, float_calls={len(self._parts.floats)}"
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, metadata: dict[str, Any], *arguments: Any
+    ) -> None:
+        if (version := metadata.get("version", _STATE_VERSION)) != _STATE_VERSION:
+            raise ValueError(
+                f"the state_dict has version {version!r:.20}, but this Roundel reads version "
+                f"{_STATE_VERSION}: upgrade it"
+            )
+        super()._load_from_state_dict(state_dict, prefix, metadata, *arguments)
 
     def _current_thresholds(self) -> list[float]:
         """NaN where there is none yet."""
