@@ -37,6 +37,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 export MODEL
 
 .PHONY: test test-c test-python demo bench exhaustive lint lint-python lint-c format
+.PHONY: snapshot
 .PHONY: test-gpu bench-gpu extension extension-gpu configure clean
 .NOTPARALLEL:
 # For the make that CMake runs.
@@ -57,6 +58,10 @@ demo: extension
 
 bench: extension $(VENV)/extra-bench
 	$(BIN)/python -m bench
+
+# Records additions to what docs/stability.md promises. It needs clang.
+snapshot: extension $(VENV)/extra-test
+	PYTHONPATH=tests/python $(BIN)/python -m stability
 
 exhaustive: extension $(VENV)/extra-test
 	$(BIN)/python -m pytest -m exhaustive

@@ -1,0 +1,239 @@
+"""Models and training state. No expected value rests on how torch rounds a sum."""
+
+import json
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import roundel
+import roundel.torch as rt
+from roundel.compat.bitsandbytes import optim as bnb_optim
+from roundel.torch import optim
+
+from .inputs import values
+from .stored import Format, command, substitute
+from .stored_files import GRAPH, NATIVE, newer_graph, newer_native
+
+_STATE = "state.pt"
+
+
+def _tensor(shape, key, dtype=torch.float32):
+    return torch.from_numpy(values(shape, key)).to(dtype)
+
+
+def _load(folder):
+    return torch.load(folder / _STATE, weights_only=True)
+
+
+def _editing(edit):
+    def make_newer(folder, version):
+        edit(state := _load(folder), version + 1)
+        torch.save(state, folder / _STATE)
+
+    return make_newer
+
+
+# Training. A run that resumes starts from other weights and another seed.
+
+
+def _train(optimizer, steps):
+    parameters = optimizer.param_groups[0]["params"]
+    for step in steps:
+        for index, p in enumerate(parameters):
+            p.grad = _tensor(p.shape, 100 * step + index, p.dtype)
+        optimizer.step()
+    return [p.detach().clone() for p in parameters]
+
+
+def _training(name, constant, make, edit=None, dtype=torch.float32):
+    def start(seed):
+        return make([nn.Parameter(_tensor((n,), seed + n, dtype)) for n in (3, 40)], seed=seed)
+
+    def write(folder):
+        weights = _train(optimizer := start(seed=1), (1, 2))
+        torch.save({"weights": weights, "optimizer": optimizer.state_dict()}, folder / _STATE)
+        return {"after three more steps": _train(optimizer, (3, 4, 5))}
+
+    def read(folder):
+        optimizer, saved = start(seed=2), _load(folder)
+        for p, weight in zip(optimizer.param_groups[0]["params"], saved["weights"], strict=True):
+            p.detach().copy_(weight)
+        optimizer.load_state_dict(saved["optimizer"])
+        return {"after three more steps": _train(optimizer, (3, 4, 5))}
+
+    return Format(name, constant, write, read, edit and _editing(edit))
+
+
+def _fused(cls, dtype=torch.float32, **options):
+    def edit(saved, version):
+        saved["optimizer"]["param_groups"][0]["roundel"]["version"] = version
+
+    make = partial(cls, lr=0.05, min_state_size=16, **options)
+    constant = "python/roundel/torch/optim/_checkpoints.py:_VERSION"
+    return _training(f"optimizer-{cls.__name__.lower()}", constant, make, edit, dtype)
+
+
+def _low_precision(parameters, seed):
+    # With powers of two, it does not matter whether torch fuses a product with a sum.
+    inner = torch.optim.SGD(parameters, lr=0.125, momentum=0.5)
+    names = {"weights": "e4m3", "gradients": "e5m2", "state": "bf16", "master": "fp16"}
+    rules = {role: f"{name}:rounding=stochastic" for role, name in names.items()}
+    return optim.LowPrecision(inner, **rules, seed=seed)
+
+
+def _bitsandbytes(parameters, seed):
+    return bnb_optim.Adam8bit(parameters, lr=0.05, min_8bit_size=16)
+
+
+# Packed layers.
+
+
+def _filled(model, key):
+    for index, p in enumerate(model.parameters()):
+        p.detach().copy_(_tensor(p.shape, key + index) / 4)
+    return model
+
+
+def _language_model(key):
+    model = nn.Sequential(nn.Embedding(3, 32), rt.Quantizer("e4m3"), nn.Linear(32, 3))
+    model[2].weight = model[0].weight
+    return _filled(model, key)
+
+
+def _packed_model(key):
+    return rt.quantize_model(_language_model(key), "int4:group=16", "int8:group=row")
+
+
+def _predict(model):
+    tied = model[0].weight is model[2].weight
+    y = model(torch.arange(3))
+    return {"embeddings": model[0](torch.arange(3)), "y": y, "tied": tied}
+
+
+def _write_model(folder):
+    rt.save_model(model := _packed_model(30), folder / "model.safetensors")
+    return _predict(model)
+
+
+def _read_model(folder):
+    return _predict(rt.load_model(folder / "model.safetensors", _language_model(40)))
+
+
+def _newer_notes(folder, version):
+    texts = (rb"\"version\": %d" % number for number in (version, version + 1))
+    substitute(folder / "model.safetensors", *texts)
+
+
+def _state_dict(name, constant, make, look, edit):
+    def write(folder):
+        torch.save((model := make(30)).state_dict(), folder / _STATE)
+        return look(model)
+
+    def read(folder):
+        (model := make(40)).load_state_dict(_load(folder))
+        return look(model)
+
+    return Format(name, constant, write, read, _editing(edit))
+
+
+def _as_tensor(data):
+    return torch.tensor(list(data), dtype=torch.uint8)
+
+
+def _newer_layer(state, version):
+    described = json.loads(bytes(state["0._extra_state"].tolist())) | {"version": version}
+    state["0._extra_state"] = _as_tensor(json.dumps(described).encode())
+
+
+def _write_transposed(folder):
+    """GPT-2 holds its weights the other way round, which a packed layer's file says."""
+    from transformers.pytorch_utils import Conv1D  # Slow to import, and only this needs it.
+
+    weight = values((32, 2), 20)
+    model = nn.Sequential(Conv1D(2, 32))
+    model[0].weight.detach().copy_(torch.from_numpy(weight))
+    rt.save_model(rt.quantize_model(model, "int8:group=row"), folder / "model.safetensors")
+    assert b"transposed" in (folder / "model.safetensors").read_bytes()
+    return {"weight": roundel.round(weight.T, "int8:group=row").T}
+
+
+def _read_transposed(folder):
+    with tempfile.TemporaryDirectory() as work:
+        command("dequantize", folder / "model.safetensors", "-o", Path(work, "plain.safetensors"))
+        return {"weight": roundel.load(Path(work, "plain.safetensors"))["0.weight"]}
+
+
+# Int8 models.
+
+
+def _prepared(key):
+    model = _filled(nn.Sequential(nn.Linear(6, 4), nn.ReLU(), nn.Linear(4, 3)), key).eval()
+    x = _tensor((8, 6), key)
+    return rt.calibrate(rt.prepare(model, x), [x]).freeze(statistics=False, scales=key == 30)
+
+
+def _infer(model):
+    with torch.no_grad():
+        return {"y": model(_tensor((4, 6), 21))}
+
+
+def _infer_prepared(model):
+    return _infer(model) | {"scales frozen": model.scales_frozen}
+
+
+def _newer_prepared(state, version):
+    state._metadata[""]["version"] = version
+
+
+def _newer_converted(state, version):
+    data = bytes(state["_extra_state"].tolist())
+    state["_extra_state"] = _as_tensor(data.replace(*newer_graph(version - 1)))
+
+
+FORMATS = [
+    _fused(optim.Adam),
+    _fused(optim.AdamW, torch.bfloat16, state="dynamic8", weight_rounding="stochastic"),
+    _fused(optim.SGD, momentum=0.9, state="int4:scale=minmax,group=8"),
+    _fused(optim.Lion, state="bfloat16"),
+    _fused(optim.RMSprop, momentum=0.5),
+    _fused(optim.Adagrad),
+    _fused(optim.AdEMAMix),
+    _fused(optim.LAMB),
+    _fused(optim.LARS, momentum=0.9),
+    _training(
+        "low-precision",
+        "python/roundel/torch/optim/_low_precision.py:_VERSION",
+        _low_precision,
+        lambda saved, version: saved["optimizer"]["low_precision"].update(version=version),
+    ),
+    _training("bitsandbytes-optimizer", None, _bitsandbytes),
+    Format(
+        "model",
+        "python/roundel/io/notes.py:NOTES_VERSION",
+        _write_model,
+        _read_model,
+        _newer_notes,
+        same_bytes=True,
+    ),
+    Format("transposed", NATIVE, _write_transposed, _read_transposed, newer_native),
+    _state_dict(
+        "packed-layers",
+        "python/roundel/torch/_packed_layers.py:STATE_VERSION",
+        _packed_model,
+        _predict,
+        _newer_layer,
+    ),
+    _state_dict(
+        "prepared",
+        "python/roundel/torch/_int8/prepared.py:_STATE_VERSION",
+        _prepared,
+        _infer_prepared,
+        _newer_prepared,
+    ),
+    _state_dict(
+        "converted", GRAPH, lambda key: rt.convert(_prepared(key)), _infer, _newer_converted
+    ),
+]

@@ -1,0 +1,21 @@
+"""A seed gives the bits that it always gave."""
+
+import json
+import os
+import subprocess
+import sys
+
+import roundel
+from stability.bit_stream import RECORD
+from stability.records import HERE
+
+
+def test_the_hashes_are_the_oracles():
+    RECORD.check()
+
+
+def test_every_backend_gives_the_recorded_bits():
+    path = os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, "-m", "stability.bit_stream"]
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path})
+    assert json.loads(printed) == dict.fromkeys(roundel.backends(), RECORD.read())
