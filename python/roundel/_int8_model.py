@@ -10,6 +10,7 @@ import numpy as np
 from roundel import _core
 from roundel._arrays import Array, as_floats, is_tensor
 from roundel._graph import Graph, Node
+from roundel._text import printable
 
 
 def unique_names(nodes: Sequence[Node]) -> list[str]:
@@ -104,7 +105,7 @@ class Int8Model:
             ", ".join(f"{self._names[index]} {shape_text(self._nodes[index])}" for index in ports)
             for ports in (self._inputs, self._outputs)
         )
-        return f"<Int8Model of {len(self._nodes)} nodes: {inputs} -> {outputs}>"
+        return printable(f"<Int8Model of {len(self._nodes)} nodes: {inputs} -> {outputs}>")
 
     @property
     def input_names(self) -> tuple[str, ...]:
@@ -154,7 +155,7 @@ class Int8Model:
         if len(inputs) != len(self._inputs):
             raise TypeError(
                 f"the model takes {len(self._inputs)} input{'s' * (len(self._inputs) != 1)} "
-                f"({', '.join(self.input_names)}), but was given {len(inputs)}"
+                f"({printable(', '.join(self.input_names))}), but was given {len(inputs)}"
             )
         arrays: list[Array] = []
         for value, index in zip(inputs, self._inputs, strict=True):

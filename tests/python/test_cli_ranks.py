@@ -65,7 +65,6 @@ def run_as_rank():
             status = main(line.replace("RANK", rank).split())
         records[name] = [status, out.getvalue(), err.getvalue(), calls.count(name)]
         Path(f"rank{rank}.json").write_text(json.dumps(records))
-    os._exit(0)  # Unloading torch is slow.
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +85,7 @@ def launch(tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = [f"--nproc-per-node={RANKS}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    options += ["--run-path", "--start-method=fork"]  # So that torch is imported only once.
     variables = {
         "PYTHONPATH": str(Path(roundel.__file__).parents[1]),
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",

@@ -51,7 +51,11 @@ def share(chosen: Sequence[Entry], model: Model) -> str:
 
 def stream_of(name: str) -> int:
     """Give each tensor its own random stream, whatever the order and sharding of the model."""
-    digest = hashlib.sha256(name.encode(errors="surrogateescape")).digest()
+    try:
+        encoded = name.encode(errors="surrogateescape")
+    except UnicodeEncodeError:  # A surrogate that stands for no byte of a file's name.
+        encoded = name.encode(errors="surrogatepass")
+    digest = hashlib.sha256(encoded).digest()
     return int.from_bytes(digest[:8], "little")
 
 

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from roundel._arrays import as_array, is_tensor
 from roundel._quantized import Quantized, buffer_shapes
 from roundel._scheme import Scheme
+from roundel._text import printable
 
 Tensor: TypeAlias = Quantized | NDArray[Any]
 
@@ -36,7 +37,7 @@ def naming(subject: object) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"{subject}: {error}") from error
+        raise ValueError(printable(f"{subject}: {error}")) from error
 
 
 @dataclass(frozen=True)
