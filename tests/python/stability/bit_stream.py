@@ -1,4 +1,4 @@
-"""Results of stochastic rounding, by hash. Run as a module, this prints each backend's."""
+"""Results of stochastic rounding, by hash."""
 
 import hashlib
 import itertools
@@ -125,7 +125,8 @@ def _on_backend(name):
 # It is the oracle that writes the record, so a fault of the library cannot get into it.
 RECORD = Record(HERE / "bit_stream.txt", partial(digests, by_oracle=True))
 
-if __name__ == "__main__":
-    # A process chooses its backend on first use. Forking before that spares an import of torch.
+
+def print_every_backend():
+    """For a new process, which chooses its backend on first use. Its forks share one import."""
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         print(json.dumps(dict(pool.map(_on_backend, roundel.backends(), chunksize=1))))
