@@ -74,6 +74,7 @@ typedef enum rdl_mode { RDL_FIRST, RDL_SECOND } rdl_mode;
 typedef void (*rdl_hook)(void *user);
 typedef struct rdl_view { char tag; int rank; float scale; char last; } rdl_view;
 typedef struct rdl_options { size_t struct_size; char flag; long seed; long stream; } rdl_options;
+typedef struct rdl_padded { size_t struct_size; char keep; } rdl_padded;
 __attribute__((visibility("default"))) int rdl_run(const rdl_view *view, int count);
 """
 
@@ -102,7 +103,10 @@ def header(tmp_path_factory):
         ("long seed; long stream;", "long stream; long seed;", "rdl_options.seed"),
         ("char last;", "char last; char more;", "rdl_view.more"),
         ("char flag;", "char flag; char more;", "rdl_options.more"),
+        ("char keep;", "char keep; int more;", "rdl_padded.more"),
+        ("char keep;", "char keep; char more; long last;", "rdl_padded.more"),
         ("long stream;", "", "rdl_options.stream"),
+        ("char keep;", "char keep; long more; char last;", None),
         ("long stream;", "long stream; long more;", None),
         ("RDL_SECOND", "RDL_SECOND, RDL_THIRD", None),
         ('"1"', '"2"\nint rdl_more(void);', None),
@@ -114,7 +118,10 @@ def test_changes_to_a_header(header, tmp_path, old, new, blamed):
 
 
 MODULE = """
-from typing import TypedDict, Unpack
+from typing import NamedTuple, TypedDict, Unpack
+class Row(NamedTuple):
+    name: str
+    error: float
 class _Options(TypedDict):
     seed: int
 def run(x, scheme="e4m3", *, out=None): ...
@@ -158,6 +165,8 @@ def read_module(path, text, monkeypatch):
         ("self.count", "self._count", "Layer.count"),
         ("@property", "", "Layer.shape"),
         ("@classmethod", "", "Layer.load"),
+        ("name: str\n    error: float", "error: float\n    name: str", "Row unpacks as"),
+        ("error: float", "error: float\n    more: int", "Row unpacks as"),
         ("out=None", "out=None, mode=0", None),
         (", *, out", ", out", None),
         ("path", "path, strict=True", None),

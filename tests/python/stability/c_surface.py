@@ -92,8 +92,8 @@ def intrudes(name, old, new):
     struct = name.partition(".")[0]
     if struct not in old:
         return False
-    last = max(int(text.split()[1]) for key, text in old.items() if key.startswith(f"{struct}."))
-    return not (old[struct].endswith("may grow") and int(new[name].split()[1]) > last)
+    old_size, offset = int(old[struct].split()[0]), int(new[name].split()[1])
+    return not (old[struct].endswith("may grow") and offset >= old_size)
 
 
 RECORD = Record(HERE / "surface" / "c.txt", partial(describe, ROOT / "include"), widens, intrudes)

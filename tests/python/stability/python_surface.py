@@ -113,6 +113,8 @@ def _class(name, cls, package):
     others = {b for base in own for b in base.__bases__ if not _is_ours(b, package)}
     for base in sorted(base.__name__ for base in others - {object, typing.Generic}):
         yield f"{name} is a {base}", "yes"
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        yield f"{name} unpacks as", ", ".join(cls._fields)
     members = dict.fromkeys(key for base in own for key in _attributes(base))
     for base in reversed(own):
         members |= vars(base)
