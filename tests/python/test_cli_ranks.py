@@ -35,11 +35,13 @@ COMMANDS = {
     "floats": "dequantize native",
     "floats.safetensors": "dequantize bnb --dtype float16",
     "resumed": f"quantize model {STOCHASTIC}",
+    "copies": f"quantize copyRANK {STOCHASTIC}",
 }
 FAILURES = {
     "bad scheme": "quantize model -s int99 -o never",
     "exists": f"quantize model {STOCHASTIC} -o native",
     "disagree": f"quantize model {STOCHASTIC} --seed RANK -o never",
+    "revisions": f"quantize revisionRANK {STOCHASTIC} -o never",
     "nan": "quantize nan -s e2m1 -o spoilt",
 }
 
@@ -78,6 +80,10 @@ def launch(tmp_path_factory):
     with contextlib.chdir(folder):
         write_sharded("model")
         write_sharded("two", LAYERS[:2])
+        for rank in range(RANKS):  # As if each machine had its own.
+            write_sharded(f"copy{rank}")
+            write_sharded(f"revision{rank}", seed=rank // 2)
+        Path("copy1/training_args.bin").write_bytes(b"not read")
         spoilt = write_sharded("nan")[2]
         roundel.save(spoilt, {name: np.nan * x for name, x in roundel.load(spoilt).items()})
         write_gguf("model.gguf")
@@ -113,7 +119,7 @@ def ranks(launch, monkeypatch):
 def assert_as_one_process(line, output):
     from processes import contents
 
-    assert main(f"{line} -o alone-{output}".split()) == 0
+    assert main(f"{line} -o alone-{output}".replace("RANK", "0").split()) == 0
     assert contents(output) == contents(f"alone-{output}")
 
 
@@ -146,6 +152,7 @@ def test_each_file_is_made_once(ranks, output, tensors):
         ("bad scheme", 0, "int99"),
         ("exists", 0, "native exists"),
         ("disagree", 0, "every rank must have the same"),
+        ("revisions", 0, "every rank must have the same"),
         ("nan", 1, "v_proj.weight': the value at index"),
     ],
 )

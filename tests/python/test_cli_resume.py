@@ -137,6 +137,17 @@ def test_a_full_disk_keeps_the_finished_files_and_says_where(finish, monkeypatch
     assert finish() == 2
 
 
+def test_a_file_that_turns_up_in_the_output_is_kept_as_is_the_work(finish, monkeypatch, capsys):
+    os.mkdir("out")
+    monkeypatch.setattr(roundel, "quantize", at_third_tensor(Path("out/notes").touch))
+    assert main(f"{LINE} -o out --force".split()) == 1
+    error = capsys.readouterr().err
+    assert "holds notes" in error
+    assert "the same command resumes" in error
+    os.remove("out/notes")
+    assert finish() == 0
+
+
 def test_a_second_run_on_the_same_output_is_refused(monkeypatch, capfd):
     statuses = []
     second = at_third_tensor(lambda: statuses.append(main(f"{LINE} --seed 1 -o out".split())))

@@ -20,6 +20,10 @@ _renaming = threading.RLock()
 _tidying: list[Callable[[], None]] = []
 
 
+class OccupiedError(ValueError):
+    """What is at the destination must not be replaced."""
+
+
 def _forget_the_parent() -> None:
     global _renaming, _tidying
     _renaming, _tidying = threading.RLock(), []
@@ -124,7 +128,7 @@ def check_file(path: Path, replace: bool) -> None:
     if path.is_dir():
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
     if path.exists() and not path.is_file():
-        raise ValueError(f"{path} is not a regular file, so it cannot be replaced")
+        raise OccupiedError(f"{path} is not a regular file, so it cannot be replaced")
     if os.path.lexists(path) and not replace:
         raise _exists(path)
     _check_parent(path)
@@ -138,13 +142,17 @@ def check_directory(path: Path, replace: bool, is_superseded: Callable[[str], bo
     if not path.is_dir():
         raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(path))
     if Path.cwd().is_relative_to(path.resolve()):
-        raise ValueError(f"{path} holds the working directory, so it cannot be replaced")
+        raise OccupiedError(f"{path} holds the working directory, so it cannot be replaced")
     if os.path.ismount(path.resolve()):
-        raise ValueError(f"{path} is a mount point, so it cannot be replaced; name a folder in it")
+        raise OccupiedError(
+            f"{path} is a mount point, so it cannot be replaced; name a folder in it"
+        )
     for file in path.rglob("*"):
         name = file.relative_to(path).as_posix()
         if not file.is_dir() and not is_superseded(name):
-            raise ValueError(f"{path} holds {name}, which would be lost; choose another directory")
+            raise OccupiedError(
+                f"{path} holds {name}, which would be lost; choose another directory"
+            )
     if not replace and any(path.iterdir()):
         raise _exists(path)
 

@@ -79,12 +79,12 @@ def claiming(output: Path, wanted: Collection[Path]) -> Iterator[None]:
                 atomic.remove(path)
             try:
                 yield
-            except ValueError:
-                atomic.remove(folder)
-                raise
-            except (OSError, MemoryError) as error:
+            except (OSError, MemoryError, atomic.OccupiedError) as error:
                 if any(part.exists() for part in wanted):
                     error.add_note(f"the same command resumes from the files in {folder}")
+                raise
+            except ValueError:
+                atomic.remove(folder)
                 raise
             lock.close()  # NFS cannot remove a folder that holds an open file.
             atomic.remove(folder)

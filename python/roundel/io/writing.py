@@ -1,5 +1,6 @@
 """Writing a `Model` as one safetensors or GGUF file, or as a model directory."""
 
+import hashlib
 import io
 import json
 import shutil
@@ -16,6 +17,7 @@ from roundel.io.entries import Index, Model, Shard, total_bytes
 from roundel.io.ranks import RankLostError, Ranks
 
 _OTHER_FORMATS = (".npy", ".npz", ".onnx", *directory.PICKLE_SUFFIXES)
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 
 def names_file(path: Path) -> bool:
@@ -44,7 +46,8 @@ def write_model(model: Model, output: Output, ranks: Ranks, skip: Callable[[Shar
     # Machines may see one file with different numbers and times, so the leader's view counts.
     origins = ranks.meet(parts.digest([_core.version(), output.recipe, stamps]))
     files = [parts.path_of(folder, origins[0], shard.file_name) for shard in model.shards]
-    job = parts.digest([_core.version(), output.recipe, path.name, [each[:2] for each in stamps]])
+    samples = [_sample(source) for source in _sources(model)] if ranks.size > 1 else []
+    job = parts.digest([_core.version(), output.recipe, path.name, samples])
     if len(set(ranks.meet(job))) > 1:
         _refuse(ranks, "every rank must have the same version of Roundel, options, model and OUT")
 
@@ -137,18 +140,27 @@ def _sources(model: Model) -> list[Path]:
     return [
         model.path / name
         for name in directory.list_files(model.path)
-        if (name in names or name.endswith(directory.PICKLE_SUFFIXES))
-        and (model.path / name).exists()
+        if name in names and (model.path / name).is_file()
     ]
 
 
 def _stamps(model: Model) -> list[tuple[object, ...]]:
-    """Each source's name and size, then the rest of what a write to it changes.
+    """Each source's name, and all that a write to it changes.
 
     A copy can keep the time of modification, but nothing can set the time of change.
     """
     statuses = [(path.name, path.stat()) for path in _sources(model)]
     return [(name, s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for name, s in statuses]
+
+
+def _sample(path: Path) -> tuple[str, int, str]:
+    """What all copies of a file share. Two revisions of a model differ in nothing but bytes."""
+    size, found = path.stat().st_size, hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        for at in range(_SAMPLES):
+            file.seek(max(size - _SAMPLE_BYTES, 0) * at // (_SAMPLES - 1))
+            found.update(file.read(_SAMPLE_BYTES))
+    return path.name, size, found.hexdigest()
 
 
 def _merged_metadata(model: Model) -> dict[str, str]:
