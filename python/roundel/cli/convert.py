@@ -32,7 +32,7 @@ def register(commands: arguments.Commands) -> None:
         summary="store a model's weights packed under a scheme",
         details="By default this takes the float tensors of rank 2 or more. All other tensors "
         "and the metadata pass through untouched. Under torchrun, the ranks share out the files. "
-        "An interrupted run resumes when it is given again.",
+        "An interrupted run to a directory resumes when it is given again.",
         examples=[
             "model.safetensors -s mxfp4 -o small.safetensors",
             "my-model -s int4:group=32 --exclude '*embed*' -o my-int4",
