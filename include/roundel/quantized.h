@@ -46,6 +46,13 @@ RDL_API rdl_status rdl_quantize(rdl_context *context, const rdl_tensor *x,
 RDL_API rdl_status rdl_dequantize(rdl_context *context, const rdl_quantized *quantized,
                                   const rdl_tensor *out);
 
+/* Sets each value t of `total` to fl32(fl32(alpha * v) + fl32(beta * t)), where v is what
+ * rdl_dequantize() would write there; a NaN is the positive quiet one. `total` is float32, with the
+ * shape of `quantized` and any strides. With alpha = -1 and beta = 1, what was quantized becomes
+ * its rounding error. */
+RDL_API rdl_status rdl_dequantize_add(rdl_context *context, const rdl_quantized *quantized,
+                                      float alpha, float beta, const rdl_tensor *total);
+
 /* Row i of `out`, a matrix [count, K], becomes row `rows[i]` of `quantized`, a matrix [N, K]. */
 RDL_API rdl_status rdl_dequantize_rows(rdl_context *context, const rdl_quantized *quantized,
                                        const int64_t *rows, const rdl_tensor *out);

@@ -24,6 +24,7 @@ static void call_everything(const char *text) {
     EXPECT_OK(rdl_round(NULL, scheme, &x, &x, NULL));
     EXPECT_OK(rdl_quantize(NULL, &x, &packed, NULL));
     EXPECT_OK(rdl_dequantize(NULL, &packed, &x));
+    EXPECT_OK(rdl_dequantize_add(NULL, &packed, 1, 0, &x));
     EXPECT_OK(rdl_unpack(NULL, &packed, RDL_PART_SCALES, unpacked, sizeof unpacked / 3));
     EXPECT_OK(rdl_pack(NULL, &packed, RDL_PART_SCALES, unpacked, sizeof unpacked / 3));
     free_packed(&packed);
