@@ -23,8 +23,8 @@ core_function core_attach_torch;
 core_function core_round, core_advise_huge_pages, core_compare, core_mean;
 
 /* quantized.c */
-core_function core_buffer_sizes, core_quantize, core_dequantize, core_dequantize_rows,
-    core_convert_layout, core_unpack, core_pack;
+core_function core_buffer_sizes, core_quantize, core_dequantize, core_dequantize_add,
+    core_dequantize_rows, core_convert_layout, core_unpack, core_pack;
 
 /* cuda.c */
 core_function core_cuda_device_count, core_cuda_prepare, core_cuda_workspace_size, core_can_refuse,
@@ -46,6 +46,6 @@ core_function core_runner_threads, core_runner_create, core_runner_run;
 
 /* observer.c */
 core_function core_observer_methods, core_observer_create, core_observer_observe,
-    core_observer_range, core_observer_save, core_observer_load;
+    core_observer_range, core_observer_merge, core_observer_save, core_observer_load;
 
 #endif

@@ -71,6 +71,15 @@ PyObject *core_observer_range(PyObject *Py_UNUSED(module), PyObject *const *argu
     return succeeded(status) ? Py_BuildValue("dd", (double)range.min, (double)range.max) : NULL;
 }
 
+PyObject *core_observer_merge(PyObject *Py_UNUSED(module), PyObject *const *arguments,
+                              Py_ssize_t count) {
+    rdl_observer *observer = NULL, *other = NULL;
+    if (!expect_count(count, 2) || !read_observer(arguments[0], &observer) ||
+        !read_observer(arguments[1], &other))
+        return NULL;
+    return none_or_raise(rdl_observer_merge(observer, other));
+}
+
 PyObject *core_observer_save(PyObject *Py_UNUSED(module), PyObject *const *arguments,
                              Py_ssize_t count) {
     rdl_observer *observer = NULL;

@@ -49,6 +49,27 @@ PyObject *core_dequantize(PyObject *Py_UNUSED(module), PyObject *const *argument
     return result;
 }
 
+PyObject *core_dequantize_add(PyObject *Py_UNUSED(module), PyObject *const *arguments,
+                              Py_ssize_t count) {
+    borrowed_packed packed;
+    borrowed_tensor total;
+    float alpha = 0, beta = 0;
+    if (!expect_count(count, 5) || !PyArg_Parse(arguments[1], "f", &alpha) ||
+        !PyArg_Parse(arguments[2], "f", &beta) || !borrow_packed(arguments[0], READ_ONLY, &packed))
+        return NULL;
+    PyObject *result = NULL;
+    if (borrow_tensor(arguments[3], arguments[4], WRITABLE, &total)) {
+        PyThreadState *state = release_interpreter(total.bytes);
+        const rdl_status status =
+            rdl_dequantize_add(total.context, &packed.view, alpha, beta, &total.view);
+        resume_interpreter(state);
+        result = none_or_raise(status);
+        release_tensor(&total);
+    }
+    release_packed(&packed);
+    return result;
+}
+
 static PyObject *dequantize_rows(const rdl_quantized *packed, rdl_buffer rows,
                                  const borrowed_tensor *out) {
     if (out->view.rank != 2 || rows.size != (size_t)out->shape[0] * sizeof(int64_t) ||

@@ -285,6 +285,11 @@ class Observer:
         with self._lock:
             _core.observer_observe(self._handle, readable, code)
 
+    def merge(self, state: bytes) -> None:
+        """Take in what another observer with the same options saw, given its `__getstate__`."""
+        with self._lock:
+            _core.observer_merge(self._handle, _core.observer_load(state))
+
     def range(self, non_negative: bool = False) -> tuple[float, float]:
         """The (min, max) for a signed grid, or for an unsigned one."""
         with self._lock:

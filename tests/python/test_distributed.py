@@ -21,14 +21,20 @@ SCENARIOS = [
     for path in sorted(FOLDER.glob("[!_]*.py"))
     for name in re.findall(r"^def scenario_(\w+)", path.read_text(), re.MULTILINE)
 ]
+# The ranks are forked, so they share the slow imports that the launcher makes first.
+TORCHRUN = """
+import gc, pytest, torch._dynamo, torch.export._trace
+import torch.distributed.checkpoint, torch.distributed.fsdp, torch.distributed.run
+gc.freeze()
+torch.distributed.run.main()
+"""
 
 
 def launch(folder, names):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
+    command = [sys.executable, "-c", TORCHRUN, f"--nproc-per-node={RANKS}"]
     command += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
-    # Forked ranks share the launcher's import of torch.
     command += ["--start-method=fork", "--run-path", FOLDER / "_run.py", folder, *names]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}

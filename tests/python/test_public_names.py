@@ -10,7 +10,14 @@ PAGE = Path(__file__).resolve().parents[2] / "docs" / "python.md"
 
 
 @pytest.mark.parametrize(
-    "module", ["roundel", "roundel.torch", "roundel.torch.optim", "roundel.compat"]
+    "module",
+    [
+        "roundel",
+        "roundel.torch",
+        "roundel.torch.distributed",
+        "roundel.torch.optim",
+        "roundel.compat",
+    ],
 )
 def test_the_manual_lists_what_is_exported(module):
     table = PAGE.read_text("utf-8").partition("## Stable names")[2]

@@ -1,17 +1,23 @@
 """Models and training state. No expected value rests on how torch rounds a sum."""
 
+import contextlib
 import json
+import os
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
+from torch import distributed as dist
 from torch import nn
 
 import roundel
 import roundel.torch as rt
 from roundel.compat.bitsandbytes import optim as bnb_optim
 from roundel.torch import optim
+from roundel.torch.distributed import CompressionState, compression_hook
 
 from .inputs import values
 from .stored import Format, command, substitute
@@ -46,6 +52,43 @@ def _train(optimizer, steps):
             p.grad = _tensor(p.shape, 100 * step + index, p.dtype)
         optimizer.step()
     return [p.detach().clone() for p in parameters]
+
+
+@contextlib.contextmanager
+def _compressed(seed):
+    """A hook's state on one rank, and a function that gives the gradients of a step."""
+    with mock.patch.dict(
+        os.environ, GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo"
+    ):
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        model = nn.parallel.DistributedDataParallel(nn.Linear(40, 1, bias=False))
+        state = CompressionState(
+            model, "int4", rounding="stochastic", error_feedback=True, seed=seed
+        )
+        model.register_comm_hook(state, compression_hook)
+
+        def exchange(step):
+            model.zero_grad()
+            model(_tensor((1, 40), step)).backward()
+            return model.module.weight.grad
+
+        yield state, exchange
+    finally:
+        dist.destroy_process_group()
+
+
+def _write_compression(folder):
+    with _compressed(seed=1) as (state, exchange):
+        exchange(1)
+        torch.save(state.state_dict(), folder / _STATE)
+        return {"the next gradients": exchange(2)}
+
+
+def _read_compression(folder):
+    with _compressed(seed=2) as (state, exchange):
+        state.load_state_dict(_load(folder))
+        return {"the next gradients": exchange(2)}
 
 
 def _training(name, constant, make, edit=None, dtype=torch.float32):
@@ -210,6 +253,13 @@ FORMATS = [
         lambda saved, version: saved["optimizer"]["low_precision"].update(version=version),
     ),
     _training("bitsandbytes-optimizer", None, _bitsandbytes),
+    Format(
+        "compression",
+        "python/roundel/torch/distributed.py:_STATE_VERSION",
+        _write_compression,
+        _read_compression,
+        _editing(lambda saved, version: saved.update(version=version)),
+    ),
     Format(
         "model",
         "python/roundel/io/notes.py:NOTES_VERSION",

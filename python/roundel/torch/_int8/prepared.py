@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from roundel._graph import Node, Observer
+from roundel._graph import Node
+from roundel.torch._collectives import Group, together
 from roundel.torch._int8.capture import capture
 from roundel.torch._int8.exact import Coded, run_exact
 from roundel.torch._int8.floats import FakeQuantize, run_floats
+from roundel.torch._int8.observers import Observers
 from roundel.torch._int8.partition import Partition, partition
 from roundel.torch._int8.program import EVAL, Int8Call, Mode, Values, detached, hold
 from roundel.torch._int8.report import Int8Report, Noise
@@ -163,9 +165,10 @@ class PreparedModel(nn.Module):
             if peaks is not None and x.numel():
                 low, high = x.detach().aminmax()
                 peaks[grid] = peaks[grid].maximum(high.maximum(-low))
-            if math.isnan(thresholds[grid]):
-                return x
             gain = None if gains is None else gains[grid]
+            if math.isnan(thresholds[grid]):
+                # DDP needs a gradient for every parameter, in the first step too.
+                return x if gain is None else x + 0 * gain
             return FakeQuantize.apply(x, gain, scale_of(thresholds[grid], unsigned), unsigned)  # type: ignore[no-untyped-call]
 
         run_segment = partial(run_floats, visit=visit, round_weights=True, mode=mode)
@@ -237,6 +240,7 @@ def calibrate(
     *,
     percentile: float | None = None,
     momentum: float | None = None,
+    group: Group | None = None,
 ) -> PreparedModel:
     """Set every range from the float model's values on `batches`, and return `prepared`.
 
@@ -247,30 +251,24 @@ def calibrate(
         method: "minmax", "moving_average", "percentile", "mse" or "kl".
         percentile: For that method, the percentage of the values to keep unclipped.
         momentum: For "moving_average", the weight of each batch.
+        group: A process group, such as `torch.distributed.group.WORLD`, whose ranks all make this
+            call with their own batches. Each gets the ranges of all the batches, and an error on
+            one is raised on all. With None, no other process takes part.
     """
-    check_prepared(prepared)
-    nodes = [node for each in prepared._parts.segments for node in each.quantizers.values()]
-    observers = {
-        node.name: Observer(method, momentum=momentum, percentile=percentile) for node in nodes
-    }
-    samples = 0
-
-    def observe(node: Node, x: Tensor) -> None:
-        nonlocal samples
-        if node.name in observers and len(x):
-            samples += len(x)
-            try:
-                observers[node.name].observe(x.cpu())
-            except ValueError as error:
-                raise ValueError(f"cannot calibrate {node.name!r}: {error}") from None
-
-    for inputs in prepared._parts.program.signature.batches(batches):
-        prepared._run_float(inputs, observe)
-    if not samples:
-        raise ValueError("batches holds no sample to calibrate on")
+    with together(group) as settings:
+        check_prepared(prepared)
+        nodes = [node for each in prepared._parts.segments for node in each.quantizers.values()]
+        names = [node.name for node in nodes]
+        observers = Observers(names, method, momentum, percentile, group)
+        settings |= {"method": method, "percentile": percentile, "momentum": momentum}
+        settings["the model's tensors"] = names
+        for inputs in prepared._parts.program.signature.batches(batches):
+            prepared._run_float(inputs, observers.observe)
+            observers.batches += 1
+    ranges = observers.ranges({node.name: node.non_negative for node in nodes})
     thresholds = [0.0] * len(prepared.thresholds)
     for node in nodes:
-        low, high = observers[node.name].range(node.non_negative)
+        low, high = ranges[node.name]
         thresholds[node.leader] = max(thresholds[node.leader], -low, high)
     with torch.no_grad():
         prepared.thresholds.copy_(torch.tensor(thresholds))
