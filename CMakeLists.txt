@@ -12,6 +12,7 @@ option(RDL_WERROR "Treat warnings as errors" OFF)
 option(RDL_TESTS "Build the C tests" OFF)
 option(RDL_PYTHON "Build the Python extension" OFF)
 option(RDL_SIMDE "Also test the AVX-512 and VNNI kernels on SIMDe" OFF)
+option(RDL_FUZZ "Also build the fuzz targets, which need Clang and RDL_SANITIZE" OFF)
 set(RDL_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -49,6 +50,14 @@ endif()
 
 include(cmake/Cuda.cmake)
 
+# The fuzzer steers by the code that checks and plans. Counting in the kernels would only slow them.
+if(RDL_FUZZ)
+  set(steering ${sources})
+  list(FILTER steering EXCLUDE REGEX "/src/kernels/[^/]*$")
+  set_property(SOURCE ${steering} APPEND PROPERTY COMPILE_OPTIONS
+    -fsanitize=fuzzer-no-link -fno-sanitize-coverage=trace-cmp,stack-depth)
+endif()
+
 add_library(roundel_objects OBJECT ${sources})
 target_include_directories(roundel_objects PRIVATE include src)
 target_link_libraries(roundel_objects PRIVATE Threads::Threads)
@@ -82,6 +91,9 @@ if(RDL_TESTS)
   enable_testing()
   add_subdirectory(tests/c)
   add_subdirectory(tests/cuda)
+  if(RDL_FUZZ)
+    add_subdirectory(tests/fuzz)
+  endif()
   if(RDL_SIMDE)
     add_subdirectory(tests/simde)
   endif()

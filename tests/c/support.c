@@ -21,7 +21,7 @@ void set_case(const char *name) { snprintf(current_case, sizeof current_case, "%
 void fail_at(const char *file, int line, const char *what) {
     fprintf(stderr, "%s:%d: expected %s\n", file, line, what);
     if (current_case[0]) fprintf(stderr, "  in the case %s\n", current_case);
-    _Exit(EXIT_FAILURE);
+    abort(); /* Unlike an exit, this makes a fuzzer keep the input. */
 }
 
 void expect_text(const char *file, int line, const char *actual, const char *wanted) {
