@@ -1,8 +1,10 @@
 # test, demo, bench and exhaustive need a C compiler, make, and Python 3.11+ with its headers.
 # Everything else goes into .venv. lint and format also need clang-format and clang-tidy 14.
+# fuzz needs Clang and its runtime libraries.
 # test-gpu and bench-gpu install nothing: they need nvcc, CMake, and PyTorch with NumPy in PYTHON.
 
 PYTHON ?= python3
+CLANG ?= clang
 CLANG_FORMAT ?= clang-format
 CLANG_TIDY ?= clang-tidy
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
@@ -11,6 +13,8 @@ WERROR ?= OFF
 LAUNCHER ?=
 # The labels of C tests to leave out, as a regular expression: "emulated|build".
 WITHOUT ?=
+# How long fuzz runs each fuzzer.
+FUZZ_SECONDS ?= 600
 # For test-gpu and bench-gpu, as a CMake list: "80;90". By default, those of the machine's GPUs.
 ARCHITECTURES ?=
 
@@ -37,7 +41,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 export MODEL
 
 .PHONY: test test-c test-python demo bench exhaustive lint lint-python lint-c format
-.PHONY: snapshot
+.PHONY: fuzz snapshot
 .PHONY: test-gpu bench-gpu extension extension-gpu configure clean
 .NOTPARALLEL:
 # For the make that CMake runs.
@@ -65,6 +69,13 @@ snapshot: extension $(VENV)/extra-test
 
 exhaustive: extension $(VENV)/extra-test
 	$(BIN)/python -m pytest -m exhaustive
+
+# The corpora, and any input that fails, stay in build/fuzz/tests/fuzz.
+fuzz: $(VENV)/created
+	@$(BIN)/cmake -S . -B build/fuzz -G Ninja -DCMAKE_C_COMPILER=$(CLANG) -DRDL_TESTS=ON \
+	    -DRDL_CUDA=OFF -DCMAKE_C_FLAGS_RELEASE=-O1 -DRDL_SANITIZE=address,undefined -DRDL_FUZZ=ON \
+	    -DRDL_FUZZ_SECONDS=$(FUZZ_SECONDS) >/dev/null
+	$(BIN)/cmake --build build/fuzz --parallel $(JOBS) --target fuzz
 
 test-gpu: extension-gpu
 	cmake --build $(GPU_BUILD) --parallel $(JOBS) --target cuda_tests

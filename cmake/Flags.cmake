@@ -17,7 +17,9 @@ if(RDL_WERROR)
 endif()
 
 if(RDL_SANITIZE)
-  add_compile_options(-fsanitize=${RDL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  # A stack has every caller, with its line.
+  add_compile_options(-fsanitize=${RDL_SANITIZE} -fno-sanitize-recover=all -g1 -fno-omit-frame-pointer
+    -fno-optimize-sibling-calls)
   add_compile_definitions(RDL_SANITIZED)
   add_link_options(-fsanitize=${RDL_SANITIZE})
 endif()

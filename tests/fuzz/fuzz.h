@@ -7,8 +7,7 @@
 /* Each target defines this. It returns whether the input got past the library's validation. */
 bool try_input(void);
 
-/* The input is read from its start. Past its end every choice is the first, which is a valid one.
- */
+/* The input is read from its start. Past its end every choice is the first, a valid one. */
 size_t bytes_left(void);
 uint64_t take_bits(int bytes);
 int64_t take(int64_t low, int64_t high); /* Both ends included. */

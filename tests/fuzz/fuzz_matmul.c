@@ -19,7 +19,7 @@ typedef struct trial {
 
 /* What one call wrote. */
 typedef struct result {
-    bool accepted;
+    rdl_status status;
     const void *bytes;
     size_t size;
 } result;
@@ -38,16 +38,15 @@ static result multiply(rdl_context *context, const trial *t) {
     rdl_product product = t->product;
     const view out = view_like(&t->out);
     const rdl_quantized codes = packed_like(&t->quantized_out);
-    result r = {false, out.memory, out.size};
+    result r = {RDL_OK, out.memory, out.size};
     if (product.out) product.out = &out.tensor;
     if (product.quantized_out) {
         product.quantized_out = &codes;
-        r = (result){false, codes.codes.data, codes.codes.size};
+        r = (result){RDL_OK, codes.codes.data, codes.codes.size};
     }
     if (product.sums32) r.bytes = product.sums32 = block(r.size = 4 * t->count);
     if (product.sums64) r.bytes = product.sums64 = block(r.size = 8 * t->count);
-    r.accepted = ACCEPTED(rdl_matmul(context, &product));
-    EXPECT(r.accepted || is_untouched(r.bytes, r.size));
+    EXPECT(ACCEPTED(r.status = rdl_matmul(context, &product)) || is_untouched(r.bytes, r.size));
     return r;
 }
 
@@ -121,11 +120,12 @@ static bool try_product(trial *t) {
     const result first = multiply(context_at(0), t);
     for (size_t i = 1; context_at(i); i++) {
         const result other = multiply(context_at(i), t);
-        EXPECT(other.accepted == first.accepted);
-        /* Only float activations may be summed in another order. */
-        EXPECT(!t->schemes[1] || same_bytes(other.bytes, first.bytes, first.size));
+        EXPECT((other.status == RDL_INVALID_ARGUMENT) == (first.status == RDL_INVALID_ARGUMENT));
+        /* Float activations may be summed in another order, and so overflow to a NaN or not. */
+        if (!t->schemes[1]) continue;
+        EXPECT(other.status == first.status && same_bytes(other.bytes, first.bytes, first.size));
     }
-    return first.accepted;
+    return first.status != RDL_INVALID_ARGUMENT;
 }
 
 bool try_input(void) {
