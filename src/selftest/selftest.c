@@ -46,9 +46,12 @@ static rdl_status compare_cases(const comparison *c, rdl_selftest_outcome *outco
     for (size_t i = 0; i < count && outcome->verdict == RDL_VERDICT_PASSED; i++) {
         char name[128];
         memset(expected->outputs, 0, sizeof expected->outputs);
-        const rdl_status status = rdl_trial_run(&c->reference, i, name, sizeof name);
+        rdl_status status = rdl_trial_run(&c->reference, i, name, sizeof name);
         if (status != RDL_OK) return status;
-        if (run_subject(c, i, name, sizeof name) != RDL_OK) {
+        status = run_subject(c, i, name, sizeof name);
+        /* A lack of the host's memory says nothing of the backend. */
+        if (status == RDL_OUT_OF_MEMORY) return status;
+        if (status != RDL_OK) {
             fail(outcome, name, rdl_last_error());
         } else if (memcmp(expected->outputs, c->found->outputs, sizeof expected->outputs) != 0) {
             fail(outcome, name, "the bits differ from the reference");
@@ -67,6 +70,7 @@ static rdl_status compare_on_device(comparison *c, rdl_selftest_outcome *outcome
         rdl_cuda_release(&queue, c->subject.memory);
         rdl_cuda_close(&queue);
     }
+    if (queue.status == RDL_OUT_OF_MEMORY) return queue.status;
     if (queue.status != RDL_OK && outcome->verdict != RDL_VERDICT_FAILED)
         fail(outcome, "using the device", rdl_last_error());
     return status;

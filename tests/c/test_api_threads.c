@@ -1,4 +1,4 @@
-/* Calls from several threads at once; with the argument `fork`, also from the child of a fork. */
+/* Calls from several threads at once; with the argument `fork`, from the child of a fork. */
 #define _POSIX_C_SOURCE 200809L
 
 #include <pthread.h>
@@ -88,10 +88,13 @@ int main(int argc, char **argv) {
     EXPECT_OK(rdl_set_num_threads(NULL, 1));
     round_into(NULL, wanted);
 
-    test_concurrent_calls();
     if (with_forks) {
+        EXPECT_OK(rdl_set_num_threads(NULL, 3));
+        expect_right_result(NULL, outputs[0]);
         run_in_child(call_in_child_and_grandchild);
         test_fork_during_a_call();
+    } else {
+        test_concurrent_calls();
     }
     rdl_scheme_free(scheme);
     return EXIT_SUCCESS;

@@ -1,4 +1,4 @@
-/* The thread pool, under concurrent and nested callers. */
+/* The thread pool, under concurrent and nested callers, and forks meanwhile. */
 #define _POSIX_C_SOURCE 200809L
 
 #include <pthread.h>
@@ -27,8 +27,12 @@ static void run_nested(void *argument, int index) {
     count_run(argument, index);
 }
 
+static atomic_int busy_callers;
+static atomic_bool forks_done;
+
 static void *call_repeatedly(void *unused) {
-    for (int round = 0; round < 200; round++) {
+    for (int round = 0; round < 200 || !atomic_load(&forks_done); round++) {
+        if (round == 100) atomic_fetch_add(&busy_callers, 1);
         expect_each_task_runs_once(round % (MAX_TASKS + 1));
         int runs[3] = {0};
         rdl_pool_run(NULL, 3, run_nested, runs);
@@ -37,11 +41,19 @@ static void *call_repeatedly(void *unused) {
     return unused;
 }
 
+/* QEMU 7 aborts when the child of a threaded program starts a thread. */
+static void call_in_child(void) { expect_each_task_runs_once(getenv("UNDER_QEMU") ? 1 : 4); }
+
 static void test_concurrent_callers(void) {
     pthread_t callers[CALLERS];
     for (int i = 0; i < CALLERS; i++) {
         EXPECT(pthread_create(&callers[i], NULL, call_repeatedly, NULL) == 0);
     }
+    while (atomic_load(&busy_callers) < CALLERS)
+        sched_yield();
+    for (int round = 0; round < 5; round++)
+        run_in_child(call_in_child);
+    atomic_store(&forks_done, true);
     for (int i = 0; i < CALLERS; i++)
         EXPECT(pthread_join(callers[i], NULL) == 0);
 }

@@ -39,7 +39,7 @@ foreach(source ${test_sources})
 endforeach()
 
 add_executable(cuda_faults faults.c)
-target_link_libraries(cuda_faults PRIVATE roundel_test_support ${CMAKE_DL_LIBS})
+target_link_libraries(cuda_faults PRIVATE roundel_scarce ${CMAKE_DL_LIBS})
 add_test(NAME cuda_faults COMMAND cuda_faults)
 set(here ${CMAKE_CURRENT_SOURCE_DIR})
 set(with_barriers random.cuh search.cuh transform.cuh)

@@ -1,5 +1,5 @@
-/* On the emulator: a driver that fails, and a device that computes wrongly. Each case is a process
- * of its own, since a device is prepared once. */
+/* On the emulator: a driver that fails, a host without memory, and a device that computes wrongly.
+ * Each case is a process of its own, since a device is prepared once. */
 #define _POSIX_C_SOURCE 200809L
 
 #include <dlfcn.h>
@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "support.h"
+#include "scarce.h"
 
 static const char *failing;
 
@@ -74,6 +74,15 @@ static void fail_at_loading(void) {
     EXPECT(rdl_cuda_device_count() == 0);
 }
 
+static void prepare_device(void) { SURVIVES(rdl_cuda_prepare(0)); }
+
+static void lack_memory_at_first_use(void) {
+    void *context = push_own_context();
+    run_under(ONE_FAILS, prepare_device);
+    expect_own_state(context);
+    EXPECT_OK(round_on(0));
+}
+
 static void refuse_wrong_device(void) {
     void *context = push_own_context();
     EXPECT(setenv("EMULATOR_WRONG", "1", 1) == 0);
@@ -121,6 +130,8 @@ int main(void) {
              fail_at_first_use);
     for_each((const char *[]){"cuCtxPushCurrent", "cuMemsetD8Async", "cuLaunchKernel", NULL},
              fail_later);
+    set_case("a host without memory");
+    run_in_child(lack_memory_at_first_use);
     set_case("a wrong device");
     run_in_child(refuse_wrong_device);
     run_in_child(run_selftest);
