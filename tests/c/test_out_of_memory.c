@@ -292,6 +292,7 @@ int main(int argc, char **argv) {
     run_in_scarcity("optimizer", use_optimizer);
     run_in_scarcity("observers", use_observers);
     run_in_scarcity("graphs", use_graphs);
+    set_case("self-test");
     /* With one backend there is nothing to compare. */
     if (rdl_backend_name(1)) run_under(ONE_FAILS, use_selftest);
     rdl_context_free(context);
