@@ -41,8 +41,7 @@ static void *call_repeatedly(void *unused) {
     return unused;
 }
 
-/* QEMU 7 aborts when the child of a threaded program starts a thread. */
-static void call_in_child(void) { expect_each_task_runs_once(getenv("UNDER_QEMU") ? 1 : 4); }
+static void call_in_child(void) { expect_each_task_runs_once(4); }
 
 static void test_concurrent_callers(void) {
     pthread_t callers[CALLERS];
@@ -51,7 +50,8 @@ static void test_concurrent_callers(void) {
     }
     while (atomic_load(&busy_callers) < CALLERS)
         sched_yield();
-    for (int round = 0; round < 5; round++)
+    /* QEMU 7 aborts when the child of a threaded program starts a thread. */
+    for (int round = 0; round < 5 && !getenv("UNDER_QEMU"); round++)
         run_in_child(call_in_child);
     atomic_store(&forks_done, true);
     for (int i = 0; i < CALLERS; i++)
