@@ -23,7 +23,7 @@ SCENARIOS = [
 ]
 # The ranks are forked, so they share the slow imports that the launcher makes first.
 TORCHRUN = """
-import gc, pytest, torch._dynamo, torch.export._trace
+import gc, pytest, roundel.torch, torch._dynamo, torch.export._trace
 import torch.distributed.checkpoint, torch.distributed.fsdp, torch.distributed.run
 gc.freeze()
 torch.distributed.run.main()
