@@ -6,9 +6,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from roundel.torch import calibrate, prepare
+from roundel.torch import calibrate, convert, prepare
 
 
 @functools.cache
@@ -82,3 +84,33 @@ def scenario_training_a_prepared_model_keeps_replicas_the_same(world):
             world.assert_same(model.eval()(batch(0)))
         for value in model.state_dict().values():
             world.assert_same(value)
+
+
+def scenario_fsdp_trains_a_prepared_model_as_replicas_would(world):
+    """On two ranks, whose mean has only one order."""
+    if not (mesh := world.mesh(2)):
+        return
+    for scales in ("moving_average", "learned"):
+        group = world.group(2)
+        start = calibrate(prepared(scales), batch(world.rank), group=group)
+        plain, sharded = copy.deepcopy(start), fully_shard(start, mesh=mesh)
+        optimizers = [torch.optim.SGD(each.parameters(), 1e-3) for each in (plain, sharded)]
+        for step in range(2):
+            for model in (plain, sharded):
+                model(batch(2 * step + world.rank)).square().mean().backward()
+            for parameter in plain.parameters():
+                dist.all_reduce(parameter.grad.div_(2), group=group)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        whole = prepared(scales)
+        options = StateDictOptions(full_state_dict=True)
+        whole.load_state_dict(get_model_state_dict(sharded, options=options))
+        torch.testing.assert_close(whole.state_dict(), plain.state_dict(), rtol=0, atol=0)
+        with torch.no_grad():
+            assert torch.equal(sharded.eval()(batch(9)), convert(whole)(batch(9)))
+        sharded.reshard()
+        with pytest.raises(ValueError, match="sharded"):
+            convert(sharded)
+        with pytest.raises(ValueError, match="sharded"):
+            calibrate(sharded, batch(0))

@@ -114,8 +114,18 @@ class PreparedModel(nn.Module):
             )
         super()._load_from_state_dict(state_dict, prefix, metadata, *arguments)
 
+    def _check_whole(self) -> None:
+        for name, parameter in self.named_parameters():
+            if hasattr(parameter, "full_tensor"):
+                raise ValueError(
+                    f"{name!r} is sharded. Give fully_shard only the whole prepared model, and use "
+                    "that only through forward: for the rest, load its full state_dict into a copy "
+                    "that is not sharded"
+                )
+
     def _current_thresholds(self) -> list[float]:
         """NaN where there is none yet."""
+        self._check_whole()
         gains = 1 if self.log_gains is None else self.log_gains.detach().double().exp()
         return (self.thresholds.double() * gains).float().tolist()
 
@@ -231,6 +241,7 @@ def prepare(
 def check_prepared(prepared: object) -> None:
     if not isinstance(prepared, PreparedModel):
         raise TypeError(f"expected the model that prepare gave, not a {type(prepared).__name__}")
+    prepared._check_whole()
 
 
 def calibrate(
