@@ -13,7 +13,7 @@ WERROR ?= OFF
 LAUNCHER ?=
 # The labels of C tests to leave out, as a regular expression: "emulated|build".
 WITHOUT ?=
-# How long fuzz runs each fuzzer.
+# How long fuzz and fuzz-files run each fuzzer.
 FUZZ_SECONDS ?= 600
 # For test-gpu and bench-gpu, as a CMake list: "80;90". By default, those of the machine's GPUs.
 ARCHITECTURES ?=
@@ -41,7 +41,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 export MODEL
 
 .PHONY: test test-c test-python demo bench exhaustive lint lint-python lint-c format
-.PHONY: fuzz snapshot
+.PHONY: fuzz fuzz-files snapshot
 .PHONY: test-gpu bench-gpu extension extension-gpu configure clean
 .NOTPARALLEL:
 # For the make that CMake runs.
@@ -76,6 +76,9 @@ fuzz: $(VENV)/created
 	    -DRDL_CUDA=OFF -DCMAKE_C_FLAGS_RELEASE=-O1 -DRDL_SANITIZE=address,undefined -DRDL_FUZZ=ON \
 	    -DRDL_FUZZ_SECONDS=$(FUZZ_SECONDS) >/dev/null
 	$(BIN)/cmake --build build/fuzz --parallel $(JOBS) --target fuzz
+
+fuzz-files: extension $(VENV)/extra-test
+	OMP_NUM_THREADS=1 $(BIN)/python tests/python/fuzz_files.py --seconds $(FUZZ_SECONDS)
 
 test-gpu: extension-gpu
 	cmake --build $(GPU_BUILD) --parallel $(JOBS) --target cuda_tests

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, cast, final
@@ -375,17 +376,30 @@ class Quantized:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if not isinstance(state, dict):
+            raise TypeError(f"the state of a Quantized is {state!r:.60}, but must be a dict")
         if (version := state.get("version")) != _PICKLE_VERSION:
             raise ValueError(
                 f"this Quantized was pickled in version {version!r:.20} of the format, but this "
                 f"Roundel reads version {_PICKLE_VERSION}: upgrade it"
             )
+        if missing := {"scheme", "shape", "dtype", "layout", "buffers"} - state.keys():
+            raise ValueError(f"the state of a Quantized has no {min(missing)}")
+        if not isinstance(state["buffers"], dict) or not _is_device(state.get("device")):
+            raise ValueError("the state of a Quantized has damaged buffers or a damaged device")
         checked = self._from_buffers(
             state["scheme"], state["shape"], state["dtype"], state["layout"], state["buffers"]
         )
         self._scheme, self._shape, self._dtype = checked._scheme, checked._shape, checked._dtype
         self._layout, self._parts, self._on_gpu = checked._layout, checked._parts, False
-        self._move(state.get("device"))
+        try:
+            self._move(state.get("device"))
+        except RuntimeError as error:
+            raise ValueError(f"cannot put a Quantized on {state['device']!r}: {error}") from error
+
+
+def _is_device(name: object) -> bool:
+    return name is None or (isinstance(name, str) and bool(re.fullmatch(r"[a-z]+(:\d+)?", name)))
 
 
 def _convert_parts(

@@ -260,6 +260,13 @@ def test_a_pickle_from_a_later_version_is_refused():
         Quantized.__new__(Quantized).__setstate__(state)
 
 
+@pytest.mark.parametrize("change", [{"buffers": []}, {"device": 1.5}, {"device": "../x"}])
+def test_a_damaged_pickle_is_refused(change):
+    state = roundel.quantize([1.0], "int8").__getstate__() | change
+    with pytest.raises(ValueError, match="damaged"):
+        Quantized.__new__(Quantized).__setstate__(state)
+
+
 def test_the_constructor_points_elsewhere():
     with pytest.raises(TypeError, match="from_parts"):
         Quantized("int8", (2,))

@@ -25,6 +25,10 @@ REPOSITORIES = {
         "config.json": b"{}",
         "pytorch_model.bin": b"the same weights again",
     },
+    "someone/old": {
+        "pytorch_model.bin": b"version https://git-lfs.github.com/spec/v1",
+        "training_args.bin": b"not the weights",
+    },
     "someone/sharded": {
         "model.safetensors.index.json": b'{"weight_map": {"w": "part.safetensors"}}',
         "part.safetensors": WEIGHTS,
@@ -152,3 +156,9 @@ def test_quantizing_a_hub_model_fetches_what_the_directory_needs(hub):
     needed = {"model.safetensors.index.json", "part.safetensors", "1_Pooling/config.json"}
     assert hub.fetched == written == needed
     assert roundel.load("out")["w"].shape == (4, 64)
+
+
+def test_without_safetensors_the_checkpoint_is_fetched_and_checked(hub):
+    result = python("-m", "roundel", "inspect", "someone/old")
+    assert "pytorch_model.bin: is a Git LFS pointer" in result.stderr
+    assert hub.fetched == {"pytorch_model.bin"}

@@ -282,7 +282,7 @@ def test_command(rng, tmp_path, capsys):
         ("convert float.onnx --method kl -o new", "needs --calibrate"),
         ("convert float.onnx --calibrate data.npz -o data.npz -f", "would replace"),
         ("convert data.npz -o new", "not an ONNX model"),
-        ("convert empty -o new", "not an ONNX model"),
+        ("convert empty -o new", "is empty"),
         ("convert missing.onnx -o new", "No such file"),
     ]:
         assert main(wrong.split()) in (1, 2)

@@ -79,7 +79,7 @@ def test_an_index_cannot_point_outside_its_directory(sharded, tmp_path, name):
     ("text", "message"),
     [
         ("{", "not valid JSON"),
-        ("[]", "needs a weight_map"),
+        ("[]", "must hold a JSON object"),
         ('{"weight_map": 1}', "needs a weight"),
     ],
 )
@@ -175,18 +175,3 @@ def test_nothing_is_unpickled(tmp_path):
         with pytest.raises(ValueError, match=r"pickle.*never loads"):
             roundel.load(path)
     assert not trap.path.exists()
-
-
-@pytest.mark.parametrize("name", ["model.safetensors", "w.npz", "pytorch_model.bin"])
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
-        (b"<!DOCTYPE html><html>", "web page"),
-        (b"", "is empty"),
-    ],
-)
-def test_stand_ins_for_weights_are_named(tmp_path, name, content, message):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(ValueError, match=message):
-        roundel.load(tmp_path / name)

@@ -19,6 +19,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 
+import file_limits
 import roundel
 from roundel import Quantized, Scheme
 from roundel._graph import Graph, Observer
@@ -155,6 +156,7 @@ LIMITS = {
     "values in a window": Limit(
         lambda n: graph_of((1, 1, n), ("global_pool", [0], {})), 2**23, (2**23 + 1,), "8388608"
     ),
+    **{name: Limit(*fields) for name, fields in file_limits.LIMITS.items()},
 }
 
 # Within the limits, but not within the memory.

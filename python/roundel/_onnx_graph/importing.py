@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -14,6 +15,7 @@ from onnx import TensorProto, numpy_helper
 from roundel._graph import Graph, Observer
 from roundel._onnx_graph import (
     calibration,
+    external_data,
     read_constants,
     read_layers,
     read_layout,
@@ -28,6 +30,10 @@ from roundel._onnx_graph.values import (
     UnknownInputError,
     Value,
 )
+from roundel.io.entries import naming
+from roundel.io.strangers import first_bytes
+
+MAX_BYTES = 2**31 - 1
 
 _READERS = read_constants.READERS | read_layers.READERS | read_layout.READERS
 _READERS |= read_pointwise.READERS
@@ -40,11 +46,15 @@ _TRIAL_BATCHES = (2, 3)
 def import_onnx(path: str | os.PathLike[str], data: Any, *, method: str, keep_grids: bool) -> Graph:
     """Read a model, and convert it under its own grids and the ranges that `data` gives."""
     Observer(method)  # Refuses a wrong name before any work.
-    model = _load(os.fspath(path))
+    with naming(os.fspath(path)):
+        return _convert(_load(os.fspath(path)), data, method, keep_grids)
+
+
+def _convert(model: onnx.ModelProto, data: Any, method: str, keep_grids: bool) -> Graph:
     stored = {tensor.name for tensor in model.graph.initializer}
     inputs = [value for value in model.graph.input if value.name not in stored]
     if not inputs or not model.graph.output:
-        raise ValueError(f"{os.fspath(path)} is not an ONNX model with inputs and outputs")
+        raise ValueError("is not an ONNX model with inputs and outputs")
     names = [value.name for value in inputs]
     first, batches = ({}, None) if data is None else calibration.batches(data, names)
     translation = _translate(model, inputs, first)
@@ -67,15 +77,18 @@ def _opset(model: onnx.ModelProto) -> int:
 
 
 def _load(path: str) -> onnx.ModelProto:
-    with reporting(f"{path} is damaged, or is not an ONNX model"):
+    first_bytes(Path(path))
+    if (size := os.path.getsize(path)) > MAX_BYTES:
+        raise ValueError(f"takes {size:,} bytes, but ONNX allows {MAX_BYTES:,} in one file")
+    with reporting("is truncated or damaged, or is not an ONNX model"):
         model = onnx.load(path, format="protobuf", load_external_data=False)
-    with reporting(f"{path}: its external data cannot be read"):
-        onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(path)))
+    with reporting("its external data cannot be read"):
+        external_data.load(model, Path(path).absolute().parent)
     if model.functions:
-        with reporting(f"{path}: its functions cannot be inlined"):
+        with reporting("its functions cannot be inlined"):
             model = onnx.inliner.inline_local_functions(model)
     if 0 < _opset(model) < _OLDEST_OPSET:
-        with reporting(f"{path}: opset {_opset(model)} cannot be upgraded"):
+        with reporting(f"opset {_opset(model)} cannot be upgraded"):
             model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
     return model
 
@@ -176,7 +189,8 @@ def _read_nodes(
         return {}
 
     for node in nodes:
-        site, outputs = Site(translation, node), [name for name in node.output if name]
+        with reporting(f"node {node.name!r} is damaged"):
+            site, outputs = Site(translation, node), [name for name in node.output if name]
         try:
             results = _read(site)
             if extra := wanted.intersection(outputs[len(results) :]):
@@ -187,7 +201,7 @@ def _read_nodes(
             pass
         except ValueError as error:
             yield f"node {site.name!r} ({site.op}): {error}"
-        except (IndexError, TypeError) as error:
+        except (ArithmeticError, AttributeError, LookupError, TypeError) as error:
             yield f"node {site.name!r} ({site.op}): an input or attribute is malformed ({error})"
         # A stand-in for each output lets the nodes that follow be checked too.
         if site.op != "QuantizeLinear" and any(

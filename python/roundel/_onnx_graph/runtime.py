@@ -1,14 +1,18 @@
 """Running ONNX nodes and models in onnxruntime, with its failures as ValueError."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import onnx
 import onnxruntime
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from roundel._arrays import Array
 
+MAX_NEW_VALUES = 2**25
+
+_SMALL = 64  # Values that may be sizes.
 # onnx stamps its newest version on a model, which the installed onnxruntime may not know yet.
 _IR_VERSION = 10
 _FATAL_ONLY = 4
@@ -64,4 +68,23 @@ def run_node(node: onnx.NodeProto, feeds: Mapping[str, Array], opset: int) -> li
     names = [name for name in node.output if name]
     graph = helper.make_graph([node], "node", inputs, [onnx.ValueInfoProto(name=n) for n in names])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
+    if node.op_type != "Constant":
+        _check_growth(model, feeds)
     return Session(model).run(names, feeds)
+
+
+def _check_growth(model: onnx.ModelProto, feeds: Mapping[str, Array]) -> None:
+    """A few numbers can ask a node such as Range or Expand for any amount of memory."""
+    trial = onnx.ModelProto()
+    trial.CopyFrom(model)
+    with reporting("its shapes cannot be worked out"):
+        small = (numpy_helper.from_array(x, name) for name, x in feeds.items() if x.size <= _SMALL)
+        trial.graph.initializer.extend(small)
+        graph = onnx.shape_inference.infer_shapes(trial).graph
+    for value in (*graph.output, *graph.value_info):
+        count = math.prod(dim.dim_value or 1 for dim in value.type.tensor_type.shape.dim)
+        if count > MAX_NEW_VALUES + sum(x.size for x in feeds.values()):
+            raise ValueError(
+                f"it makes a constant of {count:,} values; the limit is {MAX_NEW_VALUES:,} more "
+                "than its inputs hold"
+            )

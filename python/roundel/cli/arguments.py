@@ -46,7 +46,7 @@ def add_model(parser: Parser) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help="a .safetensors, .gguf, .npy or .npz file, a model directory, or a hub name",
+        help="a .safetensors, .gguf, .pt, .npy or .npz file, a model directory, or a hub name",
     )
 
 

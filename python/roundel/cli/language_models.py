@@ -11,7 +11,9 @@ import torch
 import transformers
 
 import roundel
+from roundel.io import directory
 from roundel.io.reading import open_path
+from roundel.io.transformers_view import check_weights, view
 from roundel.torch import quantize_model
 
 _library: Any = transformers  # Its loaders are not typed.
@@ -37,9 +39,10 @@ class Source:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        if not (path / "config.json").is_file():
+        if directory.read_config(path) is None:
             raise ValueError(f"{path} is not a model directory with a config.json")
         entries = open_path(path).entries
+        check_weights(path)
         self._config = config = self._read("configuration", _library.AutoConfig)
         if hasattr(config, "quantization_config") or any(e.scheme is not None for e in entries):
             raise ValueError(f"{path} is already quantized; eval starts from the float model")
@@ -54,15 +57,16 @@ class Source:
             raise ValueError(f"{path} holds no tokenizer files")
 
     def _read(self, what: str, loader: Any, **options: object) -> Any:
-        try:
-            return loader.from_pretrained(
-                self._path, local_files_only=True, trust_remote_code=False, **options
-            )
-        except MemoryError:
-            raise
-        except Exception as error:  # Each model and tokenizer has its own ways to fail.
-            reason = str(error).strip().partition("\n")[0]
-            raise ValueError(f"{self._path}: cannot read the {what}: {reason}") from error
+        with view(self._path, tokenizer=True) as path:
+            try:
+                return loader.from_pretrained(
+                    path, local_files_only=True, trust_remote_code=False, **options
+                )
+            except MemoryError:
+                raise
+            except Exception as error:  # Each model and tokenizer has its own ways to fail.
+                reason = str(error).strip().partition("\n")[0]
+                raise ValueError(f"{self._path}: cannot read the {what}: {reason}") from error
 
     def choose_context(self, asked: int | None, usual: int) -> int:
         """Return the length of a window."""
@@ -96,7 +100,7 @@ class Source:
             "model",
             _library.AutoModelForCausalLM,
             dtype=torch.float32,
-            use_safetensors=True,
+            weights_only=True,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )

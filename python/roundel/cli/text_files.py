@@ -4,6 +4,8 @@ import codecs
 import io
 from pathlib import Path
 
+from roundel.io.strangers import LFS_CAUSE, LFS_POINTER
+
 # UTF-32's little-endian mark begins with UTF-16's, so it goes first.
 _MARKS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
@@ -28,6 +30,8 @@ def read_text(path: Path, most: int) -> str:
             name = encoding.removesuffix("-sig").upper()
             raise ValueError(f"{path} is not valid {name} ({error.reason}); {_RULE}") from error
     text = "".join(pieces)
+    if text.startswith(LFS_POINTER):
+        raise ValueError(f"{path} {LFS_CAUSE}")
     if "\0" in text:
         raise ValueError(f"{path} holds NUL characters; if it is text, {_RULE}")
     if not text.strip():

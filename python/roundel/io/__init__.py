@@ -44,10 +44,10 @@ def save(
 
 
 def load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
-    """Read every tensor of a safetensors, GGUF, .npy or .npz file, or of a model directory.
+    """Read every tensor of a safetensors, GGUF, PyTorch or NumPy file, or of a model directory.
 
     Tensors that were saved quantized come back as `Quantized`, and the rest as NumPy arrays that
-    own their memory. Nothing is unpickled or downloaded.
+    own their memory. No code in a file is run, and nothing is downloaded.
 
     Raises:
         OSError: The path cannot be read.

@@ -7,6 +7,7 @@ or with a repeatable header, nor hand FP8 to NumPy, so the bytes of tensors are 
 import json
 import math
 import os
+import zipfile
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -16,8 +17,11 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from roundel.io.entries import Entry, Shard
+from roundel.io.entries import Entry, Shard, naming
 
+MAX_RANK = 64
+
+_MOST_INFLATION = 1032  # What deflate can reach.
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # The safetensors package reads no more.
 _METADATA_KEY = "__metadata__"
@@ -43,6 +47,7 @@ _SCALAR_TYPES: dict[str, Any] = {
     "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
     "F8_E8M0": ml_dtypes.float8_e8m0fnu,
 }
+DTYPES = {np.dtype(scalar).name: np.dtype(scalar) for scalar in _SCALAR_TYPES.values()}
 _DTYPE_CODES = {np.dtype(scalar).name: code for code, scalar in _SCALAR_TYPES.items()}
 
 # The package's words for the usual kinds of damage, and ours.
@@ -50,7 +55,6 @@ _CAUSES = {
     "header too small": "truncated: it ends before its header begins",
     "invalid header length": "truncated: it ends inside its header",
     "not fully covered": "truncated or padded: its size is not the one that its header gives",
-    "header too large": f"not a safetensors file, or its header passes {_MAX_HEADER_BYTES:,} bytes",
 }
 
 
@@ -65,7 +69,13 @@ def read(path: Path) -> Shard:
     """Validate the header of a file and describe its arrays, in order of name."""
     with path.open("rb") as file:
         identity = identify(file)
-        offset = _LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        length = file.read(_LENGTH_BYTES)
+    offset = _LENGTH_BYTES + int.from_bytes(length, "little")
+    # The package would map the whole file first.
+    if len(length) == _LENGTH_BYTES and offset - _LENGTH_BYTES > _MAX_HEADER_BYTES:
+        raise ValueError(
+            f"not a safetensors file, or its header passes {_MAX_HEADER_BYTES:,} bytes"
+        )
     from safetensors import SafetensorError, safe_open  # So that only files need it.
 
     try:
@@ -92,7 +102,27 @@ def _slot(name: str, view: Any) -> Slot:
     code = view.get_dtype()
     if code not in _SCALAR_TYPES:
         raise ValueError(f"tensor {name!r} has dtype {code}, which NumPy cannot hold")
-    return Slot(np.dtype(_SCALAR_TYPES[code]), tuple(view.get_shape()))
+    slot = Slot(np.dtype(_SCALAR_TYPES[code]), tuple(view.get_shape()))
+    with naming(f"tensor {name!r}"):
+        check_shape(slot.shape, slot.dtype)
+    return slot
+
+
+def check_shape(shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    """Refuse a shape that NumPy cannot give an array, even an empty one."""
+    if len(shape) > MAX_RANK:
+        raise ValueError(f"it has rank {len(shape):,}, but the limit is {MAX_RANK}")
+    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) * dtype.itemsize >= 2**63:
+        raise ValueError(f"damaged: no array can have its shape, {list(shape)}")
+
+
+def check_inflation(member: zipfile.ZipInfo, path: Path) -> None:
+    """Refuse a member of an archive that claims more bytes than the archive can give."""
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError(f"{member.filename!r} must be stored as it is, or deflated")
+    growth = 1 if member.compress_type == zipfile.ZIP_STORED else _MOST_INFLATION
+    if member.file_size > growth * min(member.compress_size, path.stat().st_size):
+        raise ValueError(f"damaged: {member.filename!r} cannot hold {member.file_size:,} bytes")
 
 
 def identify(file: BinaryIO) -> tuple[int, ...]:

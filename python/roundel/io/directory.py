@@ -1,11 +1,12 @@
 """The conventions of a model directory, whether on disk or on the hub."""
 
-import json
+import os
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from roundel.io import json_files
 from roundel.io.entries import Index, naming
 
 WEIGHTS_SUFFIX = ".safetensors"
@@ -14,8 +15,10 @@ USUAL_WEIGHTS = "model" + WEIGHTS_SUFFIX
 USUAL_INDEX = "model" + INDEX_SUFFIX
 CONFIG = "config.json"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+TORCH_WEIGHTS = "pytorch_model.bin"
+TORCH_INDEX = TORCH_WEIGHTS + ".index.json"
+USUAL_FILES = (USUAL_WEIGHTS, USUAL_INDEX, TORCH_WEIGHTS, TORCH_INDEX)  # In transformers' order.
 
-_MAX_INDEX_BYTES = 100_000_000
 _COMPANION = re.compile(
     r"[^.].*\.(json|txt|md|ya?ml|py|jinja|model|spm|tiktoken|vocab|codes)|(LICEN[CS]E|NOTICE).*"
 )
@@ -43,7 +46,10 @@ def find_index(names: Collection[str]) -> str | None:
         return USUAL_INDEX
     if len(indexes) > 1:
         raise ValueError(f"holds more than one shard index: {', '.join(indexes)}")
-    return indexes[0] if indexes else None
+    if indexes:
+        return indexes[0]
+    has_weights = TORCH_WEIGHTS in names or _top_level(names, WEIGHTS_SUFFIX)
+    return TORCH_INDEX if TORCH_INDEX in names and not has_weights else None
 
 
 def find_weights(names: Collection[str]) -> list[str]:
@@ -52,9 +58,11 @@ def find_weights(names: Collection[str]) -> list[str]:
         return [USUAL_WEIGHTS]
     weights = _top_level(names, WEIGHTS_SUFFIX)
     if not weights:
+        if TORCH_WEIGHTS in names:
+            return [TORCH_WEIGHTS]
         pickles = _top_level(names, PICKLE_SUFFIXES)
-        hint = f"; {pickles[0]} is a pickle, which Roundel never loads" if pickles else ""
-        raise ValueError(f"holds no {WEIGHTS_SUFFIX} file{hint}")
+        hint = f"; to read a file such as {pickles[0]}, give its own path" if pickles else ""
+        raise ValueError(f"holds no {WEIGHTS_SUFFIX} file and no {TORCH_WEIGHTS}{hint}")
     for match in filter(None, map(_NUMBERED_SHARD.fullmatch, weights)):
         found = sum(name.startswith(f"{match[1]}-") for name in weights)
         if found < int(match[2]):
@@ -81,34 +89,24 @@ def _top_level(names: Iterable[str], suffix: str | tuple[str, ...]) -> list[str]
 def read_config(directory: Path) -> dict[str, Any] | None:
     """Return the configuration of a model, if it has one in transformers' form."""
     path = directory / CONFIG
-    if not path.is_file() or path.stat().st_size > _MAX_INDEX_BYTES:
-        return None
-    try:
-        config = json.loads(path.read_bytes())
-    except (ValueError, RecursionError):
-        return None
-    return config if isinstance(config, dict) else None
+    return json_files.read(path) if os.path.lexists(path) else None
 
 
 def read_index(path: Path) -> tuple[Index, dict[str, str]]:
     """Return a shard index and its map from tensor names to the names of files beside it."""
+    content = json_files.read(path)
     with naming(path):
-        if path.stat().st_size > _MAX_INDEX_BYTES:
-            raise ValueError(f"a shard index may take at most {_MAX_INDEX_BYTES:,} bytes")
-        try:
-            content = json.loads(path.read_bytes())  # From bytes, json allows for a BOM.
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"not valid JSON ({error})") from error
-        weight_map = content.get("weight_map") if isinstance(content, dict) else None
+        weight_map = content.get("weight_map")
         if not isinstance(weight_map, dict) or not weight_map:
             raise ValueError("a shard index needs a weight_map from tensor names to files")
         for tensor, name in weight_map.items():
-            if not _is_plain_name(name):
+            if not is_plain_name(name):
                 raise ValueError(f"{tensor!r} is in {name!r}, which is not a file beside the index")
     metadata = content.get("metadata")
     files = {tensor: name.removeprefix("./") for tensor, name in weight_map.items()}
     return Index(path.name, metadata if isinstance(metadata, dict) else {}), files
 
 
-def _is_plain_name(name: object) -> bool:
+def is_plain_name(name: object) -> bool:
+    """Whether `name` can only mean a file in the directory itself."""
     return isinstance(name, str) and bool(re.fullmatch(r"(\./)?(?!\.\.?$)[^/\\\0]+", name))

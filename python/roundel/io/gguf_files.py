@@ -5,8 +5,7 @@ bytes of the old metadata, then the tensors one by one.
 """
 
 import struct
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,7 @@ from roundel._quantized import Quantized, buffer_shapes
 from roundel._scheme import Scheme
 from roundel._text import abridged
 from roundel.io import container
-from roundel.io.entries import FLOAT_DTYPES, Encoding, Entry, Model, Shard
+from roundel.io.entries import FLOAT_DTYPES, Encoding, Entry, Model, Shard, naming
 
 if TYPE_CHECKING:
     import gguf
@@ -93,38 +92,25 @@ def read(path: Path) -> Shard:
         kind = tensor.tensor_type.name
         place = _Stored(path, identity, kind, tensor.data_offset, int(tensor.n_bytes))
         shape = tuple(reversed(tensor.shape.tolist()))
-        entries.append(_describe(tensor.name, shape, place))
+        with naming(f"tensor {tensor.name!r}"):
+            entries.append(entry := _describe(tensor.name, shape, place))
+            container.check_shape(shape, entry.dtype)
     metadata = {field.name: _as_text(field) for field in fields}
     return _File(path.name, entries, metadata, pairs=pairs, alignment=int(reader.alignment))
 
 
 def _parse(path: Path) -> "gguf.GGUFReader":
     try:
-        import gguf
+        import gguf  # noqa: F401
     except ImportError as error:
         raise ValueError("GGUF files need the gguf package: pip install 'roundel[gguf]'") from error
+    from roundel.io import gguf_header
 
-    class Reader(gguf.GGUFReader):
-        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-            # The package reads nothing past the end, and so counts through a damaged length for
-            # ever. It is also several times faster on a plain array than on a memmap.
-            self.data = self.data.view(np.ndarray)  # type: ignore[assignment]
-            if int(offset) + int(count) * np.dtype(dtype).itemsize > self.data.size:
-                raise ValueError("it ends before its contents do")
-            return super()._get(offset, dtype, count, override_order)
-
-    with _reporting_damage():
-        reader = Reader(path)
-    if reader.endianess != gguf.GGUFEndian.LITTLE:
-        raise ValueError("is a big-endian GGUF file; convert it with gguf-convert-endian")
-    return reader
-
-
-@contextmanager
-def _reporting_damage() -> Iterator[None]:
     try:
         with np.errstate(over="raise"):
-            yield
+            return gguf_header.Reader(path)
+    except gguf_header.LimitError:
+        raise
     except (ValueError, LookupError, ArithmeticError, RecursionError) as error:
         raise ValueError(f"truncated, damaged or too new for the gguf package ({error})") from error
 
@@ -162,8 +148,12 @@ def _describe(name: str, shape: tuple[int, ...], place: _Stored) -> Entry:
 def _decode(name: str, shape: tuple[int, ...], place: _Stored) -> NDArray[Any]:
     import gguf
 
+    if not place.size:
+        return np.empty(shape, np.float32)
     try:
-        return gguf.dequantize(place.read(), gguf.GGMLQuantizationType[place.kind]).reshape(shape)
+        with np.errstate(all="ignore"):  # A scale may be any bits.
+            values = gguf.dequantize(place.read(), gguf.GGMLQuantizationType[place.kind])
+        return values.reshape(shape)
     except NotImplementedError as error:
         raise ValueError(
             f"{place.path}: tensor {name!r} has type {place.kind}, which the gguf package cannot "

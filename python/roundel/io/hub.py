@@ -101,7 +101,7 @@ def _download(repository: str, name: str) -> Path:
 def _find_cached(repository: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    for name in (directory.USUAL_WEIGHTS, directory.USUAL_INDEX):
+    for name in directory.USUAL_FILES:
         found = try_to_load_from_cache(repository, name)
         if isinstance(found, str):
             return Path(found).parent

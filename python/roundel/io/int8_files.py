@@ -5,7 +5,7 @@ from pathlib import Path
 from roundel._graph import Graph
 from roundel.io import atomic
 from roundel.io.entries import naming
-from roundel.io.reading import first_bytes
+from roundel.io.strangers import first_bytes
 
 
 def read(path: Path) -> Graph:

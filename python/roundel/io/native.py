@@ -144,6 +144,7 @@ def _check_fields(fields: Any) -> None:
 def _claim(name: str, scheme: Scheme, fields: Mapping[str, Any], arrays: dict[str, Entry]) -> Entry:
     """Take the parts of a quantized tensor out of `arrays`, and make one entry of them."""
     shape, dtype, layout = tuple(fields["shape"]), FLOAT_DTYPES[fields["dtype"]], fields["layout"]
+    container.check_shape(shape, dtype)
     parts = {}
     for buffer, expected in buffer_shapes(scheme, shape, layout).items():
         part = arrays.pop(_part_name(name, buffer), None)

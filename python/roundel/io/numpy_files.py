@@ -1,6 +1,7 @@
 """NumPy's .npy and .npz files, read with NumPy's own parser and never unpickled."""
 
 import errno
+import io
 import warnings
 import zipfile
 import zlib
@@ -15,13 +16,19 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from roundel.io import container, torch_files
 from roundel.io.entries import Entry, Shard, naming, native_order
 
+MAX_HEADER_BYTES = 10_000  # NumPy's own limit.
+
+_PREFIX_BYTES = 12
 # What zipfile and NumPy raise on damaged input, besides ValueError.
 _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
     EOFError,
+    LookupError,
+    OverflowError,
     OSError,
     RuntimeError,
     SyntaxError,
@@ -43,7 +50,13 @@ def read_npz(path: Path) -> Shard:
     with _reporting_damage():
         # The entries share the open archive, which closes when the last of them is dropped.
         archive = zipfile.ZipFile(path)
+        if torch_files.is_checkpoint(archive):
+            archive.close()
+            return torch_files.read(path)
         for member in sorted(archive.infolist(), key=lambda member: member.filename):
+            if member.is_dir():
+                continue
+            container.check_inflation(member, path)
             name = member.filename.removesuffix(".npy")
             opener = partial(archive.open, member)
             with naming(f"array {name!r}"):
@@ -65,10 +78,21 @@ def _reporting_damage() -> Iterator[None]:
 
 def _describe(path: Path, name: str, opener: Callable[[], IO[bytes]], length: int) -> Entry:
     with opener() as file, naming("truncated, or not a NumPy array"):
-        first_version = npy.read_magic(file) == (1, 0)
+        # NumPy would read a header of any length before it looks at that.
+        start = io.BytesIO(file.read(_PREFIX_BYTES + MAX_HEADER_BYTES))
+        first_version = npy.read_magic(start) == (1, 0)
+    size = int.from_bytes(start.getvalue()[8 : 10 if first_version else 12], "little")
+    if size > MAX_HEADER_BYTES:
+        raise ValueError(f"its header takes {size:,} bytes, but the limit is {MAX_HEADER_BYTES:,}")
+    with naming("truncated, or not a NumPy array"):
         read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
-        shape, _, dtype = read_header(file)
-        available = length - file.tell()
+        try:
+            shape, _, dtype = read_header(start)
+        except MemoryError:  # How Python's parser refuses deep nesting.
+            raise ValueError("its header nests too deeply") from None
+    available = length - start.tell()
+    if dtype.subdtype is not None or not dtype.itemsize:
+        raise ValueError(f"damaged: no array has its dtype, {dtype}")
     if dtype.hasobject:
         raise ValueError("holds pickled Python objects, which Roundel never loads")
     if dtype.kind == "V" and dtype.names is None:
@@ -77,8 +101,7 @@ def _describe(path: Path, name: str, opener: Callable[[], IO[bytes]], length: in
             "bfloat16 or FP8 in its files, so use roundel.save"
         )
     entry = Entry(name, shape, native_order(dtype), partial(_array, path, opener))
-    if min(shape, default=0) < 0:
-        raise ValueError(f"damaged: its shape is {shape}")
+    container.check_shape(shape, dtype)
     if entry.nbytes > available:
         raise ValueError(f"truncated: it has {available:,} of its {entry.nbytes:,} bytes of data")
     return entry

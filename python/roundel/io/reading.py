@@ -2,23 +2,15 @@
 
 import errno
 import os
-import stat
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from roundel.io import directory, foreign, gguf_files, native, numpy_files
+from roundel.io import directory, foreign, gguf_files, native, numpy_files, torch_files
 from roundel.io.entries import Model, Shard, naming
+from roundel.io.strangers import first_bytes
 
-_LFS_POINTER = b"version https://git-lfs"
 _INT8_MODEL = b"\x89RDLI8\r\n"
 _ZIP = b"PK\x03\x04"
-_PICKLE_CAUSE = "is a pickle, which Roundel never loads; convert it to safetensors"
-
-# Files that turn up in place of weights, by their first bytes.
-_STRANGERS: dict[bytes | tuple[bytes, ...], str] = {
-    _LFS_POINTER: "is a Git LFS pointer, not the weights; run 'git lfs pull'",
-    (b"<!DOCTYPE", b"<!doctype", b"<html"): "is a web page, not the weights",
-}
 
 
 def open_path(path: Path) -> Model:
@@ -36,20 +28,6 @@ def open_path(path: Path) -> Model:
     return foreign.decode(model)
 
 
-def first_bytes(path: Path) -> bytes:
-    """Enough of a file to tell its kind. Refuses what cannot be weights of any kind."""
-    if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe could wait for ever.
-        raise ValueError("is not a regular file")
-    with path.open("rb") as file:
-        start = file.read(len(_LFS_POINTER))
-    if not start:
-        raise ValueError("is empty")
-    for signature, cause in _STRANGERS.items():
-        if start.startswith(signature):
-            raise ValueError(cause)
-    return start
-
-
 def is_int8_model(path: Path) -> bool:
     """Whether `path` is a file that begins as a saved int8 graph does."""
     with naming(path):
@@ -64,12 +42,12 @@ def _open_file(path: Path) -> Shard:
 def _choose_reader(start: bytes, suffix: str) -> Callable[[Path], Shard]:
     if start.startswith(_INT8_MODEL):
         raise ValueError("is an int8 model, which is for 'roundel run' and Int8Model.load")
-    if suffix in directory.PICKLE_SUFFIXES and start[8:9] != b"{":
-        raise ValueError(_PICKLE_CAUSE)
     if start.startswith(gguf_files.MAGIC):
         return gguf_files.read
     if start.startswith(b"\x93NUMPY"):
         return numpy_files.read_npy
+    if suffix in directory.PICKLE_SUFFIXES and start[8:9] != b"{":
+        return torch_files.read
     if start.startswith(_ZIP) or suffix == ".npz":
         return numpy_files.read_npz
     return numpy_files.read_npy if suffix == ".npy" else native.read
@@ -86,7 +64,7 @@ def _open_directory(path: Path) -> Model:
     index, weight_map = directory.read_index(path / index_name)
     weights = sorted(set(weight_map.values()))
     for name in weights:
-        if not (path / name).exists():
+        if not os.path.lexists(path / name):
             cause = f"{os.strerror(errno.ENOENT)}, though {index_name} lists it"
             raise FileNotFoundError(errno.ENOENT, cause, str(path / name))
     shards = [_open_file(path / name) for name in weights]

@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import shutil
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -85,6 +86,9 @@ def _check(model: Model, output: Output, as_directory: bool) -> None:
     if path.exists() and any(map(path.samefile, [model.path, *_sources(model)])):
         raise ValueError(f"{path} is the input; choose another output")
     if as_directory:
+        names = [_saved_name(shard) for shard in model.shards]
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
+            raise ValueError(f"{model.path}: two shards would both be saved as {twice[0]}")
         atomic.check_directory(path, output.replace, partial(_is_superseded, _companions(model)))
     else:
         atomic.check_file(path, output.replace)
@@ -197,10 +201,20 @@ def _write_directory(model: Model, output: Output, files: Sequence[Path]) -> Non
             with _open_companion(model, name) as source, atomic.durable_file(staged / name) as to:
                 shutil.copyfileobj(source, to)
         if model.index is not None:
-            with atomic.durable_file(staged / model.index.file_name) as file:
+            with atomic.durable_file(staged / _saved_name(model.index)) as file:
                 file.write(_encode_index(model, model.index))
         for shard, part in zip(model.shards, files, strict=True):
-            parts.publish(part, staged / shard.file_name)
+            parts.publish(part, staged / _saved_name(shard))
+
+
+def _saved_name(source: Shard | Index) -> str:
+    """A PyTorch checkpoint's file becomes the safetensors file that transformers looks for."""
+    if source.file_name == directory.TORCH_INDEX:
+        return directory.USUAL_INDEX
+    if not source.file_name.endswith(directory.PICKLE_SUFFIXES):
+        return source.file_name
+    stem = source.file_name.removeprefix("pytorch_").removesuffix(".bin")
+    return stem + directory.WEIGHTS_SUFFIX
 
 
 def _open_companion(model: Model, name: str) -> BinaryIO:
@@ -214,7 +228,9 @@ def _encode_index(model: Model, index: Index) -> bytes:
     content = {
         "metadata": {**index.metadata, "total_size": total_size},
         "weight_map": {
-            name: shard.file_name for shard in model.shards for name in native.slots(shard.entries)
+            name: _saved_name(shard)
+            for shard in model.shards
+            for name in native.slots(shard.entries)
         },
     }
     return (json.dumps(content, indent=2, sort_keys=True) + "\n").encode()

@@ -17,7 +17,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from roundel._scheme import Scheme
 from roundel._tensors import torch_dtype
-from roundel.io import hub
+from roundel.io import hub, transformers_view
 from roundel.io.entries import FLOAT_DTYPES, Entry, Model, naming
 from roundel.io.notes import Notes
 from roundel.io.reading import open_path
@@ -103,8 +103,21 @@ def _build(stored: Model) -> nn.Module:
         import transformers
     except ImportError as error:
         raise ImportError("install transformers, or pass load_model a model to fill") from error
-    library: Any = transformers
+    try:
+        with transformers_view.view(path) as readable:
+            return _from_config(transformers, readable, stored)
+    except (ImportError, MemoryError, ValueError):
+        raise
+    except Exception as error:  # Each architecture has its own ways to fail.
+        reason = " ".join(str(error).split())
+        raise ValueError(
+            f"transformers cannot build a model from its configuration: {reason:.300}"
+        ) from error
+
+
+def _from_config(library: Any, path: Path, stored: Model) -> nn.Module:
     config = library.AutoConfig.from_pretrained(path, trust_remote_code=False)
+    config.name_or_path = stored.path
     vars(config).pop("quantization_config", None)
     name: Any = (config.architectures or [None])[0]
     kind = getattr(library, name, None) if isinstance(name, str) else None

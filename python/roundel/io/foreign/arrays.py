@@ -15,7 +15,7 @@ class Arrays:
     """The entries of all shards, since the parts of one weight may lie in several."""
 
     def __init__(self, model: Model, config: Mapping[str, Any]) -> None:
-        self._shards = model.shards
+        self._path, self._shards = model.path, model.shards
         self._entries = {entry.name: entry for entry in model.entries}
         self._files = {e.name: shard.file_name for shard in model.shards for e in shard.entries}
         self.claimed: list[Entry] = []
@@ -51,7 +51,8 @@ class Arrays:
         """Add a quantized weight to the shard that held `beside`."""
         if entry.name in self._entries:
             raise ValueError(f"{entry.name!r} is both plain and quantized")
-        self._entries[entry.name] = replace(entry, read=_named(entry.name, entry.read))
+        read = _named(f"{self._path}: tensor {entry.name!r}", entry.read)
+        self._entries[entry.name] = replace(entry, read=read)
         self._files[entry.name] = self._files[beside.name]
         self.claimed.append(entry)
 
@@ -87,9 +88,9 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _named(name: str, read: Callable[[], Quantized]) -> Callable[[], Quantized]:
+def _named(subject: str, read: Callable[[], Quantized]) -> Callable[[], Quantized]:
     def read_named() -> Quantized:
-        with naming(f"tensor {name!r}"):
+        with naming(subject):
             return read()
 
     return read_named

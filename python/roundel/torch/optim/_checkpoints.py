@@ -73,6 +73,7 @@ def _check_outline(groups: list[Group], saved: Mapping[str, Any]) -> None:
     for key in ("state", "param_groups"):
         if key not in saved:
             raise ValueError(f"the state_dict has no {key!r}, so it is not an optimizer's")
+    _check_containers(saved["state"], saved["param_groups"])
     theirs, ours = ([len(g["params"]) for g in some] for some in (saved["param_groups"], groups))
     if theirs != ours:
         raise ValueError(
@@ -84,10 +85,22 @@ def _check_outline(groups: list[Group], saved: Mapping[str, Any]) -> None:
             raise ValueError(f"the state_dict has state for {index!r:.60}, which is in no group")
 
 
+def _check_containers(states: object, groups: object) -> None:
+    if not isinstance(states, Mapping) or not all(
+        state is None or isinstance(state, Mapping) for state in states.values()
+    ):
+        raise ValueError("the state_dict's 'state' must hold a dict for each parameter")
+    if not isinstance(groups, list | tuple) or not all(
+        isinstance(group, dict) and isinstance(group.get("params"), list | tuple)
+        for group in groups
+    ):
+        raise ValueError("the state_dict's 'param_groups' must be dicts with lists of 'params'")
+
+
 def _read_header(optimizer: FusedOptimizer, own: object) -> tuple[int, int]:
     if not isinstance(own, Mapping):
         raise ValueError(f"the state_dict's {KEY!r} is {own!r:.60}, but must be a dict")
-    if own.get("version") != _VERSION:
+    if not isinstance(own.get("version"), int) or own["version"] != _VERSION:
         raise ValueError(
             f"the state_dict has version {own.get('version')!r}, but this Roundel reads {_VERSION}"
         )

@@ -62,6 +62,10 @@ def number(value: Any, name: str) -> float:
             value = value.item()
         if not isinstance(value, numbers.Real):
             raise TypeError(f"{name} is {value!r:.60}, but must be a number or a tensor of one")
+        try:
+            float(value)
+        except OverflowError:
+            raise ValueError(f"{name} is too large for a float, but must be finite") from None
     if not 0 <= value < math.inf:
         raise ValueError(f"{name} is {value}, but must be finite and not negative")
     return float(value)
@@ -153,6 +157,9 @@ class FusedOptimizer(Stepper):
 
     def _check(self, group: Group) -> Plan:
         """`_plan`, and the checks that the library would make at the next step."""
+        for name in (*_NOT_IMPLEMENTED, *_OF_SOME_RULES, "maximize"):
+            if isinstance(flag := group.get(name), Tensor) and flag.numel() != 1:
+                raise ValueError(f"{name} holds {flag.numel()} values, but must be True or False")
         plan = self._plan(group)
         _engine.step(plan.settings, [])
         return plan
