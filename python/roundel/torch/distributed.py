@@ -143,7 +143,7 @@ class CompressionState:
             self._joined[names] = joined
         return self._joined[names]
 
-    def _submit(self, bucket: dist.GradBucket) -> Future[Tensor]:
+    def _submit(self, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
         """Start this bucket's first exchange and the second of the one before; at last, end all.
 
         Collectives that callbacks started would come in a different order on each rank.
@@ -188,7 +188,7 @@ class CompressionState:
         self.step += 1
 
 
-def compression_hook(state: CompressionState, bucket: dist.GradBucket) -> Future[Tensor]:
+def compression_hook(state: CompressionState, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
     """Average a bucket over the ranks, packed: `model.register_comm_hook(state, compression_hook)`.
 
     Every rank gets the same bits. A NaN or an infinity on one rank makes its part of the bucket NaN
