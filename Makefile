@@ -1,4 +1,4 @@
-# test, demo, bench and exhaustive need a C compiler, make, and Python 3.11+ with its headers.
+# test, demo, bench, exhaustive and huge need a C compiler, make, and Python 3.11+ with its headers.
 # Everything else goes into .venv. lint and format also need clang-format and clang-tidy 14.
 # fuzz needs Clang and its runtime libraries.
 # test-gpu and bench-gpu install nothing: they need nvcc, CMake, and PyTorch with NumPy in PYTHON.
@@ -40,7 +40,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Through the environment, a path needs no quoting.
 export MODEL
 
-.PHONY: test test-c test-python demo bench exhaustive lint lint-python lint-c format
+.PHONY: test test-c test-python demo bench exhaustive huge lint lint-python lint-c format
 .PHONY: fuzz fuzz-files snapshot
 .PHONY: test-gpu bench-gpu extension extension-gpu configure clean
 .NOTPARALLEL:
@@ -79,6 +79,10 @@ fuzz: $(VENV)/created
 
 fuzz-files: extension $(VENV)/extra-test
 	OMP_NUM_THREADS=1 $(BIN)/python tests/python/fuzz_files.py --seconds $(FUZZ_SECONDS)
+
+# It needs 5 GB each of memory and disk. A failed test keeps its memory, so the first ends the run.
+huge: extension $(VENV)/extra-test
+	$(BIN)/python -m pytest -m huge --exitfirst tests/python/test_huge.py
 
 test-gpu: extension-gpu
 	cmake --build $(GPU_BUILD) --parallel $(JOBS) --target cuda_tests
