@@ -47,9 +47,12 @@ class Target:
     "threads" is Roundel on one thread over Roundel on two, and must reach the bound.
     "scratch" is no ratio, but the MB of temporaries in Roundel's call for each thread, at the worst
     thread count, and must stay within the bound.
+    "growth" and "peak" are for a `Measured` case, and must stay within the bound. The first is the
+    time for each unit of work over that at the first size, and the second the peak memory over what
+    is allowed.
     """
 
-    kind: Literal["speed-up", "time", "threads", "scratch"]
+    kind: Literal["speed-up", "time", "threads", "scratch", "growth", "peak"]
     against: tuple[str, ...] = ()
     bound: float | None = None
     beyond: str | None = None
@@ -58,14 +61,14 @@ class Target:
 
     @property
     def is_ceiling(self) -> bool:
-        return self.kind in ("time", "scratch")
+        return self.kind not in ("speed-up", "threads")
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
     title: str
-    build: Callable[[Setting], Workload]
+    build: Callable[[Setting], "Workload | Measured"]
     targets: tuple[Target, ...] = ()
 
 
@@ -90,6 +93,8 @@ class Suite:
     binding_sizes: tuple[str, ...]
     """Where the targets must hold."""
     cases: tuple[Case, ...]
+    only: tuple[int, Memory] | None = None
+    """The one thread count and kind of memory that it runs with, if not with all."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +112,17 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class Measured:
+    """What a case gives in place of a `Workload` if it takes its own measurements."""
+
+    work: int
+    timing: Timing
+    peak: int
+    allowed: int
+    """Bytes of resident memory, like `peak`."""
+
+
+@dataclass(frozen=True)
 class Result:
     """One case in one setting, with all that a report needs, so that it imports no suite."""
 
@@ -121,3 +137,4 @@ class Result:
     binding: bool
     scratch: int | None
     """The bytes of temporaries in Roundel's call, if a target asks and the memory is warm."""
+    measured: Measured | None = None

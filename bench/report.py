@@ -99,6 +99,9 @@ def _times_table(results: Sequence[Result]) -> Table:
     for title, runs in _group(results, lambda result: result.title).items():
         for row, name in enumerate(dict.fromkeys(name for run in runs for name in run.timings)):
             table.add_row("" if row else title, name, *(_time_cell(run, name) for run in runs))
+        if measured := [run.measured for run in runs if run.measured]:
+            table.add_row("", "peak, MiB", *(f"{each.peak / 2**20:.1f} " for each in measured))
+            table.add_row("", "allowed", *(f"{each.allowed / 2**20:.1f} " for each in measured))
         table.add_section()
     return table
 
@@ -115,7 +118,10 @@ def _targets_table(verdicts: Sequence[Verdict]) -> Table:
     table = _table(f"{verdicts[0].suite}: targets", ["Case", "Ratio"], ["Target", *sizes])
     for case, of_case in _group(verdicts, lambda verdict: verdict.case).items():
         for row, (target, judged) in enumerate(_group(of_case, lambda v: v.target).items()):
-            cells = [f"{_MARKS.get(each.status, '')} {each.ratio:.2f}" for each in judged]
+            shown = {
+                each.size: f"{_MARKS.get(each.status, '')} {each.ratio:.2f}" for each in judged
+            }
+            cells = [shown.get(size, "") for size in sizes]
             table.add_row("" if row else case, _ratio_name(target), _bound(target), *cells)
         table.add_section()
     return table
@@ -126,6 +132,10 @@ def _ratio_name(target: Target) -> str:
         return "speed-up on 2 threads"
     if target.kind == "scratch":
         return "scratch memory, MB a thread"
+    if target.kind == "growth":
+        return "time a value, over that at the first size"
+    if target.kind == "peak":
+        return "peak memory over its bound"
     best = "the best of " if len(target.against) > 1 else ""
     added = f", in time added to {target.beyond}" if target.beyond else ""
     threads = f", on {target.threads} threads" if target.threads > 1 else ""

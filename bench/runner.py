@@ -14,7 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 from bench import suites
-from bench.model import ROUNDEL, BenchError, Case, Memory, Result, Setting, Suite
+from bench.model import ROUNDEL, BenchError, Case, Measured, Memory, Result, Setting, Suite
 from bench.scratch import scratch_bytes
 from bench.timing import time_interleaved
 
@@ -70,6 +70,7 @@ def _measure_all(selection: Selection, threads: int, memory: Memory) -> list[Res
     return [
         _measure(name, suite, case, Setting(size, threads, memory, selection.peers))
         for name, suite in loaded.items()
+        if suite.only in (None, (threads, memory))
         for case in suite.cases
         if not selection.cases or case.name in selection.cases
         for size in suite.sizes
@@ -88,8 +89,13 @@ def _measure(name: str, suite: Suite, case: Case, setting: Setting) -> Result:
     print(where, file=sys.stderr, flush=True)
     workload = case.build(setting)
     warm = setting.memory == "warm"
-    timings = time_interleaved(workload.calls, without_faults=warm)
-    wants_scratch = warm and any(target.kind == "scratch" for target in case.targets)
+    measured, scratch = None, None
+    if isinstance(workload, Measured):
+        measured, timings = workload, {ROUNDEL: workload.timing}
+    else:
+        timings = time_interleaved(workload.calls, without_faults=warm)
+        if warm and any(target.kind == "scratch" for target in case.targets):
+            scratch = scratch_bytes(workload.calls[ROUNDEL])
     return Result(
         suite=name,
         case=case.name,
@@ -100,5 +106,6 @@ def _measure(name: str, suite: Suite, case: Case, setting: Setting) -> Result:
         timings=timings,
         targets=case.targets,
         binding=setting.size in suite.binding_sizes,
-        scratch=scratch_bytes(workload.calls[ROUNDEL]) if wants_scratch else None,
+        scratch=scratch,
+        measured=measured,
     )

@@ -1,4 +1,4 @@
-"""How much memory a call takes for its temporaries. Needs Linux, glibc and the warm heap."""
+"""How much memory a call takes. Needs Linux and glibc."""
 
 import ctypes
 import re
@@ -26,6 +26,19 @@ def scratch_bytes(call: Call) -> int:
         libc.prctl(_PR_SET_THP_DISABLE, 0, 0, 0, 0)
 
 
+def peak_bytes(call: Call) -> tuple[int, int]:
+    """The process's resident memory before one call, and at its highest during it."""
+    ctypes.CDLL(None).malloc_trim(0)  # Or the call could hide in free blocks.
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets the highest so far.
+    before = _field_bytes("status", "VmRSS")
+    call()
+    return before, _field_bytes("status", "VmHWM")
+
+
 def _resident_bytes() -> int:
-    (kibibytes,) = re.findall(r"Anonymous: +(\d+)", Path("/proc/self/smaps_rollup").read_text())
+    return _field_bytes("smaps_rollup", "Anonymous")
+
+
+def _field_bytes(file: str, name: str) -> int:
+    (kibibytes,) = re.findall(rf"{name}:\s+(\d+)", Path("/proc/self", file).read_text())
     return 1024 * int(kibibytes)

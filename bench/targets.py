@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from bench.model import ROUNDEL, Result, Target, Timing
+from bench.model import ROUNDEL, Measured, Result, Target, Timing
 
 # A ratio of times that include page faults is "faulted": neither met nor missed.
 Status: TypeAlias = Literal["met", "missed", "faulted", "reported"]
@@ -23,6 +23,7 @@ class Verdict:
 
 def judge(results: Sequence[Result]) -> Iterator[Verdict]:
     """A verdict for each target, at each size, whose two sides were both measured."""
+    yield from _judge_growth(results)
     warm = {
         (result.suite, result.case, result.setting.size, result.setting.threads): result
         for result in results
@@ -41,6 +42,23 @@ def judge(results: Sequence[Result]) -> Iterator[Verdict]:
                 continue
             status = _status(target, ratio, faulted) if result.binding else "reported"
             yield Verdict(suite, case, size, target, ratio, status)
+
+
+def _judge_growth(results: Sequence[Result]) -> Iterator[Verdict]:
+    firsts: dict[tuple[str, str], Measured] = {}
+    for result in results:
+        if (own := result.measured) is None:
+            continue
+        first = firsts.setdefault((result.suite, result.case), own)
+        for target in result.targets:
+            if target.kind == "peak":
+                ratio = own.peak / own.allowed
+            elif own is not first:
+                ratio = own.timing.seconds / own.work / (first.timing.seconds / first.work)
+            else:
+                continue
+            status = _status(target, ratio, False) if result.binding else "reported"
+            yield Verdict(result.suite, result.case, result.setting.size, target, ratio, status)
 
 
 def _megabytes_a_thread(result: Result) -> float:
