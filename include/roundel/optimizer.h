@@ -55,6 +55,9 @@ typedef struct rdl_parameter {
     int64_t step;    /* The number of this step, from 1. */
     uint64_t offset; /* Added to each index for random bits: a shard's place in the whole. */
     uint32_t key;    /* Gives the parameter random bits of its own. */
+    /* NULL, or for a shard the two numbers of rdl_optimizer_measure(), each summed over all shards.
+     * They stand in for the norms of these values. The CUDA step refuses them. */
+    const double *squares;
 } rdl_parameter;
 
 /* Updates the weights and states of an array of `count` parameters, having checked them all. No
@@ -71,5 +74,12 @@ RDL_API rdl_status rdl_optimizer_step(rdl_context *context, const rdl_optimizer 
  * calls, such as one for each learning rate, and must happen whole or not at all. */
 RDL_API rdl_status rdl_optimizer_check(rdl_context *context, const rdl_optimizer *optimizer,
                                        const rdl_parameter *parameters, size_t count);
+
+/* Writes two sums of squares for each parameter to `squares`, and changes nothing else: that of the
+ * weight, and that of the gradient for LARS or else of the direction that this step would take. The
+ * settings must be ones that take norms: LAMB, LARS or a `max_update_ratio`. */
+RDL_API rdl_status rdl_optimizer_measure(rdl_context *context, const rdl_optimizer *optimizer,
+                                         const rdl_parameter *parameters, size_t count,
+                                         double *squares);
 
 #endif

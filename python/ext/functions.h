@@ -34,7 +34,7 @@ core_function core_cuda_device_count, core_cuda_prepare, core_cuda_workspace_siz
 core_function core_matmul, core_rounded_matmul;
 
 /* optimizer.c */
-core_function core_optimizer_step, core_cuda_optimizer_step;
+core_function core_optimizer_step, core_optimizer_measure, core_cuda_optimizer_step;
 
 /* graph.c */
 core_function core_operator_names, core_graph_create, core_graph_add, core_graph_size,

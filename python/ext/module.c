@@ -40,6 +40,7 @@ static PyMethodDef functions[] = {
     FUNCTION(matmul),
     FUNCTION(rounded_matmul),
     FUNCTION(optimizer_step),
+    FUNCTION(optimizer_measure),
     FUNCTION(cuda_optimizer_step),
     FUNCTION(mean),
     FUNCTION(operator_names),

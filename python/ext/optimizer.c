@@ -139,12 +139,24 @@ static bool read_tensors(PyObject *const *objects, step_call *call, rdl_paramete
     return true;
 }
 
+static bool read_squares(PyObject *tensor, size_t count, double **squares) {
+    rdl_buffer buffer;
+    if (!view_torch_buffer(tensor, ON_HOST, &buffer)) return false;
+    *squares = buffer.data;
+    if (buffer.size == 2 * count * sizeof **squares) return true;
+    PyErr_SetString(PyExc_ValueError, "squares must hold two float64 values for each parameter");
+    return false;
+}
+
 static bool read_parameter(PyObject *tuple, step_call *call, rdl_parameter *parameter,
                            parameter_parts **parts) {
-    enum { STEP = 2, KEY, FIRST_STATE, OFFSET = FIRST_STATE + STATES, FIELDS };
-    PyObject *fields[FIELDS];
+    enum { STEP = 2, KEY, FIRST_STATE, OFFSET = FIRST_STATE + STATES, SQUARES, FIELDS };
+    PyObject *fields[FIELDS] = {[SQUARES] = Py_None};
+    const bool is_short = PyTuple_Check(tuple) && PyTuple_Size(tuple) == SQUARES;
     uint64_t step = 0, key = 0;
-    if (!read_tuple(tuple, "a parameter", FIELDS, fields) ||
+    double *squares = NULL;
+    if (!read_tuple(tuple, "a parameter", is_short ? SQUARES : FIELDS, fields) ||
+        (fields[SQUARES] != Py_None && !read_squares(fields[SQUARES], 1, &squares)) ||
         !read_integer(fields[STEP], "step", 1, INT64_MAX, &step) ||
         !read_integer(fields[KEY], "key", 0, UINT32_MAX, &key) ||
         !read_integer(fields[OFFSET], "offset", 0, UINT64_MAX, &parameter->offset) ||
@@ -153,6 +165,7 @@ static bool read_parameter(PyObject *tuple, step_call *call, rdl_parameter *para
     parameter->struct_size = sizeof *parameter;
     parameter->step = (int64_t)step;
     parameter->key = (uint32_t)key;
+    parameter->squares = squares;
     const rdl_quantized **const states[STATES] = {&parameter->momentum, &parameter->second_moment,
                                                   &parameter->slow_momentum};
     for (int index = 0; index < STATES; index++) {
@@ -240,6 +253,25 @@ PyObject *core_optimizer_step(PyObject *Py_UNUSED(module), PyObject *const *argu
         expect_count(count, 1) && read_call(arguments[0], &call) ? step_groups(&call) : NULL;
     free_call(&call);
     return result;
+}
+
+/* Takes a group, and the tensor to fill. */
+PyObject *core_optimizer_measure(PyObject *Py_UNUSED(module), PyObject *const *arguments,
+                                 Py_ssize_t count) {
+    parameter_group group = {0};
+    step_call call = {.device = ON_HOST};
+    double *squares = NULL;
+    bool done = expect_count(count, 2) && read_group(arguments[0], &call, &group) &&
+                read_squares(arguments[1], group.count, &squares);
+    if (done) {
+        PyThreadState *state = release_interpreter(call.bytes);
+        const rdl_status status = rdl_optimizer_measure(call.context, &group.optimizer,
+                                                        group.parameters, group.count, squares);
+        resume_interpreter(state);
+        done = succeeded(status);
+    }
+    free_group(&group);
+    return done ? Py_NewRef(Py_None) : NULL;
 }
 
 /* Checks every group. They run one after another, so the largest workspace serves them all. */

@@ -43,6 +43,7 @@ typedef struct step_plan {
 } step_plan;
 
 static rdl_status check_for_device(const rdl_open_parameter *p) {
+    if (p->given.squares) return RDL_INVALID("squares is set; on a GPU, it must be NULL");
     rdl_status status = rdl_cuda_check_tensor("weight", &p->weight);
     if (status == RDL_OK) status = rdl_cuda_check_tensor("gradient", &p->gradient);
     for (rdl_moment i = 0; status == RDL_OK && i < RDL_MOMENTS; i++) {

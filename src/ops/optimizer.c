@@ -2,6 +2,7 @@
  * share. A span of it is decoded, updated and encoded again while it is in cache. */
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "core/float_env.h"
 #include "core/status.h"
@@ -27,6 +28,7 @@ typedef struct step_job {
     worker_room *rooms;
     rdl_scheme *weight_schemes[2]; /* float16 and bfloat16, if weights round stochastically. */
     rdl_norms *norms;              /* One a unit, at norms_of(); then the first holds their sum. */
+    double *squares;               /* Where the norms go, if they are all that is wanted. */
     bool measuring;
     _Atomic int64_t skipped;
 } step_job;
@@ -65,7 +67,6 @@ static double sum_of_squares(const step_task *task, const void *values, rdl_dtyp
 
 static void measure_span(step_task *task, int64_t begin, rdl_update_span span) {
     rdl_norms *norms = task->norms + begin / UNIT;
-    if (begin % UNIT == 0) *norms = (rdl_norms){0};
     norms->weight += sum_of_squares(task, span.weight, span.weight_dtype, span.count);
     if (task->update.rule == RDL_UPDATE_LARS) {
         norms->other += sum_of_squares(task, span.gradient, span.gradient_dtype, span.count);
@@ -164,12 +165,16 @@ static void step_worker(void *argument, int worker) {
         const int64_t first = share_in(job, index, worker), last = share_in(job, index, worker + 1);
         if (first == last) continue;
         (void)rdl_parameter_open(&job->team, &job->list, index, &task.parameter);
+        const double *squares = task.parameter.given.squares;
+        if (squares && job->measuring && !job->squares) continue;
         rdl_step_random_start(&task.room->random, &job->team.kernels.narrow->only,
                               job->list.optimizer->seed, &task.parameter.given,
                               job->list.starts[index + 1] - job->list.starts[index]);
         task.norms = norms_of(job, index);
+        const rdl_norms whole = squares ? (rdl_norms){squares[0], squares[1]} : (rdl_norms){0};
+        const rdl_norms *norms = squares ? &whole : task.norms;
         task.update = rdl_update_at(job->list.optimizer, task.parameter.given.step,
-                                    job->measuring ? NULL : task.norms);
+                                    job->measuring ? NULL : norms);
         for (int64_t begin = first; begin < last; begin += RDL_PANEL) {
             run_panel(&task, rdl_team_panel(&job->team, worker), begin,
                       rdl_min(last, begin + RDL_PANEL));
@@ -179,6 +184,8 @@ static void step_worker(void *argument, int worker) {
 }
 
 static void measure_norms(step_job *job) {
+    const size_t units = (size_t)(job->list.starts[job->list.count] / UNIT) + job->list.count;
+    memset(job->norms, 0, units * sizeof *job->norms);
     job->measuring = true;
     rdl_executor_run(&job->team.executor, job->team.workers, step_worker, job);
     job->measuring = false;
@@ -189,6 +196,9 @@ static void measure_norms(step_job *job) {
             norms->weight += norms[unit].weight;
             norms->other += norms[unit].other;
         }
+        if (!job->squares) continue;
+        job->squares[2 * index] = norms->weight;
+        job->squares[2 * index + 1] = norms->other;
     }
 }
 
@@ -210,17 +220,24 @@ static rdl_status prepare(const rdl_context *context, step_job *job) {
     return status == RDL_OK ? rdl_weight_schemes(optimizer, job->weight_schemes) : status;
 }
 
-rdl_status rdl_optimizer_step(rdl_context *context, const rdl_optimizer *given,
-                              const rdl_parameter *parameters, size_t count, int64_t *skipped) {
+/* With `squares`, only measures. */
+static rdl_status run(rdl_context *context, const rdl_optimizer *given,
+                      const rdl_parameter *parameters, size_t count, int64_t *skipped,
+                      double *squares) {
     rdl_float_env saved;
     rdl_float_env_enter(&saved);
     rdl_optimizer optimizer;
     step_job job = {.list = {.optimizer = &optimizer, .array = parameters, .count = count}};
     rdl_status status = rdl_step_check(context, given, &optimizer, &job.team, &job.list);
+    job.squares = squares;
+    if (status == RDL_OK && squares && !rdl_optimizer_needs_norms(&optimizer)) {
+        status = RDL_INVALID("%s takes no norms; it must have a max_update_ratio to be measured",
+                             rdl_update_rule_name(optimizer.rule));
+    }
     if (status == RDL_OK) status = prepare(context, &job);
     if (status == RDL_OK) {
         if (job.norms) measure_norms(&job);
-        rdl_executor_run(&job.team.executor, job.team.workers, step_worker, &job);
+        if (!squares) rdl_executor_run(&job.team.executor, job.team.workers, step_worker, &job);
         if (skipped) *skipped = job.skipped;
     }
     rdl_scheme_free(job.weight_schemes[0]);
@@ -231,6 +248,17 @@ rdl_status rdl_optimizer_step(rdl_context *context, const rdl_optimizer *given,
     rdl_team_free(&job.team);
     rdl_float_env_leave(&saved);
     return status;
+}
+
+rdl_status rdl_optimizer_step(rdl_context *context, const rdl_optimizer *optimizer,
+                              const rdl_parameter *parameters, size_t count, int64_t *skipped) {
+    return run(context, optimizer, parameters, count, skipped, NULL);
+}
+
+rdl_status rdl_optimizer_measure(rdl_context *context, const rdl_optimizer *optimizer,
+                                 const rdl_parameter *parameters, size_t count, double *squares) {
+    if (count > 0 && !squares) return RDL_INVALID("squares must not be NULL");
+    return run(context, optimizer, parameters, count, NULL, squares);
 }
 
 rdl_status rdl_optimizer_check(rdl_context *context, const rdl_optimizer *given,

@@ -1,6 +1,7 @@
 #include "ops/parameter.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -20,6 +21,19 @@ static rdl_status open_tensors(rdl_open_parameter *p) {
     }
     if (p->given.step < 1) {
         return RDL_INVALID("step is %" PRId64 "; it must be at least 1", p->given.step);
+    }
+    return RDL_OK;
+}
+
+static rdl_status check_squares(const rdl_optimizer *optimizer, const double *squares) {
+    if (!squares) return RDL_OK;
+    if (!rdl_optimizer_needs_norms(optimizer)) {
+        return RDL_INVALID("squares must be NULL: with these settings %s takes no norms",
+                           rdl_update_rule_name(optimizer->rule));
+    }
+    for (int i = 0; i < 2; i++) {
+        if (isfinite(squares[i]) && squares[i] >= 0) continue;
+        return RDL_INVALID("squares[%d] is %g; it must be finite and not negative", i, squares[i]);
     }
     return RDL_OK;
 }
@@ -129,6 +143,7 @@ static rdl_status check_parameters(const rdl_team *team, rdl_parameter_list *lis
         status = rdl_parameter_open(team, list, index, &p);
         if (status == RDL_OK) status = check_schemes(&p, passed);
         if (status == RDL_OK) status = check_apart(&p);
+        if (status == RDL_OK) status = check_squares(list->optimizer, p.given.squares);
         if (status != RDL_OK) return rdl_parameter_blame(index, status);
         list->starts[index + 1] = list->starts[index] + p.weight.count;
         list->strided |= !p.weight.dense || !p.gradient.dense;

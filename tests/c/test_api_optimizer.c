@@ -222,6 +222,35 @@ static void test_one_weight_twice(const rdl_scheme *scheme) {
     rdl_context_free(context);
 }
 
+/* Squares of small integers have an exact sum in any order. */
+static void test_measured_norms(const rdl_scheme *scheme) {
+    double squares[PARAMETERS][2];
+    start(scheme);
+    EXPECT_INVALID(rdl_optimizer_measure(NULL, &call.optimizer, last, 1, *squares), "no norms");
+    EXPECT_REFUSAL(last->squares = *squares, "parameter 1: squares must be NULL");
+    call.optimizer = (rdl_optimizer){sizeof(rdl_optimizer), RDL_UPDATE_LARS, .learning_rate = 1,
+                                     .trust_coefficient = 1};
+    for (size_t i = 0; i < PARAMETERS; i++) {
+        call.parameters[i].momentum = call.parameters[i].second_moment = NULL;
+        for (size_t k = 0; k < SIZE; k++) {
+            memory.weights[i][k] = 3;
+            memory.gradients[i][k] = (float)i + 1;
+        }
+    }
+    good = call;
+    expected = memory;
+    EXPECT_INVALID(rdl_optimizer_measure(NULL, &call.optimizer, last, 1, NULL), "squares must not");
+    EXPECT_OK(rdl_optimizer_measure(NULL, &call.optimizer, call.parameters, PARAMETERS, *squares));
+    EXPECT(squares[0][0] == 9.0 * SIZE && squares[0][1] == 1.0 * SIZE);
+    EXPECT(squares[1][0] == 9.0 * SIZE && squares[1][1] == 4.0 * SIZE);
+    EXPECT_REFUSAL(last->squares = ((const double[]){1, -1}), "squares[1] is -1");
+    EXPECT_REFUSAL(last->squares = ((const double[]){INFINITY, 1}), "squares[0] is inf");
+    last->squares = (const double[]){1, 16};
+    EXPECT_OK(step(NULL, NULL));
+    EXPECT(memory.weights[0][SIZE - 1] == 0 && memory.weights[1][SIZE - 1] == 2.5F);
+    last->squares = NULL;
+}
+
 /* Two steps from the start, under other float controls if `disturbed`. */
 static int64_t run(const rdl_scheme *scheme, rdl_update_rule rule, rdl_context_options options,
                    bool disturbed) {
@@ -273,6 +302,7 @@ int main(void) {
     test_small_step();
     test_longer_parameters(scheme);
     test_one_weight_twice(scheme);
+    test_measured_norms(scheme);
     rdl_scheme_free(scheme);
     test_same_bits("e4m3:group=flat256,scale_min=2^-100,rounding=stochastic", RDL_UPDATE_ADAM);
     test_same_bits("bf16:rounding=stochastic", RDL_UPDATE_ADAM);

@@ -256,6 +256,10 @@ static void check_refusals(void) {
     both.device[1].gradient.strides = &stride;
     EXPECT_INVALID(rdl_cuda_optimizer_step(&call, &lion, both.device, 2, NULL),
                    "parameter 1: gradient is strided");
+    const rdl_optimizer lars = {sizeof lars, RDL_UPDATE_LARS, .beta1 = 0.9};
+    both.device[1].squares = (const double[]){1, 1};
+    EXPECT_INVALID(rdl_cuda_optimizer_step(&call, &lars, both.device, 2, NULL),
+                   "parameter 1: squares is set");
     both.device[1].step = 0;
     EXPECT_INVALID(rdl_cuda_optimizer_step(&call, &lion, both.device, 2, NULL),
                    "parameter 1: step is 0");
