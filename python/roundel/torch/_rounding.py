@@ -84,7 +84,7 @@ def round_directly(x: Tensor, scheme: Scheme, seed: Any, stream: Any, offset: An
 
 
 def round_with_mask(
-    x: Tensor, scheme: Scheme, seed: Seed, stream: int, observer: Observer | None
+    x: Tensor, scheme: Scheme, seed: Seed, stream: int, observer: Observer | None, offset: int = 0
 ) -> tuple[Tensor, Tensor]:
     """Like `round_directly`, but also give the clip mask, and show both to `observer`."""
     check_floats(x, "x")
@@ -92,7 +92,7 @@ def round_with_mask(
         return torch.empty_like(x), new_mask(x)
     x = x.detach()
     x = x.clone() if x._is_zerotensor() else x.resolve_neg()
-    rounded, clipped = round_anywhere(x, scheme, seed, stream, 0, True)
+    rounded, clipped = round_anywhere(x, scheme, seed, stream, offset, True)
     if observer is not None:
         observer(x, rounded.detach(), clipped)
     return rounded, clipped
@@ -177,14 +177,19 @@ def _fill(x: Tensor, scheme: Scheme, seed: Any, stream: Any, offset: Any, out: T
 
 
 def round_in_place(
-    tensor: Tensor, scheme: Scheme, seed: int, stream: int, observer: Observer | None = None
+    tensor: Tensor,
+    scheme: Scheme,
+    seed: int,
+    stream: int,
+    observer: Observer | None = None,
+    offset: int = 0,
 ) -> None:
     """Round `tensor` where it is, recording no gradient. Only eager tensors are observed."""
     eager = is_eager(tensor) and not is_frozen(tensor)
-    if eager and observer is None and _fill(tensor, scheme, seed, stream, 0, tensor):
+    if eager and observer is None and _fill(tensor, scheme, seed, stream, offset, tensor):
         return
     with torch.no_grad():
         if eager and observer is not None:
-            tensor.copy_(round_with_mask(tensor, scheme, seed, stream, observer)[0])
+            tensor.copy_(round_with_mask(tensor, scheme, seed, stream, observer, offset)[0])
         else:
-            tensor.copy_(round_by_operator(tensor, scheme, None, seed, stream, 0))
+            tensor.copy_(round_by_operator(tensor, scheme, None, seed, stream, offset))

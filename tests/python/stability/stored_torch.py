@@ -19,6 +19,7 @@ from roundel.compat.bitsandbytes import optim as bnb_optim
 from roundel.torch import optim
 from roundel.torch.distributed import CompressionState, compression_hook
 
+from . import stored_ranks
 from .inputs import values
 from .stored import Format, command, substitute
 from .stored_files import GRAPH, NATIVE, newer_graph, newer_native
@@ -248,11 +249,12 @@ FORMATS = [
     _fused(optim.LARS, momentum=0.9),
     _training(
         "low-precision",
-        "python/roundel/torch/optim/_low_precision.py:_VERSION",
+        "python/roundel/torch/optim/_wrapper_checkpoints.py:_VERSION",
         _low_precision,
         lambda saved, version: saved["optimizer"]["low_precision"].update(version=version),
     ),
     _training("bitsandbytes-optimizer", None, _bitsandbytes),
+    Format("distributed-checkpoint", None, stored_ranks.write, stored_ranks.read),
     Format(
         "compression",
         "python/roundel/torch/distributed.py:_STATE_VERSION",

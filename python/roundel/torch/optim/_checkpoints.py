@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from roundel._scheme import Scheme
-from roundel.torch.optim import _engine, _moments
+from roundel.torch.optim import _engine, _moments, _ranks, _sharded
+from roundel.torch.optim._masters import MASTER
 from roundel.torch.optim._stepper import at_home
 
 if TYPE_CHECKING:
@@ -60,10 +61,18 @@ def read(optimizer: FusedOptimizer, saved: Mapping[str, Any]) -> Loaded:
         for index, parameter in zip(group["params"], current["params"], strict=True):
             if not (state := saved["state"].get(index)):
                 continue
+            state = {
+                key: _ranks.whole(state[key]) for key in sorted(state, key=str) if key != MASTER
+            }
+            if not state:
+                continue
             try:
                 if from_bnb:
                     state = _bnb_state(state, optimizer._names, plan, parameter.shape)
-                loaded.state[parameter] = _read_state(state, optimizer._names, plan, parameter)
+                state = _read_state(state, optimizer._names, plan, parameter)
+                if _ranks.is_distributed(parameter):
+                    state = _sharded.loaded(state, optimizer._names, parameter)
+                loaded.state[parameter] = at_home(state, parameter)
             except (TypeError, ValueError) as error:
                 raise ValueError(f"the saved state of parameter {index}: {error}") from None
     return loaded
@@ -135,7 +144,7 @@ def _read_state(
                 state[name] = values
             else:
                 moment.store(state, values)
-    return at_home(state, parameter)
+    return state
 
 
 def _read_step(saved: Mapping[str, Any], names: _moments.Names) -> int:

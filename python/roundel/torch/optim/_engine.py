@@ -60,13 +60,14 @@ class Parameter(NamedTuple):
     second_moment: State | None = None
     slow_momentum: State | None = None
     offset: int = 0
+    squares: Tensor | None = None
 
 
 # Plain tuples of the same fields will do, and are made several times sooner.
 StateFields: TypeAlias = tuple[Scheme, Tensor, Tensor | None, Tensor | None]
 _Kept: TypeAlias = StateFields | None
 ParameterFields: TypeAlias = tuple[Tensor, Tensor, int, int, _Kept, _Kept, _Kept, int]
-Group: TypeAlias = tuple[Settings, Sequence[ParameterFields]]
+Group: TypeAlias = tuple[Settings, Sequence[ParameterFields | Parameter]]
 
 
 class Gpus:
@@ -93,7 +94,7 @@ def home(weight: Tensor) -> torch.device:
     return weight.device if _cuda.serves(weight.device) else _HOST
 
 
-def step(settings: Settings, parameters: Sequence[ParameterFields]) -> int:
+def step(settings: Settings, parameters: Sequence[ParameterFields | Parameter]) -> int:
     """Update the weights and states in place, and count the values that were skipped."""
     gpus = Gpus()
     return step_groups([(settings, parameters)], gpus) + gpus.skipped()
@@ -106,7 +107,10 @@ def step_groups(groups: Sequence[Group], gpus: Gpus) -> int:
     skipped: int | None = 0
     try:
         if weights and isinstance(weights[0], Tensor) and _cuda.serves(weights[0].device):
-            _step_on_gpu(groups, gpus)
+            if any(p[8:] and p[-1] is not None for _, parameters in groups for p in parameters):
+                skipped = None
+            else:
+                _step_on_gpu(groups, gpus)
         else:
             skipped = _core.optimizer_step(groups)
     except BufferError:
@@ -115,6 +119,16 @@ def step_groups(groups: Sequence[Group], gpus: Gpus) -> int:
         skipped = _step_on_copies(groups, gpus)
     torch.autograd.graph.increment_version(weights)
     return skipped
+
+
+@torch.no_grad()
+def measure(settings: Settings, parameters: Sequence[Parameter]) -> Tensor:
+    """`rdl_optimizer_measure`: a row of two sums for each parameter, on the host."""
+    squares = torch.zeros(len(parameters), 2, dtype=torch.float64, device="cpu")
+    for parameter, row in zip(parameters, squares, strict=True):
+        (group,) = _Copies([(settings, [parameter._replace(squares=row)])]).on_host
+        _core.optimizer_measure(group, row)
+    return squares
 
 
 def _step_on_gpu(groups: Sequence[Group], gpus: Gpus | None) -> None:
@@ -157,9 +171,10 @@ class _Copies:
         self.on_host: list[Group] = []
         self.on_gpus: dict[torch.device, list[Group]] = {}
         for settings, given in groups:
-            split: dict[torch.device, list[ParameterFields]] = {}
-            for parameter in map(Parameter._make, given):
-                device = home(parameter.weight)
+            split: dict[torch.device, list[Parameter]] = {}
+            for parameter in (Parameter(*fields) for fields in given):
+                # The CUDA step takes no norms but its own.
+                device = home(parameter.weight) if parameter.squares is None else _HOST
                 split.setdefault(device, []).append(self._parameter(parameter, device))
             for device, parameters in (split or {_HOST: []}).items():
                 some = self.on_gpus.setdefault(device, []) if _cuda.serves(device) else self.on_host

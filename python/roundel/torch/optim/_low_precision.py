@@ -1,11 +1,13 @@
 """A wrapper that rounds what any torch optimizer reads and keeps."""
 
+import contextlib
 import functools
 import math
 import numbers
 import operator
 import zlib
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +18,7 @@ from torch.optim import Optimizer
 from roundel._scheme import Scheme
 from roundel._tensors import draw_seed
 from roundel.torch._rounding import Observer, round_in_place
-from roundel.torch.optim import _masters, _scaler
+from roundel.torch.optim import _masters, _ranks, _scaler, _wrapper_checkpoints
 from roundel.torch.optim._rules import (
     DIVISORS,
     Rule,
@@ -25,13 +27,13 @@ from roundel.torch.optim._rules import (
     parse_rules,
     round_divisor,
     stored_values,
+    values_to_round,
     warn_of_unknown_keys,
 )
 
 _Given = str | Scheme | Callable[[Tensor], Tensor] | None
 
-_KEY = "low_precision"  # Of a group's own rules, and of the wrapper's part of a state_dict.
-_VERSION = 1
+_KEY = "low_precision"  # Of a group's own rules.
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # Odd, and far from zero: nearby seeds share no step's key.
 
 
@@ -66,7 +68,8 @@ class LowPrecision(Optimizer):
         master: Keeps a copy of each parameter, which takes the updates, is rounded by this rule,
             and is what the weights are rounded from. Use "fp32" for an unrounded copy.
         loss_scale: What the loss was multiplied by. Gradients are divided by it once rounded.
-        seed: Keys stochastic schemes. None draws it from torch's generator.
+        seed: Keys stochastic schemes. None draws it from torch's generator, or is 0 in a
+            distributed job.
     """
 
     __module__ = "roundel.torch.optim"  # Pickles name the public path.
@@ -80,6 +83,8 @@ class LowPrecision(Optimizer):
     _rules: Rules
     _seed: int
     _steps: int
+    _seed_is_drawn = False
+    _first_versions: Mapping[Tensor, int] = MappingProxyType({})
     _step_supports_amp_scaling = True
     _observe: Callable[[str, Tensor, Scheme], Observer] | None = None
 
@@ -107,12 +112,18 @@ class LowPrecision(Optimizer):
             {"weights": weights, "gradients": gradients, "state": state, "master": master}
         )
         self._seed = draw_seed() if seed is None else operator.index(seed)
+        self._seed_is_drawn = seed is None
+        self._agree_on_seed()
         self._steps = 0
         self._masters: dict[Tensor, Tensor] = {}
         self._first_rounding: dict[Tensor, tuple[Tensor, Tensor]] = {}
         # Optimizer.__init__ would make groups and state of its own; this sets up only the hooks.
         self.__setstate__({})
         self._adopt(self._slots())
+
+    def _agree_on_seed(self) -> None:
+        if self._seed_is_drawn and _ranks.in_job():
+            self._seed, self._seed_is_drawn = _ranks.JOB_SEED, False
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optimizer.zero_grad(set_to_none)
@@ -130,6 +141,7 @@ class LowPrecision(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Round the gradients, step the wrapped optimizer, and round what it changed."""
         loss = _evaluate(closure)
+        self._agree_on_seed()
         with torch.no_grad():
             slots = [slot for slot in self._slots() if slot.parameter.grad is not None]
             masters = self._masters_of(slots)
@@ -144,6 +156,9 @@ class LowPrecision(Optimizer):
             self._steps += 1
             self._round_weights(slots)
             self._round_state(slots)
+        if slots and not self.state:
+            # torch.distributed.checkpoint takes a step of its own whenever the state is empty.
+            self.state.update({slot.parameter: {} for slot in slots})
         if self._steps == 1:
             warn_of_unknown_keys([slot.rules for slot in slots], self.state.values())
         return result
@@ -174,12 +189,19 @@ class LowPrecision(Optimizer):
         for (parameter, _, _), values in zip(slots, rounded, strict=True):
             self._first_rounding[parameter] = (parameter.detach().clone(), values)
             parameter.copy_(values)
+        versions = {slot.parameter: slot.parameter._version for slot in slots}
+        self._first_versions = {**self._first_versions, **versions}
 
     def _unrounded(self, parameter: Tensor) -> Tensor:
         """What `parameter` was before `_adopt` rounded it, unless it has been changed since."""
         before, after = self._first_rounding.get(parameter, (parameter, None))
-        unchanged = after is not None and torch.equal(after.to(parameter), parameter)
-        return before.to(parameter) if unchanged else parameter
+        if after is None:
+            return parameter
+        # DDP's broadcast writes on every rank, but leaves the first one's values as they were.
+        if _ranks.in_job() and parameter._version != self._first_versions.get(parameter):
+            return parameter
+        same = torch.equal(_ranks.local(after.to(parameter)), _ranks.local(parameter))
+        return parameter if _ranks.on_any_rank(not same, [parameter]) else before.to(parameter)
 
     def _masters_of(self, slots: list[Slot]) -> dict[Tensor, Tensor]:
         """The master copies. Each is made late, so that weights loaded meanwhile are not lost."""
@@ -196,6 +218,9 @@ class LowPrecision(Optimizer):
         self, slots: list[Slot], masters: dict[Tensor, Tensor], evaluation: int = 0
     ) -> bool:
         """Round the gradients and remove their scale. False means that the step is skipped."""
+        for parameter, _, _ in slots:
+            if _ranks.is_distributed(parameter):
+                parameter.grad = _ranks.settled_gradient(parameter)
         scale = self.loss_scale
         if hasattr(self, "found_inf"):
             scaler_scale = self._round_under_scaler(slots)
@@ -208,7 +233,7 @@ class LowPrecision(Optimizer):
         _masters.lend_gradients(masters)
         if scale != 1.0 and slots:
             owners = [masters.get(slot.parameter, slot.parameter) for slot in slots]
-            torch._foreach_div_([_gradient(owner) for owner in owners], scale)
+            torch._foreach_div_([_local_gradient(owner) for owner in owners], scale)
         return True
 
     def _round_gradients(
@@ -223,24 +248,28 @@ class LowPrecision(Optimizer):
 
     def _round_under_scaler(self, slots: list[Slot]) -> float | None:
         """Round the gradients at GradScaler's scale and return it, or None on an overflow."""
-        if vars(self)["found_inf"]:
-            return None
         scaler, given = _scaler.calling_scaler(), getattr(self, "grad_scale", None)
+
+        def overflowed(here: bool) -> bool:
+            anywhere = _ranks.on_any_rank(here, (slot.parameter for slot in slots))
+            if anywhere and scaler is not None:
+                _scaler.report_overflow(scaler, self)
+            return anywhere
+
+        if overflowed(bool(vars(self)["found_inf"])):
+            return None
         scale = 1.0 if given is None else float(given)
-        rounded = [_gradient(s.parameter) for s in slots if s.rules["gradients"] is not None]
+        rounded = [_local_gradient(s.parameter) for s in slots if s.rules["gradients"] is not None]
         if not rounded:
             return scale
         if given is None and scaler is not None:  # `unscale_` has run: put the scale back.
             scale = scaler.get_scale()
-            torch._foreach_mul_([_gradient(slot.parameter) for slot in slots], scale)
+            torch._foreach_mul_([_local_gradient(slot.parameter) for slot in slots], scale)
 
         clipped: list[Tensor] = []
         self._round_gradients(slots, watch=lambda _, __, mask: clipped.append(mask.any()))
-        if not any(clipped) and all(values.isfinite().all() for values in rounded):
-            return scale
-        if scaler is not None:
-            _scaler.report_overflow(scaler, self)
-        return None
+        finite = all(values.isfinite().all() for values in rounded)
+        return None if overflowed(any(clipped) or not finite) else scale
 
     def _update(
         self,
@@ -298,7 +327,7 @@ class LowPrecision(Optimizer):
                 if isinstance(value, Tensor) and value.is_floating_point():
                     rule = rules.get(key) if by_key else rules if value.ndim else None
                     if rule is not None:
-                        self._round(stored_values(value), rule, slot, key)
+                        self._round(_placed_like(slot.parameter, value), rule, slot, key)
 
     def _round(
         self,
@@ -310,18 +339,21 @@ class LowPrecision(Optimizer):
         watch: Observer | None = None,
     ) -> None:
         """Round in place, with bits that belong to this step, parameter, role and evaluation."""
-        if not isinstance(rule, Scheme):
-            if rule is not None:
-                apply_function(rule, tensor, role)
+        if rule is None:
             return
-        if self._observe is not None:
+        if self._observe is not None and isinstance(rule, Scheme):
             watch = _both(self._observe(role, slot.parameter, rule), watch)
         seed = (self._seed + self._steps * _SEED_STRIDE) % 2**64
         stream = slot.position << 32 | _role_code(role, evaluation)
-        if role in DIVISORS:
-            round_divisor(tensor, rule, seed, stream, watch)
-        else:
-            round_in_place(tensor, rule, seed, stream, watch)
+        with values_to_round(tensor, rule) as (values, offset):
+            if isinstance(rule, Scheme):
+                rounder = round_divisor if role in DIVISORS else round_in_place
+                rounder(values, rule, seed, stream, watch, offset)
+                return
+            # A function draws from torch's generators, which each rank has seeded its own way.
+            shared = _ranks.generators_at(zlib.crc32(f"{seed} {stream}".encode()), values.device)
+            with shared if _ranks.in_job() else contextlib.nullcontext():
+                apply_function(rule, values, role)
 
     # Saving and copying.
 
@@ -329,6 +361,7 @@ class LowPrecision(Optimizer):
         """The wrapped optimizer's, plus the seed, the step count and the master weights."""
         for before in self._optimizer_state_dict_pre_hooks.values():
             before(self)
+        self._agree_on_seed()
         saved = self.optimizer.state_dict()
         # Rules come from the code that builds the optimizer: a function could not be loaded.
         saved["param_groups"] = [
@@ -340,12 +373,7 @@ class LowPrecision(Optimizer):
             for p, at, rules in self._slots()
             if rules["master"] is not None and (p.requires_grad or p in self._masters)
         }
-        saved[_KEY] = {
-            "version": _VERSION,
-            "seed": self._seed,
-            "steps": self._steps,
-            "masters": masters,
-        }
+        _wrapper_checkpoints.add(saved, self._seed, self._steps, masters)
         for after in self._optimizer_state_dict_post_hooks.values():
             saved = after(self, saved) or saved
         return saved
@@ -356,8 +384,9 @@ class LowPrecision(Optimizer):
         saved = dict(state_dict)
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             saved = before(self, saved) or saved
-        own, slots = saved.pop(_KEY, None), self._slots()
-        masters = {} if own is None else _saved_masters(own, slots)
+        own, slots = _wrapper_checkpoints.remove(saved), self._slots()
+        kept = {at: p for p, at, rules in slots if rules["master"] is not None}
+        masters = {} if own is None else _wrapper_checkpoints.masters(own, kept)
         overrides = [group.get(_KEY) for group in self.param_groups]
         # torch casts state to its parameter's dtype, and a master may be the wider of the two.
         holders = {
@@ -373,6 +402,7 @@ class LowPrecision(Optimizer):
         self._masters = masters
         if own is not None:
             self._seed, self._steps = own["seed"], own["steps"]
+            self._seed_is_drawn = False
             # Resumed weights are rounded already, and a second rounding can move a scale.
             for parameter in self._first_rounding:
                 parameter.copy_(self._unrounded(parameter))
@@ -406,6 +436,18 @@ def _gradient(parameter: Tensor) -> Tensor:
     return stored_values(parameter.grad)
 
 
+def _local_gradient(parameter: Tensor) -> Tensor:
+    return _ranks.local(_gradient(parameter))
+
+
+def _placed_like(parameter: Tensor, state: Tensor) -> Tensor:
+    """The fused optimizers keep a shard's moments as plain tensors."""
+    plain = not _ranks.is_distributed(state)
+    if _ranks.is_distributed(parameter) and plain and state.shape == _ranks.local(parameter).shape:
+        return _ranks.Shard(parameter).spread(state)
+    return stored_values(state)
+
+
 @functools.cache
 def _role_code(role: str, evaluation: int) -> int:
     return zlib.crc32(f"{role} {evaluation}".encode())
@@ -420,26 +462,3 @@ def _both(first: Observer, second: Observer | None) -> Observer:
         second(values, rounded, clipped)
 
     return observe
-
-
-def _saved_masters(own: dict[str, Any], slots: list[Slot]) -> dict[Tensor, Tensor]:
-    """Copies of the saved master weights, each laid out like its parameter."""
-    if own.get("version") != _VERSION:
-        raise ValueError(
-            f"the state_dict has version {own.get('version')!r}, but this Roundel reads {_VERSION}"
-        )
-    masters = {}
-    for position, values in own["masters"].items():
-        if position >= len(slots) or slots[position].rules["master"] is None:
-            raise ValueError(
-                f"the state_dict has master weights for parameter {position}, but this optimizer "
-                "keeps none: build it with the parameters and the master= of the saved one"
-            )
-        parameter = slots[position].parameter
-        if values.shape != parameter.shape:
-            raise ValueError(
-                f"the saved master weights of parameter {position} have shape "
-                f"{tuple(values.shape)}, but must have {tuple(parameter.shape)}"
-            )
-        masters[parameter] = _masters.master_of(parameter).copy_(values)
-    return masters

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+MASTER = "master_weights"  # In a parameter's saved state.
+
 
 def master_of(weights: Tensor) -> Tensor:
     """A copy in the same memory format, and in float32 at the least."""

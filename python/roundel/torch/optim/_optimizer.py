@@ -8,10 +8,11 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias, TypedDict
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.nn import Parameter
 from torch.optim.optimizer import ParamsT
 
 from roundel._tensors import draw_seed
-from roundel.torch.optim import _checkpoints, _engine, _moments
+from roundel.torch.optim import _checkpoints, _engine, _moments, _ranks, _sharded
 from roundel.torch.optim._engine import Settings
 from roundel.torch.optim._moments import Moments, Names, StateFormat
 from roundel.torch.optim._stepper import Stepper
@@ -76,6 +77,7 @@ class FusedOptimizer(Stepper):
 
     _names: ClassVar[Names]
     _momentum_is_optional: ClassVar[bool] = False
+    _seed_is_drawn = False
 
     def __init__(
         self,
@@ -109,7 +111,12 @@ class FusedOptimizer(Stepper):
         self._check(defaults)
         super().__init__(params, defaults)
         if seed is None:
-            self._seed = draw_seed()
+            self._seed, self._seed_is_drawn = draw_seed(), True
+            self._agree_on_seed()
+
+    def _agree_on_seed(self) -> None:
+        if self._seed_is_drawn and _ranks.in_job():
+            self._seed, self._seed_is_drawn = _ranks.JOB_SEED, False
 
     # What a rule supplies.
 
@@ -180,16 +187,20 @@ class FusedOptimizer(Stepper):
                 loss = closure()
         calls: list[_engine.Group] = []
         counted: list[dict[str, Any]] = []
+        shards: dict[int, _ranks.Shard] = {}
         first_key, gathered = 0, False
+        self._agree_on_seed()
         try:
             for group in self.param_groups:
                 plan, parameters = self._plan(group), group["params"]
-                fields = self._gather(plan, parameters, first_key, counted)
+                fields = self._gather(plan, parameters, first_key, counted, shards)
                 first_key += len(parameters)
                 if len(set(map(id, parameters))) == len(parameters):
                     calls.append((plan.settings, fields))
                 else:  # One that is listed twice steps twice, and a call has each state once.
                     calls += [(plan.settings, [one]) for one in fields]
+            if shards:
+                calls = [_sharded.with_whole_norms(call, shards) for call in calls]
             gathered = True
             self._take_step(calls)
         except BaseException as error:
@@ -201,7 +212,12 @@ class FusedOptimizer(Stepper):
         return loss
 
     def _gather(
-        self, plan: Plan, parameters: list[Tensor], first_key: int, counted: list[dict[str, Any]]
+        self,
+        plan: Plan,
+        parameters: list[Tensor],
+        first_key: int,
+        counted: list[dict[str, Any]],
+        shards: dict[int, _ranks.Shard],
     ) -> list[_engine.ParameterFields]:
         """Count a step for each parameter with a gradient, adding its state to `counted`.
 
@@ -212,19 +228,25 @@ class FusedOptimizer(Stepper):
         for key, p in enumerate(parameters, first_key):
             if (gradient := p.grad) is None:
                 continue
-            if not (state := states.get(p)):
-                _engine.check_tensors(p, gradient, key)
-                state = states[p]
             m, v, n = small if (count := p.numel()) < least else large
+            weight, offset = p, 0
+            if type(p) is not Parameter and _ranks.is_distributed(p):
+                shards[key] = shard = _ranks.Shard(p)
+                weight, gradient = _ranks.local(p), _ranks.local(_ranks.settled_gradient(p))
+                count, offset = weight.numel(), shard.offset
+                torch.autograd.graph.increment_version(p)
+            if not (state := states.get(p)):
+                _engine.check_tensors(weight, gradient, key)
+                state = states[p]
             try:
-                momentum = None if m is None else m.fields(state, p, count)
-                second = None if v is None else v.fields(state, p, count, first)
-                slow = None if n is None else n.fields(state, p, count)
+                momentum = None if m is None else m.fields(state, weight, count)
+                second = None if v is None else v.fields(state, weight, count, first)
+                slow = None if n is None else n.fields(state, weight, count)
             except ValueError as error:
                 raise ValueError(f"the state of parameter {key}: {error}") from None
             state["step"] = step = int(state.get("step", 0)) + 1
             counted.append(state)
-            fields.append((p, gradient, step, key, momentum, second, slow, 0))
+            fields.append((weight, gradient, step, key, momentum, second, slow, offset))
         return fields
 
     # Looking at the state.
@@ -239,11 +261,14 @@ class FusedOptimizer(Stepper):
         if not any(parameter is p for group in self.param_groups for p in group["params"]):
             raise ValueError("the tensor is not one of this optimizer's parameters")
         state = self.state.get(parameter, {})
-        return {
-            name: _moments.decoded(state, name, parameter.shape).to(parameter.device)
+        moments = {
+            name: _moments.decoded(state, name, _ranks.local(parameter).shape).to(parameter.device)
             for name in self._names
             if name is not None and _moments.is_stored(state, name)
         }
+        if _ranks.is_distributed(parameter):
+            return {name: _ranks.Shard(parameter).spread(part) for name, part in moments.items()}
+        return moments
 
     # Saving and copying.
 
@@ -254,6 +279,11 @@ class FusedOptimizer(Stepper):
 
     def _complete(self: Any, saved: dict[str, Any]) -> None:
         rule = self._settings(self.defaults).rule
+        self._agree_on_seed()
+        for ours, theirs in zip(self.param_groups, saved["param_groups"], strict=True):
+            for p, index in dict(zip(ours["params"], theirs["params"], strict=True)).items():
+                if _ranks.is_distributed(p) and index in saved["state"]:
+                    saved["state"][index] = _sharded.saved(self.state[p], self._names, p)
         # Wrappers that shard or gather a state_dict keep only its state and its groups.
         for group in saved["param_groups"]:
             given = group["state"]
@@ -272,6 +302,7 @@ class FusedOptimizer(Stepper):
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             saved = before(self, saved) or saved
         loaded = _checkpoints.read(self, saved)
+        self._seed_is_drawn &= _checkpoints.KEY not in saved["param_groups"][0]
         self.state, self.param_groups, self._seed, self.skipped = loaded
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)

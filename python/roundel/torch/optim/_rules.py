@@ -1,13 +1,15 @@
 """What an optimizer's tensors are rounded by: a scheme, a function, or nothing."""
 
+import contextlib
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from roundel._scheme import Scheme, resolve
 from roundel.torch._rounding import Observer, round_in_place
+from roundel.torch.optim import _ranks
 
 Rule = Scheme | Callable[[Tensor], Tensor] | None
 Rules = dict[str, Rule | dict[str, Rule]]
@@ -65,6 +67,38 @@ def stored_values(tensor: Tensor) -> Tensor:
     return tensor._values()
 
 
+def _rounds_alone(shard: _ranks.Shard, rule: Rule) -> bool:
+    """Whether each rank, given only its own values, gets what one process would."""
+    if not shard.cuts or not isinstance(rule, Scheme):
+        return not shard.cuts
+    borders, scales, group = shard.borders(), rule.scale_format, rule.group or ""
+    if scales is None:
+        return borders is not None or not rule._stochastic
+    if borders is None or scales.scale_format is not None or scales._stochastic:
+        return False
+    rank = len(shard.shape)
+    if group in ("axis0", f"axis-{rank}") or (rank > 1 and (group == "row" or group.isdigit())):
+        return True
+    size = group.removeprefix("flat")
+    return size.isdigit() and not any(border % int(size) for border in borders)
+
+
+@contextlib.contextmanager
+def values_to_round(tensor: Tensor, rule: Rule) -> Iterator[tuple[Tensor, int]]:
+    """A plain tensor to round in place of `tensor`, and the index of its first value."""
+    if not _ranks.is_distributed(tensor):
+        yield tensor, 0
+        return
+    shard, mine = _ranks.Shard(tensor), _ranks.local(tensor)
+    if _rounds_alone(shard, rule):
+        yield mine, shard.offset
+    else:
+        gathered = _ranks.whole(tensor)
+        yield gathered, 0
+        mine.copy_(shard.part(gathered))
+    torch.autograd.graph.increment_version(tensor)
+
+
 def apply_function(function: Callable[[Tensor], Tensor], tensor: Tensor, role: str) -> None:
     result = function(tensor.detach())
     if not isinstance(result, Tensor) or result.shape != tensor.shape:
@@ -77,10 +111,10 @@ def apply_function(function: Callable[[Tensor], Tensor], tensor: Tensor, role: s
 
 
 def round_divisor(
-    tensor: Tensor, scheme: Scheme, seed: int, stream: int, observer: Observer | None
+    tensor: Tensor, scheme: Scheme, seed: int, stream: int, observer: Observer | None, offset: int
 ) -> None:
     """Round in place, except that what would become zero is rounded up."""
     upward = tensor.clone()
-    round_in_place(upward, resolve(scheme, "up"), seed, stream)
-    round_in_place(tensor, scheme, seed, stream, observer)
+    round_in_place(upward, resolve(scheme, "up"), seed, stream, None, offset)
+    round_in_place(tensor, scheme, seed, stream, observer, offset)
     torch.where(tensor == 0, upward, tensor, out=tensor)
