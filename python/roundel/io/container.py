@@ -47,7 +47,7 @@ _SCALAR_TYPES: dict[str, Any] = {
     "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
     "F8_E8M0": ml_dtypes.float8_e8m0fnu,
 }
-DTYPES = {np.dtype(scalar).name: np.dtype(scalar) for scalar in _SCALAR_TYPES.values()}
+DTYPES: dict[str, np.dtype[Any]] = {np.dtype(t).name: np.dtype(t) for t in _SCALAR_TYPES.values()}
 _DTYPE_CODES = {np.dtype(scalar).name: code for code, scalar in _SCALAR_TYPES.items()}
 
 # The package's words for the usual kinds of damage, and ours.
