@@ -52,7 +52,8 @@ def local(tensor: Tensor) -> Tensor:
 
 def whole(value: Any) -> Any:
     """A DTensor gathered from its ranks, or anything else as it is."""
-    return value.detach().full_tensor() if is_distributed(value) else value
+    detached: Any = value.detach() if is_distributed(value) else None
+    return value if detached is None else detached.full_tensor()
 
 
 def settled_gradient(parameter: DTensor) -> Tensor:
@@ -118,7 +119,7 @@ class Shard:
         for axis, cut in self.cuts.items():
             self._runs[cut] = _chunk(self._runs[cut], coordinate[axis], self.mesh.size(axis))
         box, found = tuple(map(len, self._runs)), tuple(local(tensor).shape)
-        if box != found and (math.prod(box) or math.prod(found)):
+        if box != found and not (0 in box and 0 in found):
             raise ValueError(
                 f"a DTensor's local part has shape {found}, but its placements give it {box}"
             )
