@@ -47,6 +47,7 @@ static void transform(rdl_context *context, results *r) {
     const rdl_tensor rounded = like_x(r->rounded), decoded = like_x(r->decoded);
     EXPECT_OK(rdl_round(context, scaled, &x, &rounded, NULL));
     EXPECT_OK(rdl_dequantize(context, &weights, &decoded));
+    EXPECT_OK(rdl_dequantize_add(context, &weights, -1, 1, &rounded));
     r->difference.struct_size = sizeof r->difference;
     EXPECT_OK(rdl_compare(context, &x, &decoded, &r->difference));
     rdl_observer *observer = NULL;

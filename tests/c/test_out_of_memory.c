@@ -102,6 +102,8 @@ static void use_tensors(void) {
         rdl_quantized packed = quantize(scheme, &x);
         watch_result(count);
         SURVIVES(rdl_dequantize(context, &packed, &out));
+        watch(result, count * sizeof *result);
+        SURVIVES(rdl_dequantize_add(context, &packed, -1, 2, &out));
         rdl_difference difference = {.struct_size = sizeof difference};
         watch(&difference, sizeof difference);
         SURVIVES(rdl_compare(context, &x, &out, &difference));

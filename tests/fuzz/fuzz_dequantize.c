@@ -28,6 +28,21 @@ static void gather_rows(const rdl_quantized *packed) {
     EXPECT(same_bytes(other.memory, out.memory, out.size));
 }
 
+static void add_everywhere(const rdl_quantized *packed, const view *total) {
+    const float alpha = rarely_wild_float(-1), beta = rarely_wild_float(1);
+    fill_bytes(total->memory, total->size);
+    view first = *total;
+    for (size_t i = 0; context_at(i); i++) {
+        const view sum = view_like(total);
+        memcpy(sum.memory, total->memory, sum.size);
+        if (!ACCEPTED(rdl_dequantize_add(context_at(i), packed, alpha, beta, &sum.tensor)))
+            EXPECT(sum.tensor.dtype != RDL_FLOAT32 &&
+                   same_bytes(sum.memory, total->memory, sum.size));
+        if (i == 0) first = sum;
+        EXPECT(same_bytes(sum.memory, first.memory, sum.size));
+    }
+}
+
 static void change_layout(const rdl_quantized *packed, const view *values) {
     rdl_quantized moved = *packed;
     moved.layout = (rdl_layout)take(0, 2);
@@ -106,10 +121,11 @@ static bool try_scheme(const rdl_scheme *scheme) {
     if (!take_packed(scheme, rank, shape, &packed)) return false;
     const view out = take_view(rank, shape);
     if (!dequantize_everywhere(&packed, &out)) return false;
-    switch (take(0, 3)) {
+    switch (take(0, 4)) {
     case 0: quantize_everywhere(&packed, &out); break;
     case 1: change_layout(&packed, &out); break;
     case 2: unpack_and_pack(&packed); break;
+    case 3: add_everywhere(&packed, &out); break;
     default:
         if (rank == 2) gather_rows(&packed);
     }
