@@ -393,6 +393,24 @@ def test_a_copy_carries_on_alone(duplicate, steps):
     assert_same(train(*twin, 2), train(model, optimizer, 2))
 
 
+def test_masters_of_parameters_with_no_state_survive_in_the_state_and_the_groups():
+    """Those two are all that torch.distributed.checkpoint keeps."""
+
+    def start():
+        model = network()
+        groups = [{"params": model[0].parameters(), "momentum": 0.5}]
+        groups += [{"params": model[2].parameters()}]
+        return model, LowPrecision(optim.SGD(groups, lr=0.1), weights="e4m3", master="fp32")
+
+    (model, optimizer), (twin, resumed) = start(), start()
+    train(model, optimizer, 3)
+    saved = copy.deepcopy(optimizer.state_dict())
+    resumed.load_state_dict({key: saved[key] for key in ("state", "param_groups")})
+    twin.load_state_dict(model.state_dict())
+    assert_same(resumed.state_dict()["low_precision"], saved["low_precision"])
+    assert_same(train(twin, resumed, 3), train(model, optimizer, 3))
+
+
 def test_a_plain_checkpoint_loads():
     model, twin = network(), network()
     plain = optim.Adam(twin.parameters())

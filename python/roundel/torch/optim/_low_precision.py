@@ -156,9 +156,11 @@ class LowPrecision(Optimizer):
             self._steps += 1
             self._round_weights(slots)
             self._round_state(slots)
-        if slots and not self.state:
-            # torch.distributed.checkpoint takes a step of its own whenever the state is empty.
-            self.state.update({slot.parameter: {} for slot in slots})
+        # torch.distributed.checkpoint takes a step of its own whenever the state is empty, and
+        # keeps the master weights only of parameters that have an entry.
+        state = self.state
+        for slot in slots:
+            state.setdefault(slot.parameter, {})
         if self._steps == 1:
             warn_of_unknown_keys([slot.rules for slot in slots], self.state.values())
         return result
