@@ -85,7 +85,7 @@ def test_names_come_from_the_nesting():
     torch.save(w, "lone.pt")
     assert_holds("lone.pt", {"lone": W})
     nested = {"a": {"b": w, "epoch": 3}, "c": [w]}
-    nested["itself"] = nested
+    nested |= {"itself": nested, "again": nested["a"]}
     torch.save(nested, "nested.pt")
     assert_holds("nested.pt", {"a.b": W, "c.0": W})
 
@@ -109,14 +109,18 @@ def test_a_directory_of_checkpoints_becomes_one_of_safetensors(sharded):
     assert torch.equal(load_file(f"out/{files[0]}")["w"], tensors["w"])
 
 
-def test_two_shards_cannot_become_one_file(capsys):
+@pytest.mark.parametrize(
+    ("first", "message"),
+    [("pytorch_x.bin", "both be saved as x.safetensors"), ("model.bin", "hide the other shards")],
+)
+def test_no_shard_is_lost_to_its_new_name(capsys, first, message):
     Path("in").mkdir()
-    homes = {"a": "pytorch_x.bin", "b": "x.bin"}
+    homes = {"a": first, "b": "x.bin"}
     for name, file in homes.items():
         torch.save({name: torch.ones(2, 32)}, f"in/{file}")
     Path("in/pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": homes}))
     assert main(["quantize", "in", "-s", "int8", "-o", "out"]) == 1
-    assert "both be saved as x.safetensors" in capsys.readouterr().err
+    assert message in capsys.readouterr().err
     assert not Path("out").exists()
 
 

@@ -89,6 +89,11 @@ def _check(model: Model, output: Output, as_directory: bool) -> None:
         names = [_saved_name(shard) for shard in model.shards]
         if twice := [name for name, count in Counter(names).items() if count > 1]:
             raise ValueError(f"{model.path}: two shards would both be saved as {twice[0]}")
+        if len(names) > 1 and directory.USUAL_WEIGHTS in names:
+            raise ValueError(
+                f"{model.path}: a shard would be saved as {directory.USUAL_WEIGHTS}, and so hide "
+                "the other shards; rename it"
+            )
         atomic.check_directory(path, output.replace, partial(_is_superseded, _companions(model)))
     else:
         atomic.check_file(path, output.replace)
