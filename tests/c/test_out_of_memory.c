@@ -163,13 +163,14 @@ static void use_optimizer(void) {
         sizeof parameter, matrix(result, shape), matrix(input, shape), &first, &second, .step = 1};
     int64_t skipped = -1;
     SURVIVES(rdl_optimizer_check(context, &lamb, &parameter, 1));
-    double squares[2];
-    SURVIVES(rdl_optimizer_measure(context, &lamb, &parameter, 1, squares));
     watch_result((size_t)count);
     watch_packed(&first);
     watch_packed(&second);
     watch(&skipped, sizeof skipped);
     SURVIVES(rdl_optimizer_step(context, &lamb, &parameter, 1, &skipped));
+    double squares[2] = {0};
+    watch(squares, sizeof squares);
+    SURVIVES(rdl_optimizer_measure(context, &lamb, &parameter, 1, squares));
 
     /* These need no device. */
     size_t size = 0;
