@@ -93,7 +93,8 @@ def write(output, capsys, monkeypatch):
 
     def attempt():
         if isinstance(writer := WRITERS[output], str):
-            assert main([*writer.split(), output]) == bool(error := capsys.readouterr().err)
+            status, error = main([*writer.split(), output]), capsys.readouterr().err
+            assert status == bool(error)
             return error
         try:
             writer(output)
