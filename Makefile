@@ -17,6 +17,11 @@ WITHOUT ?=
 FUZZ_SECONDS ?= 600
 # For test-gpu and bench-gpu, as a CMake list: "80;90". By default, those of the machine's GPUs.
 ARCHITECTURES ?=
+# Options for bench, such as --binding: see python -m bench --help.
+BENCH ?=
+# For bench, the folder of ggml's shared libraries. By default micromamba installs them, if it can.
+CONDA_GGML := build/ggml/lib
+GGML_LIBRARIES ?= $(if $(shell command -v micromamba),$(CONDA_GGML))
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -60,8 +65,12 @@ test-python: extension $(VENV)/extra-test
 demo: extension
 	@$(BIN)/python examples/demo.py $${MODEL:+"$$MODEL"}
 
-bench: extension $(VENV)/extra-bench
-	$(BIN)/python -m bench
+bench: extension $(VENV)/extra-bench $(filter $(CONDA_GGML),$(GGML_LIBRARIES))
+	GGML_LIBRARIES='$(GGML_LIBRARIES)' $(BIN)/python -m bench $(BENCH)
+
+$(CONDA_GGML):
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --override-channels \
+	    --channel conda-forge 'llama.cpp=*=cpu*'
 
 # Records additions to what docs/stability.md promises. It needs clang.
 snapshot: extension $(VENV)/extra-test

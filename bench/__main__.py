@@ -5,9 +5,8 @@ import sys
 from pathlib import Path
 from typing import get_args
 
-from bench import report, runner, suites
-from bench.model import BenchError, Memory, Result
-from bench.targets import judge
+from bench import chart, record, report, runner, suites
+from bench.model import BenchError, Memory
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -15,8 +14,7 @@ def parse_arguments() -> argparse.Namespace:
         prog="python -m bench",
         description=__doc__,
         epilog="example: python -m bench elementwise --case mxfp8 --size 16M --threads 1 "
-        "--memory warm --no-peers. torch runs its best kernels, which the report names; set "
-        "ATEN_CPU_CAPABILITY=avx2 to hold it to the instructions that Roundel uses.",
+        "--memory warm --no-peers. GGML_LIBRARIES names the folder of ggml's shared libraries.",
     )
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(suites.names())} (default: all)")
@@ -28,13 +26,28 @@ def parse_arguments() -> argparse.Namespace:
         choices=get_args(Memory),
         help="only warm outputs (no page faults; targets bind here) or only newly allocated ones",
     )
+    add(
+        "--binding",
+        action="store_true",
+        help="only where targets bind: warm outputs, their sizes, and a second thread where a "
+        "target needs it. Every target and all of the chart come from these",
+    )
     add("--no-peers", action="store_true", help="time only Roundel and the plain copy")
     add(
         "--json",
         type=Path,
         default=runner.OUTPUT / "results.json",
         metavar="FILE",
-        help="default: build/bench/results.json",
+        help="written after each case, with the chart beside it as a .png at the end "
+        "(default: build/bench/results.json)",
+    )
+    add(
+        "--merge",
+        nargs="+",
+        type=Path,
+        metavar="FILE",
+        help="measure nothing, but report and draw what these runs wrote; a later file's result "
+        "replaces an earlier one's",
     )
     arguments = parser.parse_args()
     for name in arguments.suites:
@@ -46,22 +59,42 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
+def measure(arguments: argparse.Namespace) -> tuple[record.Record, list[str]]:
+    """The results, and why any case gave none."""
+    selection = runner.Selection(
+        arguments.suites or suites.names(),
+        arguments.case,
+        arguments.size,
+        peers=not arguments.no_peers,
+        binding=arguments.binding,
+    )
+    found, failures = record.start(), []
+    print(*found.notes, sep="\n", file=sys.stderr)
+    for memory in [arguments.memory] if arguments.memory else get_args(Memory):
+        for threads in arguments.threads:
+            for outcome in runner.run(selection, threads, memory):
+                if isinstance(outcome, str):
+                    failures.append(outcome)
+                else:
+                    found.results.append(outcome)
+                    record.write(arguments.json, found)
+    return found, failures
+
+
 def main() -> None:
     arguments = parse_arguments()
-    selection = runner.Selection(
-        arguments.suites or suites.names(), arguments.case, arguments.size, not arguments.no_peers
-    )
-    results: list[Result] = []
     try:
-        for memory in [arguments.memory] if arguments.memory else get_args(Memory):
-            for threads in arguments.threads:
-                results += runner.run(selection, threads, memory)
+        found, failures = (
+            (record.merge(arguments.merge), []) if arguments.merge else measure(arguments)
+        )
     except BenchError as error:
         sys.exit(f"bench: {error}")
-    verdicts = list(judge(results))
-    report.print_tables(results, verdicts)
-    report.write_json(arguments.json, results, verdicts)
-    print(f"Wrote {arguments.json}")
+    record.write(arguments.json, found)
+    report.print_tables(found)
+    picture = arguments.json.with_suffix(".png")
+    print(f"Wrote {arguments.json}" + (f" and {picture}" if chart.draw(picture, found) else ""))
+    if failures:
+        sys.exit("\n".join(f"bench: {failure}" for failure in failures))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 ROUNDEL = "Roundel"
+READ = "reading the bytes"  # A limit of the machine, and no peer.
 
 Call: TypeAlias = Callable[[], object]
 
@@ -95,6 +96,8 @@ class Suite:
     cases: tuple[Case, ...]
     only: tuple[int, Memory] | None = None
     """The one thread count and kind of memory that it runs with, if not with all."""
+    heading: str = ""
+    """For the chart, if the suite has peers. `{size}` stands for the size."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,7 @@ class Result:
     """One case in one setting, with all that a report needs, so that it imports no suite."""
 
     suite: str
+    heading: str
     case: str
     title: str
     setting: Setting

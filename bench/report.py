@@ -1,24 +1,17 @@
-"""Tables for the terminal, and the same figures as JSON."""
+"""Tables for the terminal."""
 
-import contextlib
-import dataclasses
-import importlib.metadata
-import json
-import os
-import platform
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from pathlib import Path
 from typing import TypeVar
 
-import torch
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-import roundel
 from bench.model import Result, Target
-from bench.targets import Verdict
+from bench.record import Record
+from bench.targets import Verdict, judge
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
@@ -26,45 +19,12 @@ Key = TypeVar("Key", bound=Hashable)
 _MARKS = {"met": "[green]met[/]", "missed": "[bold red]MISSED[/]", "faulted": "[red]FAULTED[/]"}
 
 
-def describe_machine() -> dict[str, str]:
-    machine = {
-        "processor": _processor(),
-        "cores": str(os.cpu_count()),
-        "backend": os.environ.get("ROUNDEL_BACKEND") or roundel.backends()[-1],
-        # The best that the processor has, unless ATEN_CPU_CAPABILITY names other kernels.
-        "torch kernels": torch.backends.cpu.get_cpu_capability(),
-        "roundel": roundel.__version__,
-        "python": platform.python_version(),
-    }
-    for package in ("numpy", "torch", "torchao", "qtorch", "bitsandbytes", "onnxruntime"):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            machine[package] = importlib.metadata.version(package)
-    return machine
-
-
-def _processor() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.machine()
-
-
-def write_json(path: Path, results: Sequence[Result], verdicts: Sequence[Verdict]) -> None:
-    document = {
-        "machine": describe_machine(),
-        "results": [dataclasses.asdict(result) for result in results],
-        "verdicts": [dataclasses.asdict(verdict) for verdict in verdicts],
-    }
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(document, indent=1) + "\n")
-
-
-def print_tables(results: Sequence[Result], verdicts: Sequence[Verdict]) -> None:
+def print_tables(record: Record) -> None:
+    results, verdicts = record.results, list(judge(record.results))
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = 140
-    console.print(", ".join(f"{key} {value}" for key, value in describe_machine().items()))
+    console.print(", ".join(f"{key} {value}" for key, value in record.machine.items()))
     for group in _group(results, lambda result: (result.suite, result.setting.memory)).values():
         console.print(_times_table(group))
     for judged in _group(verdicts, lambda verdict: verdict.suite).values():
@@ -72,6 +32,10 @@ def print_tables(results: Sequence[Result], verdicts: Sequence[Verdict]) -> None
     counts = Counter(verdict.status for verdict in verdicts if verdict.status != "reported")
     summary = ", ".join(f"{count} {status}" for status, count in counts.items())
     console.print(f"Targets: {summary or 'none binds in this selection'}.")
+    if misses := [verdict for verdict in verdicts if verdict.status in ("missed", "faulted")]:
+        console.print(_misses_table(misses))
+    for note in record.notes:
+        console.print(note, markup=False)
 
 
 def _group(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -125,6 +89,23 @@ def _targets_table(verdicts: Sequence[Verdict]) -> Table:
             table.add_row("" if row else case, _ratio_name(target), _bound(target), *cells)
         table.add_section()
     return table
+
+
+def _misses_table(misses: Sequence[Verdict]) -> Table:
+    table = _table("Not met, worst first", ["Case", "Size", "Ratio"], ["Target", "Measured", ""])
+    for miss in sorted(misses, key=_shortfall, reverse=True):
+        labels = f"{miss.suite} {miss.case}", miss.size, _ratio_name(miss.target)
+        table.add_row(*labels, _bound(miss.target), f"{miss.ratio:.2f}", _MARKS[miss.status])
+    return table
+
+
+def _shortfall(miss: Verdict) -> float:
+    """How many times better the ratio would have to be."""
+    bound = miss.target.bound
+    assert bound is not None
+    if not miss.ratio > 0:
+        return math.inf
+    return miss.ratio / bound if miss.target.is_ceiling else bound / miss.ratio
 
 
 def _ratio_name(target: Target) -> str:

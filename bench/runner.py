@@ -8,8 +8,10 @@ import multiprocessing
 import os
 import sys
 import sysconfig
+import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
@@ -29,15 +31,27 @@ class Selection:
     cases: list[str]
     sizes: list[str]
     peers: bool
+    binding: bool
+    """Only the settings in which targets bind."""
 
 
-def run(selection: Selection, threads: int, memory: Memory) -> list[Result]:
+def run(selection: Selection, threads: int, memory: Memory) -> Iterator[Result | str]:
+    """Each case's result as it comes, or else why it has none."""
     spawn = multiprocessing.get_context("spawn")
     with (
         mock.patch.dict(os.environ, _environment(threads, memory)),
         ProcessPoolExecutor(1, spawn) as process,
     ):
-        return process.submit(_measure_all, selection, threads, memory).result()
+        for name, case, setting in process.submit(_plan, selection, threads, memory).result():
+            where = f"{name} {case}, {setting.size}, threads={threads}, {memory}"
+            print(where, end="", file=sys.stderr, flush=True)
+            start = time.perf_counter()
+            try:
+                yield process.submit(_measure, name, case, setting).result()
+                print(f": {time.perf_counter() - start:.1f} s", file=sys.stderr)
+            except BenchError as error:
+                print(f": {error}", file=sys.stderr)
+                yield f"{where}: {error}"
 
 
 def _environment(threads: int, memory: Memory) -> dict[str, str]:
@@ -62,20 +76,35 @@ def _environment(threads: int, memory: Memory) -> dict[str, str]:
     return environment
 
 
-def _measure_all(selection: Selection, threads: int, memory: Memory) -> list[Result]:
+def _plan(selection: Selection, threads: int, memory: Memory) -> list[tuple[str, str, Setting]]:
+    """A size at a time, so that neighbouring cases can share what they set up."""
     logging.disable(logging.WARNING)  # torchao's import warns of every CUDA library it lacks.
     loaded = {name: suites.load(name) for name in selection.suites}
     _check_known("case", selection.cases, [c.name for s in loaded.values() for c in s.cases])
     _check_known("size", selection.sizes, [size for s in loaded.values() for size in s.sizes])
     return [
-        _measure(name, suite, case, Setting(size, threads, memory, selection.peers))
+        (name, case.name, setting)
         for name, suite in loaded.items()
         if suite.only in (None, (threads, memory))
+        for size in (suite.binding_sizes if selection.binding else suite.sizes)
+        if not selection.sizes or size in selection.sizes
         for case in suite.cases
         if not selection.cases or case.name in selection.cases
-        for size in suite.sizes
-        if not selection.sizes or size in selection.sizes
+        if (setting := _narrow(selection, suite, case, Setting(size, threads, memory, True)))
     ]
+
+
+def _narrow(selection: Selection, suite: Suite, case: Case, setting: Setting) -> Setting | None:
+    """The setting, without its peers if they are not wanted, or None if it is not."""
+    peers = selection.peers
+    if selection.binding and (setting.threads, setting.memory) != (suite.only or (1, "warm")):
+        bound = [target for target in case.targets if target.bound is not None]
+        with_peers = any(target.threads == setting.threads for target in bound)
+        alone = any(target.kind in ("threads", "scratch") for target in bound)
+        if setting.memory != "warm" or not (with_peers or alone):
+            return None
+        peers &= with_peers
+    return replace(setting, peers=peers)
 
 
 def _check_known(what: str, asked: list[str], known: list[str]) -> None:
@@ -84,9 +113,9 @@ def _check_known(what: str, asked: list[str], known: list[str]) -> None:
             raise BenchError(f"there is no {what} {name!r}: choose from {', '.join(known)}")
 
 
-def _measure(name: str, suite: Suite, case: Case, setting: Setting) -> Result:
-    where = f"{name} {case.name}, {setting.size}, threads={setting.threads}, {setting.memory}"
-    print(where, file=sys.stderr, flush=True)
+def _measure(name: str, case_name: str, setting: Setting) -> Result:
+    suite = suites.load(name)
+    case = next(each for each in suite.cases if each.name == case_name)
     workload = case.build(setting)
     warm = setting.memory == "warm"
     measured, scratch = None, None
@@ -98,6 +127,7 @@ def _measure(name: str, suite: Suite, case: Case, setting: Setting) -> Result:
             scratch = scratch_bytes(workload.calls[ROUNDEL])
     return Result(
         suite=name,
+        heading=suite.heading or name,
         case=case.name,
         title=case.title,
         setting=setting,

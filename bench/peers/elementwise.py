@@ -19,7 +19,7 @@ from bench.agreement import (
     same_values,
 )
 from bench.model import Call
-from bench.peers import inductor, qtorch_builds
+from bench.peers import ggml, inductor, qtorch_builds
 
 TORCH = "torch"
 COMPILED = "torch.compile"
@@ -55,6 +55,11 @@ def _qtorch(function: str, *arguments: object, check: Check = same_but_for_ties)
         Peer(QTORCH, functools.partial(prepare, qtorch_builds.as_shipped), check),
         Peer(QTORCH_O3, functools.partial(prepare, qtorch_builds.optimised), check),
     ]
+
+
+def _ggml(kind: str) -> list[Peer]:
+    peer = Peer(ggml.NAME, functools.partial(ggml.encoder, kind), ggml.same_blocks(kind))
+    return [peer] if ggml.is_present() else []
 
 
 def _power_of_two_below(x: Tensor) -> Tensor:
@@ -172,7 +177,8 @@ FIXED = [
 ]
 BFP = [_compiled(COMPILED, _bfp), *_qtorch("block_quantize_nearest", 8, 0)]
 MXFP8 = [_compiled(COMPILED, _mxfp8), _eager(TORCHAO, _torchao_mxfp8)]
-MXFP4 = [_eager(TORCHAO, _torchao_mxfp4, same_storage)]
+MXFP4 = [_eager(TORCHAO, _torchao_mxfp4, same_storage), *_ggml("mxfp4")]
+Q8_0, Q4_0 = _ggml("q8_0"), _ggml("q4_0")
 NVFP4 = [_eager(TORCHAO, _torchao_nvfp4, same_storage)]
 INT8 = [_compiled(COMPILED, _int8, same_storage), _eager(TORCH, _int8, same_storage)]
 # Its native encoder first moves a quotient to one of 65,536 points of [-1, 1], by up to 1/65535. So

@@ -91,6 +91,7 @@ def _case(name: str, title: str, builder: _Builder, bound: float | None = None) 
 
 
 SUITE = Suite(
+    heading="A call from PyTorch on {size} values",
     unit=Unit("microseconds per call", 1e6),
     sizes=(str(SIZE),),
     binding_sizes=(str(SIZE),),

@@ -148,12 +148,15 @@ _WITH_PEERS = (
         copies=1.1,
         speed_ups={peers.TORCH: 4.5},
     ),
+    _case("to-q8_0", "quantize to q8_0", _Builder(_quantize, "q8_0", peers.Q8_0)),
+    _case("to-q4_0", "quantize to q4_0", _Builder(_quantize, "q4_0", peers.Q4_0)),
     _case(
         "dynamic8",
         "quantize to dynamic8",
         _Builder(_quantize, "dynamic8", peers.DYNAMIC8),
         copies=1.4,
         speed_ups={peers.BITSANDBYTES: 3},
+        two_threads=TWO_THREADS,
     ),
     _case(
         "nf4",
@@ -161,6 +164,7 @@ _WITH_PEERS = (
         _Builder(_quantize, "nf4", peers.NF4),
         copies=2.0,
         speed_ups={peers.BITSANDBYTES: 30},
+        two_threads=TWO_THREADS,
     ),
     _case(
         "dequantize-dynamic8",
@@ -185,12 +189,18 @@ _ALONE = (
     _case("bfloat16", "round bfloat16 to e4m3", _Builder(_round, "e4m3", arrange=Tensor.bfloat16)),
     _case("float16", "round float16 to e4m3", _Builder(_round, "e4m3", arrange=Tensor.half)),
     _case("float64", "round float64 to e4m3", _Builder(_round, "e4m3", arrange=Tensor.double)),
-    _case("made-up", "round to a made-up float", _Builder(_round, "float:exp=5,man=6,bias=9")),
+    _case(
+        "made-up",
+        "round to a made-up float",
+        _Builder(_round, "float:exp=5,man=6,bias=9"),
+        copies=1.2,
+    ),
     _case("directed", "round to e4m3, up", _Builder(_round, "e4m3:rounding=up")),
     _case("transposed", "round to e4m3, transposed", _Builder(_round, "e4m3", arrange=Tensor.t)),
 )
 
 SUITE = Suite(
+    heading="Rounding and packing {size} values",
     unit=Unit("ns per element", 1e9),
     sizes=tuple(SIZES),
     binding_sizes=("16M",),

@@ -93,6 +93,7 @@ def _case(name: str, weights: str, activations: str | None = None, *, bound: boo
 
 
 SUITE = Suite(
+    heading="Generating text with SmolLM2-135M",
     unit=Unit("tokens a second", 1, rate=True),
     sizes=("24",),
     binding_sizes=("24",),

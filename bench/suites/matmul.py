@@ -1,7 +1,8 @@
 """Products with packed N x K weights, where N = K is the size, from float32 to float32.
 
 Every side quantizes its own activations, allocates its result, and is called from Python once for
-each product. At M = 1 every side cycles through copies of its weights, so they come from memory.
+each product, except that ggml keeps its result's memory. At M = 1 every side cycles through copies
+of its weights, so they come from memory.
 """
 
 import copy
@@ -17,14 +18,25 @@ import torch
 
 import roundel
 from bench.agreement import Array
-from bench.model import ROUNDEL, BenchError, Call, Case, Setting, Suite, Target, Unit, Workload
+from bench.model import (
+    READ,
+    ROUNDEL,
+    BenchError,
+    Call,
+    Case,
+    Setting,
+    Suite,
+    Target,
+    Unit,
+    Workload,
+)
+from bench.peers import ggml
 from bench.peers import matmul as peers
 from bench.peers.matmul import Maker
 
 Peers: TypeAlias = Callable[[roundel.Quantized], Iterator[tuple[str, Maker]]]
 
 TORCH, NUMPY = FLOAT32 = ("torch float32", "NumPy float32")
-READ = "reading the bytes"
 U8U8, U8S8, FBGEMM, ONEDNN = INT8_PEERS = ("ort u8u8", "ort u8s8", "fbgemm", "onednn")
 NBITS = "ort MatMulNBits"
 BITSANDBYTES, BITSANDBYTES_BF16 = "bitsandbytes", "bitsandbytes AVX-512 BF16"
@@ -58,8 +70,17 @@ def _int8_peers(w: roundel.Quantized) -> Iterator[tuple[str, Maker]]:
         yield engine, peers.torch_int8(w, engine)
 
 
-def _int4_peers(int8_activations: bool, w: roundel.Quantized) -> Iterator[tuple[str, Maker]]:
-    yield NBITS, peers.onnx_int4(w, int8_activations=int8_activations)
+def _ggml_peers(kind: str, w: roundel.Quantized) -> Iterator[tuple[str, Maker]]:
+    yield from ggml.products(kind, w).items()
+
+
+def _w4a8_peers(w: roundel.Quantized) -> Iterator[tuple[str, Maker]]:
+    yield NBITS, peers.onnx_int4(w, int8_activations=True)
+    yield from _ggml_peers("q4_0", w)
+
+
+def _q4_0_peers(w: roundel.Quantized) -> Iterator[tuple[str, Maker]]:
+    yield NBITS, peers.onnx_int4(w, int8_activations=False)
 
 
 def _nf4_peers(w: roundel.Quantized) -> Iterator[tuple[str, Maker]]:
@@ -69,23 +90,28 @@ def _nf4_peers(w: roundel.Quantized) -> Iterator[tuple[str, Maker]]:
         yield BITSANDBYTES_BF16, peers.bitsandbytes_nf4(values, portable=False)
 
 
-@functools.cache
-def _inexact_peers(rows: int, size: int) -> set[str]:
-    """Those that get a sum wrong on whole numbers of the full range, where every scale is 1."""
-    generator = np.random.default_rng(2)
-    codes = generator.integers(-128, 128, (size, size), np.int8)
+@functools.lru_cache(maxsize=1)
+def _full_range(size: int) -> tuple[Array, Maker, dict[str, Maker]]:
+    codes = np.random.default_rng(2).integers(-128, 128, (size, size), np.int8)
     ones = np.ones(size, np.float32)
     w = roundel.Quantized.from_parts("int8:group=row", codes.shape, codes=codes, scales=ones)
-    x = generator.integers(-128, 128, (rows, size)).astype(np.float32)
+    return codes, _ours(w, "int8:group=row"), dict(_int8_peers(w))
+
+
+def _inexact_peers(rows: int, size: int) -> set[str]:
+    """Those that get a sum wrong on whole numbers of the full range, where every scale is 1."""
+    codes, ours, others = _full_range(size)
+    weights = codes.astype(np.float64).T
+    x = np.random.default_rng(3).integers(-128, 128, (rows, size)).astype(np.float32)
     x[:, :2] = -128, 127
 
     def is_exact(make: Maker, x: Array) -> bool:
-        sums = x[:16].astype(np.float64) @ codes.T.astype(np.float64)
+        sums = x[:16].astype(np.float64) @ weights
         return np.array_equal(np.asarray(make()(x)())[:16], sums.astype(np.float32))
 
-    if not is_exact(_ours(w, "int8:group=row"), x.clip(-127)):  # Its scale is symmetric.
+    if not is_exact(ours, x.clip(-127)):  # Its scale is symmetric.
         raise BenchError("Roundel's int8 product is not exact")
-    return {name for name, make in _int8_peers(w) if not is_exact(make, x)}
+    return {name for name, make in others.items() if not is_exact(make, x)}
 
 
 def _reader(count: int) -> Maker:
@@ -107,6 +133,21 @@ def _cycling(make: Maker, x: Array, weight_bytes: int) -> Call:
     return lambda: next(cycle)()
 
 
+@functools.lru_cache(maxsize=2 * len(ROWS))
+def _float32(make: Callable[[Array], Maker], rows: int, size: int) -> Call:
+    """Its time does not depend on the weights, so every kind shares it."""
+    values = _normal(1, size, size)
+    return _cycling(make(values), _normal(0, rows, size), values.nbytes)
+
+
+@functools.lru_cache(maxsize=1)
+def _prepared(kind: "_Kind", size: int, with_peers: bool) -> tuple[int, Array, dict[str, Maker]]:
+    """The weights' bytes, their values and each side's products, for any number of rows."""
+    w = roundel.quantize(_normal(1, size, size), kind.weights)
+    others = dict(kind.peers(w)) if with_peers and kind.peers else {}
+    return w.nbytes, w.dequantize(), {ROUNDEL: _ours(w, kind.activations), **others}
+
+
 @dataclass(frozen=True)
 class _Kind:
     name: str
@@ -116,24 +157,22 @@ class _Kind:
 
     def build(self, rows: int, setting: Setting) -> Workload:
         size = int(setting.size)
-        x, w = _normal(0, rows, size), roundel.quantize(_normal(1, size, size), self.weights)
-        values = w.dequantize()
-        makers = {ROUNDEL: _ours(w, self.activations)}
-        if setting.peers and self.peers:
-            inexact = _inexact_peers(rows, size) if self.peers is _int8_peers else set()
-            makers |= {name + " (inexact)" * (name in inexact): m for name, m in self.peers(w)}
-        calls = {name: _cycling(make, x, w.nbytes) for name, make in makers.items()}
-        calls[TORCH] = _cycling(peers.torch_float32(values), x, values.nbytes)
+        x, (nbytes, values, makers) = _normal(0, rows, size), _prepared(self, size, setting.peers)
+        if setting.peers and self.peers is _int8_peers:
+            inexact = _inexact_peers(rows, size)
+            makers = {name + " (inexact)" * (name in inexact): m for name, m in makers.items()}
+        calls = {name: _cycling(make, x, nbytes) for name, make in makers.items()}
+        calls[TORCH] = _float32(peers.torch_float32, rows, size)
         if setting.peers:  # torch's BLAS is slow on some processors.
-            calls[NUMPY] = _cycling(peers.numpy_float32(values), x, values.nbytes)
+            calls[NUMPY] = _float32(peers.numpy_float32, rows, size)
 
-        expected = np.asarray(calls[TORCH]())
+        expected = x @ values.T
         for name in makers:
             error = np.linalg.norm(np.asarray(calls[name]()) - expected) / np.linalg.norm(expected)
             if not error <= TOLERANCE:
                 raise BenchError(f"{name} is off by {error:.2g}, but must be within {TOLERANCE}")
         if rows == 1:
-            calls[READ] = _cycling(_reader(w.nbytes), x, w.nbytes)
+            calls[READ] = _cycling(_reader(nbytes), x, nbytes)
         return Workload(2 * rows * size * size, calls)
 
     def targets(self, rows: int) -> Iterator[Target]:
@@ -141,12 +180,16 @@ class _Kind:
         if self.peers is _int8_peers:
             # An inexact peer runs under another name, and so drops out.
             yield Target("speed-up", INT8_PEERS, 1.2 if single else 1)
-            yield Target("speed-up", (U8U8,))
+            if rows == 512:
+                yield Target("speed-up", INT8_PEERS, 1.15)
+            yield Target("speed-up", (U8U8,), 1.2 if single else None)
         elif self.peers is _nf4_peers:
             for name in (BITSANDBYTES, BITSANDBYTES_BF16):
                 yield Target("speed-up", (name,), 6 if single else None)
+        elif self.peers is _w4a8_peers:
+            yield Target("speed-up", (NBITS, *ggml.NAMES), 1.6 if single else None)
         elif self.peers:
-            yield Target("speed-up", (NBITS,), 1.6 if single and self.activations else None)
+            yield Target("speed-up", ggml.NAMES if self.activations else (NBITS,))
         yield Target("speed-up", FLOAT32, 0.85 if rows == 512 and not self.activations else None)
         yield Target("speed-up", (READ,), 0.85 if self.peers is _int8_peers else None)
         yield Target("threads")
@@ -159,9 +202,11 @@ class _Kind:
 
 _KINDS = (
     _Kind("w8a8", "int8:group=row", "int8:group=row", _int8_peers),
-    _Kind("w4a8", "q4_0", "int8:group=32", functools.partial(_int4_peers, True)),
+    _Kind("w4a8", "q4_0", "int8:group=32", _w4a8_peers),
+    _Kind("q8_0-a8", "q8_0", "int8:group=32", functools.partial(_ggml_peers, "q8_0")),
+    _Kind("mxfp4-a8", "mxfp4", "int8:group=32", functools.partial(_ggml_peers, "mxfp4")),
     _Kind("nf4", "nf4", None, _nf4_peers),
-    _Kind("q4_0", "q4_0", None, functools.partial(_int4_peers, False)),
+    _Kind("q4_0", "q4_0", None, _q4_0_peers),
     _Kind("int4", "int4:group=128"),
     _Kind("mxfp4", "mxfp4"),
     _Kind("int8", "int8:group=row"),
@@ -170,6 +215,7 @@ _KINDS = (
 )
 
 SUITE = Suite(
+    heading="Products, weights by activations, N = K = {size}",
     unit=Unit("GOP/s", 1e9, rate=True),
     sizes=("768", "4096"),
     binding_sizes=("768", "4096"),

@@ -65,6 +65,7 @@ def _case(network: str, title: str) -> Case:
 
 
 SUITE = Suite(
+    heading="Networks in int8, batch 1",
     unit=Unit("ms", 1e3),
     sizes=("224",),
     binding_sizes=("224",),

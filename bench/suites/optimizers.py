@@ -130,7 +130,13 @@ def _with_momentum(make: Maker, lr: float) -> Maker:
 _REPORTED: dict[_Side, float | None] = {TORCH: None, FUSED: None}
 
 _ADAM = (
-    _case("adam", "Adam, default state", optim.Adam, {BITSANDBYTES: None, TORCH: 1, FUSED: 1}),
+    _case(
+        "adam",
+        "Adam, default state",
+        optim.Adam,
+        {BITSANDBYTES: None, TORCH: 1, FUSED: 1},
+        two_threads=1.7,
+    ),
     _case(
         "adam-dynamic8-nearest",
         "Adam, dynamic8, nearest",
@@ -167,6 +173,7 @@ _OTHER_RULES = (
 )
 
 SUITE = Suite(
+    heading="An optimizer's step on {size} parameters",
     unit=Unit("ns per parameter", 1e9),
     sizes=("16M",),
     binding_sizes=("16M",),

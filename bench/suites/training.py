@@ -117,6 +117,7 @@ def _case(name: str, title: str, network: Callable[[], nn.Module], bound: float 
 
 
 SUITE = Suite(
+    heading="A training step, all rounded to 8 bits",
     unit=Unit("ms per step", 1e3),
     sizes=tuple(BATCHES),
     binding_sizes=tuple(BATCHES),
