@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "ops/walk.h"
+
 /* Workers either own whole groups and share `out`, or all but the first fill tables of their own,
  * which are merged in order. */
 typedef struct measure_job {
@@ -35,16 +37,24 @@ static int64_t measure_start(const measure_job *job, int worker) {
     return rdl_group_start(grouping, rdl_share_start(grouping->groups, 1, worker, job->workers));
 }
 
-static void measure_panel(const rdl_plan *plan, const char *values, int64_t begin, int64_t end,
-                          rdl_extremes table) {
+typedef struct measure_task {
+    const rdl_plan *plan;
+    rdl_extremes table;
+} measure_task;
+
+static void measure_piece(const void *argument, const rdl_piece *piece) {
+    const measure_task *task = argument;
+    const rdl_plan *plan = task->plan;
+    const char *values = piece->source;
     const rdl_scale_rule rule = plan->scheme->scale;
     rdl_extremes_buffer buffer;
     const rdl_extremes found = {buffer.above, buffer.below};
-    while (begin < end) {
-        rdl_stretch stretch = rdl_stretch_at(&plan->grouping, begin, end);
+    for (int64_t begin = piece->begin; begin < piece->end;) {
+        rdl_stretch stretch = rdl_stretch_at(&plan->grouping, begin, piece->end);
         const int64_t groups = rdl_stretch_limit(&plan->grouping, begin, &stretch, RDL_BATCH);
         plan->values->measure(rule, values, plan->dtype, stretch.runs, found);
-        plan->values->merge(rule, rdl_extremes_from(plan, table, stretch.group), found, groups);
+        plan->values->merge(rule, rdl_extremes_from(plan, task->table, stretch.group), found,
+                            groups);
         values += stretch.runs.count * rdl_dtype_size(plan->dtype);
         begin += stretch.runs.count;
     }
@@ -52,13 +62,11 @@ static void measure_panel(const rdl_plan *plan, const char *values, int64_t begi
 
 static void measure_worker(void *argument, int worker) {
     const measure_job *job = argument;
-    char *panel = rdl_team_panel(job->plan->team, worker);
-    const int64_t last = measure_start(job, worker + 1);
-    for (int64_t begin = measure_start(job, worker); begin < last; begin += RDL_PANEL) {
-        const int64_t end = rdl_min(last, begin + RDL_PANEL);
-        const char *values = rdl_view_read(job->x, begin, end, panel);
-        measure_panel(job->plan, values, begin, end, table_of(job, worker));
-    }
+    const measure_task task = {job->plan, table_of(job, worker)};
+    const rdl_walk walk = {job->plan, job->x,
+                           .in_order = job->plan->scheme->scale == RDL_SCALE_SIGNED_MAX,
+                           .visit = measure_piece, .job = &task};
+    rdl_walk_range(&walk, worker, measure_start(job, worker), measure_start(job, worker + 1));
 }
 
 rdl_status rdl_extremes_measure(const rdl_plan *plan, const rdl_view *x, rdl_extremes out) {

@@ -53,8 +53,10 @@ static rdl_status run(const rdl_context *context, const rdl_scheme *scheme, cons
                       const rdl_round_options *options) {
     const rdl_view *tensor = x ? x : out;
     const bool strided = (x && !x->dense) || (out && !out->dense);
+    /* A cache line holds twice as many 16-bit values, so their panels take twice as many. */
+    const int64_t panel_bytes = strided ? rdl_max(tensor->size, sizeof(float)) : 0;
     rdl_team team;
-    rdl_status status = rdl_team_make(context, tensor->count, strided ? tensor->size : 0, &team);
+    rdl_status status = rdl_team_make(context, tensor->count, panel_bytes, &team);
     if (status != RDL_OK) return status;
 
     rdl_float_env saved;

@@ -1,4 +1,4 @@
-/* A worker's share is cut into panels, and those into spans for the kernels. Where each group is a
+/* A worker's share is cut into pieces, and those into spans for the kernels. Where each group is a
  * run that fits a panel, a few groups at a time are measured, scaled and rounded while they are in
  * cache: one pass over memory. Other groupings first fill a table for the whole tensor. */
 #include "ops/transform.h"
@@ -7,6 +7,7 @@
 
 #include "ops/extremes.h"
 #include "ops/scales.h"
+#include "ops/walk.h"
 
 enum {
     FUSED_VALUES = 2048, /* In a batch of short groups. */
@@ -23,29 +24,12 @@ typedef struct transform_job {
     bool stream;
 } transform_job;
 
-/* Values [begin, end) in dense memory. A side that is storage is NULL. */
-typedef struct dense_panel {
-    int64_t begin, end;
-    const char *source;
-    char *target;
-} dense_panel;
-
-static dense_panel open_panel(const transform_job *job, int worker, int64_t begin, int64_t end) {
-    char *memory = rdl_team_panel(job->plan->team, worker);
-    return (dense_panel){begin, end, job->x ? rdl_view_read(job->x, begin, end, memory) : NULL,
-                         job->out ? rdl_view_target(job->out, begin, memory) : NULL};
-}
-
-static void close_panel(const transform_job *job, const dense_panel *panel) {
-    if (job->out) rdl_view_write(job->out, panel->begin, panel->end, panel->target);
-}
-
 /* `span` has its count, scaling and lookahead. */
-static void run_span(const transform_job *job, const dense_panel *panel, int64_t index,
+static void run_span(const transform_job *job, const rdl_piece *piece, int64_t index,
                      rdl_span span) {
     const rdl_plan *plan = job->plan;
     const rdl_round_options *options = job->options;
-    const int64_t offset = (index - panel->begin) * rdl_dtype_size(plan->dtype);
+    const int64_t offset = (index - piece->begin) * rdl_dtype_size(plan->dtype);
     _Alignas(64) uint32_t random[RDL_SPAN + 2 * RDL_RANDOM_BLOCK + RDL_PADDING];
     if (job->x && plan->scheme->cast.random_bits > 0) {
         span.random = plan->team->kernels.narrow->only.random(
@@ -53,15 +37,15 @@ static void run_span(const transform_job *job, const dense_panel *panel, int64_t
             plan->scheme->cast.random_bits, random);
     }
     if (options->clipped) {
-        span.source = panel->source + offset;
+        span.source = piece->source + offset;
         span.target = options->clipped + index;
         plan->values->clips(&span);
     }
     rdl_code_buffer buffer;
     void *direct = plan->codes ? rdl_plane_direct(plan->codes, index) : NULL;
     void *codes = direct ? direct : buffer.codes;
-    span.source = job->x ? panel->source + offset : codes;
-    span.target = job->out ? panel->target + offset : codes;
+    span.source = job->x ? piece->source + offset : codes;
+    span.target = job->out ? piece->target + offset : codes;
     span.stream = job->stream && (uintptr_t)span.target % 16 == 0;
 
     /* A load waits for recent stores whose address is the same within a page. With the output just
@@ -83,7 +67,7 @@ static void run_span(const transform_job *job, const dense_panel *panel, int64_t
     }
 }
 
-static void run_range(const transform_job *job, const dense_panel *panel, const rdl_table *table,
+static void run_range(const transform_job *job, const rdl_piece *piece, const rdl_table *table,
                       int64_t begin, int64_t end) {
     const rdl_plan *plan = job->plan;
     const bool buffered = (job->x && plan->scheme->cast.random_bits > 0) ||
@@ -99,7 +83,7 @@ static void run_range(const transform_job *job, const dense_panel *panel, const 
             span.scaling = rdl_scaling_for(plan, table, begin, stop, &buffer);
         }
         span.count = stop - begin;
-        run_span(job, panel, begin, span);
+        run_span(job, piece, begin, span);
     }
 }
 
@@ -107,7 +91,7 @@ void rdl_transform_range(const rdl_plan *plan, const rdl_table *table, int64_t b
                          void *target) {
     static const rdl_view dense = {.dense = true};
     const transform_job job = {plan, NULL, &dense, &(rdl_round_options){0}, table, false};
-    run_range(&job, &(dense_panel){begin, end, NULL, target}, table, begin, end);
+    run_range(&job, &(rdl_piece){begin, end, NULL, target}, table, begin, end);
 }
 
 static bool can_split(const transform_job *job, const rdl_plane *plane, int64_t index) {
@@ -124,14 +108,15 @@ static int64_t first_value(const transform_job *job, int worker) {
     return index;
 }
 
+static void run_with_table(const void *argument, const rdl_piece *piece) {
+    const transform_job *job = argument;
+    run_range(job, piece, job->table, piece->begin, piece->end);
+}
+
 static void table_worker(void *argument, int worker) {
     const transform_job *job = argument;
-    const int64_t last = first_value(job, worker + 1);
-    for (int64_t begin = first_value(job, worker); begin < last; begin += RDL_PANEL) {
-        const dense_panel panel = open_panel(job, worker, begin, rdl_min(last, begin + RDL_PANEL));
-        run_range(job, &panel, job->table, panel.begin, panel.end);
-        close_panel(job, &panel);
-    }
+    const rdl_walk walk = {job->plan, job->x, job->out, .visit = run_with_table, .job = job};
+    rdl_walk_range(&walk, worker, first_value(job, worker), first_value(job, worker + 1));
     if (job->stream) job->plan->values->fence();
 }
 
@@ -145,7 +130,7 @@ static int64_t first_group(const transform_job *job, int worker) {
     return group;
 }
 
-static void run_fused_batch(const transform_job *job, const dense_panel *panel, int64_t first,
+static void run_fused_batch(const transform_job *job, const rdl_piece *piece, int64_t first,
                             int64_t count) {
     const rdl_plan *plan = job->plan;
     const int64_t begin = rdl_group_start(&plan->grouping, first);
@@ -158,7 +143,7 @@ static void run_fused_batch(const transform_job *job, const dense_panel *panel, 
 
     rdl_scale_batch batch = rdl_scale_batch_of(plan, &table, first, count, NULL, NULL);
     if (job->x) {
-        const char *values = panel->source + (begin - panel->begin) * job->x->size;
+        const char *values = piece->source + (begin - piece->begin) * job->x->size;
         batch.extremes = (rdl_extremes){arrays[0], arrays[1]};
         plan->values->measure(plan->scheme->scale, values, plan->dtype,
                               rdl_stretch_at(&plan->grouping, begin, end).runs, batch.extremes);
@@ -166,25 +151,27 @@ static void run_fused_batch(const transform_job *job, const dense_panel *panel, 
     } else {
         table.scaling.ordinary = rdl_scales_decode(plan, batch, first);
     }
-    run_range(job, panel, &table, begin, end);
+    run_range(job, piece, &table, begin, end);
+}
+
+static void run_fused(const void *argument, const rdl_piece *piece) {
+    const transform_job *job = argument;
+    const rdl_grouping *grouping = &job->plan->grouping;
+    const int64_t fitting = (job->x ? FUSED_VALUES : RDL_PANEL) / grouping->length;
+    const int64_t per_batch = rdl_max(1, rdl_min(RDL_BATCH, fitting));
+    const int64_t first = rdl_stretch_at(grouping, piece->begin, piece->end).group;
+    const int64_t end = rdl_stretch_at(grouping, piece->end - 1, piece->end).group + 1;
+    for (int64_t group = first; group < end; group += per_batch)
+        run_fused_batch(job, piece, group, rdl_min(per_batch, end - group));
 }
 
 static void fused_worker(void *argument, int worker) {
     const transform_job *job = argument;
     const rdl_grouping *grouping = &job->plan->grouping;
-    const int64_t per_panel = RDL_PANEL / grouping->length;
-    const int64_t fitting = job->x ? FUSED_VALUES / grouping->length : per_panel;
-    const int64_t per_batch = rdl_max(1, rdl_min(RDL_BATCH, fitting));
-    const int64_t last = first_group(job, worker + 1);
-    for (int64_t first = first_group(job, worker); first < last; first += per_panel) {
-        const int64_t end = rdl_min(last, first + per_panel);
-        const dense_panel panel = open_panel(job, worker, rdl_group_start(grouping, first),
-                                             rdl_group_start(grouping, end));
-        for (int64_t group = first; group < end; group += per_batch) {
-            run_fused_batch(job, &panel, group, rdl_min(per_batch, end - group));
-        }
-        close_panel(job, &panel);
-    }
+    const rdl_walk walk = {job->plan,          job->x,    job->out, .whole_groups = true,
+                           .visit = run_fused, .job = job};
+    rdl_walk_range(&walk, worker, rdl_group_start(grouping, first_group(job, worker)),
+                   rdl_group_start(grouping, first_group(job, worker + 1)));
     if (job->stream) job->plan->values->fence();
 }
 

@@ -6,6 +6,21 @@
 #include "core/status.h"
 #include "format/dtype.h"
 #include "kernels/runs.h"
+#include "ops/block.h"
+
+static void choose_rows(rdl_view *view) {
+    const int last = view->rank - 1;
+    int rows = last - 1;
+    for (int axis = rows - 1; axis >= 0; axis--) {
+        const int64_t stride = llabs(view->strides[axis]);
+        if (stride < llabs(view->strides[rows]) && stride < llabs(view->strides[last])) rows = axis;
+    }
+    view->height = rows < 0 ? 1 : view->sizes[rows];
+    view->row_stride = rows < 0 ? 0 : view->strides[rows];
+    view->width = 1;
+    for (int axis = rows + 1; axis <= last; axis++)
+        view->width *= view->sizes[axis];
+}
 
 static rdl_status join_axes(const char *name, const rdl_tensor *tensor, rdl_view *view) {
     int64_t before = 0, after = view->size;
@@ -29,6 +44,7 @@ static rdl_status join_axes(const char *name, const rdl_tensor *tensor, rdl_view
     view->extent.begin = (uintptr_t)view->data - (uintptr_t)before;
     view->extent.end = (uintptr_t)view->data + (uintptr_t)after;
     view->dense = view->rank == 0 || (view->rank == 1 && view->strides[0] == view->size);
+    if (!view->dense) choose_rows(view);
     return RDL_OK;
 }
 
@@ -89,133 +105,62 @@ bool rdl_view_same_strides(const rdl_view *a, const rdl_view *b) {
            memcmp(a->strides, b->strides, bytes) == 0;
 }
 
-/* Rows of strided values, and the dense memory that they pair with. */
-typedef struct block {
-    char *strided, *dense;
-    int64_t rows, columns;
-    int64_t row_stride, column_stride;
-} block;
-
-#define SPECIALISED static inline __attribute__((always_inline))
-
-SPECIALISED void copy(char *strided, char *dense, size_t size, bool write) {
-    memcpy(write ? strided : dense, write ? dense : strided, size);
+bool rdl_view_is_transposed(const rdl_view *view) {
+    return !view->dense && view->height > 1 &&
+           llabs(view->row_stride) < llabs(view->strides[view->rank - 1]);
 }
 
-enum { TILE = 16 };
+static int64_t offset_of(const rdl_view *view, int64_t index) {
+    int64_t offset = 0;
+    for (int axis = view->rank - 1; axis >= 0; axis--) {
+        offset += index % view->sizes[axis] * view->strides[axis];
+        index /= view->sizes[axis];
+    }
+    return offset;
+}
 
-/* A whole tile of 4-byte values, in squares of four that any processor shuffles in registers. */
-SPECIALISED void transpose_tile(const char *from, int64_t from_stride, char *to,
-                                int64_t to_stride) {
-    typedef uint32_t four __attribute__((vector_size(16)));
-    for (int64_t i = 0; i < TILE; i += 4) {
-        for (int64_t j = 0; j < TILE; j += 4) {
-            four in[4];
-            for (int k = 0; k < 4; k++)
-                memcpy(&in[k], from + (i + k) * from_stride + 4 * j, 16);
-            for (int pass = 0; pass < 2; pass++) {
-                const four a = in[0], b = in[1], c = in[2], d = in[3];
-                in[0] = (four){a[0], c[0], a[1], c[1]};
-                in[1] = (four){a[2], c[2], a[3], c[3]};
-                in[2] = (four){b[0], d[0], b[1], d[1]};
-                in[3] = (four){b[2], d[2], b[3], d[3]};
-            }
-            for (int k = 0; k < 4; k++)
-                memcpy(to + (j + k) * to_stride + 4 * i, &in[k], 16);
-        }
+/* The pieces are the same columns of some rows of one matrix. */
+static void copy_rows(const rdl_view *view, rdl_pieces pieces, char *panel, bool write) {
+    const int64_t run = view->sizes[view->rank - 1];
+    rdl_block block = {.rows = pieces.rows,
+                       .row_stride = view->row_stride,
+                       .column_stride = view->strides[view->rank - 1],
+                       .pitch = pieces.length * view->size};
+    for (int64_t done = 0; done < pieces.length; done += block.columns) {
+        const int64_t index = pieces.begin + done;
+        block.strided = view->data + offset_of(view, index);
+        block.dense = panel + done * view->size;
+        block.columns = rdl_min(pieces.length - done, run - index % run);
+        rdl_block_copy(&block, view->size, write);
     }
 }
 
-/* A block of at most TILE by TILE values, in dense rows that are `width` bytes apart. */
-SPECIALISED void copy_tile(block b, int64_t width, int64_t size, bool write) {
-    if (size == 4 && b.row_stride == 4 && b.rows == TILE && b.columns == TILE) {
-        uint32_t tile[TILE][TILE];
-        if (!write) transpose_tile(b.strided, b.column_stride, (char *)tile, sizeof *tile);
-        if (write) transpose_tile(b.dense, width, (char *)tile, sizeof *tile);
-        for (int64_t i = 0; i < TILE; i++) {
-            memcpy(write ? b.strided + i * b.column_stride : b.dense + i * width, tile[i],
-                   sizeof *tile);
-        }
-        return;
-    }
-    char tile[TILE][TILE * 8];
-    for (int64_t row = 0; write && row < b.rows; row++) {
-        memcpy(tile[row], b.dense + row * width, (size_t)(b.columns * size));
-    }
-    for (int64_t column = 0; column < b.columns; column++) {
-        for (int64_t row = 0; row < b.rows; row++) {
-            copy(b.strided + row * b.row_stride + column * b.column_stride,
-                 tile[row] + column * size, (size_t)size, write);
-        }
-    }
-    for (int64_t row = 0; !write && row < b.rows; row++) {
-        memcpy(b.dense + row * width, tile[row], (size_t)(b.columns * size));
-    }
+static int64_t rows_left(const rdl_view *view, int64_t index) {
+    return view->height - index / view->width % view->height;
 }
 
-/* For columns that are nearly dense. Rows that are a power of two apart share a cache set, so each
- * side moves whole lines, through a tile. */
-SPECIALISED void copy_transposed(block b, int64_t size, bool write) {
-    for (int64_t left = 0; left < b.columns; left += TILE) {
-        for (int64_t top = 0; top < b.rows; top += TILE) {
-            block tile = b;
-            tile.strided += top * b.row_stride + left * b.column_stride;
-            tile.dense += (top * b.columns + left) * size;
-            tile.rows = rdl_min(TILE, b.rows - top);
-            tile.columns = rdl_min(TILE, b.columns - left);
-            copy_tile(tile, b.columns * size, size, write);
-        }
-    }
-}
-
-SPECIALISED void copy_block(block b, int64_t size, bool write) {
-    if (b.rows > 1 && b.column_stride != size && llabs(b.row_stride) < llabs(b.column_stride)) {
-        copy_transposed(b, size, write);
-        return;
-    }
-    for (int64_t row = 0; row < b.rows; row++) {
-        char *strided = b.strided + row * b.row_stride;
-        char *dense = b.dense + row * b.columns * size;
-        if (b.column_stride == size) {
-            copy(strided, dense, (size_t)(b.columns * size), write);
-            continue;
-        }
-        for (int64_t column = 0; column < b.columns; column++) {
-            copy(strided + column * b.column_stride, dense + column * size, (size_t)size, write);
-        }
-    }
-}
-
-/* The largest block that starts at `index` and has at most `count` values. */
-static block block_at(const rdl_view *view, int64_t index, int64_t count) {
-    const int last = view->rank - 1;
-    const int64_t width = view->sizes[last];
-    int64_t row = index / width;
-    const int64_t column = index % width;
-    block b = {.strided = view->data + column * view->strides[last],
-               .rows = 1,
-               .columns = rdl_min(count, width - column),
-               .column_stride = view->strides[last]};
-    if (last > 0 && b.columns == width) {
-        b.rows = rdl_min(count / width, view->sizes[last - 1] - row % view->sizes[last - 1]);
-        b.row_stride = view->strides[last - 1];
-    }
-    for (int axis = last - 1; axis >= 0; axis--) {
-        b.strided += row % view->sizes[axis] * view->strides[axis];
-        row /= view->sizes[axis];
-    }
-    return b;
-}
-
-SPECIALISED void copy_range(const rdl_view *view, int64_t begin, int64_t end, char *panel,
-                            bool write) {
+static void copy_range(const rdl_view *view, int64_t begin, int64_t end, char *panel, bool write) {
+    const int64_t width = view->width;
     for (int64_t index = begin; index < end;) {
-        block b = block_at(view, index, end - index);
-        b.dense = panel + (index - begin) * view->size;
-        if (view->size == 2) copy_block(b, 2, write);
-        if (view->size == 4) copy_block(b, 4, write);
-        if (view->size == 8) copy_block(b, 8, write);
-        index += b.rows * b.columns;
+        rdl_pieces pieces = {index, rdl_min(end - index, width - index % width), 1, width};
+        if (pieces.length == width) {
+            pieces.rows = rdl_min((end - index) / width, rows_left(view, index));
+        }
+        copy_rows(view, pieces, panel + (index - begin) * view->size, write);
+        index += pieces.rows * pieces.length;
+    }
+}
+
+void rdl_view_copy(const rdl_view *view, rdl_pieces pieces, char *panel, bool write) {
+    if (pieces.rows > 1 && pieces.step == view->width &&
+        pieces.rows <= rows_left(view, pieces.begin)) {
+        copy_rows(view, pieces, panel, write);
+        return;
+    }
+    for (int64_t row = 0; row < pieces.rows; row++) {
+        const int64_t begin = pieces.begin + row * pieces.step;
+        copy_range(view, begin, begin + pieces.length, panel + row * pieces.length * view->size,
+                   write);
     }
 }
 

@@ -7,7 +7,7 @@
 
 #include "ops/shape.h"
 
-/* The most values in a panel: enough for a transposed tensor to use whole cache lines. */
+/* The values in a panel. */
 enum { RDL_PANEL = 65536 };
 
 /* The addresses [begin, end). */
@@ -25,6 +25,9 @@ typedef struct rdl_view {
     bool dense;
     int rank; /* With axes of size 1 dropped, and neighbours joined where strides allow. */
     int64_t sizes[RDL_MAX_RANK], strides[RDL_MAX_RANK];
+    /* If it is not dense, it is copied as matrices of `height` rows of `width` values. The rows
+     * are `row_stride` apart, the finest stride but for the last. */
+    int64_t height, width, row_stride;
 } rdl_view;
 
 rdl_status rdl_view_input(const char *name, const rdl_tensor *tensor, rdl_view *view);
@@ -53,5 +56,16 @@ static inline char *rdl_view_target(const rdl_view *view, int64_t begin, char *p
 }
 
 void rdl_view_write(const rdl_view *view, int64_t begin, int64_t end, char *panel);
+
+/* `rows` pieces of `length` values, whose indices start `step` apart from `begin`. */
+typedef struct rdl_pieces {
+    int64_t begin, length, rows, step;
+} rdl_pieces;
+
+/* Copies pieces of a view that is not dense to `panel`, end to end, or back if `write`. */
+void rdl_view_copy(const rdl_view *view, rdl_pieces pieces, char *panel, bool write);
+
+/* Whether memory runs down the columns of the view's matrices. */
+bool rdl_view_is_transposed(const rdl_view *view);
 
 #endif
