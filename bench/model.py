@@ -51,9 +51,11 @@ class Target:
     "growth" and "peak" are for a `Measured` case, and must stay within the bound. The first is the
     time for each unit of work over that at the first size, and the second the peak memory over what
     is allowed.
+    "cliff" is Roundel's time over that of the first of `against`, or over half that of the second
+    if that is longer, with any kind of memory. It must stay within the bound.
     """
 
-    kind: Literal["speed-up", "time", "threads", "scratch", "growth", "peak"]
+    kind: Literal["speed-up", "time", "threads", "scratch", "growth", "peak", "cliff"]
     against: tuple[str, ...] = ()
     bound: float | None = None
     beyond: str | None = None

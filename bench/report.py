@@ -113,6 +113,8 @@ def _ratio_name(target: Target) -> str:
         return "speed-up on 2 threads"
     if target.kind == "scratch":
         return "scratch memory, MB a thread"
+    if target.kind == "cliff":
+        return "time over the longer of {} and half of {}".format(*target.against)
     if target.kind == "growth":
         return "time a value, over that at the first size"
     if target.kind == "peak":

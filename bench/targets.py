@@ -24,6 +24,7 @@ class Verdict:
 def judge(results: Sequence[Result]) -> Iterator[Verdict]:
     """A verdict for each target, at each size, whose two sides were both measured."""
     yield from _judge_growth(results)
+    yield from _judge_cliffs(results)
     warm = {
         (result.suite, result.case, result.setting.size, result.setting.threads): result
         for result in results
@@ -42,6 +43,16 @@ def judge(results: Sequence[Result]) -> Iterator[Verdict]:
                 continue
             status = _status(target, ratio, faulted) if result.binding else "reported"
             yield Verdict(suite, case, size, target, ratio, status)
+
+
+def _judge_cliffs(results: Sequence[Result]) -> Iterator[Verdict]:
+    for result in results:
+        for target in result.targets:
+            if target.kind == "cliff":
+                ours, twin, copy = (result.timings[n].seconds for n in (ROUNDEL, *target.against))
+                ratio = ours / max(twin, copy / 2)
+                status = _status(target, ratio, False)
+                yield Verdict(result.suite, result.case, result.setting.size, target, ratio, status)
 
 
 def _judge_growth(results: Sequence[Result]) -> Iterator[Verdict]:
