@@ -4,7 +4,7 @@
 
 #if defined(__x86_64__)
 
-enum { MXCSR_DEFAULT = 0x1f80, MXCSR_FLAGS = 0x3f };
+enum { MXCSR_DEFAULT = 0x1f80, MXCSR_FLAGS = 0x3f, MXCSR_SUBNORMAL = 2 };
 
 static uint32_t read_mxcsr(void) {
     uint32_t value;
@@ -26,6 +26,12 @@ void rdl_float_env_enter(rdl_float_env *saved) {
 void rdl_float_env_leave(const rdl_float_env *saved) {
     const uint32_t mxcsr = (uint32_t)(saved->control | saved->status);
     if (read_mxcsr() != mxcsr) write_mxcsr(mxcsr);
+}
+
+bool rdl_float_env_met_subnormal(void) {
+    const uint32_t mxcsr = read_mxcsr();
+    if (mxcsr & MXCSR_SUBNORMAL) write_mxcsr(mxcsr ^ MXCSR_SUBNORMAL);
+    return mxcsr & MXCSR_SUBNORMAL;
 }
 
 #elif defined(__aarch64__)
@@ -54,4 +60,8 @@ void rdl_float_env_enter(rdl_float_env *saved) {
 
 void rdl_float_env_leave(const rdl_float_env *saved) { fesetenv(saved); }
 
+#endif
+
+#ifndef __x86_64__
+bool rdl_float_env_met_subnormal(void) { return false; }
 #endif

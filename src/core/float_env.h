@@ -2,6 +2,7 @@
 #ifndef RDL_CORE_FLOAT_ENV_H
 #define RDL_CORE_FLOAT_ENV_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #if defined(__x86_64__) || defined(__aarch64__)
@@ -17,5 +18,9 @@ typedef fenv_t rdl_float_env;
  * inline, so that the compiler keeps calls and memory accesses between them. */
 void rdl_float_env_enter(rdl_float_env *saved);
 void rdl_float_env_leave(const rdl_float_env *saved);
+
+/* Between the two: whether this thread has computed on a subnormal since it last asked. It is only
+ * a hint, and always false where the processor keeps no such flag. */
+bool rdl_float_env_met_subnormal(void);
 
 #endif

@@ -70,14 +70,26 @@ LANE_INLINE void span_loop_plain(const span_state *state, span_action action, ca
 
 LANE_INLINE void span_dispatch(const span_state *state, span_action action, span_part part) {
     const rdl_cast *cast = &state->scheme->cast;
+    const rdl_rounding nearest = RDL_ROUND_NEAREST;
+    const rdl_overflow saturate = RDL_OVERFLOW_SATURATE;
     cast_recipe recipe = cast_recipe_of(cast);
-    const bool plain =
-        action != SPAN_DECODE && cast_is_plain(cast) &&
-        (recipe.kind == RDL_ELEMENT_FLOAT || cast->overflow == RDL_OVERFLOW_SATURATE);
-    if (plain && cast->rounding == RDL_ROUND_NEAREST) {
-        span_loop_plain(state, action, recipe, RDL_ROUND_NEAREST, part);
-    } else if (plain && cast->rounding == RDL_ROUND_STOCHASTIC) {
-        span_loop_plain(state, action, recipe, RDL_ROUND_STOCHASTIC, part);
+    const bool plain = action != SPAN_DECODE && cast_is_plain(cast) &&
+                       (recipe.kind == RDL_ELEMENT_FLOAT || cast->overflow == saturate);
+    const bool common = plain && !avoids_subnormals(state);
+    const bool subnormal = plain && !common && action != SPAN_CLIPS && cast->rounding == nearest &&
+                           recipe.overflow == saturate;
+    span_state normal = *state; /* Its loops carry no code for subnormals. */
+    normal.flags &= ~(unsigned)SUBNORMALS;
+    if (common && cast->rounding == nearest) {
+        span_loop_plain(&normal, action, recipe, nearest, part);
+    } else if (common && cast->rounding == RDL_ROUND_STOCHASTIC) {
+        span_loop_plain(&normal, action, recipe, RDL_ROUND_STOCHASTIC, part);
+    } else if (subnormal && recipe.kind == RDL_ELEMENT_FLOAT) {
+        span_loop(state, action, cast_plain_recipe(RDL_ELEMENT_FLOAT, nearest, saturate, false),
+                  part);
+    } else if (subnormal) {
+        span_loop(state, action, cast_plain_recipe(RDL_ELEMENT_INTEGER, nearest, saturate, true),
+                  part);
     } else if (recipe.kind == RDL_ELEMENT_FLOAT) {
         recipe.kind = RDL_ELEMENT_FLOAT; /* Now a constant to the compiler. */
         recipe.plain = action == SPAN_DECODE && float_is_plain(&cast->element);

@@ -68,6 +68,11 @@ LANE_INLINE void cast_chunk(const span_state *state, span_action action, cast_re
         finish_codebook_chunk(x, state, action, recipe, target, place);
         return;
     }
+    if (avoids_subnormals(state)) {
+        UNROLLED for (int k = 0; k < UNROLL; k++) {
+            x[k] = v_at_least(x[k], state->constants->negligible);
+        }
+    }
     if (action == SPAN_ENCODE && RARELY(state->flags & GUARD_GROUPS)) {
         UNROLLED for (int k = 0; k < UNROLL; k++) x[k] = v_keep(~v_is_nan(x[k]), x[k]);
     }

@@ -39,6 +39,7 @@ typedef struct rdl_span {
     bool stream;            /* Bypass the cache; `target` is aligned to 16 bytes. */
     bool backward;          /* Take the whole chunks from last to first. */
     bool keep_positive;     /* Encoding: raise a positive value's quotient to `min_positive`. */
+    bool subnormals;        /* A hint that values or scales are subnormal. It changes no result. */
     int64_t lookahead;      /* Bytes from `source` to prefetch. */
 } rdl_span;
 

@@ -12,7 +12,7 @@ static short_shape shortcut_for(const rdl_span *span) {
     const short_shape shape = short_shape_of(&scheme->cast.element);
     if (shape == SHORT_BFLOAT16) return scheme->scale == RDL_SCALE_NONE ? shape : SHORT_NONE;
     const bool scaled = rdl_scale_is_computed(scheme) && span->scaling.ordinary &&
-                        INT64_C(1) << span->scaling.shift >= CHUNK;
+                        !span->subnormals && INT64_C(1) << span->scaling.shift >= CHUNK;
     return scaled ? shape : SHORT_NONE;
 }
 

@@ -5,6 +5,7 @@
 #include "kernels/kernels.h"
 #include "math/cast.h"
 #include "math/dtype.h"
+#include "math/subnormal.h"
 
 typedef enum span_action { SPAN_ROUND, SPAN_ENCODE, SPAN_DECODE, SPAN_CLIPS } span_action;
 
@@ -22,12 +23,13 @@ enum {
     POWER_OF_TWO = 512, /* A chunk's one divisor is a normal power of two. */
     BACKWARD = 1024,
     KEEP_POSITIVE = 2048,
+    SUBNORMALS = 4096,
 };
 
 typedef struct span_constants {
     cast_constants cast;
     vreal limit; /* The dtype's largest value. */
-    vreal min_positive;
+    vreal min_positive, negligible;
 } span_constants;
 
 /* Loops copy this, so that no store to the output can seem to change it. */
@@ -49,6 +51,7 @@ LANE_INLINE unsigned span_flags(const rdl_span *span, span_action action) {
     unsigned flags = span->stream ? STREAM : 0;
     if (span->backward) flags |= BACKWARD;
     if (span->keep_positive) flags |= KEEP_POSITIVE;
+    if (LANES_AVOID_SUBNORMALS && span->subnormals) flags |= SUBNORMALS;
     if (span->dtype != RDL_FLOAT64) flags |= element->bits > 29 ? SINGLE | LONG_PRODUCT : SINGLE;
     if (scheme->scale == RDL_SCALE_NONE) return flags | GUARD_VALUES;
 
@@ -72,6 +75,7 @@ LANE_INLINE span_state span_prepare(span_constants *constants, const rdl_span *s
     const int64_t code_size = action == SPAN_CLIPS ? 1 : rdl_code_size(cast->element.bits);
     constants->limit = v_constant(rdl_dtype_max(span->dtype));
     constants->min_positive = v_constant(cast->element.min_positive);
+    constants->negligible = v_constant(negligible_beside(cast->element.min_positive));
     cast_prepare(&constants->cast, cast, span->dtype != RDL_FLOAT64);
     return (span_state){.constants = constants,
                         .scheme = span->scheme,
@@ -87,6 +91,10 @@ LANE_INLINE span_state span_prepare(span_constants *constants, const rdl_span *s
 }
 
 #define RARELY(condition) __builtin_expect((condition) != 0, 0)
+
+LANE_INLINE bool avoids_subnormals(const span_state *state) {
+    return LANES_AVOID_SUBNORMALS && RARELY(state->flags & SUBNORMALS);
+}
 
 /* The entries of a scaling array for the chunk at `index`. */
 LANE_INLINE void load_scaling(vreal out[UNROLL], const span_state *state, const void *array,
@@ -113,14 +121,25 @@ LANE_INLINE void load_zero_points(vreal out[UNROLL], const span_state *state, ca
     }
 }
 
+LANE_INLINE void multiply_chunk(vreal x[UNROLL], const vreal by[UNROLL], const span_state *state) {
+    if (avoids_subnormals(state)) {
+        UNROLLED for (int k = 0; k < UNROLL; k++) x[k] = v_through_doubles(x[k], by[k], false);
+    } else {
+        UNROLLED for (int k = 0; k < UNROLL; k++) x[k] *= by[k];
+    }
+}
+
 LANE_INLINE void take_quotients(vreal x[UNROLL], const span_state *state, int64_t index) {
     vreal divisor[UNROLL];
     load_scaling(divisor, state, state->scaling.divisor, index);
     if (state->flags & POWER_OF_TWO) {
         const vreal inverse = v_twice_inverse(divisor[0]) * (real)0.5;
-        UNROLLED for (int k = 0; k < UNROLL; k++) x[k] *= inverse;
+        UNROLLED for (int k = 0; k < UNROLL; k++) divisor[k] = inverse;
+        multiply_chunk(x, divisor, state);
     } else if (state->flags & RECIPROCAL) {
-        UNROLLED for (int k = 0; k < UNROLL; k++) x[k] *= divisor[k];
+        multiply_chunk(x, divisor, state);
+    } else if (avoids_subnormals(state)) {
+        UNROLLED for (int k = 0; k < UNROLL; k++) x[k] = v_through_doubles(x[k], divisor[k], true);
     } else {
         UNROLLED for (int k = 0; k < UNROLL; k++) x[k] /= divisor[k];
     }
@@ -128,6 +147,7 @@ LANE_INLINE void take_quotients(vreal x[UNROLL], const span_state *state, int64_
 }
 
 LANE_INLINE vreal take_product(const span_state *state, vreal element, vreal scale) {
+    if (avoids_subnormals(state)) return v_through_doubles(element, scale, false);
     vreal product = element * scale;
 #if LANE_BITS == 64
     if (RARELY(state->flags & LONG_PRODUCT)) {
@@ -155,6 +175,8 @@ LANE_INLINE void store_products(vreal x[UNROLL], const span_state *state, char *
                     v_max(state->constants->limit, v_keep(v_is_infinite(x[k]), v_abs(x[k])));
                 x[k] = v_clamp(take_product(state, x[k], scale[k]), -limit, limit);
             }
+        } else if (avoids_subnormals(state)) {
+            multiply_chunk(x, scale, state);
         } else {
             UNROLLED for (int k = 0; k < UNROLL; k++) x[k] = take_product(state, x[k], scale[k]);
         }

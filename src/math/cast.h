@@ -68,7 +68,7 @@ LANE_INLINE cast_result cast_round(const cast_constants *c, cast_recipe recipe, 
                                    vreal input, vreal zero_point, vbits random) {
     if (!recipe.plain && rounding_sees_tiny(recipe.rounding)) {
         /* Measuring in steps must not underflow to zero. */
-        x = v_with_sign(v_max(v_keep(V_MASK(x != 0), c->tiny), v_abs(x)), x);
+        x = v_at_least(x, c->tiny);
     }
     cast_result result = {0};
     if (recipe.kind == RDL_ELEMENT_FLOAT) {

@@ -36,6 +36,11 @@ LANE_INLINE vbits v_is_special(vreal x) {
 /* NaN passes. */
 LANE_INLINE vreal v_clamp(vreal x, vreal low, vreal high) { return v_min(high, v_max(low, x)); }
 
+/* Raises a smaller magnitude to `least`. Zeros and NaN pass. */
+LANE_INLINE vreal v_at_least(vreal x, vreal least) {
+    return v_with_sign(v_max(v_keep(V_MASK(x != 0), least), v_abs(x)), x);
+}
+
 /* Processors disagree on which NaN an operation returns. */
 LANE_INLINE vreal v_canonical(vreal x) { return v_select(v_is_nan(x), v_nan(), x); }
 

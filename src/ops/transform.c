@@ -5,6 +5,7 @@
 
 #include <stdlib.h>
 
+#include "core/float_env.h"
 #include "ops/extremes.h"
 #include "ops/scales.h"
 #include "ops/walk.h"
@@ -83,6 +84,7 @@ static void run_range(const transform_job *job, const rdl_piece *piece, const rd
             span.scaling = rdl_scaling_for(plan, table, begin, stop, &buffer);
         }
         span.count = stop - begin;
+        span.subnormals = rdl_float_env_met_subnormal(); /* In the last span, or these scales. */
         run_span(job, piece, begin, span);
     }
 }

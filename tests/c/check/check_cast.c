@@ -194,6 +194,7 @@ static rdl_span span_of(const cast_case *test, rdl_dtype real, bool stream, bool
                      .count = test->count,
                      .scaling = scaling_of(test, real),
                      .stream = stream,
+                     .subnormals = draw_one_in(3),
                      .keep_positive = test->keep_positive};
     const uint64_t *source = test->kind == DECODE ? test->codes : test->values;
     span.target = buffer_new("target", stream ? BUFFER_STREAMED : BUFFER_UNALIGNED,
