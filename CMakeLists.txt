@@ -25,29 +25,29 @@ include(cmake/Flags.cmake)
 set(THREADS_PREFER_PTHREAD_FLAG ON)
 find_package(Threads REQUIRED)
 
-# Only the kernels of an instruction set get its flags, so the rest runs on any processor.
 file(GLOB sources CONFIGURE_DEPENDS src/*/*.c)
-file(GLOB avx2_sources CONFIGURE_DEPENDS src/kernels/*avx2*.c)
-file(GLOB avx512_sources CONFIGURE_DEPENDS src/kernels/*avx512*.c)
-file(GLOB neon_sources CONFIGURE_DEPENDS src/kernels/*neon*.c)
-list(REMOVE_ITEM sources ${avx2_sources} ${avx512_sources} ${neon_sources})
+
+# The files src/kernels/NAME_*.c, built only for their processor. They alone get the flags, so the
+# rest runs anywhere. NAME_dot_products.c gets `dot_flags` too.
+function(instruction_set name target flags dot_flags)
+  file(GLOB kernels CONFIGURE_DEPENDS src/kernels/${name}_*.c)
+  if(RDL_VECTORS AND ${target})
+    string(TOUPPER ${name} upper)
+    add_compile_definitions(RDL_HAVE_${upper})
+    set_property(SOURCE ${kernels} PROPERTY COMPILE_OPTIONS ${flags})
+    set_property(SOURCE src/kernels/${name}_dot_products.c APPEND PROPERTY COMPILE_OPTIONS ${dot_flags})
+  else()
+    list(REMOVE_ITEM sources ${kernels})
+    set(sources ${sources} PARENT_SCOPE)
+  endif()
+endfunction()
 
 include(CheckSymbolExists)
 check_symbol_exists(__x86_64__ "" RDL_TARGET_X86_64)
 check_symbol_exists(__aarch64__ "" RDL_TARGET_AARCH64)
-if(RDL_VECTORS AND RDL_TARGET_X86_64)
-  list(APPEND sources ${avx2_sources} ${avx512_sources})
-  set_source_files_properties(${avx2_sources} PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
-  set_source_files_properties(${avx512_sources} PROPERTIES
-    COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mfma;-mf16c")
-  set_property(SOURCE src/kernels/avx2_dot_products.c APPEND PROPERTY COMPILE_OPTIONS -mavxvnni)
-  set_property(SOURCE src/kernels/avx512_dot_products.c APPEND PROPERTY COMPILE_OPTIONS -mavx512vnni)
-  add_compile_definitions(RDL_HAVE_AVX2)
-elseif(RDL_VECTORS AND RDL_TARGET_AARCH64)
-  list(APPEND sources ${neon_sources})
-  set_property(SOURCE src/kernels/neon_dot_products.c PROPERTY COMPILE_OPTIONS -march=armv8.2-a+dotprod)
-  add_compile_definitions(RDL_HAVE_NEON)
-endif()
+instruction_set(avx2 RDL_TARGET_X86_64 "-mavx2;-mfma;-mf16c" -mavxvnni)
+instruction_set(avx512 RDL_TARGET_X86_64 "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mfma;-mf16c" -mavx512vnni)
+instruction_set(neon RDL_TARGET_AARCH64 "" -march=armv8.2-a+dotprod)
 
 include(cmake/Cuda.cmake)
 

@@ -25,36 +25,66 @@ static bool has_vectors(unsigned state, unsigned extended) {
     extended |= bit_AVX2;
     return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (ebx & extended) == extended;
 }
+
+static bool has_avx2(void) { return has_vectors(YMM_STATE, 0); }
+
+static bool has_avx512(void) {
+    return has_vectors(ZMM_STATE, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+}
+
+static bool has_avx_vnni(void) {
+    const unsigned avx_vnni = 1U << 4; /* Some versions of cpuid.h have it wrong. */
+    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+    return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && eax >= 1 &&
+           __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & avx_vnni);
+}
+
+static bool has_avx512_vnni(void) {
+    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+    return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (ecx & bit_AVX512VNNI);
+}
 #endif
 
-bool rdl_cpu_supports(rdl_backend backend) {
+#ifdef RDL_HAVE_NEON
+static bool has_neon_dot(void) {
+#if defined(HWCAP_ASIMDDP)
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__ARM_FEATURE_DOTPROD)
+    return true;
+#else
+    return false;
+#endif
+}
+#endif
+
+static bool always(void) { return true; }
+
+/* The tests of the backends that are built in. */
+static const struct {
+    bool (*is_supported)(void), (*has_dot_products)(void);
+} backends[] = {
+    [RDL_BACKEND_SCALAR] = {always, NULL},
 #ifdef RDL_HAVE_AVX2
-    if (backend == RDL_BACKEND_AVX2) return has_vectors(YMM_STATE, 0);
-    if (backend == RDL_BACKEND_AVX512) {
-        return has_vectors(ZMM_STATE, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
-    }
+    [RDL_BACKEND_AVX2] = {has_avx2, has_avx_vnni},
+#endif
+#ifdef RDL_HAVE_AVX512
+    [RDL_BACKEND_AVX512] = {has_avx512, has_avx512_vnni},
 #endif
 #ifdef RDL_HAVE_NEON
-    if (backend == RDL_BACKEND_NEON) return true;
+    [RDL_BACKEND_NEON] = {always, has_neon_dot},
 #endif
-    return backend == RDL_BACKEND_SCALAR;
+};
+
+enum { BUILT = sizeof backends / sizeof *backends };
+
+bool rdl_cpu_supports(rdl_backend backend) {
+    return (int)backend < BUILT && backends[backend].is_supported &&
+           backends[backend].is_supported();
 }
 
 bool rdl_cpu_has_dot_products(rdl_backend backend) {
-#ifdef RDL_HAVE_AVX2
-    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-    if (backend == RDL_BACKEND_SCALAR || !__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx))
-        return false;
-    if (backend == RDL_BACKEND_AVX512) return ecx & bit_AVX512VNNI;
-    const unsigned avx_vnni = 1U << 4; /* Some versions of cpuid.h have it wrong. */
-    return eax >= 1 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & avx_vnni);
-#elif defined(HWCAP_ASIMDDP)
-    return backend == RDL_BACKEND_NEON && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP);
-#elif defined(__ARM_FEATURE_DOTPROD)
-    return backend == RDL_BACKEND_NEON;
-#else
-    return (void)backend, false;
-#endif
+    return (int)backend < BUILT && backends[backend].has_dot_products &&
+           backends[backend].has_dot_products();
 }
 
 static long usable_processors(void) {

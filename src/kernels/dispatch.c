@@ -3,34 +3,38 @@
 extern const rdl_kernels32 rdl_kernels32_scalar, rdl_kernels32_avx2, rdl_kernels32_avx512,
     rdl_kernels32_neon;
 extern const rdl_kernels64 rdl_kernels64_scalar, rdl_kernels64_avx2, rdl_kernels64_neon;
-
-rdl_kernels rdl_kernels_for(rdl_backend backend) {
-    switch (backend) {
-#ifdef RDL_HAVE_AVX2
-    case RDL_BACKEND_AVX2: return (rdl_kernels){&rdl_kernels32_avx2, &rdl_kernels64_avx2};
-    case RDL_BACKEND_AVX512: return (rdl_kernels){&rdl_kernels32_avx512, &rdl_kernels64_avx2};
-#endif
-#ifdef RDL_HAVE_NEON
-    case RDL_BACKEND_NEON: return (rdl_kernels){&rdl_kernels32_neon, &rdl_kernels64_neon};
-#endif
-    default: return (rdl_kernels){&rdl_kernels32_scalar, &rdl_kernels64_scalar};
-    }
-}
-
 extern const rdl_product_kernels rdl_products_scalar, rdl_products_avx2, rdl_products_avx2_dot,
     rdl_products_avx512, rdl_products_avx512_dot, rdl_products_neon, rdl_products_neon_dot;
 
-const rdl_product_kernels *rdl_product_kernels_for(rdl_backend backend, bool dot_products) {
-    switch (backend) {
+/* A row for each backend that rdl_cpu_supports() can accept. */
+static const struct {
+    rdl_kernels values;
+    const rdl_product_kernels *products, *dot_products;
+} backends[] = {
+    [RDL_BACKEND_SCALAR] = {{&rdl_kernels32_scalar, &rdl_kernels64_scalar},
+                            &rdl_products_scalar,
+                            &rdl_products_scalar},
 #ifdef RDL_HAVE_AVX2
-    case RDL_BACKEND_AVX2: return dot_products ? &rdl_products_avx2_dot : &rdl_products_avx2;
-    case RDL_BACKEND_AVX512: return dot_products ? &rdl_products_avx512_dot : &rdl_products_avx512;
+    [RDL_BACKEND_AVX2] = {{&rdl_kernels32_avx2, &rdl_kernels64_avx2},
+                          &rdl_products_avx2,
+                          &rdl_products_avx2_dot},
+#endif
+#ifdef RDL_HAVE_AVX512
+    [RDL_BACKEND_AVX512] = {{&rdl_kernels32_avx512, &rdl_kernels64_avx2},
+                            &rdl_products_avx512,
+                            &rdl_products_avx512_dot},
 #endif
 #ifdef RDL_HAVE_NEON
-    case RDL_BACKEND_NEON: return dot_products ? &rdl_products_neon_dot : &rdl_products_neon;
+    [RDL_BACKEND_NEON] = {{&rdl_kernels32_neon, &rdl_kernels64_neon},
+                          &rdl_products_neon,
+                          &rdl_products_neon_dot},
 #endif
-    default: return (void)dot_products, &rdl_products_scalar;
-    }
+};
+
+rdl_kernels rdl_kernels_for(rdl_backend backend) { return backends[backend].values; }
+
+const rdl_product_kernels *rdl_product_kernels_for(rdl_backend backend, bool dot_products) {
+    return dot_products ? backends[backend].dot_products : backends[backend].products;
 }
 
 bool rdl_fits_narrow_lanes(const rdl_scheme *scheme, bool codes) {
