@@ -113,7 +113,7 @@ RDL_API void rdl_graph_free(rdl_graph *graph);
 /* Checks the node and copies it, arrays included. Unless `index` is NULL, it gets its number. */
 RDL_API rdl_status rdl_graph_add(rdl_graph *graph, const rdl_node *node, int32_t *index);
 
-RDL_API rdl_status rdl_graph_size(const rdl_graph *graph, int32_t *count);
+RDL_API rdl_status rdl_graph_node_count(const rdl_graph *graph, int32_t *count);
 
 /* The graph owns what the node points to. */
 RDL_API rdl_status rdl_graph_node(const rdl_graph *graph, int32_t index, rdl_node *node);

@@ -63,7 +63,7 @@ PyObject *core_graph_size(PyObject *Py_UNUSED(module), PyObject *const *argument
     rdl_graph *graph = NULL;
     int32_t size = 0;
     if (!expect_count(count, 1) || !read_graph(arguments[0], &graph) ||
-        !succeeded(rdl_graph_size(graph, &size)))
+        !succeeded(rdl_graph_node_count(graph, &size)))
         return NULL;
     return PyLong_FromLong(size);
 }
@@ -106,7 +106,7 @@ PyObject *core_graph_convert(PyObject *Py_UNUSED(module), PyObject *const *argum
     char *ranges = NULL;
     Py_ssize_t size = 0;
     if (!expect_count(count, 2) || !read_graph(arguments[0], &prepared) ||
-        !succeeded(rdl_graph_size(prepared, &nodes)) ||
+        !succeeded(rdl_graph_node_count(prepared, &nodes)) ||
         PyBytes_AsStringAndSize(arguments[1], &ranges, &size))
         return NULL;
     if ((size_t)size != (size_t)nodes * sizeof(rdl_range))

@@ -79,7 +79,7 @@ $output_ports
 static bool matches(const rdl_graph *graph, rdl_operator op, const ${name}_port *ports, int count) {
     int32_t size = 0;
     int found = 0;
-    if (rdl_graph_size(graph, &size) != RDL_OK) return false;
+    if (rdl_graph_node_count(graph, &size) != RDL_OK) return false;
     for (int32_t index = 0; index < size; index++) {
         rdl_node node = {.struct_size = sizeof node};
         if (rdl_graph_node(graph, index, &node) != RDL_OK) return false;

@@ -53,8 +53,11 @@ static double cut_of(const ranking *ranks, rdl_rounding mode, int gap) {
     case RDL_ROUND_DOWN: return just_below(high);
     case RDL_ROUND_STOCHASTIC: return high;
     case RDL_ROUND_TOWARD_ZERO: return fabsf(high) < fabsf(low) ? low : just_below(high);
-    default: return threshold;
+    case RDL_ROUND_NEAREST:
+    case RDL_ROUND_ODD: /* The parser refuses this and the next. */
+    case RDL_ROUND_OFFSET_HALF_UP: break;
     }
+    return threshold;
 }
 
 static void put_real(rdl_codebook *codebook, rdl_codebook_row row, int place, double value) {

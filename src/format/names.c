@@ -12,7 +12,14 @@ const char *const rdl_table_words[] = {"dynamic8", "udynamic8", "nf4", "bnb_fp4"
 const char *const rdl_boolean_words[] = {"false", "true", NULL};
 const char *const rdl_specials_words[] = {"ieee", "fn", "fnuz", "p3109", "none", "fnu", NULL};
 const char *const rdl_rounding_words[] = {
-    "nearest", "nearest_away", "toward_zero", "up", "down", "odd", "stochastic", "offset_half_up",
+    [RDL_ROUND_NEAREST] = "nearest",
+    [RDL_ROUND_NEAREST_AWAY] = "nearest_away",
+    [RDL_ROUND_TOWARD_ZERO] = "toward_zero",
+    [RDL_ROUND_UP] = "up",
+    [RDL_ROUND_DOWN] = "down",
+    [RDL_ROUND_ODD] = "odd",
+    [RDL_ROUND_STOCHASTIC] = "stochastic",
+    [RDL_ROUND_OFFSET_HALF_UP] = "offset_half_up",
     NULL};
 const char *const rdl_overflow_words[] = {
     "saturate", "saturate_finite", "inf", "nan", "wrap", NULL};

@@ -92,7 +92,22 @@ static void set_multipliers(const rdl_graph *graph, rdl_node *node, float *multi
         break;
     case RDL_OP_MULTIPLY: own[0] = constant(x * other / y); break;
     case RDL_OP_SCALE: own[0] = constant(node->factor * x / y); break;
-    default: break;
+    case RDL_OP_INPUT:
+    case RDL_OP_OUTPUT:
+    case RDL_OP_BATCH_NORM:
+    case RDL_OP_BIAS:
+    case RDL_OP_CONCAT:
+    case RDL_OP_MAX_POOL:
+    case RDL_OP_AVERAGE_POOL:
+    case RDL_OP_GLOBAL_POOL:
+    case RDL_OP_RESHAPE:
+    case RDL_OP_TRANSPOSE:
+    case RDL_OP_SLICE:
+    case RDL_OP_RESIZE:
+    case RDL_OP_TABLE:
+    case RDL_OP_FAKE_QUANTIZE:
+    case RDL_OP_QUANTIZE:
+    case RDL_OP_DEQUANTIZE: break;
     }
 }
 

@@ -92,7 +92,7 @@ static const char *text(stream *s, const char *value) {
 }
 
 static void walk_fields(stream *s, rdl_node *node) {
-    const rdl_operator op = node->op = byte(s, "the operator", node->op, RDL_OP_REQUANTIZE);
+    const rdl_operator op = node->op = byte(s, "the operator", node->op, rdl_last_operator());
     node->function = byte(s, "the function", node->function, RDL_FUNCTION_RELU6);
     node->non_negative = byte(s, "non_negative", node->non_negative, 1);
     node->name = text(s, node->name);

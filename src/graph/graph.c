@@ -63,7 +63,7 @@ rdl_status rdl_graph_expect(const rdl_graph *graph, rdl_stage stage) {
     return RDL_INVALID("this takes a %s graph, not a %s one", names[stage], names[graph->stage]);
 }
 
-rdl_status rdl_graph_size(const rdl_graph *graph, int32_t *count) {
+rdl_status rdl_graph_node_count(const rdl_graph *graph, int32_t *count) {
     if (!graph || !count) return RDL_INVALID("graph and count must not be NULL");
     *count = graph->count;
     return RDL_OK;

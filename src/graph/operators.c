@@ -59,8 +59,10 @@ static const rdl_attribute attributes[] = {
 
 const rdl_operator_info *rdl_operator_info_of(rdl_operator op) { return &operators[op]; }
 
+rdl_operator rdl_last_operator(void) { return sizeof operators / sizeof *operators - 1; }
+
 const char *rdl_operator_name(rdl_operator op) {
-    return (size_t)op < sizeof operators / sizeof *operators ? operators[op].name : NULL;
+    return (unsigned)op <= rdl_last_operator() ? operators[op].name : NULL;
 }
 
 const rdl_attribute *rdl_next_attribute(rdl_operator op, const rdl_attribute *previous) {

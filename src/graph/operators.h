@@ -36,6 +36,8 @@ typedef struct rdl_operator_info {
     rdl_activation_function function; /* The one that it is. */
 } rdl_operator_info;
 
+rdl_operator rdl_last_operator(void);
+
 /* `op` must have a name. */
 const rdl_operator_info *rdl_operator_info_of(rdl_operator op);
 

@@ -172,7 +172,13 @@ static rdl_status add_computation(scheduler *s) {
         add_step(s, rdl_run_quantize, 0, NULL, in_new_buffer(s, own_shape(s), false))->port =
             s->ports[node->inputs[0]];
         break;
-    default:
+    case RDL_OP_INPUT: /* add_node() takes these four. */
+    case RDL_OP_OUTPUT:
+    case RDL_OP_DEQUANTIZE:
+    case RDL_OP_CONCAT:
+    case RDL_OP_BATCH_NORM:
+    case RDL_OP_BIAS:
+    case RDL_OP_FAKE_QUANTIZE:
         return RDL_INVALID("node %d is a %s, which no converted graph holds", s->index,
                            rdl_operator_name(node->op));
     }
@@ -211,7 +217,7 @@ static rdl_node node_at(const rdl_graph *graph, int32_t index) {
 rdl_status rdl_schedule_make(const rdl_graph *graph, const rdl_product_kernels *kernels,
                              rdl_schedule *schedule) {
     *schedule = (rdl_schedule){0};
-    rdl_status status = rdl_graph_size(graph, &schedule->node_count);
+    rdl_status status = rdl_graph_node_count(graph, &schedule->node_count);
     if (status != RDL_OK) return status;
     const size_t nodes = (size_t)schedule->node_count + 1;
     size_t most = nodes;

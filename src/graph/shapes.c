@@ -264,8 +264,19 @@ static rdl_status infer_shape(const rdl_graph *graph, rdl_node *node) {
     case RDL_OP_SCALE:
         if (isfinite(node->factor)) return RDL_OK;
         return RDL_INVALID("factor is %g, but must be finite", (double)node->factor);
-    default: return RDL_OK;
+    case RDL_OP_INPUT:
+    case RDL_OP_OUTPUT:
+    case RDL_OP_BATCH_NORM:
+    case RDL_OP_BIAS:
+    case RDL_OP_RELU:
+    case RDL_OP_RELU6:
+    case RDL_OP_TABLE:
+    case RDL_OP_FAKE_QUANTIZE:
+    case RDL_OP_QUANTIZE:
+    case RDL_OP_DEQUANTIZE:
+    case RDL_OP_REQUANTIZE: break;
     }
+    return RDL_OK;
 }
 
 rdl_status rdl_node_infer(const rdl_graph *graph, rdl_node *node) {

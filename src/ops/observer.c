@@ -190,8 +190,10 @@ static double threshold_of(const rdl_observer *observer, int top_code) {
         return rdl_percentile_threshold(observer->histogram, observer->options.percentile);
     case RDL_OBSERVE_MSE: return rdl_mse_threshold(observer->histogram, top_code);
     case RDL_OBSERVE_KL: return rdl_kl_threshold(observer->histogram, top_code);
-    default: return INFINITY;
+    case RDL_OBSERVE_MINMAX:
+    case RDL_OBSERVE_MOVING_AVERAGE: break;
     }
+    return INFINITY;
 }
 
 rdl_status rdl_observer_range(const rdl_observer *observer, bool is_unsigned, rdl_range *range) {

@@ -55,7 +55,7 @@ static inline bool same_grid(rdl_grid a, rdl_grid b) { return same_bytes(&a, &b,
 
 static inline int32_t size_of(const rdl_graph *of) {
     int32_t count = 0;
-    EXPECT_OK(rdl_graph_size(of, &count));
+    EXPECT_OK(rdl_graph_node_count(of, &count));
     return count;
 }
 

@@ -224,7 +224,7 @@ rdl_graph *finish_graph(builder *b) {
     const rdl_graph_options options = {sizeof options, .keep_grids = draw(b, 0, 1)};
     EXPECT_OK(rdl_graph_prepare(b->graph, &options, &prepared));
     int32_t count;
-    EXPECT_OK(rdl_graph_size(prepared, &count));
+    EXPECT_OK(rdl_graph_node_count(prepared, &count));
     rdl_range *ranges = calloc((size_t)count, sizeof *ranges);
     EXPECT(ranges != NULL);
     for (int32_t i = 0; i < count; i++) {

@@ -38,7 +38,7 @@ static struct machine {
 } machines[16];
 static size_t machine_count;
 static int tasks;
-static int64_t seen[RDL_OP_REQUANTIZE + 1], residuals, all_codes, clamped_codes;
+static int64_t seen[UINT8_MAX + 1], residuals, all_codes, clamped_codes;
 
 /* A graph, with what the reference makes of each distinct sample. */
 typedef struct trial {
@@ -92,7 +92,7 @@ static void work_out(trial *t, int64_t sample, int16_t *const *codes) {
 
 static void set_up(builder *b, const rdl_graph *graph, trial *t) {
     static int16_t *codes[MOST_NODES];
-    EXPECT_OK(rdl_graph_size(graph, &t->count));
+    EXPECT_OK(rdl_graph_node_count(graph, &t->count));
     EXPECT(t->count <= MOST_NODES);
     for (int32_t i = 0, inputs = 0, outputs = 0; i < t->count; i++) {
         const rdl_node node = t->nodes[i] = node_of(graph, i);
@@ -361,7 +361,7 @@ int main(int argc, char **argv) {
     test_large_filters();
 
     set_case("what the graphs covered");
-    for (int op = 0; op <= RDL_OP_REQUANTIZE; op++) {
+    for (rdl_operator op = 0; rdl_operator_name(op); op++) {
         const bool folded =
             op == RDL_OP_BATCH_NORM || op == RDL_OP_BIAS || op == RDL_OP_FAKE_QUANTIZE;
         EXPECT(folded ? seen[op] == 0 : seen[op] >= 10);

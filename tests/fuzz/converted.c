@@ -76,7 +76,7 @@ void check_converted(const rdl_graph *converted) {
     const uint8_t *again = save_graph(loaded, &size_again);
     EXPECT(size_again == size && same_bytes(again, bytes, size));
     int32_t count;
-    EXPECT_OK(rdl_graph_size(converted, &count));
+    EXPECT_OK(rdl_graph_node_count(converted, &count));
     if (is_quick(converted, count)) {
         run_everywhere(converted, loaded, count);
     } else {

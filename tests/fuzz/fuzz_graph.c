@@ -129,7 +129,7 @@ static bool take_attributes(rdl_node *node, const rdl_node *x) {
 
 static void add_any(rdl_graph *graph, rdl_operator op) {
     int32_t count, after, index = -1;
-    EXPECT_OK(rdl_graph_size(graph, &count));
+    EXPECT_OK(rdl_graph_node_count(graph, &count));
     rdl_node node = {sizeof node, op, .input_count = op != RDL_OP_INPUT};
     if (op == RDL_OP_ADD || op == RDL_OP_MULTIPLY) node.input_count = 2;
     if (op == RDL_OP_CONCAT || one_in(32)) node.input_count = (int32_t)take(1, 3);
@@ -147,13 +147,13 @@ static void add_any(rdl_graph *graph, rdl_operator op) {
     if (node.input_count > 0 && inputs[0] >= 0 && inputs[0] < count) x = node_of(graph, inputs[0]);
     if (!take_attributes(&node, &x)) return;
     const bool added = ACCEPTED(rdl_graph_add(graph, &node, &index));
-    EXPECT_OK(rdl_graph_size(graph, &after));
+    EXPECT_OK(rdl_graph_node_count(graph, &after));
     EXPECT(after == count + added && index == (added ? count : -1));
 }
 
 static rdl_graph *convert(const rdl_graph *prepared) {
     int32_t count;
-    EXPECT_OK(rdl_graph_size(prepared, &count));
+    EXPECT_OK(rdl_graph_node_count(prepared, &count));
     rdl_range *ranges = block((size_t)count * sizeof *ranges);
     for (int32_t i = 0; i < count; i++) {
         ranges[i].max = rarely_wild_float((float)take(1, 6));
