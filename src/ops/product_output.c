@@ -2,14 +2,13 @@
 #include <string.h>
 
 #include "ops/product.h"
+#include "ops/round.h"
 
 static void write_codes(rdl_product_output *output, int64_t index, int64_t count,
                         const float *results) {
     const rdl_plan *plan = &output->encoder.plan;
-    const rdl_cast *cast = &plan->scheme->cast;
-    const bool nan = cast->element.nan_code < 0;
-    const bool infinity =
-        cast->overflow == RDL_OVERFLOW_SATURATE_FINITE && cast->element.inf_code < 0;
+    bool nan, infinity;
+    rdl_scheme_refusals(plan->scheme, &nan, &infinity);
     if ((nan || infinity) && plan->values->find(results, RDL_FLOAT32, count, nan, infinity) >= 0) {
         output->unstorable = true;
         return;
