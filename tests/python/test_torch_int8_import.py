@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from int8_zoo import Net, assert_identical, made, sqnr
-from roundel.torch import calibrate, prepare
+from roundel.torch import calibrate, convert, prepare
 
 CLOSE = 28  # Decibels: ten 8-bit roundings give 31, and a call translated wrongly less than 15.
 
@@ -194,3 +194,16 @@ def test_refusals(function, options, error, message):
     model = Net(function, linear=nn.Linear(4, 4))
     with pytest.raises(error, match=message):
         prepare(model, **{"example_inputs": torch.zeros(1, 4)} | options)
+
+
+def test_only_a_float_model_is_prepared():
+    x = torch.ones(2, 3)
+    prepared = prepare(nn.Linear(3, 3), x)
+    converted = convert(calibrate(prepared, [x]))
+    for model, message in (
+        (prepared, "the model is a PreparedModel already"),
+        (converted, "the model is a ConvertedModel already"),
+        (nn.Sequential(nn.ReLU(), converted), "the module '1' is a ConvertedModel already"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            prepare(model, x)

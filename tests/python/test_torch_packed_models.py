@@ -96,6 +96,24 @@ def test_the_first_pattern_to_match_any_tied_name_wins():
     assert list(schemes(quantize_model(Small(), {"*.2": "nf4"}))) == ["body.2"]
 
 
+@pytest.mark.parametrize("weights", ["int8:group=row", {"lm_head": "int8:group=row"}], ids=str)
+def test_packed_embeddings_refuse_to_be_resized(weights):
+    model = language_model("llama")
+    model.lm_head = copy.deepcopy(model.lm_head)  # Untied.
+    model = copy.deepcopy(quantize_model(model, weights))
+    before = logits(model)
+    with pytest.raises(ValueError, match="resize_token_embeddings on the float model"):
+        model.resize_token_embeddings(before.shape[-1] + 8)
+    assert same(logits(model), before)
+
+
+def test_float_embeddings_of_a_packed_model_can_be_resized():
+    model = quantize_model(language_model("llama"), "int8:group=row", skip=["lm_head", "*embed*"])
+    tokens = logits(model).shape[-1] + 8
+    model.resize_token_embeddings(tokens, mean_resizing=False)
+    assert logits(model).shape[-1] == tokens
+
+
 def test_a_lone_layer_keeps_its_hooks_and_its_bias():
     layer, calls = nn.Linear(32, 4), []
     layer.register_forward_hook(lambda *_: calls.append(1))

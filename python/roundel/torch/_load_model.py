@@ -24,11 +24,11 @@ from roundel.io.reading import open_path
 from roundel.torch._model_files import dotted
 from roundel.torch._packed_layers import BUFFERS, PackedLayer, activation_scheme, layer_weights
 from roundel.torch._quantize_model import (
+    adapt_parents,
     check_module,
     convert,
     is_conv1d,
     packable_ties,
-    stop_fused_paths,
 )
 
 Given = TypeVar("Given", bound=nn.Module)
@@ -90,7 +90,7 @@ def load_model(source: str | os.PathLike[str], model: nn.Module | None = None) -
         keep_dtypes = model is None and notes is not None
         for step in _Loader(filled, stored, notes, keep_dtypes).plan():
             step()
-    stop_fused_paths(filled)
+    adapt_parents(filled)
     return filled
 
 

@@ -1,10 +1,11 @@
 """Turning a model's layers into packed ones, in place."""
 
+import contextlib
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import torch
 from torch import nn
@@ -73,7 +74,7 @@ def quantize_model(
     for tie, packed, dtype in planned:
         for layer in tie.values():
             convert(layer, packed, dtype, activations)
-    stop_fused_paths(model)
+    adapt_parents(model)
     return model
 
 
@@ -179,10 +180,28 @@ def convert(
         layer._set_up(weights, dtype, activations, transposed)
 
 
-def stop_fused_paths(model: nn.Module) -> None:
-    """Keep torch's encoders off the kernel that reads their linear layers' weights as floats."""
+def _refuse_resizing(*_: object, **__: object) -> NoReturn:
+    raise ValueError(
+        "the model's embeddings are packed, so they cannot be resized: call "
+        "resize_token_embeddings on the float model, and quantize it afterwards"
+    )
+
+
+def _has_packed_embeddings(model: Any) -> bool:
+    """Of a model of transformers, which may have none."""
+    with contextlib.suppress(NotImplementedError):
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        return any(isinstance(layer, PackedLayer) for layer in ends)
+    return False
+
+
+def adapt_parents(model: nn.Module) -> None:
+    """Stop what would read their layers' codes as floats: torch's fused encoders, and resizing."""
     encoders = nn.TransformerEncoder, nn.TransformerEncoderLayer
+    pretrained: Any = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     for module in model.modules():
+        if isinstance(module, pretrained) and _has_packed_embeddings(module):
+            vars(module)["resize_token_embeddings"] = _refuse_resizing
         if isinstance(module, encoders) and any(
             isinstance(child, PackedLayer) for child in module.modules()
         ):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from roundel import Int8Model
 from roundel._graph import Graph
 from roundel.torch._int8.partition import FloatRow
-from roundel.torch._int8.prepared import PreparedModel, check_prepared
+from roundel.torch._int8.prepared import Int8Module, PreparedModel, check_prepared
 from roundel.torch._int8.program import (
     Call,
     Int8Call,
@@ -31,7 +31,7 @@ def _ports(model: Int8Model) -> dict[str, tuple[int, ...]]:
     return {model._names[at]: model._nodes[at].shape for at in (*model._inputs, *model._outputs)}
 
 
-class ConvertedModel(nn.Module):
+class ConvertedModel(Int8Module):
     """A model that runs in int8, for inference. `convert` makes one.
 
     It takes and returns what the float model did. `layers` holds what its float calls need.

@@ -36,7 +36,11 @@ class _WithGradientOf(torch.autograd.Function):
         return gradient, None
 
 
-class PreparedModel(nn.Module):
+class Int8Module(nn.Module):
+    """What `prepare` or `convert` made, and so what `prepare` cannot take."""
+
+
+class PreparedModel(Int8Module):
     """A model that simulates int8. `prepare` makes one.
 
     In eval mode it has exactly the codes that `convert` will give. In training mode it rounds
@@ -223,8 +227,12 @@ def prepare(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    if isinstance(model, PreparedModel):
-        raise ValueError("the model is prepared already")
+    for name, module in model.named_modules():
+        if isinstance(module, Int8Module):
+            subject = f"the module {name!r}" if name else "the model"
+            raise ValueError(
+                f"{subject} is a {type(module).__name__} already: give prepare the float model"
+            )
     patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"skip must be a pattern or a list of them, not {skip!r:.60}")
