@@ -2,12 +2,15 @@
 
 import copy
 import pickle
+import re
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import roundel
+from oracle.codebooks import CODEBOOKS
+from oracle.formats import MODES, NAMED, PRESETS
 from roundel import Scheme
 
 
@@ -26,6 +29,18 @@ def test_every_name_survives_its_texts_and_pickling(name):
     scheme = Scheme(name)
     assert Scheme(str(scheme)) == Scheme(scheme.expansion) == scheme
     assert pickle.loads(pickle.dumps(scheme)) == copy.deepcopy(scheme) == scheme
+
+
+def test_the_oracle_knows_every_name():
+    families = {"int8", "int4", "uint8", "uint4"}
+    assert not set(Scheme.names()) - {*NAMED, *PRESETS, *CODEBOOKS, *families}
+
+
+def test_the_oracle_knows_every_rounding_mode():
+    with pytest.raises(ValueError, match="nearest") as refusal:
+        Scheme("int8:rounding=xxxxxxxx")
+    offered = re.findall(r"\w+", str(refusal.value).partition("choices:")[2])
+    assert set(offered) == {*MODES, "offset_half_up"}
 
 
 def test_a_pickle_holds_the_expansion_and_no_private_name():
