@@ -46,7 +46,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 export MODEL
 
 .PHONY: test test-c test-python demo bench exhaustive huge lint lint-python lint-c format
-.PHONY: fuzz fuzz-files snapshot
+.PHONY: fuzz fuzz-files snapshot lint-exported
 .PHONY: test-gpu bench-gpu extension extension-gpu configure clean
 .NOTPARALLEL:
 # For the make that CMake runs.
@@ -101,7 +101,7 @@ test-gpu: extension-gpu
 bench-gpu: extension-gpu
 	$(GPU_PYTHON) -m bench.gpu
 
-lint: lint-python lint-c
+lint: lint-python lint-c lint-exported
 
 # mypy reads the types of the packages that the tests install.
 lint-python: $(VENV)/extra-lint $(VENV)/extra-test
@@ -114,6 +114,13 @@ lint-c: configure
 	$(CLANG_TIDY) --quiet examples/c/example.c -- -std=c11 -Iinclude
 	sed -n 's/^ *"file": \(".*"\),*$$/\1/p' $(BUILD)/compile_commands.json | sort -u | \
 	    xargs -n 1 -P $(JOBS) $(CLANG_TIDY) --quiet -p $(BUILD)
+
+# This example includes the header of an exported model.
+lint-exported: extension
+	rm -rf $(BUILD)/exported
+	$(BIN)/python -c 'import roundel, sys; roundel.Int8Model.load(sys.argv[1]).export_c(sys.argv[2])' \
+	    tests/python/stability/stored/graph-v1/model.rdl $(BUILD)/exported
+	$(CLANG_TIDY) --quiet examples/c/classify.c -- -std=c11 -Iinclude -I$(BUILD)/exported
 
 format: $(VENV)/extra-lint
 	$(BIN)/ruff format

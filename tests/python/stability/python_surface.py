@@ -21,7 +21,7 @@ from .records import HERE, Record
 # Public, although they have underscores.
 _PROTOCOLS = {"__call__", "__contains__", "__enter__", "__exit__", "__getitem__", "__iter__"}
 _PROTOCOLS |= {"__len__", "__eq__"}
-_INTERNAL = ("roundel.cli", "roundel.io.")
+_INTERNAL = ("roundel.cli", "roundel.io")
 # Users get these from a call, and never import them.
 _RESULTS = {
     "roundel.torch.PreparedModel.report()": Int8Report,
