@@ -1,5 +1,6 @@
 """Sums in a fixed order: how far one tensor is from another, and a mean."""
 
+import math
 from typing import NamedTuple
 
 from roundel import _core
@@ -24,6 +25,13 @@ class Difference(NamedTuple):
 def compare(reference: object, other: object) -> Difference:
     """Compare two arrays or tensors of one shape and any float dtypes, in one pass."""
     return Difference(*_core.compare(*as_input(reference, "reference"), *as_input(other, "other")))
+
+
+def decibels(signal: float, noise: float) -> float:
+    """The SQNR of two sums of squares. With no noise it is infinite."""
+    if noise == 0:
+        return math.inf
+    return 10 * (math.log10(signal) - math.log10(noise)) if signal else -math.inf
 
 
 def mean(x: object) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 import roundel
-from roundel._compare import Difference, compare
+from roundel._compare import Difference, compare, decibels
 from roundel.cli.selection import stream_of
 from roundel.cli.terminal import progress_bar
 from roundel.io.entries import Entry, naming, total_bytes
@@ -20,9 +20,9 @@ TIMED_RUNS = 3
 def _sqnr(differences: Sequence[Difference]) -> float:
     signal = sum(difference.signal for difference in differences)
     noise = sum(difference.noise for difference in differences)
-    if noise == 0:
-        return math.nan if any(difference.not_finite for difference in differences) else math.inf
-    return 10 * (math.log10(signal) - math.log10(noise)) if signal else -math.inf
+    if noise == 0 and any(difference.not_finite for difference in differences):
+        return math.nan
+    return decibels(signal, noise)
 
 
 @dataclass(frozen=True)

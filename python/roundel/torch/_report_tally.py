@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from roundel._compare import compare
+from roundel._compare import compare, decibels
 
 MOST_BINS = 256
 
@@ -36,12 +36,7 @@ class Tally:
 
     @property
     def sqnr(self) -> float:
-        if self.values == self.not_finite:
-            return math.nan
-        if self.noise == 0:
-            return math.inf
-        ratio = self.signal / self.noise
-        return -math.inf if ratio == 0 else 10 * math.log10(ratio)
+        return math.nan if self.values == self.not_finite else decibels(self.signal, self.noise)
 
     def trouble(self) -> str | None:
         clipped, flushed, not_finite = self.shares()

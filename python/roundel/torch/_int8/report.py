@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from roundel._compare import compare, decibels
 from roundel._graph import Node
 from roundel._text import printable
 from roundel.torch._int8.exact import Coded
@@ -41,15 +42,12 @@ class Noise:
         self._expected[node.name] = x
 
     def compare(self, node: Node, coded: Coded) -> None:
-        x = self._expected.pop(node.name).double()
-        self._signal[node.name] += x.square().sum().item()
-        self._noise[node.name] += (x - coded.dequantize()).square().sum().item()
+        found = compare(self._expected.pop(node.name), coded.dequantize())
+        self._signal[node.name] += found.signal
+        self._noise[node.name] += math.nan if found.not_finite else found.noise
 
     def sqnr(self, name: str) -> float:
-        if name not in self._noise:
-            return math.nan
-        ratio = self._signal[name] / self._noise[name] if self._noise[name] else math.inf
-        return 10 * math.log10(ratio) if ratio else -math.inf
+        return decibels(self._signal[name], self._noise[name]) if name in self._noise else math.nan
 
 
 class Int8Report:
