@@ -52,17 +52,6 @@ def tensors(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def run(capsys):
-    def succeed(line):
-        status = main(shlex.split(line))
-        output = capsys.readouterr()
-        assert (status, output.err) == (0, "")
-        return output.out
-
-    return succeed
-
-
-@pytest.fixture
 def fail(capsys):
     def one_line(line):
         before = snapshot()

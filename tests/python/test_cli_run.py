@@ -29,17 +29,6 @@ def model(tmp_path, monkeypatch):
     return model
 
 
-@pytest.fixture
-def run(capsys):
-    def succeed(line):
-        status = main(shlex.split(line))
-        output = capsys.readouterr()
-        assert (status, output.err) == (0, "")
-        return output.out
-
-    return succeed
-
-
 @pytest.mark.parametrize("source", ["x.npy", "x.npz", "labelled.npz"])
 def test_one_input(run, model, source):
     expected = classify(model, images(3))[1]

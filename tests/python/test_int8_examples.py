@@ -17,15 +17,7 @@ EPOCHS = 5
 # Chance is 10. These runs score about 95, with a few points' spread between seeds and processors.
 LEARNED = 80
 
-
-@pytest.fixture(autouse=True)
-def one_seeded_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        yield
-    torch.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("one_seeded_thread")
 
 
 @pytest.mark.parametrize("run", [fashion.residual, fashion.depthwise], ids=lambda run: run.__name__)

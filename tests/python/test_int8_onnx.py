@@ -10,8 +10,9 @@ import pytest
 from onnxruntime import quantization
 
 from onnx_models import MODELS, Net, run, sqnr
-from roundel import Int8Model
+from roundel import Int8Model, _core
 from roundel._graph import Graph, Grid
+from roundel._onnx_graph import exporting
 from roundel.cli import main
 
 # Rounding a normal variable to 8 bits leaves about 40 dB, and these models round a few times.
@@ -288,3 +289,8 @@ def test_command(rng, tmp_path, capsys):
         assert main(wrong.split()) in (1, 2)
         assert message in capsys.readouterr().err
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_every_operator_of_a_converted_graph_can_be_exported():
+    folded = {"batch_norm", "bias", "fake_quantize"}
+    assert set(_core.operator_names()) == {*exporting._OPERATORS, *EDGES, *folded}
