@@ -18,6 +18,9 @@ typedef enum rdl_update_rule {
     RDL_UPDATE_LARS = 7
 } rdl_update_rule;
 
+/* "SGD", "Adam" and so on; NULL past the last. */
+RDL_API const char *rdl_update_rule_name(rdl_update_rule rule);
+
 /* Numbers are finite and not negative, and zero means zero. Setting a field that the rule does not
  * read is an error. */
 typedef struct rdl_optimizer {

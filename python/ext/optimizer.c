@@ -7,12 +7,6 @@
 
 enum { STATES = 3, PARTS = 3, NUMBERS = 13, FLAGS = 4 };
 
-static const char *const RULES[] = {
-    [RDL_UPDATE_SGD] = "sgd",         [RDL_UPDATE_ADAM] = "adam",
-    [RDL_UPDATE_LION] = "lion",       [RDL_UPDATE_RMSPROP] = "rmsprop",
-    [RDL_UPDATE_ADAGRAD] = "adagrad", [RDL_UPDATE_ADEMAMIX] = "ademamix",
-    [RDL_UPDATE_LAMB] = "lamb",       [RDL_UPDATE_LARS] = "lars"};
-
 /* What one rdl_parameter points to. */
 typedef struct parameter_parts {
     rdl_quantized states[STATES];
@@ -50,8 +44,8 @@ static bool read_tuple(PyObject *tuple, const char *name, Py_ssize_t count, PyOb
 static bool read_rule(PyObject *object, rdl_update_rule *rule) {
     const char *name = NULL;
     if (!read_text(object, "an update rule", &name)) return false;
-    for (*rule = 0; *rule < sizeof RULES / sizeof *RULES; (*rule)++) {
-        if (strcmp(name, RULES[*rule]) == 0) return true;
+    for (*rule = 0; rdl_update_rule_name(*rule); (*rule)++) {
+        if (PyOS_stricmp(name, rdl_update_rule_name(*rule)) == 0) return true;
     }
     PyErr_Format(PyExc_ValueError, "%.60R is not an update rule", object);
     return false;

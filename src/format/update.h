@@ -4,12 +4,23 @@
 
 #include <roundel/optimizer.h>
 
+#include "core/inline.h"
+
 typedef enum rdl_moment {
     RDL_MOMENTUM,
     RDL_SECOND_MOMENT,
     RDL_SLOW_MOMENTUM,
     RDL_MOMENTS
 } rdl_moment;
+
+/* Whether the rule has this state. `momentum` decides for the rules that can do without one. */
+RDL_INLINE bool rdl_rule_keeps(rdl_update_rule rule, bool momentum, int moment) {
+    const bool adam =
+        rule == RDL_UPDATE_ADAM || rule == RDL_UPDATE_LAMB || rule == RDL_UPDATE_ADEMAMIX;
+    if (moment == RDL_SLOW_MOMENTUM) return rule == RDL_UPDATE_ADEMAMIX;
+    if (moment == RDL_MOMENTUM) return adam || rule == RDL_UPDATE_LION || momentum;
+    return adam || rule == RDL_UPDATE_RMSPROP || rule == RDL_UPDATE_ADAGRAD;
+}
 
 typedef struct rdl_update {
     rdl_update_rule rule;

@@ -54,12 +54,7 @@ LANE_INLINE void update_prepare(update_constants *c, const rdl_update *update, r
 }
 
 LANE_INLINE bool update_keeps(update_recipe recipe, int moment) {
-    const rdl_update_rule rule = recipe.rule;
-    const bool adam =
-        rule == RDL_UPDATE_ADAM || rule == RDL_UPDATE_LAMB || rule == RDL_UPDATE_ADEMAMIX;
-    if (moment == RDL_SLOW_MOMENTUM) return rule == RDL_UPDATE_ADEMAMIX;
-    if (moment == RDL_MOMENTUM) return adam || rule == RDL_UPDATE_LION || recipe.momentum;
-    return adam || rule == RDL_UPDATE_RMSPROP || rule == RDL_UPDATE_ADAGRAD;
+    return rdl_rule_keeps(recipe.rule, recipe.momentum, moment);
 }
 
 LANE_INLINE vreal update_average(const update_constants *c, int moment, vreal old, vreal g) {

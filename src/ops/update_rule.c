@@ -5,53 +5,64 @@
 #include "core/status.h"
 #include "ops/logarithm.h"
 
-/* Sets of rules. */
+/* What a rule reads besides the learning rate and the weight decay, and how. */
 enum {
-    SGD = 1 << RDL_UPDATE_SGD,
-    ADAM = 1 << RDL_UPDATE_ADAM,
-    LION = 1 << RDL_UPDATE_LION,
-    RMSPROP = 1 << RDL_UPDATE_RMSPROP,
-    ADAGRAD = 1 << RDL_UPDATE_ADAGRAD,
-    ADEMAMIX = 1 << RDL_UPDATE_ADEMAMIX,
-    LAMB = 1 << RDL_UPDATE_LAMB,
-    LARS = 1 << RDL_UPDATE_LARS,
-    ALL = 2 * LARS - 1,
-    CORRECTED = ADAM | ADEMAMIX | LAMB, /* These divide by 1 - beta^t. */
-    HEAVY_BALL = SGD | LARS,
+    BETA1 = 1 << 0,
+    BETA2 = 1 << 1,
+    EPSILON = 1 << 2,
+    AVERAGED = 1 << 3,   /* beta1 is the weight of an average. */
+    CORRECTED = 1 << 4,  /* Divides by 1 - beta^t. */
+    HEAVY_BALL = 1 << 5, /* dampening and nesterov */
+    SLOW = 1 << 6,       /* beta3, alpha and their warmups */
+    RATE_DECAY = 1 << 7,
+    TRUST_COEFFICIENT = 1 << 8,
+    TRUST = 1 << 9, /* Takes norms, so has no max_update_ratio or decoupled_decay. */
+    LIKE_ADAM = BETA1 | BETA2 | EPSILON | AVERAGED | CORRECTED,
 };
 
-static bool is_among(const rdl_optimizer *optimizer, int rules) {
-    return (rules >> optimizer->rule & 1) != 0;
+static const struct {
+    const char *name;
+    unsigned traits;
+} rules[] = {
+    [RDL_UPDATE_SGD] = {"SGD", BETA1 | HEAVY_BALL},
+    [RDL_UPDATE_ADAM] = {"Adam", LIKE_ADAM},
+    [RDL_UPDATE_LION] = {"Lion", BETA1 | BETA2 | AVERAGED},
+    [RDL_UPDATE_RMSPROP] = {"RMSprop", BETA1 | BETA2 | EPSILON},
+    [RDL_UPDATE_ADAGRAD] = {"Adagrad", EPSILON | RATE_DECAY},
+    [RDL_UPDATE_ADEMAMIX] = {"AdEMAMix", LIKE_ADAM | SLOW},
+    [RDL_UPDATE_LAMB] = {"LAMB", LIKE_ADAM | TRUST},
+    [RDL_UPDATE_LARS] = {"LARS", BETA1 | HEAVY_BALL | EPSILON | TRUST | TRUST_COEFFICIENT},
+};
+
+static bool has(const rdl_optimizer *optimizer, unsigned trait) {
+    return (rules[optimizer->rule].traits & trait) != 0;
 }
 
 const char *rdl_update_rule_name(rdl_update_rule rule) {
-    static const char *const names[] = {"SGD",     "Adam",     "Lion", "RMSprop",
-                                        "Adagrad", "AdEMAMix", "LAMB", "LARS"};
-    return names[rule];
+    return (size_t)rule < sizeof rules / sizeof *rules ? rules[rule].name : NULL;
 }
 
 typedef struct setting {
     const char *name;
     double value;
-    int read_by, at_most_one_for;
+    bool is_read, at_most_one;
 } setting;
 
-static rdl_status check_setting(const rdl_optimizer *optimizer, setting s) {
-    const char *rule = rdl_update_rule_name(optimizer->rule);
+static rdl_status check_setting(const char *rule, setting s) {
     if (!(s.value >= 0 && s.value <= 0x1p127)) {
         return RDL_INVALID("%s is %g; it must be between 0 and 2^127", s.name, s.value);
     }
-    if (s.value != 0 && !is_among(optimizer, s.read_by)) {
+    if (s.value != 0 && !s.is_read) {
         return RDL_INVALID("%s is %g, but %s has no use for it; leave it 0", s.name, s.value, rule);
     }
-    if (s.value > 1 && is_among(optimizer, s.at_most_one_for)) {
+    if (s.value > 1 && s.at_most_one) {
         return RDL_INVALID("%s is %g; for %s it must be at most 1", s.name, s.value, rule);
     }
     return RDL_OK;
 }
 
 static rdl_status check_together(const rdl_optimizer *o) {
-    if (is_among(o, CORRECTED) && (o->beta1 == 1 || o->beta2 == 1)) {
+    if (has(o, CORRECTED) && (o->beta1 == 1 || o->beta2 == 1)) {
         return RDL_INVALID("beta%d is 1; for %s it must be less", o->beta1 == 1 ? 1 : 2,
                            rdl_update_rule_name(o->rule));
     }
@@ -71,40 +82,37 @@ rdl_status rdl_optimizer_read(const rdl_optimizer *theirs, rdl_optimizer *o) {
     if (!theirs) return RDL_INVALID("optimizer must not be NULL");
     rdl_status status = rdl_read_struct("rdl_optimizer", theirs, o, sizeof *o);
     if (status != RDL_OK) return status;
-    if ((unsigned)o->rule > RDL_UPDATE_LARS) {
-        return RDL_INVALID("rule is %d, which is not an rdl_update_rule", (int)o->rule);
-    }
+    const char *rule = rdl_update_rule_name(o->rule);
+    if (!rule) return RDL_INVALID("rule is %d, which is not an rdl_update_rule", (int)o->rule);
     const setting settings[] = {
-        {"learning_rate", o->learning_rate, ALL, 0},
-        {"beta1", o->beta1, ALL & ~ADAGRAD, CORRECTED | LION},
-        {"beta2", o->beta2, CORRECTED | LION | RMSPROP, ALL},
-        {"beta3", o->beta3, ADEMAMIX, ALL},
-        {"epsilon", o->epsilon, ALL & ~(SGD | LION), 0},
-        {"weight_decay", o->weight_decay, ALL, 0},
-        {"dampening", o->dampening, HEAVY_BALL, 0},
-        {"learning_rate_decay", o->learning_rate_decay, ADAGRAD, 0},
-        {"alpha", o->alpha, ADEMAMIX, 0},
-        {"alpha_warmup", o->alpha_warmup, ADEMAMIX, 0},
-        {"beta3_warmup", o->beta3_warmup, ADEMAMIX, 0},
-        {"trust_coefficient", o->trust_coefficient, LARS, 0},
-        {"max_update_ratio", o->max_update_ratio, ALL & ~(LAMB | LARS), 0},
-        {"decoupled_decay", o->decoupled_decay, ALL & ~(LAMB | LARS), 0},
-        {"nesterov", o->nesterov, HEAVY_BALL, 0},
+        {"learning_rate", o->learning_rate, true, false},
+        {"beta1", o->beta1, has(o, BETA1), has(o, AVERAGED)},
+        {"beta2", o->beta2, has(o, BETA2), true},
+        {"beta3", o->beta3, has(o, SLOW), true},
+        {"epsilon", o->epsilon, has(o, EPSILON), false},
+        {"weight_decay", o->weight_decay, true, false},
+        {"dampening", o->dampening, has(o, HEAVY_BALL), false},
+        {"learning_rate_decay", o->learning_rate_decay, has(o, RATE_DECAY), false},
+        {"alpha", o->alpha, has(o, SLOW), false},
+        {"alpha_warmup", o->alpha_warmup, has(o, SLOW), false},
+        {"beta3_warmup", o->beta3_warmup, has(o, SLOW), false},
+        {"trust_coefficient", o->trust_coefficient, has(o, TRUST_COEFFICIENT), false},
+        {"max_update_ratio", o->max_update_ratio, !has(o, TRUST), false},
+        {"decoupled_decay", o->decoupled_decay, !has(o, TRUST), false},
+        {"nesterov", o->nesterov, has(o, HEAVY_BALL), false},
     };
     for (size_t i = 0; status == RDL_OK && i < sizeof settings / sizeof *settings; i++) {
-        status = check_setting(o, settings[i]);
+        status = check_setting(rule, settings[i]);
     }
     return status == RDL_OK ? check_together(o) : status;
 }
 
 bool rdl_optimizer_keeps(const rdl_optimizer *optimizer, rdl_moment moment) {
-    if (moment == RDL_SLOW_MOMENTUM) return is_among(optimizer, ADEMAMIX);
-    if (moment == RDL_SECOND_MOMENT) return is_among(optimizer, CORRECTED | RMSPROP | ADAGRAD);
-    return is_among(optimizer, CORRECTED | LION) || optimizer->beta1 != 0;
+    return rdl_rule_keeps(optimizer->rule, optimizer->beta1 != 0, (int)moment);
 }
 
 bool rdl_optimizer_needs_norms(const rdl_optimizer *optimizer) {
-    return is_among(optimizer, LAMB | LARS) || optimizer->max_update_ratio > 0;
+    return has(optimizer, TRUST) || optimizer->max_update_ratio > 0;
 }
 
 rdl_status rdl_weight_schemes(const rdl_optimizer *optimizer, rdl_scheme *schemes[2]) {
@@ -152,14 +160,14 @@ static void set_averages(rdl_update *update, const rdl_optimizer *o, int64_t ste
     set_average(update, RDL_SECOND_MOMENT, o->rule == RDL_UPDATE_ADAGRAD ? 1 : o->beta2,
                 1 - o->beta2);
     set_average(update, RDL_SLOW_MOMENTUM, slow, 1 - slow);
-    if (is_among(o, HEAVY_BALL)) {
+    if (has(o, HEAVY_BALL)) {
         set_average(update, RDL_MOMENTUM, step == 1 ? 0 : beta, step == 1 ? 1 : 1 - o->dampening);
     }
 }
 
 rdl_update rdl_update_at(const rdl_optimizer *o, int64_t step, const rdl_norms *norms) {
     const double t = (double)step;
-    const bool corrected = is_among(o, CORRECTED);
+    const bool corrected = has(o, CORRECTED);
     const double correction = corrected ? 1 / (1 - power(o->beta1, step)) : 1;
     double rate = o->learning_rate / (1 + (t - 1) * o->learning_rate_decay);
     if (o->rule == RDL_UPDATE_ADAM) rate *= correction;

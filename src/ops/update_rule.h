@@ -7,7 +7,6 @@
 /* Reads the caller's struct into `ours`. */
 rdl_status rdl_optimizer_read(const rdl_optimizer *theirs, rdl_optimizer *ours);
 
-const char *rdl_update_rule_name(rdl_update_rule rule);
 bool rdl_optimizer_keeps(const rdl_optimizer *optimizer, rdl_moment moment);
 bool rdl_optimizer_needs_norms(const rdl_optimizer *optimizer);
 

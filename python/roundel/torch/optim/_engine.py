@@ -19,7 +19,7 @@ _NATIVE = LAYOUTS.index("native")
 class Settings(NamedTuple):
     """The fields of `rdl_optimizer`, in its order."""
 
-    rule: str  # "sgd", "adam", "lion", "rmsprop", "adagrad", "ademamix", "lamb" or "lars"
+    rule: str  # What rdl_update_rule_name gives, in lower case.
     learning_rate: float = 0.0
     beta1: float = 0.0
     beta2: float = 0.0
