@@ -1,6 +1,5 @@
 """Imports, threads, fork and the environment."""
 
-import doctest
 import os
 import subprocess
 import sys
@@ -43,17 +42,6 @@ def test_importing_and_rounding_load_nothing_heavy():
     loaded = run("import sys; roundel.round([1.0], 'e4m3'); print(*sys.modules)").split()
     assert "roundel._core" in loaded
     assert not {"torch", "rich", "huggingface_hub", "matplotlib"} & set(loaded)
-
-
-def test_the_examples_in_the_documentation_hold(tmp_path, monkeypatch):
-    page = Path(__file__).resolve().parents[2] / "docs" / "python.md"
-    monkeypatch.chdir(tmp_path)
-    # A closing fence would be read as part of the expected output.
-    text = page.read_text(encoding="utf-8").replace("```", "") + roundel.__doc__
-    examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
-    results = doctest.DocTestRunner().run(examples)
-    assert results.attempted > 10
-    assert results.failed == 0
 
 
 @pytest.mark.usefixtures("restore_threads")

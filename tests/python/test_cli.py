@@ -16,17 +16,6 @@ import safetensors.numpy
 import roundel
 from roundel.cli import main
 
-COMMANDS = [
-    "formats",
-    "round",
-    "compare",
-    "eval",
-    "quantize",
-    "dequantize",
-    "convert",
-    "run",
-    "inspect",
-]
 MODEL = "model.safetensors"
 OUT = "out.safetensors"
 HOSTILE = "[/bold] [red]:smile: $\\frac$ \x1b[2J\n\u202e"
@@ -97,13 +86,6 @@ def sharded(tensors):
     for name in ("config.json", "vocab.txt", "1_Pooling/config.json", "pytorch_model.bin"):
         (folder / name).write_bytes(b"\xef\xbb\xbf{}\r\n")
     return folder
-
-
-@pytest.mark.parametrize("command", COMMANDS)
-def test_help_has_an_example(capsys, command):
-    with pytest.raises(SystemExit, match="0"):
-        main([command, "--help"])
-    assert f"examples:\n  roundel {command}" in capsys.readouterr().out
 
 
 def test_formats_lists_every_name_within_80_columns(run):

@@ -11,24 +11,17 @@ import weakref
 from pathlib import Path
 
 import pytest
-import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 import roundel
+from byte_tokenizer import save_tokenizer
 from roundel.cli import main, scoring
 from roundel.cli.text_files import read_text
 
 TEXT = "Round the café's prices.\nThen <|endoftext|> them up,\nand round again.\n"
-END = "<|endoftext|>"
 TINY = {"vocab_size": 257, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
-
-
-def save_tokenizer(folder, **options):
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    vocabulary = {symbol: index for index, symbol in enumerate([*alphabet, END])}
-    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[], **options).save_pretrained(folder)
 
 
 @pytest.fixture(scope="module")

@@ -1,34 +1,12 @@
 """Exported models, compiled by the system's compiler and run with no Python."""
 
-import os
-import shlex
-import shutil
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+from c_programs import ROOT, compile_c
 from small_int8 import classifier, classify, sum_and_join
-
-ROOT = Path(__file__).parents[2]
-STRICT = ["-std=c11", "-pedantic", "-Wall", "-Wextra", "-Wconversion", "-Werror"]
-
-
-def compile_c(directory, *sources):
-    compiler = shlex.split(os.environ.get("CC", "cc"))
-    # A build that made the extension is for this machine, and has no sanitizer.
-    archives = [
-        path for path in ROOT.glob("build/*/libroundel.a") if (path.parent / "python").is_dir()
-    ]
-    if not archives or not shutil.which(compiler[0]):
-        pytest.skip("needs a C compiler, and the libroundel.a that `make extension` builds")
-    archive = max(archives, key=lambda path: path.stat().st_mtime)
-    program = directory / "program"
-    includes = [f"-I{ROOT / 'include'}", f"-I{directory}"]
-    libraries = [archive, "-lm", "-pthread"]
-    subprocess.run([*compiler, *STRICT, *includes, *sources, *libraries, "-o", program], check=True)
-    return program
 
 
 def execute(*command):

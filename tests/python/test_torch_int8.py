@@ -1,12 +1,10 @@
 """Calibrating, training and converting: the converted model is its simulation."""
 
 import copy
-import doctest
 import io
 import math
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -301,13 +299,3 @@ def test_mistakes_are_refused():
     for diverged in (lambda: prepared(x), lambda: convert(prepared)):
         with pytest.raises(ValueError, match="head"):
             diverged()
-
-
-def test_the_guide(tmp_path, monkeypatch):
-    page = Path(__file__).resolve().parents[2] / "docs" / "int8.md"
-    monkeypatch.chdir(tmp_path)
-    text = page.read_text("utf-8").replace("```", "")
-    examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
-    results = doctest.DocTestRunner().run(examples)
-    assert results.attempted
-    assert not results.failed

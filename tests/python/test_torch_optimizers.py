@@ -1,11 +1,9 @@
 """The optimizer classes behave as torch's do. The arithmetic is tested in test_update_bits.py."""
 
 import copy
-import doctest
 import inspect
 import math
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
@@ -378,11 +376,3 @@ def test_accelerate_wraps_it():
     run(optimizer, [1])
     optimizer.load_state_dict(optimizer.state_dict())
     assert_same(run(optimizer, [2]), run(make("AdamW", torch.bfloat16), range(3)))
-
-
-def test_the_guides_examples_hold():
-    page = Path(__file__).parents[2] / "docs" / "optimizers.md"
-    text = page.read_text(encoding="utf-8").replace("```", "")  # A fence would be read as output.
-    examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
-    results = doctest.DocTestRunner().run(examples)
-    assert (results.failed, results.attempted > 10) == (0, True)

@@ -2,8 +2,6 @@
 
 import copy
 import json
-import re
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -260,14 +258,6 @@ def test_refusals_of_files(tmp_path):
     with pytest.raises(ValueError, match=r"cannot end \.pt"):
         save_model(Small(), tmp_path / "model.pt")
     assert sorted(each.name for each in tmp_path.iterdir()) == [path.name, "notes.txt"]
-
-
-def test_the_guide_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    page = (Path(__file__).parents[2] / "docs" / "inference.md").read_text()
-    names = {}
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    assert names["adapter"].up.weight.grad.any()
 
 
 def test_dequantizing_a_saved_model_gives_one_that_transformers_loads(tmp_path):

@@ -2,9 +2,7 @@
 
 import contextlib
 import copy
-import doctest
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
@@ -156,11 +154,3 @@ def test_bad_arguments_are_refused():
         Quantizer("e4m3")(X.long())
     with pytest.raises(TypeError, match="must return a tensor, not None"):
         value_and_gradient(Quantizer(backward_hooks=[lambda g: None]), X, UPSTREAM)
-
-
-def test_the_manuals_examples_hold():
-    page = Path(__file__).parents[2] / "docs" / "torch.md"
-    text = page.read_text(encoding="utf-8").replace("```", "")  # A fence would be read as output.
-    examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
-    results = doctest.DocTestRunner().run(examples)
-    assert (results.failed, results.attempted > 10) == (0, True)

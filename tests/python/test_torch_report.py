@@ -3,8 +3,6 @@
 import copy
 import math
 import pickle
-import re
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -123,13 +121,6 @@ def test_names_stay_text_and_the_plot_shows_the_trouble(tmp_path):
     assert clipped.images[0].get_array()[0, 1] == 0.5
     with pytest.raises(ValueError, match=r"must end in \.png"):
         report.plot(tmp_path / "report.txt")
-
-
-def test_the_training_guide_runs(tmp_path, monkeypatch):
-    page = Path(__file__).resolve().parents[2] / "docs" / "training.md"
-    monkeypatch.chdir(tmp_path)
-    exec("".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)), {})
-    assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_misuse():

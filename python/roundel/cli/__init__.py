@@ -1,5 +1,6 @@
 """The `roundel` command. Each module that has a `register` function adds its subcommands."""
 
+import argparse
 import sys
 from collections.abc import Sequence
 
@@ -20,6 +21,14 @@ from roundel.cli.failures import run_guarded
 
 __all__ = ["main"]
 
+_EPILOG = """\
+examples:
+  roundel round e4m3 0.3 1000
+  roundel compare sentence-transformers/all-MiniLM-L6-v2
+  roundel quantize model.safetensors -s mxfp4 -o small.safetensors
+
+'roundel COMMAND --help' gives a command's options and examples."""
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
@@ -30,7 +39,8 @@ def _parser() -> Parser:
     parser = Parser(
         prog="roundel",
         description="Round tensors to narrow number formats, and store them packed.",
-        epilog="'roundel COMMAND --help' gives a command's options and examples.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"roundel {roundel.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

@@ -23,7 +23,7 @@ def register(commands: arguments.Commands) -> None:
         summary="turn an ONNX model into one that runs in int8",
         details="A float model needs --calibrate. A QDQ model brings its own scales, and needs "
         "it only for tensors that it leaves in float.",
-        examples=["float.onnx --calibrate images.npz -o model.rdl", "qdq.onnx -o model.rdl"],
+        examples=["float.onnx --calibrate images.npz -o model.rdl", "qdq.onnx -o qdq.rdl"],
     )
     parser.add_argument("model", metavar="MODEL", type=Path, help="an .onnx file")
     parser.add_argument(

@@ -1,0 +1,12 @@
+"""A tokenizer of single bytes, for language models that need no download."""
+
+import tokenizers
+import transformers
+
+END = "<|endoftext|>"
+
+
+def save_tokenizer(folder, **options):
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {symbol: index for index, symbol in enumerate([*alphabet, END])}
+    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[], **options).save_pretrained(folder)

@@ -1,0 +1,89 @@
+"""Small stand-ins for the files, models and variables that the manual's examples take as given."""
+
+import contextlib
+import shutil
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from torch import distributed, nn
+
+import roundel
+import roundel.torch
+from byte_tokenizer import save_tokenizer
+from checkpoints import write_gguf
+from onnx_models import Net
+from roundel.cli import main
+from small_int8 import classifier, images
+
+# A local path wins over a hub name, so these directories keep the hub from being asked.
+_MODELS = (
+    "my-model",
+    "model",
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+)
+
+
+def write_files(folder):
+    with contextlib.chdir(folder), torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        config = transformers.LlamaConfig(
+            vocab_size=257,
+            hidden_size=64,
+            intermediate_size=64,
+            num_attention_heads=2,
+            num_hidden_layers=1,
+        )
+        transformers.LlamaForCausalLM(config).save_pretrained(_MODELS[0])
+        save_tokenizer(_MODELS[0])
+        for name in _MODELS[1:]:
+            shutil.copytree(_MODELS[0], name)
+        shutil.copy("my-model/model.safetensors", ".")
+        assert not main(["quantize", "model.safetensors", "-s", "nf4", "-o", "small.safetensors"])
+        assert not main(["quantize", "my-model", "-s", "int4:group=32", "-o", "my-int4"])
+        write_gguf("model-f16.gguf")
+        Path("book.txt").write_text("Round the prices up, and then round them down again.\n")
+
+        classifier().save("model.rdl")
+        np.save("images.npy", images(4))
+        np.savez("images.npz", image=images(4))
+        np.savez("inputs.npz", image=images(4))
+        net = Net(np.random.default_rng(0), images(1).shape[1:])
+        net.save("float.onnx", net.Conv("x", net.random(2, 3, 3, 3)))
+        roundel.Int8Model.from_onnx("float.onnx", images(4)).export_onnx("qdq.onnx")
+
+
+def provide(names, folder):
+    """Copy in those of the files that `write_files` put in `folder`, unless they are here."""
+    for name in names:
+        source = folder / name
+        if name.strip("./") and source.is_relative_to(folder) and not Path(name).exists():
+            if source.is_dir():
+                shutil.copytree(source, name)
+            elif source.exists():
+                shutil.copy(source, name)
+
+
+def _one_rank(cleanup):
+    """tests/python/distributed makes the same calls on four ranks."""
+    if not distributed.is_initialized():
+        distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+        cleanup.callback(distributed.destroy_process_group)
+    return {"torch": torch, "roundel": roundel, "model": nn.Linear(64, 64)}
+
+
+def _to_calibrate(cleanup):
+    x = torch.randn(8, 64)
+    prepared = roundel.torch.prepare(_one_rank(cleanup)["model"], x)
+    return {"prepared": prepared, "batches_of_this_rank": [x]}
+
+
+# By section: the variables that its Python blocks find, besides those of the blocks above.
+VARIABLES = {
+    "distributed.md#optimizers": _one_rank,
+    "distributed.md#compressed-gradients": _one_rank,
+    "distributed.md#calibration": _to_calibrate,
+    "onnx.md#importing-an-int8-model": lambda _: {"images": images(4)},
+}

@@ -1,0 +1,124 @@
+"""Every code block and link of the README and docs/, and every example in --help."""
+
+import contextlib
+import doctest
+import os
+import re
+import shlex
+import sysconfig
+from pathlib import Path
+
+import pytest
+import torch
+
+import roundel
+from manual import inputs, shell
+from manual.blocks import FRAMES, Reader, frame_of
+from manual.pages import PATHS, ROOT, Page, broken_links
+from roundel.cli import _parser, main
+from roundel.io import hub
+
+(COMMANDS,) = [list(action.choices) for action in _parser()._actions if action.choices]
+each_page = pytest.mark.parametrize("path", PATHS, ids=lambda path: path.name)
+# torch's ONNX exporter raises these about its own code.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    inputs.write_files(folder)
+    return folder
+
+
+@pytest.fixture
+def follow(files, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("COLUMNS", raising=False)
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(hub, "_fetch", lambda name, _: pytest.fail(f"{name} has no stand-in"))
+
+    def page(path):
+        reader = Reader(files, capsys, cleanup)
+        for block in Page(path).blocks:
+            try:
+                reader.follow(block)
+            except BaseException as error:
+                error.add_note(f"In the block at {path.name}:{block.line}")
+                raise
+
+    with contextlib.ExitStack() as cleanup, torch.random.fork_rng(devices=[]):
+        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+        torch.manual_seed(0)
+        yield page
+
+
+@each_page
+def test_blocks(follow, path):
+    follow(path)
+
+
+@each_page
+def test_links(path):
+    assert broken_links(path) == []
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((.*?)\)", (ROOT / "README.md").read_text("utf-8"), re.M)
+    assert {ROOT / name for name in listed} >= set(ROOT.glob("docs/*.md"))
+
+
+def test_every_frame_and_variable_is_for_a_block():
+    sections = {block.section for path in PATHS for block in Page(path).blocks}
+    assert set(inputs.VARIABLES) <= sections
+    assert set(FRAMES.glob("*.c")) <= set(map(frame_of, sections))
+
+
+@pytest.mark.usefixtures("follow")
+@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=" ".join)
+def test_the_examples_in_help_run(command, files, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([*command, "--help"])
+    examples = capsys.readouterr().out.partition("\nexamples:\n")[2].partition("\n\n")[0]
+    assert examples.startswith(f"  {shlex.join(['roundel', *command])}")
+    for words in shell.commands(examples):
+        shell.run(words, files)
+
+
+def test_the_packages_docstring():
+    results = doctest.testmod(roundel, verbose=False)
+    assert results.attempted
+    assert not results.failed
+
+
+WRONG = {
+    "no kind": "```\nx = 1\n```",
+    "indented": "Text.\n\n    x = 1",
+    "in a list": "- Text.\n\n  ```python\n  assert False\n  ```",
+    "session": "```pycon\n>>> 1 + 1\n3\n```",
+    "signature": "```python signature\nroundel.load(path, mode=None)\n```",
+    "operator": "```text operators\nroundel::round(Tensor x) -> Tensor\n```",
+    "program": "```sh\nunheard-of --help\n```",
+    "option": "```sh\nroundel formats && roundel formats --all\n```",
+    "target": "```sh\nmake unheard-of\n```",
+    "extra": "```sh\npip install '.[unheard-of]'\n```",
+    "console": "```console\n$ roundel formats e4m3\nscheme e5m2\n```",
+    "output": "```python\nprint('took 1 s')\n```\n```text output\ntook 2 s\n```",
+    "sample": "```python\nprint('took 1 s')\n```\n```text sample\nlasted 2 s\n```",
+    "fragment": "```c\nint x = 0;\n```",
+}
+
+
+@pytest.mark.parametrize("text", WRONG.values(), ids=WRONG)
+def test_a_wrong_block_fails(follow, text):
+    Path("page.md").write_text(text + "\n")
+    with pytest.raises((AssertionError, pytest.fail.Exception)):
+        follow(Path("page.md"))
+
+
+def test_a_wrong_link_is_found(tmp_path):
+    path = tmp_path / "page.md"
+    path.write_text("# A `b`, c\n# A b c\n[1](#a-b-c) [2](page.md#a-b-c-1) [3](#d) ![4](e.png)")
+    assert broken_links(path) == ["#d", "e.png"]
