@@ -42,7 +42,7 @@ SPECIALISED void interleave(two x, two y, int64_t size, two out[2]) {
 SPECIALISED void transpose_square(const char *from, int64_t from_stride, char *to,
                                   int64_t to_stride, int64_t size) {
     const int64_t lanes = VECTOR / size;
-    two rows[MOST_LANES], mixed[MOST_LANES];
+    two rows[MOST_LANES] = {0}, mixed[MOST_LANES] = {0};
     for (int64_t i = 0; i < lanes; i++)
         memcpy(&rows[i], from + i * from_stride, VECTOR);
     for (int64_t width = size; width < VECTOR; width *= 2) {

@@ -6,8 +6,8 @@
 
 #include "ops/walk.h"
 
-/* Workers either own whole groups and share `out`, or all but the first fill tables of their own,
- * which are merged in order. */
+/* Workers either own whole groups or bands and share `out`, or all but the first fill tables of
+ * their own, which are merged in order. */
 typedef struct measure_job {
     const rdl_plan *plan;
     const rdl_view *x;
@@ -34,7 +34,24 @@ static int64_t measure_start(const measure_job *job, int worker) {
     if (job->own_tables || job->workers == 1) {
         return rdl_share_start(grouping->count, RDL_SPAN, worker, job->workers);
     }
+    if (!rdl_groups_are_runs(grouping)) {
+        const int64_t bands = grouping->groups / grouping->runs_per_row;
+        return rdl_band_start(grouping, rdl_share_start(bands, 1, worker, job->workers));
+    }
     return rdl_group_start(grouping, rdl_share_start(grouping->groups, 1, worker, job->workers));
+}
+
+static bool shares_evenly(const rdl_grouping *grouping, int workers) {
+    if (rdl_groups_are_runs(grouping)) return grouping->groups >= RDL_BATCH;
+    return grouping->groups / grouping->runs_per_row >= 4 * (int64_t)workers;
+}
+
+/* `x` as dense memory if it has no gaps, for a pass that may take its values in any order. */
+static const rdl_view *in_any_order(const rdl_view *x, rdl_view *dense) {
+    if (x->dense || !rdl_view_is_gapless(x)) return x;
+    *dense = *x;
+    dense->dense = true;
+    return dense;
 }
 
 typedef struct measure_task {
@@ -74,7 +91,11 @@ rdl_status rdl_extremes_measure(const rdl_plan *plan, const rdl_view *x, rdl_ext
     measure_job job = {plan, x, out, NULL, plan->team->workers};
     clear(plan, out);
     if (grouping->count == 0) return RDL_OK;
-    if (!rdl_groups_are_runs(grouping) || grouping->groups < RDL_BATCH) {
+    rdl_view dense;
+    if (grouping->groups == 1 && plan->scheme->scale != RDL_SCALE_SIGNED_MAX) {
+        job.x = in_any_order(x, &dense);
+    }
+    if (!shares_evenly(grouping, job.workers)) {
         /* Their tables stay small beside the tensor. */
         job.workers = (int)rdl_min(job.workers, 1 + grouping->count / grouping->groups / 16);
         if (job.workers > 1) {
@@ -120,6 +141,9 @@ static void find_worker(void *argument, int worker) {
 }
 
 int64_t rdl_find_special(const rdl_plan *plan, const rdl_view *x, bool nan, bool infinity) {
+    rdl_view dense;
+    const rdl_view *quick = in_any_order(x, &dense);
+    if (quick != x && rdl_find_special(plan, quick, nan, infinity) < 0) return -1;
     find_job job = {plan, x, nan, infinity, x->count};
     rdl_executor_run(&plan->team->executor, plan->team->workers, find_worker, &job);
     return job.first < x->count ? job.first : -1;

@@ -99,18 +99,45 @@ int64_t rdl_group_start(const rdl_grouping *grouping, int64_t group) {
            group % grouping->runs_per_row * grouping->length;
 }
 
+int64_t rdl_band_start(const rdl_grouping *grouping, int64_t band) {
+    const int64_t per_matrix = grouping->bands_per_matrix;
+    const int64_t row = band / per_matrix * grouping->height + band % per_matrix * grouping->band;
+    return rdl_min(grouping->count, row * grouping->width);
+}
+
+int64_t rdl_grouping_repeats(const rdl_grouping *grouping) {
+    enum { LONG_ROW = 4096, STEP = 8, FEWEST_ROWS = 16 };
+    const bool periodic =
+        grouping->count >= FEWEST_ROWS * LONG_ROW && grouping->groups == grouping->runs_per_row &&
+        grouping->width <= LONG_ROW / STEP && grouping->width % grouping->length == 0;
+    return periodic ? LONG_ROW / grouping->width / STEP * STEP : 1;
+}
+
+void rdl_grouping_widen(rdl_grouping *grouping, int64_t repeats) {
+    grouping->width *= repeats;
+    grouping->groups = grouping->runs_per_row *= repeats;
+    grouping->height = grouping->band = rdl_ceil_div(grouping->height, repeats);
+}
+
+/* Of numbers that are not negative. Many processors take several times as long over 64 bits. */
+static int64_t quotient(int64_t a, int64_t b) {
+    if (a < b) return 0;
+    return a <= UINT32_MAX ? (uint32_t)a / (uint32_t)b : a / b;
+}
+
 rdl_stretch rdl_stretch_at(const rdl_grouping *grouping, int64_t begin, int64_t end) {
     const int64_t length = grouping->length;
-    const int64_t row = begin < grouping->width ? 0 : begin / grouping->width;
+    const int64_t row = quotient(begin, grouping->width);
     const int64_t column = begin - row * grouping->width;
-    const int64_t run = column < length ? 0 : column / length;
+    const int64_t run = quotient(column, length);
     rdl_runs runs = {.count = end - begin, .length = length, .width = grouping->width};
     runs.row_left = grouping->width - column;
     runs.run_left = rdl_min((run + 1) * length - column, runs.row_left);
     int64_t band = row;
     if (!rdl_groups_are_runs(grouping)) {
-        band = row / grouping->height * grouping->bands_per_matrix +
-               row % grouping->height / grouping->band;
+        const int64_t matrix = quotient(row, grouping->height);
+        band = matrix * grouping->bands_per_matrix +
+               quotient(row - matrix * grouping->height, grouping->band);
         runs.count = rdl_min(runs.count, runs.row_left);
     }
     return (rdl_stretch){band * grouping->runs_per_row + run, runs};

@@ -32,6 +32,15 @@ static inline bool rdl_groups_are_runs(const rdl_grouping *grouping) { return gr
 /* If groups are runs: the index of a group's first value, or the count for one past the last. */
 int64_t rdl_group_start(const rdl_grouping *grouping, int64_t group);
 
+/* The same for a band, whatever the groups. */
+int64_t rdl_band_start(const rdl_grouping *grouping, int64_t band);
+
+/* Where many short rows all have the same groups, how many had best be taken as one row; else 1. */
+int64_t rdl_grouping_repeats(const rdl_grouping *grouping);
+
+/* Takes them so. Group g then stands for g modulo the former number of groups. */
+void rdl_grouping_widen(rdl_grouping *grouping, int64_t repeats);
+
 /* Values whose groups follow each other, from `group`. */
 typedef struct rdl_stretch {
     int64_t group;

@@ -4,6 +4,7 @@
 #include "core/float_env.h"
 #include "core/status.h"
 #include "ops/extremes.h"
+#include "ops/reorder.h"
 #include "ops/transform.h"
 
 void rdl_scheme_refusals(const rdl_scheme *scheme, bool *nan, bool *infinity) {
@@ -47,16 +48,20 @@ static rdl_status check_mask(const uint8_t *clipped, const rdl_view *x, const rd
     return storage ? rdl_storage_check_apart(storage, "clipped", mask) : RDL_OK;
 }
 
+static int64_t panel_bytes(const rdl_scheme *scheme, const rdl_view *x, const rdl_view *out) {
+    if (x && x->reordered) return scheme->cast.random_bits > 0 ? RDL_REORDER_BYTES : 0;
+    const bool strided = (x && !x->dense) || (out && !out->dense);
+    /* A cache line holds twice as many 16-bit values, so their panels take twice as many. */
+    return strided ? rdl_max((x ? x : out)->size, sizeof(float)) : 0;
+}
+
 /* `x` or `out` is NULL where the other side is `storage`. */
 static rdl_status run(const rdl_context *context, const rdl_scheme *scheme, const rdl_view *x,
                       const rdl_view *out, const rdl_storage *storage,
                       const rdl_round_options *options) {
     const rdl_view *tensor = x ? x : out;
-    const bool strided = (x && !x->dense) || (out && !out->dense);
-    /* A cache line holds twice as many 16-bit values, so their panels take twice as many. */
-    const int64_t panel_bytes = strided ? rdl_max(tensor->size, sizeof(float)) : 0;
     rdl_team team;
-    rdl_status status = rdl_team_make(context, tensor->count, panel_bytes, &team);
+    rdl_status status = rdl_team_make(context, tensor->count, panel_bytes(scheme, x, out), &team);
     if (status != RDL_OK) return status;
 
     rdl_float_env saved;
@@ -71,11 +76,6 @@ static rdl_status run(const rdl_context *context, const rdl_scheme *scheme, cons
     rdl_float_env_leave(&saved);
     rdl_team_free(&team);
     return status;
-}
-
-static bool ignores_order(const rdl_scheme *scheme) {
-    return scheme->group.kind == RDL_GROUP_TENSOR && scheme->scale != RDL_SCALE_SIGNED_MAX &&
-           scheme->scale != RDL_SCALE_MSE && scheme->cast.rounding != RDL_ROUND_STOCHASTIC;
 }
 
 rdl_status rdl_check_round(const rdl_scheme *scheme, const rdl_tensor *x, const rdl_tensor *out,
@@ -99,7 +99,8 @@ rdl_status rdl_check_round(const rdl_scheme *scheme, const rdl_tensor *x, const 
                            "view, or lie apart from it");
     }
     /* Transposed and channels-last tensors can then be taken in the order of memory. */
-    if (alike && ignores_order(scheme) && !call->options.clipped && rdl_view_is_gapless(target)) {
+    if (alike && rdl_ignores_order(scheme) && !call->options.clipped &&
+        rdl_view_is_gapless(target)) {
         source->dense = target->dense = true;
     }
     return check_mask(call->options.clipped, source, target, NULL);
@@ -136,8 +137,10 @@ rdl_status rdl_round(rdl_context *context, const rdl_scheme *scheme, const rdl_t
                      const rdl_tensor *out, const rdl_round_options *options) {
     rdl_round_call call;
     const rdl_status status = rdl_check_round(scheme, x, out, options, &call);
-    return status == RDL_OK ? run(context, scheme, &call.x, &call.out, NULL, &call.options)
-                            : status;
+    if (status != RDL_OK) return status;
+    rdl_reordering reordering;
+    rdl_reorder(&call, x->strides, &reordering);
+    return run(context, call.scheme, &call.x, &call.out, NULL, &call.options);
 }
 
 rdl_status rdl_quantize(rdl_context *context, const rdl_tensor *x, const rdl_quantized *quantized,

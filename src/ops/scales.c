@@ -65,9 +65,48 @@ void rdl_table_fix(const rdl_plan *plan, double entries[3], rdl_table *table) {
                                    .zero_point = scheme->fixed_zero_point ? &entries[2] : NULL};
 }
 
+/* Folding long rows would lose the order that signed_max needs. */
+static int64_t repeats_of(const rdl_plan *plan) {
+    return plan->scheme->scale == RDL_SCALE_SIGNED_MAX ? 1 : rdl_grouping_repeats(&plan->grouping);
+}
+
+static const rdl_plan *widen(const rdl_plan *plan, rdl_plan *wide) {
+    const int64_t repeats = repeats_of(plan);
+    if (repeats == 1) return plan;
+    *wide = *plan;
+    rdl_grouping_widen(&wide->grouping, repeats);
+    return wide;
+}
+
+const rdl_plan *rdl_table_widen(const rdl_plan *plan, const rdl_table *table, rdl_plan *wide) {
+    if (!table->memory || widen(plan, wide) == plan) return plan;
+    const int64_t groups = plan->grouping.groups;
+    void *const arrays[3] = {table->scaling.divisor, table->scaling.scale,
+                             table->scaling.zero_point};
+    for (int i = 0; i < 3; i++) {
+        for (int64_t first = groups; arrays[i] && first < wide->grouping.groups; first += groups) {
+            memcpy(rdl_reals_from(plan, arrays[i], first), arrays[i],
+                   (size_t)(groups * plan->values->real_size));
+        }
+    }
+    return wide;
+}
+
+/* `out` has room for the groups of the widened plan. */
+static rdl_status measure_widened(const rdl_plan *plan, const rdl_view *x, rdl_extremes out) {
+    rdl_plan room;
+    const rdl_plan *wide = widen(plan, &room);
+    const rdl_status status = rdl_extremes_measure(wide, x, out);
+    const int64_t groups = plan->grouping.groups;
+    for (int64_t first = groups; first < wide->grouping.groups; first += groups)
+        plan->values->merge(plan->scheme->scale, out, rdl_extremes_from(plan, out, first), groups);
+    return status;
+}
+
 static rdl_status allocate_table(const rdl_plan *plan, bool divisor, bool scale, rdl_table *table) {
     const bool wanted[3] = {divisor, scale, plan->scheme->scale == RDL_SCALE_MINMAX};
-    const int64_t entries = rdl_ceil_div(plan->grouping.groups, RDL_PADDING) * RDL_PADDING;
+    const int64_t groups = plan->grouping.groups * repeats_of(plan);
+    const int64_t entries = rdl_ceil_div(groups, RDL_PADDING) * RDL_PADDING;
     const rdl_status status =
         rdl_allocate((wanted[0] + wanted[1] + wanted[2]) * entries + RDL_PADDING,
                      plan->values->real_size, &table->memory);
@@ -174,7 +213,7 @@ rdl_status rdl_table_compute(const rdl_plan *plan, const rdl_view *x, rdl_table 
     /* Each group's entries take the place of its extremes. */
     table_job job = {.plan = plan, .table = table};
     job.extremes = (rdl_extremes){table->scaling.divisor, signs ? table->scaling.scale : NULL};
-    status = rdl_extremes_measure(plan, x, job.extremes);
+    status = measure_widened(plan, x, job.extremes);
 
     rdl_outer_level outer;
     outer.table.memory = NULL;

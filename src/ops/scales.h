@@ -31,7 +31,11 @@ void rdl_table_fix(const rdl_plan *plan, double entries[3], rdl_table *table);
 rdl_status rdl_table_compute(const rdl_plan *plan, const rdl_view *x, rdl_table *table);
 rdl_status rdl_table_decode(const rdl_plan *plan, rdl_table *table);
 
-/* Likewise, with `outer->table`. */
+/* Gives the plan on whose rows the values are best scaled, and extends such a table to its groups.
+ * It is `plan`, or else `wide`. */
+const rdl_plan *rdl_table_widen(const rdl_plan *plan, const rdl_table *table, rdl_plan *wide);
+
+/* Like rdl_table_decode(), with `outer->table`. */
 rdl_status rdl_outer_level_decode(const rdl_plan *plan, rdl_outer_level *outer);
 
 #endif

@@ -7,8 +7,8 @@
 
 #include "core/float_env.h"
 #include "ops/extremes.h"
+#include "ops/reorder.h"
 #include "ops/scales.h"
-#include "ops/walk.h"
 
 enum {
     FUSED_VALUES = 2048, /* In a batch of short groups. */
@@ -25,6 +25,10 @@ typedef struct transform_job {
     bool stream;
 } transform_job;
 
+static bool draws_by_span(const transform_job *job, const rdl_piece *piece) {
+    return job->x && job->plan->scheme->cast.random_bits > 0 && !piece->random;
+}
+
 /* `span` has its count, scaling and lookahead. */
 static void run_span(const transform_job *job, const rdl_piece *piece, int64_t index,
                      rdl_span span) {
@@ -32,7 +36,8 @@ static void run_span(const transform_job *job, const rdl_piece *piece, int64_t i
     const rdl_round_options *options = job->options;
     const int64_t offset = (index - piece->begin) * rdl_dtype_size(plan->dtype);
     _Alignas(64) uint32_t random[RDL_SPAN + 2 * RDL_RANDOM_BLOCK + RDL_PADDING];
-    if (job->x && plan->scheme->cast.random_bits > 0) {
+    if (piece->random) span.random = piece->random + (index - piece->begin);
+    if (draws_by_span(job, piece)) {
         span.random = plan->team->kernels.narrow->only.random(
             options->seed, options->stream, options->offset + (uint64_t)index, span.count,
             plan->scheme->cast.random_bits, random);
@@ -71,11 +76,12 @@ static void run_span(const transform_job *job, const rdl_piece *piece, int64_t i
 static void run_range(const transform_job *job, const rdl_piece *piece, const rdl_table *table,
                       int64_t begin, int64_t end) {
     const rdl_plan *plan = job->plan;
-    const bool buffered = (job->x && plan->scheme->cast.random_bits > 0) ||
-                          (plan->codes && !rdl_plane_direct(plan->codes, begin));
+    const bool buffered =
+        draws_by_span(job, piece) || (plan->codes && !rdl_plane_direct(plan->codes, begin));
     rdl_span span = {.scheme = plan->scheme, .dtype = plan->dtype, .lookahead = LOOKAHEAD};
     /* A fused batch is in cache already: fetch the next one. */
     if (!job->table && job->x) span.lookahead = (end - begin) * job->x->size;
+    if (piece->lookahead) span.lookahead = piece->lookahead;
     rdl_spread_buffer buffer;
     for (; begin < end; begin += span.count) {
         int64_t stop = buffered ? rdl_min(end, begin + RDL_SPAN) : end;
@@ -93,7 +99,7 @@ void rdl_transform_range(const rdl_plan *plan, const rdl_table *table, int64_t b
                          void *target) {
     static const rdl_view dense = {.dense = true};
     const transform_job job = {plan, NULL, &dense, &(rdl_round_options){0}, table, false};
-    run_range(&job, &(rdl_piece){begin, end, NULL, target}, table, begin, end);
+    run_range(&job, &(rdl_piece){begin, end, .target = target}, table, begin, end);
 }
 
 static bool can_split(const transform_job *job, const rdl_plane *plane, int64_t index) {
@@ -115,10 +121,18 @@ static void run_with_table(const void *argument, const rdl_piece *piece) {
     run_range(job, piece, job->table, piece->begin, piece->end);
 }
 
+static bool draws_by_tile(const rdl_plan *plan, const rdl_view *x) {
+    return x && x->reordered && plan->scheme->cast.random_bits > 0;
+}
+
 static void table_worker(void *argument, int worker) {
     const transform_job *job = argument;
     const rdl_walk walk = {job->plan, job->x, job->out, .visit = run_with_table, .job = job};
-    rdl_walk_range(&walk, worker, first_value(job, worker), first_value(job, worker + 1));
+    if (draws_by_tile(job->plan, job->x)) {
+        rdl_walk_reordered(&walk, job->options, worker);
+    } else {
+        rdl_walk_range(&walk, worker, first_value(job, worker), first_value(job, worker + 1));
+    }
     if (job->stream) job->plan->values->fence();
 }
 
@@ -198,7 +212,7 @@ rdl_status rdl_transform(const rdl_plan *plan, const rdl_view *x, const rdl_view
     transform_job job = {plan, x, out, options, NULL, should_stream(plan, x, out)};
     if (out && out->count == 0) return RDL_OK;
     const bool searches = x && plan->scheme->scale == RDL_SCALE_MSE;
-    if (can_fuse(plan) && !searches) {
+    if (can_fuse(plan) && !searches && !draws_by_tile(plan, x)) {
         rdl_executor_run(&team->executor, team->workers, fused_worker, &job);
         return RDL_OK;
     }
@@ -206,7 +220,11 @@ rdl_status rdl_transform(const rdl_plan *plan, const rdl_view *x, const rdl_view
     const rdl_status status =
         x ? rdl_table_compute(plan, x, &table) : rdl_table_decode(plan, &table);
     job.table = &table;
-    if (status == RDL_OK) rdl_executor_run(&team->executor, team->workers, table_worker, &job);
+    if (status == RDL_OK) {
+        rdl_plan wide;
+        job.plan = rdl_table_widen(plan, &table, &wide);
+        rdl_executor_run(&team->executor, team->workers, table_worker, &job);
+    }
     free(table.memory);
     return status;
 }

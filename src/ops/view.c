@@ -64,6 +64,7 @@ rdl_status rdl_view_input(const char *name, const rdl_tensor *tensor, rdl_view *
     view->size = rdl_dtype_size(tensor->dtype);
     view->extent = rdl_extent_of(view->data, (size_t)(view->count * view->size));
     view->dense = true;
+    view->reordered = false;
     view->rank = 0;
     return tensor->strides && view->count > 0 ? join_axes(name, tensor, view) : RDL_OK;
 }

@@ -23,7 +23,8 @@ typedef struct rdl_view {
     rdl_shape shape; /* The caller's. */
     rdl_extent extent;
     bool dense;
-    int rank; /* With axes of size 1 dropped, and neighbours joined where strides allow. */
+    bool reordered; /* Dense only because rdl_reorder() takes its matrices transposed. */
+    int rank;       /* With axes of size 1 dropped, and neighbours joined where strides allow. */
     int64_t sizes[RDL_MAX_RANK], strides[RDL_MAX_RANK];
     /* If it is not dense, it is copied as matrices of `height` rows of `width` values. The rows
      * are `row_stride` apart, the finest stride but for the last. */

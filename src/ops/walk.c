@@ -22,8 +22,9 @@ static void walk_panel(const walker *w, rdl_pieces pieces) {
     if (x && !x->dense) rdl_view_copy(x, pieces, w->panel, false);
     for (int64_t row = 0; row < pieces.rows; row++) {
         const int64_t begin = pieces.begin + row * pieces.step;
-        const rdl_piece piece = {begin, begin + pieces.length, place_of(w, x, pieces, row),
-                                 place_of(w, out, pieces, row)};
+        const rdl_piece piece = {begin, begin + pieces.length,
+                                 .source = place_of(w, x, pieces, row),
+                                 .target = place_of(w, out, pieces, row)};
         w->walk.visit(w->walk.job, &piece);
     }
     if (out && !out->dense) rdl_view_copy(out, pieces, w->panel, true);

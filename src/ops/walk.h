@@ -9,6 +9,8 @@ typedef struct rdl_piece {
     int64_t begin, end;
     const char *source;
     char *target;
+    const uint32_t *random; /* Padded; NULL if the visit is to draw its own. */
+    int64_t lookahead;      /* Bytes to a later piece's source; 0 if that follows this one's. */
 } rdl_piece;
 
 typedef struct rdl_walk {

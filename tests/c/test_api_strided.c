@@ -1,4 +1,5 @@
 /* A strided tensor gives the bits of its dense copy, at sizes that take several panels. */
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,6 +17,8 @@ typedef struct arrangement {
 
 static const arrangement arrangements[] = {
     {{1, 1, 70, 2304}, {0, 1, 3, 2}, 0, 0},  /* Transposed, in bands. */
+    {{1, 1, 531, 416}, {0, 1, 3, 2}, 0, 0},  /* With long rows in memory. */
+    {{1, 2, 600, 131}, {0, 1, 3, 2}, 0, 0},  /* Several of those. */
     {{1, 1, 259, 577}, {0, 1, 3, 2}, 0, 0},  /* With edges on all sides. */
     {{1, 2, 37, 2051}, {0, 1, 3, 2}, 0, 3},  /* Rows that end within a byte of codes. */
     {{1, 1, 5, 33024}, {0, 1, 3, 2}, 0, 0},  /* Rows that halve the band. */
@@ -34,6 +37,7 @@ static const struct {
     rdl_layout layout;
 } schemes[] = {
     {"e4m3:rounding=stochastic", RDL_LAYOUT_NATIVE},
+    {"bf16:rounding=stochastic,random_bits=24", RDL_LAYOUT_NATIVE},
     {"mxfp8", RDL_LAYOUT_NATIVE},
     {"mxfp6:rounding=stochastic", RDL_LAYOUT_NATIVE},
     {"nvfp4", RDL_LAYOUT_NATIVE},
@@ -43,6 +47,8 @@ static const struct {
     {"uint4:group=20,scale=minmax", RDL_LAYOUT_NATIVE},
     {"uint3:group=axis1,scale=minmax", RDL_LAYOUT_NATIVE},
     {"int8:group=axis2,rounding=stochastic", RDL_LAYOUT_NATIVE},
+    {"int6:group=axis-1", RDL_LAYOUT_NATIVE},
+    {"e5m2:group=tensor,rounding=stochastic", RDL_LAYOUT_NATIVE},
     {"int4:group=tensor,scale=signed_max", RDL_LAYOUT_NATIVE},
     {"e4m3:group=16x48", RDL_LAYOUT_NATIVE},
 };
@@ -114,8 +120,9 @@ static void expect_and_clear(const operand *out, const operand *wanted) {
     memset(out->memory, UNTOUCHED, out->bytes);
 }
 
+static const rdl_round_options options = {.struct_size = sizeof options, .seed = 5, .offset = 77};
+
 static void check_round(rdl_context *context, const rdl_scheme *scheme, const trial *t) {
-    const rdl_round_options options = {.struct_size = sizeof options, .seed = 5, .offset = 77};
     const rdl_tensor *out = &t->strided_out.tensor;
     EXPECT_OK(rdl_round(context, scheme, &t->x.tensor, &t->wanted.tensor, &options));
     copy_values(&t->wanted, &t->strided_wanted);
@@ -131,16 +138,15 @@ static void check_round(rdl_context *context, const rdl_scheme *scheme, const tr
     expect_and_clear(&t->strided_out, &t->strided_wanted);
 }
 
+/* Follows check_round(), which leaves the rounded values. */
 static void check_storage(rdl_context *context, const rdl_scheme *scheme, rdl_layout layout,
                           const trial *t) {
     rdl_quantized wanted = allocate_packed(scheme, &t->x.tensor, layout);
     rdl_quantized packed = allocate_packed(scheme, &t->x.tensor, layout);
-    EXPECT_OK(rdl_quantize(context, &t->x.tensor, &wanted, NULL));
-    EXPECT_OK(rdl_quantize(context, &t->strided_x.tensor, &packed, NULL));
+    EXPECT_OK(rdl_quantize(context, &t->x.tensor, &wanted, &options));
+    EXPECT_OK(rdl_quantize(context, &t->strided_x.tensor, &packed, &options));
     EXPECT(same_packed(&packed, &wanted));
 
-    EXPECT_OK(rdl_dequantize(context, &packed, &t->wanted.tensor));
-    copy_values(&t->wanted, &t->strided_wanted);
     EXPECT_OK(rdl_dequantize(context, &packed, &t->strided_out.tensor));
     expect_and_clear(&t->strided_out, &t->strided_wanted);
     free_packed(&wanted);
@@ -176,16 +182,33 @@ static void check_arrangement(rdl_context *context, size_t index, rdl_dtype dtyp
         free(all[i]->memory);
 }
 
+/* The search for it may run in the order of memory, but must name the first by rows. */
+static void test_first_special_is_named(void) {
+    operand x;
+    lay_out(&arrangements[0], RDL_FLOAT32, &x);
+    const float nan = NAN;
+    memcpy(x.memory + 9 * x.strides[2] + 1 * x.strides[3], &nan, sizeof nan);
+    memcpy(x.memory + 2 * x.strides[2] + 2000 * x.strides[3], &nan, sizeof nan);
+    rdl_scheme *scheme = parse_scheme("e2m1");
+    rdl_quantized packed = allocate_packed(scheme, &x.tensor, RDL_LAYOUT_NATIVE);
+    EXPECT_FAILS(rdl_quantize(NULL, &x.tensor, &packed, NULL), RDL_UNREPRESENTABLE,
+                 "[0, 0, 2, 2000]");
+    free_packed(&packed);
+    rdl_scheme_free(scheme);
+    free(x.memory);
+}
+
 int main(void) {
+    test_first_special_is_named();
     int tasks = 0;
     rdl_context *alone = create_context((rdl_context_options){.num_threads = 1});
     rdl_context *three = create_context((rdl_context_options){
         .num_threads = 3, .parallel_for = run_in_reverse, .parallel_for_user = &tasks});
     for (size_t i = 0; i < COUNT(arrangements); i++) {
-        check_arrangement(alone, i, RDL_FLOAT32, 0, 1);
-        check_arrangement(three, i, RDL_FLOAT32, i % 2, 2);
-        check_arrangement(alone, i, RDL_BFLOAT16, i % 3, 3);
-        check_arrangement(three, i, RDL_FLOAT64, i % 6, 6);
+        check_arrangement(alone, i, RDL_FLOAT32, i % 2, 2);
+        check_arrangement(three, i, RDL_FLOAT32, 1 - i % 2, 2);
+        check_arrangement(alone, i, RDL_BFLOAT16, i % 5, 5);
+        check_arrangement(three, i, RDL_FLOAT64, i, COUNT(schemes));
     }
     EXPECT(tasks > 0);
     rdl_context_free(alone);
