@@ -223,6 +223,10 @@ typedef struct rdl_narrow_kernels {
     int64_t (*update)(const rdl_update_span *span);
     /* The same, or -1 with nothing written if the span needs the general kernels. */
     int64_t (*update_fused)(const rdl_fused_span *span);
+    /* compute_scales and decode_scales for the usual schemes, whose scaling is then ordinary. False
+     * says that the batch needs those kernels, and leaves what they read as it was. */
+    bool (*short_compute)(const rdl_scale_batch *batch);
+    bool (*short_decode)(const rdl_scale_batch *batch);
 } rdl_narrow_kernels;
 
 /* What the two translation units of a backend export. */

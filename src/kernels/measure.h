@@ -5,6 +5,11 @@
 #include "kernels/kernels.h"
 #include "math/dtype.h"
 
+enum {
+    SHORT_RUN = 64,       /* Up to this length, finding the next run costs as much as reading it. */
+    FIND_LOOKAHEAD = 4096 /* Bytes. */
+};
+
 /* As signed integers, the bits of reals with a clear sign bit have the order of their values, with
  * NaN on top, and all others are negative. So each extreme is the largest of (bits & keep) ^ flip,
  * and zero. */
@@ -55,24 +60,46 @@ LANE_INLINE vbits measure_run(measure_source source, rdl_dtype dtype, int64_t in
     return largest;
 }
 
-/* Measures LANES runs of a constant length at a time, while they last. Returns the values done. */
-LANE_INLINE int64_t measure_even(measure_source source, rdl_dtype dtype, int64_t length,
-                                 int64_t count, real *out) {
-    int64_t index = 0;
-    for (; index + length * LANES <= count; index += length * LANES, out += LANES) {
-        vbits largest[LANES];
-        UNROLLED for (int64_t run = 0; run < LANES; run++) {
-            const int64_t first = index + run * length;
-            largest[run] = measure_key(source, load_values(source.values, first, dtype));
-            UNROLLED for (int64_t i = LANES; i < length; i += LANES) {
-                const vreal x = load_values(source.values, first + i, dtype);
-                largest[run] = v_max_bits(largest[run], measure_key(source, x));
-            }
-            if (source.keep & SIGN_BIT) largest[run] = v_max_bits(largest[run], v_splat_bits(0));
-        }
-        v_store_bits(out, v_max_across(largest));
+/* The extremes of LANES runs of `length`. Each is read from `index` on, in steps of `length`, and
+ * its first vector counts only in the lanes that are `inside`. */
+LANE_INLINE vbits measure_block(measure_source source, rdl_dtype dtype, int64_t index,
+                                int64_t length, vbits inside) {
+    vbits largest[LANES];
+    UNROLLED for (int64_t run = 0; run < LANES; run++) {
+        const vreal x = load_values(source.values, index + run * length, dtype);
+        largest[run] = measure_key(source, x) & inside;
+        if (source.keep & SIGN_BIT) largest[run] = v_max_bits(largest[run], v_splat_bits(0));
     }
-    return index;
+    for (int64_t i = LANES; i < length; i += LANES) {
+        const int64_t first = index + rdl_min(i, length - LANES);
+        UNROLLED for (int64_t run = 0; run < LANES; run++) {
+            const vreal x = load_values(source.values, first + run * length, dtype);
+            largest[run] = v_max_bits(largest[run], measure_key(source, x));
+        }
+    }
+    return v_max_across(largest);
+}
+
+/* Runs of one length: a block of them or more, and two if they are shorter than a vector. Those are
+ * read with the values after them in the first block, and from then on with the values before them.
+ * The last block may overlap the one before it. */
+LANE_INLINE void measure_even(measure_source source, rdl_dtype dtype, int64_t length, int64_t runs,
+                              real *out) {
+    const int64_t spare = rdl_max(0, LANES - length);
+    const vbits first_lanes = v_less_bits(v_lane_index(), v_splat_bits((word)length));
+    const vbits last_lanes = ~v_less_bits(v_lane_index(), v_splat_bits((word)spare));
+    for (int64_t next = 0; next < runs; next += LANES) {
+        const int64_t run = rdl_min(next, runs - LANES);
+        const int64_t index = run == 0 ? 0 : run * length - spare;
+        const vbits inside = spare == 0 ? ~v_splat_bits(0) : run == 0 ? first_lanes : last_lanes;
+        v_store_bits(out + run, measure_block(source, dtype, index, length, inside));
+    }
+}
+
+/* How many whole runs lie ahead in this row. Usually that is all of them. */
+LANE_INLINE int64_t count_even_runs(rdl_runs runs) {
+    if (runs.run_left != runs.length) return 0;
+    return rdl_min(runs.count, runs.row_left) / runs.length;
 }
 
 /* Each value is a run of its own. */
@@ -91,13 +118,17 @@ LANE_INLINE void measure_runs(measure_source source, rdl_dtype dtype, rdl_runs r
         return;
     }
     int64_t index = 0;
-    if (LANES > 1 && runs.run_left == runs.length) {
-        const int64_t in_row = rdl_min(runs.count, runs.row_left);
-        if (runs.length == 16) index = measure_even(source, dtype, 16, in_row, out);
-        if (runs.length == 32) index = measure_even(source, dtype, 32, in_row, out);
-    }
-    if (index > 0) {
-        out += index / runs.length;
+    const int64_t even = LANES > 1 && runs.length <= SHORT_RUN ? count_even_runs(runs) : 0;
+    if (even >= (runs.length < LANES ? 2 * LANES : LANES)) {
+        if (runs.length == 16) {
+            measure_even(source, dtype, 16, even, out);
+        } else if (runs.length == 32) {
+            measure_even(source, dtype, 32, even, out);
+        } else {
+            measure_even(source, dtype, runs.length, even, out);
+        }
+        index = even * runs.length;
+        out += even;
         runs.run_left = index; /* Step over them all at once. */
         rdl_runs_next(&runs);
     }
@@ -202,15 +233,42 @@ static void kernel_merge(rdl_scale_rule rule, rdl_extremes into, rdl_extremes fr
     }
 }
 
+/* Whole blocks of LANES runs, while they last. A block fills `repeats` vectors, each a shuffle of
+ * its entries: stores that overlap are several times slower. Returns the runs done. */
+LANE_INLINE int64_t spread_even(const real *entries, int64_t runs, int64_t repeats, real *target) {
+    enum { POINT = 20 }; /* Enough bits for every quotient in a block of short runs to be exact. */
+    const word inverse = ((word)1 << POINT) / (word)repeats + 1;
+    int64_t run = 0;
+    for (; run + LANES <= runs; run += LANES) {
+        word table[16] = {0};
+        memcpy(table, entries + run, sizeof(vreal));
+        vbits place = v_lane_index() * inverse;
+        for (int64_t k = 0; k < repeats; k++, target += LANES, place += LANES * inverse)
+            v_store_bits(target, v_lookup(table, place >> POINT, LANES));
+    }
+    return run;
+}
+
 static void kernel_spread(const void *reals, rdl_runs runs, int shift, void *out) {
     if (runs.length == 1) {
         memcpy(out, reals, (size_t)runs.count * sizeof(real));
         return;
     }
+    const bool shuffles = LANE_BITS == 32 && LANES > 1 && runs.length >> shift <= SHORT_RUN;
     real *target = out;
-    for (const real *entry = reals; runs.count > 0; entry++) {
+    for (const real *entry = reals; runs.count > 0;) {
+        if (shuffles && runs.run_left == runs.length &&
+            rdl_min(runs.count, runs.row_left) >= LANES * runs.length) {
+            const int64_t repeats = runs.length >> shift;
+            const int64_t done = spread_even(entry, count_even_runs(runs), repeats, target);
+            entry += done;
+            target += done * repeats;
+            runs.run_left = done * runs.length; /* Step over them all at once. */
+            rdl_runs_next(&runs);
+            continue;
+        }
         const int64_t repeats = (rdl_runs_next(&runs) + ((int64_t)1 << shift) - 1) >> shift;
-        const vbits bits = v_splat_bits(word_at(entry, 0));
+        const vbits bits = v_splat_bits(word_at(entry++, 0));
         for (int64_t i = 0; i < repeats; i += LANES)
             v_store_bits(target + i, bits);
         target += repeats;
@@ -221,19 +279,31 @@ LANE_INLINE vbits find_mask(vreal x, bool nan, bool infinity) {
     return (v_is_nan(x) & ((word)0 - nan)) | (v_is_infinite(x) & ((word)0 - infinity));
 }
 
-static int64_t kernel_find(const void *values, rdl_dtype dtype, int64_t count, bool nan,
-                           bool infinity) {
-    int64_t index = 0;
+/* The start of the first chunk from `index` that is not all finite, or not whole. */
+LANE_INLINE int64_t skip_finite(const char *values, rdl_dtype dtype, int64_t index, int64_t count) {
+    const int64_t size = rdl_dtype_size(dtype);
     for (; index + CHUNK <= count; index += CHUNK) {
         vreal x[UNROLL];
-        vbits found = v_splat_bits(0);
+        vbits largest = v_splat_bits(0);
+        prefetch(values + index * size, FIND_LOOKAHEAD, UNROLL * sizeof(vreal));
         load_chunk(x, values, index, dtype);
-        UNROLLED for (int k = 0; k < UNROLL; k++) found |= find_mask(x[k], nan, infinity);
-        if (v_any(found)) break;
+        UNROLLED for (int k = 0; k < UNROLL; k++) largest =
+            v_max_bits(largest, v_bits(v_abs(x[k])));
+        if (v_any(v_is_special(v_real(largest)))) break;
     }
-    for (; index < count; index++) {
-        if (v_any(find_mask(load_short(values, count, index, 1, dtype), nan, infinity))) {
-            return index;
+    return index;
+}
+
+static int64_t kernel_find(const void *values, rdl_dtype dtype, int64_t count, bool nan,
+                           bool infinity) {
+    for (int64_t index = 0; index < count;) {
+        index = skip_finite(values, dtype, index, count);
+        for (const int64_t end = rdl_min(count, index + CHUNK); index < end; index += LANES) {
+            const vreal x = load_short(values, count, index, rdl_min(LANES, count - index), dtype);
+            const vbits found = find_mask(x, nan, infinity);
+            for (int lane = 0; v_any(found); lane++) {
+                if (word_at(&found, lane)) return index + lane;
+            }
         }
     }
     return -1;

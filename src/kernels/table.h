@@ -18,6 +18,7 @@
 #include "kernels/accumulate_narrow.h"
 #include "kernels/random.h"
 #include "kernels/short_float.h"
+#include "kernels/short_scale.h"
 #include "kernels/update_fused.h"
 
 #define KERNEL_TABLE                                                                               \
@@ -25,7 +26,8 @@
         .values = VALUE_KERNELS(kernel_encode_or_shortcut, kernel_decode_or_shortcut),             \
         .only.random = kernel_random, .only.digits = kernel_digits,                                \
         .only.shift_random = kernel_shift_random, .only.update_fused = kernel_update_fused,        \
-        .only.update = kernel_update                                                               \
+        .only.update = kernel_update, .only.short_compute = kernel_short_compute,                  \
+        .only.short_decode = kernel_short_decode                                                   \
     }
 
 #else

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-enum { HALF_BLOCK = RDL_GGUF_BLOCK / 2 };
+enum { HALF_BLOCK = RDL_GGUF_BLOCK / 2, PIECE = 16 };
 
 rdl_plane rdl_plane_packed(int bits, int64_t count, int64_t width) {
     if (count == 0 || width * bits % 8 == 0) width = rdl_max(count, 1); /* No padding: one row. */
@@ -114,6 +114,117 @@ static cursor cursor_at(const rdl_plane *plane, int64_t index) {
     return (cursor){plane->bytes + row * plane->row_size, index - row * plane->width};
 }
 
+/* Short rows are packed many at a time, as one sequence: each is first lengthened with zeros, to
+ * the `stride` codes that end on a byte. Such a row may have more bytes than the plane stores. */
+typedef struct row_batch {
+    int64_t rows;
+    int64_t stride, size; /* The codes and the bytes of a lengthened row. */
+} row_batch;
+
+/* The whole rows to take next, of `count` codes from `at`; none unless that pays. */
+static row_batch batch_at(const rdl_plane *plane, cursor at, int64_t count) {
+    if (at.column > 0 || count / 2 < plane->width) return (row_batch){0};
+    const int64_t unit = 8 >> __builtin_ctz((unsigned)plane->bits | 8);
+    const int64_t stride = (plane->width + unit - 1) & -unit;
+    return (row_batch){rdl_min(count / plane->width, RDL_SPAN / stride), stride,
+                       stride * plane->bits / 8};
+}
+
+/* Rows of `size` bytes move in whole pieces, so both sides are padded. */
+typedef struct row_copy {
+    int64_t rows, size;
+    int64_t from_stride, to_stride;
+} row_copy;
+
+RDL_INLINE void copy_pieces(row_copy copy, const uint8_t *from, uint8_t *to, int64_t pieces,
+                            size_t zeros) {
+    for (; copy.rows > 0; copy.rows--, from += copy.from_stride, to += copy.to_stride) {
+        for (int64_t i = 0; i < pieces; i++)
+            memcpy(to + i * PIECE, from + i * PIECE, PIECE);
+        memset(to + copy.size, 0, zeros);
+    }
+}
+
+/* Puts `zeros` zero bytes after each row, or as many as there is room for. */
+RDL_INLINE void copy_rows(row_copy copy, const void *from, void *to, size_t zeros) {
+    if (copy.size <= PIECE) {
+        copy_pieces(copy, from, to, 1, zeros);
+    } else if (copy.size <= 2 * (int64_t)PIECE) {
+        copy_pieces(copy, from, to, 2, zeros);
+    } else {
+        copy_pieces(copy, from, to, (copy.size + PIECE - 1) / PIECE, zeros);
+    }
+}
+
+static void read_rows(const rdl_wide_kernels *kernels, const rdl_plane *plane, row_batch batch,
+                      const uint8_t *bytes, uint8_t *codes) {
+    const int64_t size = rdl_code_size(plane->bits), rows = batch.rows;
+    rdl_code_buffer long_codes, long_bytes;
+    if (batch.size > plane->row_size) {
+        memcpy(long_codes.codes, bytes, (size_t)(rows * plane->row_size)); /* For its padding. */
+        copy_rows((row_copy){rows, plane->row_size, plane->row_size, batch.size}, long_codes.codes,
+                  long_bytes.codes, 0);
+        bytes = (const uint8_t *)long_bytes.codes;
+    }
+    kernels->unpack(bytes, 0, plane->bits, rows * batch.stride, long_codes.codes);
+    const int64_t row = plane->width * size;
+    copy_rows((row_copy){rows, row, batch.stride * size, row}, long_codes.codes, codes, 0);
+}
+
+static void write_rows(const rdl_wide_kernels *kernels, const rdl_plane *plane, row_batch batch,
+                       const uint8_t *codes, uint8_t *bytes) {
+    const int64_t size = rdl_code_size(plane->bits), rows = batch.rows;
+    rdl_code_buffer long_codes, long_bytes;
+    const row_copy lengthen = {rows, plane->width * size, plane->width * size, batch.stride * size};
+    if (size == 1) copy_rows(lengthen, codes, long_codes.codes, 8);
+    if (size > 1) copy_rows(lengthen, codes, long_codes.codes, 8 * sizeof(uint32_t));
+    const bool too_long = batch.size > plane->row_size;
+    kernels->pack(long_codes.codes, plane->bits, rows * batch.stride,
+                  too_long ? (uint8_t *)long_bytes.codes : bytes, 0);
+    if (!too_long) return;
+    copy_rows((row_copy){rows, plane->row_size, batch.size, plane->row_size}, long_bytes.codes,
+              long_codes.codes, 0);
+    memcpy(bytes, long_codes.codes, (size_t)(rows * plane->row_size));
+}
+
+static void read_packed(const rdl_wide_kernels *kernels, const rdl_plane *plane, cursor at,
+                        int64_t count, uint8_t *codes) {
+    while (count > 0) {
+        const row_batch batch = batch_at(plane, at, count);
+        const int64_t rows = rdl_max(batch.rows, 1);
+        const int64_t taken = rdl_min(count, rows * plane->width - at.column);
+        if (batch.rows > 0) {
+            read_rows(kernels, plane, batch, at.row, codes);
+        } else {
+            kernels->unpack(at.row, at.column * plane->bits, plane->bits, taken, codes);
+        }
+        codes += taken * rdl_code_size(plane->bits);
+        count -= taken;
+        at = (cursor){at.row + rows * plane->row_size, 0};
+    }
+}
+
+static void write_packed(const rdl_wide_kernels *kernels, const rdl_plane *plane, cursor at,
+                         int64_t count, uint8_t *codes) {
+    const int size = rdl_code_size(plane->bits);
+    while (count > 0) {
+        const row_batch batch = batch_at(plane, at, count);
+        const int64_t rows = rdl_max(batch.rows, 1);
+        const int64_t taken = rdl_min(count, rows * plane->width - at.column);
+        if (batch.rows > 0) {
+            write_rows(kernels, plane, batch, codes, at.row);
+        } else {
+            /* Packing overwrites what follows its codes, which may be the next row. */
+            rdl_code_buffer row;
+            void *own = taken < count ? memcpy(row.codes, codes, (size_t)(taken * size)) : codes;
+            kernels->pack(own, plane->bits, taken, at.row, at.column * plane->bits);
+        }
+        codes += taken * size;
+        count -= taken;
+        at = (cursor){at.row + rows * plane->row_size, 0};
+    }
+}
+
 void rdl_plane_read(const rdl_wide_kernels *kernels, const rdl_plane *plane, int64_t index,
                     int64_t count, rdl_code_buffer *buffer) {
     const int size = rdl_code_size(plane->bits);
@@ -126,30 +237,8 @@ void rdl_plane_read(const rdl_wide_kernels *kernels, const rdl_plane *plane, int
     } else if (plane->kind != RDL_PLANE_PACKED) {
         move_gguf(plane, index, count, codes, false);
     } else {
-        for (cursor at = cursor_at(plane, index); count > 0;) {
-            const int64_t taken = rdl_min(count, plane->width - at.column);
-            kernels->unpack(at.row, at.column * plane->bits, plane->bits, taken, codes);
-            codes += taken * size;
-            count -= taken;
-            at = (cursor){at.row + plane->row_size, 0};
-        }
+        read_packed(kernels, plane, cursor_at(plane, index), count, codes);
     }
-}
-
-static void write_packed(const rdl_wide_kernels *kernels, const rdl_plane *plane, cursor at,
-                         int64_t count, uint8_t *codes) {
-    const int size = rdl_code_size(plane->bits);
-    while (at.column + count > plane->width) {
-        /* Packing overwrites what follows its codes, here the next row. */
-        rdl_code_buffer row;
-        const int64_t taken = plane->width - at.column;
-        memcpy(row.codes, codes, (size_t)(taken * size));
-        kernels->pack(row.codes, plane->bits, taken, at.row, at.column * plane->bits);
-        codes += taken * size;
-        count -= taken;
-        at = (cursor){at.row + plane->row_size, 0};
-    }
-    kernels->pack(codes, plane->bits, count, at.row, at.column * plane->bits);
 }
 
 void rdl_plane_write(const rdl_wide_kernels *kernels, const rdl_plane *plane, int64_t index,

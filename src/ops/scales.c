@@ -25,7 +25,8 @@ bool rdl_scales_compute(const rdl_plan *plan, rdl_scale_batch batch, int64_t fir
     rdl_code_buffer codes, zero_codes;
     batch.codes = codes.codes;
     batch.zero_codes = zero_codes.codes;
-    const bool ordinary = plan->wide->compute_scales(&batch);
+    const bool ordinary = plan->team->kernels.narrow->only.short_compute(&batch) ||
+                          plan->wide->compute_scales(&batch);
     if (plan->scales) rdl_plane_write(plan->wide, plan->scales, first, batch.count, &codes);
     if (plan->zero_points) {
         rdl_plane_write(plan->wide, plan->zero_points, first, batch.count, &zero_codes);
@@ -41,7 +42,8 @@ bool rdl_scales_decode(const rdl_plan *plan, rdl_scale_batch batch, int64_t firs
     }
     batch.codes = codes.codes;
     batch.zero_codes = zero_codes.codes;
-    return plan->wide->decode_scales(&batch);
+    return plan->team->kernels.narrow->only.short_decode(&batch) ||
+           plan->wide->decode_scales(&batch);
 }
 
 static void set_real(const rdl_plan *plan, double *slot, double value) {

@@ -170,10 +170,19 @@ static void run_fused_batch(const transform_job *job, const rdl_piece *piece, in
     run_range(job, piece, &table, begin, end);
 }
 
+/* Near `groups` of `length`, a number that fills whole vectors with scales and whole chunks with
+ * values. The batch then has no tail, and the next one starts on a cache line. */
+static int64_t without_tail(int64_t groups, int64_t length) {
+    const int64_t unit = 64 >> __builtin_ctzll((uint64_t)length | 4);
+    return 2 * groups < unit || length % 64 == 0 ? groups : rdl_max(unit, groups / unit * unit);
+}
+
 static void run_fused(const void *argument, const rdl_piece *piece) {
     const transform_job *job = argument;
     const rdl_grouping *grouping = &job->plan->grouping;
-    const int64_t fitting = (job->x ? FUSED_VALUES : RDL_PANEL) / grouping->length;
+    const int64_t length = grouping->length;
+    const int64_t fitting =
+        job->x ? without_tail(FUSED_VALUES / length, length) : RDL_PANEL / length;
     const int64_t per_batch = rdl_max(1, rdl_min(RDL_BATCH, fitting));
     const int64_t first = rdl_stretch_at(grouping, piece->begin, piece->end).group;
     const int64_t end = rdl_stretch_at(grouping, piece->end - 1, piece->end).group + 1;

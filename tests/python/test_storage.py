@@ -132,6 +132,15 @@ def test_rows_of_every_width_are_padded_with_zeros(rng, bits):
         check(Recipe(element), any_values(rng, element, (3, width)))
 
 
+@pytest.mark.parametrize("bits", [1, 2, 3, 4, 5, 6, 7, 9, 12, 17, 30])
+def test_short_rows_are_packed_across_spans(rng, bits):
+    recipe = Recipe(Integer(bits, fl=0))
+    for width in (1, 9, 27, 1021):
+        shape = (2200 // width + 2, width)
+        check(recipe, any_values(rng, recipe.element, shape))
+        check_any_bytes(rng, recipe, shape)
+
+
 def test_bytes_worked_by_hand():
     nibbles = roundel.quantize(np.float32([[1, -1, 7], [-8, 2, 3]]), "int4:scale=1")
     assert nibbles.data.tobytes() == bytes([0xF1, 0x07, 0x28, 0x03])

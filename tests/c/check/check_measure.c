@@ -12,7 +12,8 @@ static rdl_scale_rule draw_rule(void) {
 /* A cursor anywhere in a row. Every run that it does not cut short is a multiple of `unit`. */
 static rdl_runs draw_runs(int64_t count, int64_t unit) {
     const int length = draw_one_in(2) ? 1 << draw_between(0, 7) : draw_between(1, 70);
-    const int width = draw_one_in(2) ? length * draw_between(1, 40) : draw_between(1, 300);
+    const int runs = draw_between(1, draw_one_in(2) ? 40 : 400);
+    const int width = draw_one_in(2) ? length * runs : draw_between(1, 300);
     const int column = draw_one_in(2) ? 0 : draw_between(0, width - 1);
     const int64_t run_left = rdl_min(length - column % length, width - column);
     report_describe(", runs of %d in rows of %d from %d, times %d", length, width, column,
@@ -77,7 +78,8 @@ static void bench_measure(const check_target *target) {
         const char *label;
         rdl_scale_rule rule;
         int64_t length;
-    } cases[] = {{"absmax, runs of 16", RDL_SCALE_ABSMAX, 16},
+    } cases[] = {{"absmax, runs of 9", RDL_SCALE_ABSMAX, 9},
+                 {"absmax, runs of 16", RDL_SCALE_ABSMAX, 16},
                  {"absmax, runs of 32", RDL_SCALE_ABSMAX, 32},
                  {"absmax, one run", RDL_SCALE_ABSMAX, MAX_COUNT},
                  {"minmax, runs of 32", RDL_SCALE_MINMAX, 32},

@@ -253,6 +253,107 @@ static void trial_encode(const check_target *target, int64_t count) {
     }
 }
 
+/* Half are schemes that the shortcuts are for, and half of those have only tame groups. */
+static scale_case *draw_short_case(const check_target *target, int64_t count, bool *owed) {
+    static const char *const usual[] = {"int8",
+                                        "int4",
+                                        "nf4",
+                                        "e4m3:group=row",
+                                        "mxfp8",
+                                        "mxfp4",
+                                        "int8:scale=pow2,scale_format=(bf16)"};
+    scale_case *test = draw_case(target, count);
+    *owed = false;
+    if (draw_one_in(2)) return test;
+    test->scheme = scheme_named(usual[draw_between(0, (int)(sizeof usual / sizeof *usual) - 1)]);
+    test->real = RDL_FLOAT32;
+    *owed = draw_one_in(2);
+    draw_groups(test, DRAW_TAME);
+    if (!*owed && count > 0) {
+        const int odd = draw_between(0, (int)count - 1);
+        test->extremes[odd] = draw_extremes(DRAW_WILD, test->scheme->scale, test->dtype);
+        test->groups[odd] = reference_scale(test->scheme, test->dtype, test->extremes[odd], 1);
+    }
+    report_describe(", but then %s", test->scheme->text);
+    return test;
+}
+
+static void expect_short(const scale_case *test, const rdl_scale_batch *batch) {
+    for (int64_t i = 0; i < test->count && !report_failed(); i++) {
+        const reference_group group = test->groups[i];
+        expect_scaling(&batch->scaling, i, test->real, group.scaling);
+        expect_code("codes", batch->codes, i, format_of(test), group.element, group.held);
+        if (report_failed()) describe_group(test, i);
+    }
+    if (!report_failed()) expect_ordinary(test, true);
+}
+
+static void trial_short_compute(const check_target *target, int64_t count) {
+    bool owed;
+    const scale_case *test = draw_short_case(target, count, &owed);
+    rdl_scale_batch batch = full_batch_of(test);
+    if (draw_one_in(2)) batch.scaling.divisor = batch.extremes.above;
+    if (draw_one_in(4)) batch.scaling.scale = NULL;
+    if (target->kernels.narrow->only.short_compute(&batch)) {
+        expect_short(test, &batch);
+        return;
+    }
+    if (owed) report_failure("the shortcut gave up on tame groups");
+    for (int64_t i = 0; i < count && !report_failed(); i++) {
+        expect_real("above", i, buffer_real(batch.extremes.above, i, test->real),
+                    test->extremes[i].above);
+    }
+}
+
+static void trial_short_decode(const check_target *target, int64_t count) {
+    static uint64_t codes[MAX_COUNT];
+    bool owed;
+    const scale_case *test = draw_short_case(target, count, &owed);
+    const rdl_element *format = format_of(test);
+    for (int64_t i = 0; i < count; i++) {
+        const reference_group group = test->groups[i];
+        codes[i] = (uint64_t)rdl_max(0, reference_encode(format, group.element, group.held));
+    }
+    if (!owed && count > 0) {
+        const int odd = draw_between(0, (int)count - 1);
+        codes[odd] = draw_bits(format->bits);
+    }
+    rdl_scale_batch batch = batch_of(test);
+    batch.codes = buffer_freeze(buffer_of_codes(test, "codes", format, codes));
+    batch.scaling.scale = room_for_reals(test, "scale");
+    const bool done = target->kernels.narrow->only.short_decode(&batch);
+    if (owed && !done) report_failure("the shortcut gave up on tame groups");
+    for (int64_t i = 0; done && i < count && !report_failed(); i++) {
+        const double stored = reference_decode(format, codes[i]);
+        const reference_scaling expected = {
+            .divisor = 1, .scale = reference_stored_scale(test->scheme, stored, outer_at(test, i))};
+        expect_scaling(&batch.scaling, i, test->real, expected);
+        if (!reference_is_ordinary(test->scheme, test->dtype, (reference_extremes){1, 0}, expected))
+            report_failure("scale[%d] is %a, which is not ordinary", (int)i, expected.scale);
+    }
+}
+
+static void bench_short(const check_target *target, bool decode) {
+    static const char *const schemes[] = {"int8", "mxfp4"};
+    const rdl_narrow_kernels *kernels = &target->kernels.narrow->only;
+    scale_case *test = &storage;
+    test->dtype = test->real = RDL_FLOAT32;
+    test->count = MAX_COUNT;
+    test->outer_shift = RDL_ONE_SCALE;
+    for (size_t i = 0; i < sizeof schemes / sizeof *schemes; i++) {
+        test->scheme = scheme_named(schemes[i]);
+        draw_groups(test, DRAW_TAME);
+        const rdl_scale_batch batch = full_batch_of(test);
+        kernels->short_compute(&batch);
+        for (timer t = timer_start(schemes[i]); timer_continues(&t);)
+            (decode ? kernels->short_decode : kernels->short_compute)(&batch);
+        buffers_release();
+    }
+}
+
+static void bench_short_compute(const check_target *target) { bench_short(target, false); }
+static void bench_short_decode(const check_target *target) { bench_short(target, true); }
+
 typedef enum operation { COMPUTE, RAW, DECODE, ENCODE } operation;
 
 static void bench(const check_target *target, operation kind) {
@@ -288,5 +389,7 @@ const check_kernel check_scale[] = {
     {"scale.raw", WIDE, 510, trial_raw, bench_raw},
     {"scale.decode", WIDE, 510, trial_decode, bench_decode},
     {"scale.encode", WIDE, 510, trial_encode, bench_encode},
+    {"scale.short_compute", NARROW, 1000, trial_short_compute, bench_short_compute},
+    {"scale.short_decode", NARROW, 1000, trial_short_decode, bench_short_decode},
     {0},
 };
