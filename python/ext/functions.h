@@ -17,10 +17,10 @@ core_function core_parse_scheme, core_with_rounding, core_describe_scheme, core_
     core_count_values, core_list_values, core_scale_shape;
 
 /* torch.c */
-core_function core_attach_torch;
+core_function core_attach_torch, core_describe_tensor;
 
 /* round.c */
-core_function core_round, core_advise_huge_pages, core_compare, core_mean;
+core_function core_round, core_compare, core_mean;
 
 /* quantized.c */
 core_function core_buffer_sizes, core_quantize, core_dequantize, core_dequantize_add,

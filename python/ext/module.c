@@ -29,7 +29,7 @@ static PyMethodDef functions[] = {
     FUNCTION(unpack),
     FUNCTION(pack),
     FUNCTION(attach_torch),
-    FUNCTION(advise_huge_pages),
+    FUNCTION(describe_tensor),
     FUNCTION(cuda_device_count),
     FUNCTION(cuda_prepare),
     FUNCTION(cuda_workspace_size),

@@ -32,13 +32,16 @@ PyObject *core_quantize(PyObject *Py_UNUSED(module), PyObject *const *arguments,
     return result;
 }
 
+/* The last argument, whether `out` is fresh, may be left out. */
 PyObject *core_dequantize(PyObject *Py_UNUSED(module), PyObject *const *arguments,
                           Py_ssize_t count) {
     borrowed_packed packed;
     borrowed_tensor out;
-    if (!expect_count(count, 3) || !borrow_packed(arguments[0], READ_ONLY, &packed)) return NULL;
+    if (!(count == 4 || expect_count(count, 3)) || !borrow_packed(arguments[0], READ_ONLY, &packed))
+        return NULL;
+    const bool fresh = count == 4 && arguments[3] == Py_True;
     PyObject *result = NULL;
-    if (borrow_tensor(arguments[1], arguments[2], WRITABLE, &out)) {
+    if (borrow_tensor(arguments[1], arguments[2], fresh ? FRESH : WRITABLE, &out)) {
         PyThreadState *state = release_interpreter(out.bytes);
         const rdl_status status = rdl_dequantize(out.context, &packed.view, &out.view);
         resume_interpreter(state);

@@ -39,15 +39,6 @@ PyObject *core_round(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py
     return result;
 }
 
-PyObject *core_advise_huge_pages(PyObject *Py_UNUSED(module), PyObject *const *arguments,
-                                 Py_ssize_t count) {
-    borrowed_tensor tensor;
-    if (!expect_count(count, 1) || !borrow_tensor(arguments[0], Py_None, FRESH, &tensor))
-        return NULL;
-    release_tensor(&tensor);
-    return Py_NewRef(Py_None);
-}
-
 PyObject *core_compare(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count) {
     borrowed_tensor reference;
     borrowed_tensor other;

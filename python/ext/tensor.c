@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "functions.h"
 #include "torch.h"
 
 /* Fresh memory costs a fault for each page; from here on, huge pages save most of them. */
@@ -71,3 +72,22 @@ bool borrow_tensor(PyObject *object, PyObject *dtype, access_mode access, borrow
 }
 
 void release_tensor(borrowed_tensor *tensor) { PyBuffer_Release(&tensor->buffer); }
+
+/* The shape and dtype code of a torch tensor that can be read as it is, and else None. */
+PyObject *core_describe_tensor(PyObject *Py_UNUSED(module), PyObject *const *arguments,
+                               Py_ssize_t count) {
+    borrowed_tensor tensor;
+    if (!expect_count(count, 1)) return NULL;
+    if (!is_torch_tensor(arguments[0]) ||
+        !borrow_from_torch(arguments[0], Py_None, READ_ONLY, &tensor)) {
+        if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
+        PyErr_Clear();
+        return Py_NewRef(Py_None);
+    }
+    PyObject *shape = PyTuple_New(tensor.view.rank);
+    for (int axis = 0; shape && axis < tensor.view.rank; axis++) {
+        PyObject *size = PyLong_FromLongLong(tensor.shape[axis]);
+        if (!size || PyTuple_SetItem(shape, axis, size)) Py_CLEAR(shape);
+    }
+    return shape ? Py_BuildValue("Ni", shape, (int)tensor.view.dtype) : NULL;
+}

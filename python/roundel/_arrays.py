@@ -7,6 +7,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from roundel import _lazy
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -19,6 +21,7 @@ DTYPE_CODES: dict[np.dtype[Any], int] = {
     np.dtype(np.float16): 2,
     np.dtype(ml_dtypes.bfloat16): 3,
 }
+DTYPES = tuple(DTYPE_CODES)
 
 FLOAT_NAMES = "float32, float64, float16 or bfloat16"
 
@@ -47,7 +50,7 @@ def _is_instance(value: object, module: str, name: str) -> bool:
 
 def is_tensor(value: object) -> "TypeGuard[Tensor]":
     """Whether `value` is a torch tensor."""
-    return _is_instance(value, "torch", "Tensor")
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def is_torch_dtype(value: object) -> bool:
@@ -62,9 +65,7 @@ def as_array(value: object, name: str) -> Array:
     if _is_instance(value, "numpy.ma", "MaskedArray"):
         raise TypeError(f"{name} is a masked array, whose mask would be lost: pass {name}.filled()")
     if is_tensor(value):
-        from roundel import _tensors
-
-        return _tensors.to_array(value, name)
+        return _lazy.tensors.to_array(value, name)
     return np.asarray(value)
 
 
@@ -103,13 +104,18 @@ def in_native_order(array: Array) -> tuple[Array, int]:
     return array, DTYPE_CODES[array.dtype]
 
 
+def as_array_input(value: object, name: str) -> tuple[Array, int]:
+    """An array of floats as the extension reads it, and its dtype code."""
+    if type(value) is np.ndarray and (code := DTYPE_CODES.get(value.dtype)) is not None:
+        return value, code
+    return in_native_order(as_floats(value, name))
+
+
 def as_input(value: object, name: str) -> "tuple[Array | Tensor, int | None]":
     """An array or a tensor as the extension reads it, and the dtype code to pass beside it."""
     if is_tensor(value):
-        from roundel import _tensors
-
-        return _tensors.readable(value, name), None
-    return in_native_order(as_floats(value, name))
+        return _lazy.tensors.readable(value, name), None
+    return as_array_input(value, name)
 
 
 def restore_byte_order(out: Array) -> None:
@@ -120,6 +126,10 @@ def restore_byte_order(out: Array) -> None:
 
 def check_output(out: object, shape: tuple[int, ...], dtype: np.dtype[Any] | None) -> int:
     """Check that `out` can take a result of this shape and dtype (None for any); give its code."""
+    if type(out) is np.ndarray and out.shape == shape and out.flags.writeable:
+        code = DTYPE_CODES.get(out.dtype)
+        if code is not None and (dtype is None or dtype is DTYPES[code]):
+            return code
     if not isinstance(out, np.ndarray):
         raise TypeError(f"out must be a NumPy array, not {type(out).__name__}")
     actual = native(as_array(out, "out").dtype)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast, final
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from roundel import _core
+from roundel import _core, _lazy
 from roundel._arrays import (
     DTYPE_CODES,
     Array,
@@ -61,6 +61,7 @@ class Quantized:
         "_parts",
         "_scheme",
         "_shape",
+        "_stored",
     )
 
     _device: str | None  # Where torch tensors are given back; None gives arrays.
@@ -70,6 +71,7 @@ class Quantized:
     _parts: dict[str, Any]  # The storage: uint8 arrays, or tensors if it is on a GPU.
     _scheme: Scheme
     _shape: Shape
+    _stored: _core._Packed  # The storage as the extension takes it, wherever it is.
 
     def __init__(self, *arguments: object, **keywords: object) -> None:
         raise TypeError("make a Quantized with roundel.quantize or Quantized.from_parts")
@@ -178,9 +180,16 @@ class Quantized:
     ) -> Quantized:
         self = object.__new__(cls)
         self._scheme, self._shape, self._dtype = scheme, shape, dtype
-        self._layout, self._parts = layout, buffers
-        self._device, self._on_gpu = gpu, gpu is not None
+        self._layout, self._device = layout, gpu
+        self._store(buffers, gpu is not None)
         return self
+
+    def _store(self, parts: dict[str, Any], on_gpu: bool) -> None:
+        self._parts, self._on_gpu, self._stored = parts, on_gpu, self._describe(parts)
+
+    def _describe(self, parts: dict[str, Any]) -> _core._Packed:
+        layout = LAYOUTS.index(self._layout)
+        return self._scheme._handle, layout, self._shape, *map(parts.get, PARTS)
 
     def _move(self, device: str | None) -> Quantized:
         """Have a new one give tensors on `device`, and store it there if the kernels read it."""
@@ -189,12 +198,10 @@ class Quantized:
         if device is not None and self._layout != "gguf" and sys.modules.get("torch"):
             import torch
 
-            from roundel import _cuda
-
-            if _cuda.serves(torch.device(device)):
+            if _lazy.cuda.serves(torch.device(device)):
                 with torch.inference_mode(False):
-                    self._parts = {name: self._give(part) for name, part in self._parts.items()}
-                self._on_gpu = True
+                    parts = {name: self._give(part) for name, part in self._parts.items()}
+                self._store(parts, True)
         return self
 
     def _keep(self, written: tuple[Any, ...], dtype: np.dtype[Any], device: str | None) -> None:
@@ -230,11 +237,7 @@ class Quantized:
     @property
     def dtype(self) -> Any:
         """The dtype of the source, which `dequantize` returns by default."""
-        if self._device is None:
-            return self._dtype
-        from roundel import _tensors
-
-        return _tensors.torch_dtype(self._dtype)
+        return self._dtype if self._device is None else _lazy.tensors.torch_dtype(self._dtype)
 
     @property
     def layout(self) -> str:
@@ -281,12 +284,17 @@ class Quantized:
         `out` is an array of this shape and any strides to fill and return. A torch dtype, or a
         tensor as `out`, gives a tensor whatever the source was.
         """
-        if is_tensor(out) or (out is None and (self._device or is_torch_dtype(dtype))):
-            return self._dequantize_tensor(dtype, out)
         if out is None:
+            if self._device or (dtype is not None and is_torch_dtype(dtype)):
+                return self._dequantize_tensor(dtype, None)
             chosen = self._dtype if dtype is None else float_dtype(dtype)
             out = np.empty(self._shape, chosen if dtype is None else cast("DTypeLike", dtype))
             code = DTYPE_CODES[chosen]
+        elif type(out) is not np.ndarray and is_tensor(out):
+            usual = dtype is None and not self._on_gpu
+            if usual and _lazy.tensors.dequantize_directly(self._stored, out):
+                return out
+            return self._dequantize_tensor(dtype, out)
         else:
             code = check_output(out, self._shape, None if dtype is None else float_dtype(dtype))
         _core.dequantize(self._packed(), out, code)
@@ -294,17 +302,17 @@ class Quantized:
         return out
 
     def _dequantize_tensor(self, dtype: object, out: torch.Tensor | None) -> torch.Tensor:
-        from roundel import _cuda, _tensors
-
-        chosen = _tensors.torch_dtype(self._dtype if dtype is None else float_dtype(dtype))
+        tensors = _lazy.tensors
+        chosen = tensors.torch_dtype(self._dtype if dtype is None else float_dtype(dtype))
         if out is not None:
-            _tensors.check_output(out, self._shape, None if dtype is None else chosen)
+            tensors.check_output(out, self._shape, None if dtype is None else chosen)
             chosen = out.dtype
         if self._on_gpu:
-            return _cuda.decode(self._stored(), chosen, self._device, out)
+            return _lazy.cuda.decode(self._stored, chosen, self._device, out)
         if out is None:
-            return _tensors.dequantize(self._packed(), chosen).to(self._device or "cpu")
-        _tensors.dequantize_into(self._packed(), out)
+            out = tensors.dequantize(self._stored, chosen)
+            return out if self._device in (None, "cpu") else out.to(self._device)
+        tensors.dequantize_into(self._stored, out)
         return out
 
     def to_layout(self, layout: str) -> Quantized:
@@ -315,21 +323,12 @@ class Quantized:
 
     def _packed(self) -> _core._Packed:
         """For a call on the host. One that writes must be followed by `_keep`."""
-        layout = LAYOUTS.index(self._layout)
-        buffers = self._buffers if self._on_gpu else self._parts
-        return self._scheme._handle, layout, self._shape, *map(buffers.get, PARTS)
-
-    def _stored(self) -> _core._Packed:
-        """The same with the storage itself, wherever it is."""
-        layout = LAYOUTS.index(self._layout)
-        return self._scheme._handle, layout, self._shape, *map(self._parts.get, PARTS)
+        return self._describe(self._buffers) if self._on_gpu else self._stored
 
     def _give(self, array: Array | None) -> Any:
         if array is None or self._device is None:
             return array
-        from roundel import _tensors
-
-        return _tensors.from_array(array, self._device)
+        return _lazy.tensors.from_array(array, self._device)
 
     def _unpack(self, name: str) -> Array | None:
         part = describe_parts(self._scheme, self._shape).get(name)
@@ -391,7 +390,8 @@ class Quantized:
             state["scheme"], state["shape"], state["dtype"], state["layout"], state["buffers"]
         )
         self._scheme, self._shape, self._dtype = checked._scheme, checked._shape, checked._dtype
-        self._layout, self._parts, self._on_gpu = checked._layout, checked._parts, False
+        self._layout = checked._layout
+        self._store(checked._parts, False)
         try:
             self._move(state.get("device"))
         except RuntimeError as error:

@@ -10,12 +10,13 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from roundel import _core
+from roundel import _core, _lazy
 from roundel._arrays import (
     DTYPE_CODES,
+    DTYPES,
     Array,
+    as_array_input,
     as_floats,
-    as_input,
     check_output,
     float_dtype,
     in_native_order,
@@ -122,9 +123,15 @@ def round(
         seed = _fresh_seed() if scheme._stochastic else 0
 
     # On a small array the conversions below cost more than the rounding: most calls need none.
-    if out is None and type(x) is ndarray and (code := DTYPE_CODES.get(x.dtype)) is not None:
-        result: Array = np.empty(x.shape, x.dtype)
+    if type(x) is ndarray and (code := DTYPE_CODES.get(x.dtype)) is not None:
+        if out is None:
+            result: Array = np.empty(x.shape, x.dtype)
+        else:
+            check_output(out, x.shape, x.dtype)
+            result = out
         _core.round(scheme._handle, x, result, code, seed, stream, offset)
+        if out is not None:
+            restore_byte_order(out)
         return result
 
     array = as_floats(x, "x")
@@ -160,44 +167,50 @@ def quantize(
             storage would have to hide. Nothing has been written.
     """
     scheme = resolve(scheme, rounding)
-    if is_tensor(x):
-        return _quantize_tensor(x, scheme, seed, stream, offset, out)
-    values, code = as_input(x, "x")
-    shape, dtype = tuple(values.shape), float_dtype(values.dtype)
+    device = None
+    values: Array | Tensor
+    if type(x) is not ndarray and is_tensor(x):
+        if (plain := _lazy.tensors.describe_plain(x)) is None:
+            return _quantize_any_tensor(x, scheme, seed, stream, offset, out)
+        values, device, (shape, code) = x, "cpu", plain
+    else:
+        values, code = as_array_input(x, "x")
+        shape = values.shape
+    dtype = DTYPES[code]
     if out is None:
         out = Quantized._allocate(scheme, shape, dtype, "native")
     else:
         _check_reusable(out, scheme, shape)
     if seed is None:
-        seed = _fresh_seed() if scheme._stochastic else 0
+        draw = _fresh_seed if device is None else _lazy.tensors.draw_seed
+        seed = draw() if scheme._stochastic else 0
     packed = out._packed()
     _core.quantize(packed, values, code, seed, stream, offset)
-    out._keep(packed, dtype, None)
+    out._keep(packed, dtype, device)
     return out
 
 
-def _quantize_tensor(
+def _quantize_any_tensor(
     x: Tensor, scheme: Scheme, seed: Any, stream: Any, offset: Any, out: Quantized | None
 ) -> Quantized:
-    from roundel import _cuda, _tensors
-
-    _tensors.check_floats(x, "x")
-    x = _tensors._resolved(x, "x")
+    cuda, tensors = _lazy.cuda, _lazy.tensors
+    tensors.check_floats(x, "x")
+    x = tensors._resolved(x, "x")
     shape, dtype, device = tuple(x.shape), float_dtype(x.dtype), x.device
     if out is not None:
         _check_reusable(out, scheme, shape)
     if seed is None:
-        seed = _cuda.draw_seed(x) if scheme._stochastic else 0
-    if _cuda.takes(x) and (out is None or out.layout != "gguf"):
+        seed = cuda.draw_seed(x) if scheme._stochastic else 0
+    if cuda.takes(x) and (out is None or out.layout != "gguf"):
         out = Quantized._allocate(scheme, shape, dtype, "native", device) if out is None else out
-        packed = out._stored()
-        if not _cuda.reaches(packed, device):
-            packed = Quantized._allocate(scheme, shape, dtype, out.layout, device)._stored()
-        _cuda.quantize(packed, x, scheme, seed, stream, offset)
+        packed = out._stored
+        if not cuda.reaches(packed, device):
+            packed = Quantized._allocate(scheme, shape, dtype, out.layout, device)._stored
+        cuda.quantize(packed, x, scheme, seed, stream, offset)
     else:
         out = Quantized._allocate(scheme, shape, dtype, "native") if out is None else out
         packed = out._packed()
-        _core.quantize(packed, _tensors.to_host(x), None, seed, stream, offset)
+        _core.quantize(packed, tensors.to_host(x), None, seed, stream, offset)
     out._keep(packed, dtype, str(device))
     return out
 
@@ -205,9 +218,10 @@ def _quantize_tensor(
 def _check_reusable(out: object, scheme: Scheme, shape: tuple[int, ...]) -> None:
     if not isinstance(out, Quantized):
         raise TypeError(f"out must be a Quantized, not {type(out).__name__}")
-    if out.scheme != scheme:
+    if out._scheme is not scheme and out._scheme != scheme:
         raise ValueError(f"out has scheme {out.scheme}, but must have {scheme}")
-    if out.shape != shape:
+    if out._shape != shape:
         raise ValueError(f"out has shape {out.shape}, but must have {shape}")
-    if not out._on_gpu and not all(buffer.flags.writeable for buffer in out._parts.values()):
-        raise ValueError("out is read-only, but must be writable: pass copy.deepcopy(out)")
+    for buffer in () if out._on_gpu else out._parts.values():
+        if not buffer.flags.writeable:
+            raise ValueError("out is read-only, but must be writable: pass copy.deepcopy(out)")

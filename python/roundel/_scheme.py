@@ -152,7 +152,7 @@ class Scheme:
         return str(self) == str(other) if isinstance(other, Scheme) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(str(self))
+        return hash(self._description["text"])
 
     def __reduce__(self) -> tuple[type[Scheme], tuple[str], dict[str, int]]:
         return Scheme, (self.expansion,), {"version": _PICKLE_VERSION}

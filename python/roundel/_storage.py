@@ -1,5 +1,6 @@
 """The raw bytes of a packed tensor: which buffers it has, and their shapes."""
 
+import functools
 import math
 import operator
 from collections.abc import Iterable, Mapping
@@ -52,12 +53,17 @@ def buffer_shapes(
     scheme: str | Scheme, shape: ShapeLike, layout: str = "native"
 ) -> dict[str, Shape]:
     """The shape of each uint8 buffer of such a tensor. The keys do not depend on `shape`."""
-    return shapes_of_buffers(Scheme(scheme), as_shape(shape), layout)
+    return dict(shapes_of_buffers(Scheme(scheme), as_shape(shape), layout))
 
 
-def shapes_of_buffers(scheme: Scheme, shape: Shape, layout: str) -> dict[str, Shape]:
+def shapes_of_buffers(scheme: Scheme, shape: Shape, layout: str) -> Mapping[str, Shape]:
     """`buffer_shapes`, for arguments that need no conversion."""
-    code = layout_code(layout)
+    return _shapes_of_buffers(scheme, shape, layout_code(layout))
+
+
+@functools.lru_cache(maxsize=1024)
+def _shapes_of_buffers(scheme: Scheme, shape: Shape, code: int) -> Mapping[str, Shape]:
+    layout = LAYOUTS[code]
     codes, scales, zero_points, outer_scales = _core.buffer_sizes(scheme._handle, code, shape)
     leading = () if layout == "bitsandbytes" else shape[:-1]
     if rows := math.prod(leading):

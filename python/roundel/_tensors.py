@@ -8,14 +8,31 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _has_torch_function_unary,
+    _increment_version,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    is_grad_enabled,
+)
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
+from torch.utils._device import DeviceContext
 
 from roundel import _core
 from roundel._arrays import DTYPE_CODES, FLOAT_NAMES, Array
 
-_FLOAT_DTYPES = frozenset(getattr(torch, dtype.name) for dtype in DTYPE_CODES)
+_TORCH_DTYPES: dict[np.dtype[Any], torch.dtype] = {
+    dtype: getattr(torch, dtype.name) for dtype in DTYPE_CODES
+}
+_FLOAT_DTYPES = frozenset(_TORCH_DTYPES.values())
+_HOST = torch.device("cpu")
 _BITS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 
 SEED_LIMIT = 2**62
+PLAIN_TYPES = Tensor, Parameter
 
 
 def attach(exchange_table: object) -> bool:
@@ -40,6 +57,35 @@ def draw_seed() -> int:
         with torch.inference_mode(False):
             scratch = _per_thread.scratch = torch.empty((), dtype=torch.int64, device="cpu")
     return scratch.random_().item() % SEED_LIMIT  # type: ignore[return-value]
+
+
+def is_eager(x: object) -> bool:
+    """Whether nothing but ordinary autograd needs to see an operation on `x`."""
+    return (
+        not is_dynamo_compiling()
+        and (type(x) is Tensor or type(x) is Parameter)
+        and (not _has_torch_function_unary(x) or _mode_is_default_device())
+        and not _len_torch_dispatch_stack()
+        and not _are_functorch_transforms_active()
+        and not _is_tracing()
+        and forward_ad._current_level < 0
+    )
+
+
+def _mode_is_default_device() -> bool:
+    """Whether the only function mode is the one behind torch.set_default_device."""
+    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    return all(isinstance(mode, DeviceContext) for mode in modes)
+
+
+def may_fill(out: Any) -> bool:
+    """Whether `out` is an eager tensor that torch would let an operation write to."""
+    return is_eager(out) and not (out.requires_grad and is_grad_enabled()) and not is_frozen(out)
+
+
+def describe_plain(x: object) -> tuple[tuple[int, ...], int] | None:
+    """The shape and dtype code of an eager tensor that the extension reads as it is; else None."""
+    return _core.describe_tensor(x) if is_eager(x) else None
 
 
 def check_seed(seed: Tensor) -> None:
@@ -141,10 +187,21 @@ def readable(tensor: Tensor, name: str) -> Tensor:
 def dequantize(packed: "_core._Packed", dtype: torch.dtype) -> Tensor:
     """The values of a packed tensor, in a new tensor on the host."""
     _refuse_tracing("the result")
-    out = torch.empty(packed[2], dtype=dtype, device="cpu")
-    _core.advise_huge_pages(out)
-    _core.dequantize(packed, out, None)
+    out = torch.empty(size=packed[2], dtype=dtype, device=_HOST)
+    _core.dequantize(packed, out, None, True)
     return out
+
+
+def dequantize_directly(packed: "_core._Packed", out: Tensor) -> bool:
+    """Fill an ordinary tensor that fits. False, with nothing written, if `out` is anything else."""
+    if not may_fill(out):
+        return False
+    try:
+        _core.dequantize(packed, out, None)
+    except (BufferError, ValueError):
+        return False
+    _increment_version((out,))
+    return True
 
 
 def dequantize_into(packed: "_core._Packed", out: Tensor) -> None:
@@ -152,14 +209,14 @@ def dequantize_into(packed: "_core._Packed", out: Tensor) -> None:
     _refuse_tracing("out")
     if out.is_cpu and _has_values(out) and not out.is_neg():
         _core.dequantize(packed, out, None)
-        torch.autograd.graph.increment_version(out)
+        _increment_version((out,))
     else:
         out.copy_(dequantize(packed, out.dtype))
 
 
 def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
     """Torch's dtype of the same name."""
-    result: torch.dtype = getattr(torch, dtype.name)
+    result: torch.dtype = _TORCH_DTYPES.get(dtype) or getattr(torch, dtype.name)
     return result
 
 

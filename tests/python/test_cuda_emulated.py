@@ -63,6 +63,7 @@ class Emulated(Dispatch, unittest.TestCase):
         stream = types.SimpleNamespace(cuda_stream=0x1000)
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.object(_cuda, "is_gpu", lambda d: d.type == "cpu"))
+            stack.enter_context(mock.patch.object(_core, "describe_tensor", lambda x: None))
             answers = {
                 "current_stream": lambda index: stream,
                 "is_current_stream_capturing": lambda: False,

@@ -12,10 +12,9 @@ from roundel._matmul import result_shape
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme, resolve
 from roundel._storage import LAYOUTS, PARTS, layout_code
-from roundel._tensors import check_floats, from_array, to_host
+from roundel._tensors import check_floats, from_array, is_eager, to_host
 from roundel.torch import _packed_cuda
 from roundel.torch._ops import LIBRARY, below_autograd, describe, register
-from roundel.torch._rounding import is_eager
 
 # The most weights that are floats at one time, in a product with the transpose.
 _SLICE_VALUES = 1 << 20

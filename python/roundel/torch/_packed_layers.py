@@ -12,9 +12,8 @@ from roundel._arrays import float_dtype
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme
 from roundel._storage import LAYOUTS, PARTS, buffer_shapes
-from roundel._tensors import check_floats, refuse_script, to_array, torch_dtype
+from roundel._tensors import check_floats, is_eager, refuse_script, to_array, torch_dtype
 from roundel.torch._packed import Weights, embedding, linear, linear_directly, linear_transposed
-from roundel.torch._rounding import is_eager
 
 STATE_VERSION = 1
 

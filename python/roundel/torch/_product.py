@@ -11,9 +11,8 @@ from roundel._arrays import as_floats, as_input, in_native_order
 from roundel._matmul import FUNCTIONS, RESULT_CODES, multiply, result_dtype, result_shape
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme, resolve
-from roundel._tensors import check_floats, check_output, torch_dtype
+from roundel._tensors import check_floats, check_output, is_eager, torch_dtype
 from roundel.torch._packed import Weights, linear, linear_directly
-from roundel.torch._rounding import is_eager
 
 _RESULTS = frozenset(map(torch_dtype, RESULT_CODES))
 

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from roundel._cuda import Seed, draw_seed
 from roundel._round import round
 from roundel._scheme import Scheme
-from roundel._tensors import check_floats, refuse_script
+from roundel._tensors import check_floats, is_eager, refuse_script
 from roundel.torch._ops import (
     BACKWARD_STREAM,
     FORWARD_STREAM,
@@ -22,7 +22,6 @@ from roundel.torch._ops import (
 )
 from roundel.torch._rounding import (
     Observer,
-    is_eager,
     round_by_operator,
     round_directly,
     round_with_mask,

@@ -9,23 +9,12 @@ from typing import Any, SupportsIndex, TypeAlias
 
 import torch
 from torch import Tensor, empty_like
-from torch._C import (
-    _are_functorch_transforms_active,
-    _has_torch_function_unary,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-    is_grad_enabled,
-)
-from torch.autograd import forward_ad
-from torch.autograd.graph import increment_version
-from torch.compiler import is_dynamo_compiling
-from torch.nn import Parameter
-from torch.utils._device import DeviceContext
+from torch._C import _increment_version, is_grad_enabled
 
 from roundel import _core, _cuda, _round
 from roundel._cuda import Seed, draw_seed
 from roundel._scheme import Scheme, resolve
-from roundel._tensors import check_floats, check_output, is_frozen
+from roundel._tensors import PLAIN_TYPES, check_floats, check_output, is_eager, is_frozen, may_fill
 from roundel.torch._ops import (
     bare_apply,
     describe,
@@ -38,25 +27,6 @@ from roundel.torch._ops import (
 
 Observer: TypeAlias = Callable[[Tensor, Tensor, Tensor], None]
 """Is shown the values, their rounding and the clip mask. It must not keep or change them."""
-
-
-def is_eager(x: object) -> bool:
-    """Whether nothing but ordinary autograd needs to see an operation on `x`."""
-    return (
-        not is_dynamo_compiling()
-        and (type(x) is Tensor or type(x) is Parameter)
-        and (not _has_torch_function_unary(x) or _mode_is_default_device())
-        and not _len_torch_dispatch_stack()
-        and not _are_functorch_transforms_active()
-        and not _is_tracing()
-        and forward_ad._current_level < 0
-    )
-
-
-def _mode_is_default_device() -> bool:
-    """Whether the only function mode is the one behind torch.set_default_device."""
-    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
-    return all(isinstance(mode, DeviceContext) for mode in modes)
 
 
 def round_by_operator(
@@ -147,6 +117,17 @@ def _round_into(
     offset: SupportsIndex,
     out: Tensor,
 ) -> Tensor:
+    if may_fill(out) and type(x) in PLAIN_TYPES and not (x.requires_grad and is_grad_enabled()):
+        parsed = resolve(scheme, rounding)
+        if seed is None:
+            seed = draw_seed(x) if parsed._stochastic else 0
+        try:
+            _core.round(parsed._handle, x, out, None, seed, stream, offset)
+        except (BufferError, ValueError):  # What follows will manage, or say why not.
+            pass
+        else:
+            _increment_version((out,))
+            return out
     check_floats(x, "x")
     check_output(out, x.shape, x.dtype)
     if out.device != x.device:
@@ -172,7 +153,7 @@ def _fill(x: Tensor, scheme: Scheme, seed: Any, stream: Any, offset: Any, out: T
         if not _cuda.takes(x):
             return False
         _cuda.round_into(x, out, scheme, seed, stream, offset)
-    increment_version(out)
+    _increment_version((out,))
     return True
 
 

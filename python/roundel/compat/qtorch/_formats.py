@@ -9,9 +9,10 @@ from torch import Tensor
 
 import roundel
 from roundel import Scheme, _cuda
+from roundel._tensors import is_eager
 from roundel.compat.qtorch._checks import ArgumentError, check_rounding, integer
 from roundel.compat.qtorch.number import BlockFloatingPoint, FixedPoint, FloatingPoint
-from roundel.torch._rounding import Observer, is_eager, round_with_mask
+from roundel.torch._rounding import Observer, round_with_mask
 
 _WIDEST = 32
 _FRACTION_LIMIT = 960
