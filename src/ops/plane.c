@@ -229,9 +229,8 @@ void rdl_plane_read(const rdl_wide_kernels *kernels, const rdl_plane *plane, int
                     int64_t count, rdl_code_buffer *buffer) {
     const int size = rdl_code_size(plane->bits);
     uint8_t *codes = (uint8_t *)buffer->codes;
-    const void *direct = rdl_plane_direct(plane, index);
-    if (direct) {
-        memcpy(codes, direct, (size_t)(count * size));
+    if (rdl_plane_is_direct(plane)) {
+        memcpy(codes, rdl_plane_direct(plane, index), (size_t)(count * size));
     } else if (plane->kind == RDL_PLANE_HIGH_FIRST) {
         read_high_first(kernels, plane, index, count, codes);
     } else if (plane->kind != RDL_PLANE_PACKED) {
@@ -244,9 +243,8 @@ void rdl_plane_read(const rdl_wide_kernels *kernels, const rdl_plane *plane, int
 void rdl_plane_write(const rdl_wide_kernels *kernels, const rdl_plane *plane, int64_t index,
                      int64_t count, rdl_code_buffer *buffer) {
     uint8_t *codes = (uint8_t *)buffer->codes;
-    void *direct = rdl_plane_direct(plane, index);
-    if (direct) {
-        memcpy(direct, codes, (size_t)(count * rdl_code_size(plane->bits)));
+    if (rdl_plane_is_direct(plane)) {
+        memcpy(rdl_plane_direct(plane, index), codes, (size_t)(count * rdl_code_size(plane->bits)));
     } else if (plane->kind == RDL_PLANE_HIGH_FIRST) {
         write_high_first(kernels, plane, index, count, codes);
     } else if (plane->kind != RDL_PLANE_PACKED) {

@@ -40,11 +40,14 @@ int64_t rdl_plane_size(const rdl_plane *plane);
 /* Whether a thread may start writing at `index` while another writes up to it. */
 bool rdl_plane_can_split(const rdl_plane *plane, int64_t index);
 
-/* Where the codes from `index` are, if they are stored as kernels take them; else NULL. */
+/* Whether the codes are stored as kernels take them. */
+static inline bool rdl_plane_is_direct(const rdl_plane *plane) {
+    return plane->kind == RDL_PLANE_PACKED && plane->bits == 8 * rdl_code_size(plane->bits);
+}
+
+/* Where the codes from `index` are, if the plane is direct; else NULL. */
 static inline void *rdl_plane_direct(const rdl_plane *plane, int64_t index) {
-    const int size = rdl_code_size(plane->bits);
-    const bool direct = plane->kind == RDL_PLANE_PACKED && plane->bits == 8 * size;
-    return direct ? plane->bytes + index * size : NULL;
+    return rdl_plane_is_direct(plane) ? plane->bytes + index * rdl_code_size(plane->bits) : NULL;
 }
 
 /* GGUF codes move in whole blocks. A thread writes in order, from a place where the plane can be

@@ -77,7 +77,7 @@ static void run_range(const transform_job *job, const rdl_piece *piece, const rd
                       int64_t begin, int64_t end) {
     const rdl_plan *plan = job->plan;
     const bool buffered =
-        draws_by_span(job, piece) || (plan->codes && !rdl_plane_direct(plan->codes, begin));
+        draws_by_span(job, piece) || (plan->codes && !rdl_plane_is_direct(plan->codes));
     rdl_span span = {.scheme = plan->scheme, .dtype = plan->dtype, .lookahead = LOOKAHEAD};
     /* A fused batch is in cache already: fetch the next one. */
     if (!job->table && job->x) span.lookahead = (end - begin) * job->x->size;
@@ -212,7 +212,7 @@ static bool should_stream(const rdl_plan *plan, const rdl_view *x, const rdl_vie
         const bool in_place = x && x->data == out->data;
         return out->dense && !in_place && out->count * out->size >= STREAM_BYTES;
     }
-    return rdl_plane_size(plan->codes) >= STREAM_BYTES && rdl_plane_direct(plan->codes, 0);
+    return rdl_plane_size(plan->codes) >= STREAM_BYTES && rdl_plane_is_direct(plan->codes);
 }
 
 rdl_status rdl_transform(const rdl_plan *plan, const rdl_view *x, const rdl_view *out,

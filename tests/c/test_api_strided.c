@@ -160,9 +160,9 @@ static void check_arrangement(rdl_context *context, size_t index, rdl_dtype dtyp
     arrangement dense = {.order = {0, 1, 2, 3}};
     memcpy(dense.shape, how->shape, sizeof dense.shape);
     trial t;
-    operand *const all[] = {&t.x,         &t.wanted,         &t.out,
-                            &t.strided_x, &t.strided_wanted, &t.strided_out};
-    for (size_t i = 0; i < COUNT(all); i++)
+    operand *const all[] = {&t.x,           &t.wanted, &t.out, &t.strided_x, &t.strided_wanted,
+                            &t.strided_out, NULL};
+    for (size_t i = 0; all[i]; i++)
         lay_out(i < 3 ? &dense : how, dtype, all[i]);
     fill(&t.x);
     copy_values(&t.x, &t.strided_x);
@@ -178,7 +178,7 @@ static void check_arrangement(rdl_context *context, size_t index, rdl_dtype dtyp
         check_storage(context, scheme, fits ? schemes[i].layout : RDL_LAYOUT_NATIVE, &t);
         rdl_scheme_free(scheme);
     }
-    for (size_t i = 0; i < COUNT(all); i++)
+    for (size_t i = 0; all[i]; i++)
         free(all[i]->memory);
 }
 
