@@ -16,8 +16,11 @@ core_function core_selftest;
 core_function core_parse_scheme, core_with_rounding, core_describe_scheme, core_scheme_names,
     core_count_values, core_list_values, core_scale_shape;
 
+/* tensor.c */
+core_function core_describe_tensor;
+
 /* torch.c */
-core_function core_attach_torch, core_describe_tensor;
+core_function core_attach_torch;
 
 /* round.c */
 core_function core_round, core_compare, core_mean;

@@ -31,7 +31,7 @@ def decibels(signal: float, noise: float) -> float:
     """The SQNR of two sums of squares. With no noise it is infinite."""
     if noise == 0:
         return math.inf
-    return 10 * (math.log10(signal) - math.log10(noise)) if signal else -math.inf
+    return 10 * ((math.log10(signal) if signal else -math.inf) - math.log10(noise))
 
 
 def mean(x: object) -> float:

@@ -20,7 +20,7 @@ typedef struct rdl_view {
     rdl_dtype dtype;
     int64_t size; /* Of a value. */
     int64_t count;
-    rdl_shape shape; /* The caller's. */
+    rdl_shape shape; /* The caller's, unless `reordered`. */
     rdl_extent extent;
     bool dense;
     bool reordered; /* Dense only because rdl_reorder() takes its matrices transposed. */

@@ -31,6 +31,17 @@ static void call_everything(const char *text) {
     rdl_scheme_free(scheme);
 }
 
+/* Large enough to be rounded in the order of memory. */
+static void round_transposed(const char *text) {
+    enum { SIDE = 512 };
+    static float large[SIDE * SIDE];
+    static const int64_t shape[] = {SIDE, SIDE}, strides[] = {4, INT64_C(4) * SIDE};
+    const rdl_tensor x = {large, RDL_FLOAT32, 2, shape, strides};
+    rdl_scheme *scheme = parse_scheme(text);
+    EXPECT_OK(rdl_round(NULL, scheme, &x, &x, NULL));
+    rdl_scheme_free(scheme);
+}
+
 static void step_optimizer(void) {
     static const int64_t shape[] = {ROWS, COLUMNS}, strides[] = {4, INT64_C(4) * ROWS};
     static const int64_t flat[] = {SIZE};
@@ -118,6 +129,7 @@ static void *call_on_painted_stack(void *unused) {
     call_everything("uint3:group=3,rounding=stochastic");
     call_everything("uint3:group=3,rounding=stochastic,scale_format=(e3m2:group=5)");
     call_everything("int3:group=3,scale=mse,scale_format=(e3m2:group=5)");
+    round_transposed("uint3:group=32,rounding=stochastic");
     step_optimizer();
     observe(RDL_OBSERVE_KL);
     for (uint64_t seed = 0; seed < 30; seed++)

@@ -271,6 +271,12 @@ def test_the_report():
     assert "layer_norm   there is no such int8 operator" in str(made("mixed")[1].report())
 
 
+def test_the_report_has_no_sqnr_for_values_that_are_not_finite():
+    _, prepared, (x,) = made("residual")
+    report = calibrate(prepared, x).report([torch.full_like(x, math.inf)])
+    assert math.isnan(report.tensors[0].sqnr)
+
+
 def test_mistakes_are_refused():
     model, prepared, (x,) = made("residual")
     for early in (lambda: prepared(x), lambda: convert(prepared)):

@@ -95,6 +95,13 @@ def test_other_kinds_of_tensor_are_refused(call, make, message):
         call(make(sample(2, 4)), "e4m3")
 
 
+def test_a_refused_output_leaves_the_generator_alone():
+    x, state = sample(4), torch.get_rng_state()
+    with pytest.raises(ValueError, match="shape"):
+        roundel.round(x, NOISY, out=torch.empty(5))
+    assert torch.equal(torch.get_rng_state(), state)
+
+
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 @pytest.mark.parametrize("name", ["seed", "stream", "offset"])
 def test_a_bad_key_is_refused_on_both_paths(device, name):

@@ -117,12 +117,16 @@ def _round_into(
     offset: SupportsIndex,
     out: Tensor,
 ) -> Tensor:
-    if may_fill(out) and type(x) in PLAIN_TYPES and not (x.requires_grad and is_grad_enabled()):
-        parsed = resolve(scheme, rounding)
-        if seed is None:
-            seed = draw_seed(x) if parsed._stochastic else 0
+    parsed = resolve(scheme, rounding) if may_fill(out) else None
+    if (
+        parsed is not None
+        and (seed is not None or not parsed._stochastic)  # A call that is refused draws no seed.
+        and type(x) in PLAIN_TYPES
+        and x.is_cpu
+        and not (x.requires_grad and is_grad_enabled())
+    ):
         try:
-            _core.round(parsed._handle, x, out, None, seed, stream, offset)
+            _core.round(parsed._handle, x, out, None, 0 if seed is None else seed, stream, offset)
         except (BufferError, ValueError):  # What follows will manage, or say why not.
             pass
         else:
