@@ -28,7 +28,9 @@ BIN := $(VENV)/bin
 BUILD := build/make
 C_FILES = $(shell find include src python tests examples bench \
     -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh' 2>/dev/null)
-PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Compiling all of torch and transformers takes minutes, so Python caches just what it imports.
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 # The package is used from python/, where the build below puts the extension.
 IN_PLACE := --config-settings=wheel.cmake=false --config-settings=wheel.platlib=true \
     --config-settings=editable.mode=inplace --editable

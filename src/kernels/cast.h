@@ -73,7 +73,9 @@ LANE_INLINE void span_dispatch(const span_state *state, span_action action, span
     const rdl_rounding nearest = RDL_ROUND_NEAREST;
     const rdl_overflow saturate = RDL_OVERFLOW_SATURATE;
     cast_recipe recipe = cast_recipe_of(cast);
-    const bool plain = action != SPAN_DECODE && cast_is_plain(cast) &&
+    /* On one lane of doubles, loops of their own would be a quarter of the library's build. */
+    const bool specialised = LANES > 1 || LANE_BITS == 32;
+    const bool plain = specialised && action != SPAN_DECODE && cast_is_plain(cast) &&
                        (recipe.kind == RDL_ELEMENT_FLOAT || cast->overflow == saturate);
     const bool common = plain && !avoids_subnormals(state);
     const bool subnormal = plain && !common && action != SPAN_CLIPS && cast->rounding == nearest &&

@@ -37,6 +37,8 @@ add_custom_target(thread_tests)
 add_dependencies(thread_tests ${thread_tests})
 set_tests_properties(${thread_tests} PROPERTIES LABELS threads)
 
+set_tests_properties(test_api_strided PROPERTIES LABELS large)
+
 target_link_libraries(test_out_of_memory PRIVATE roundel_scarce)
 set_tests_properties(test_out_of_memory PROPERTIES LABELS allocations)
 
