@@ -19,9 +19,13 @@ FUZZ_SECONDS ?= 600
 ARCHITECTURES ?=
 # Options for bench, such as --binding: see python -m bench --help.
 BENCH ?=
-# For bench, the folder of ggml's shared libraries. By default micromamba installs them, if it can.
+# For bench, llama.cpp's source, whose ggml is then built for this processor. Without it micromamba,
+# if there is one, installs conda-forge's, which on x86 may be built without AVX2.
+LLAMA_CPP ?=
+NATIVE_GGML := build/ggml-native/bin
 CONDA_GGML := build/ggml/lib
-GGML_LIBRARIES ?= $(if $(shell command -v micromamba),$(CONDA_GGML))
+# Or the folder of ggml's shared libraries.
+GGML_LIBRARIES ?= $(if $(LLAMA_CPP),$(NATIVE_GGML),$(if $(shell command -v micromamba),$(CONDA_GGML)))
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -48,7 +52,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 export MODEL
 
 .PHONY: test test-c test-python demo bench exhaustive huge lint lint-python lint-c format
-.PHONY: fuzz fuzz-files snapshot lint-exported
+.PHONY: fuzz fuzz-files snapshot lint-exported $(NATIVE_GGML)
 .PHONY: test-gpu bench-gpu extension extension-gpu configure clean
 .NOTPARALLEL:
 # For the make that CMake runs.
@@ -67,8 +71,13 @@ test-python: extension $(VENV)/extra-test
 demo: extension
 	@$(BIN)/python examples/demo.py $${MODEL:+"$$MODEL"}
 
-bench: extension $(VENV)/extra-bench $(filter $(CONDA_GGML),$(GGML_LIBRARIES))
+bench: extension $(VENV)/extra-bench $(filter $(NATIVE_GGML) $(CONDA_GGML),$(GGML_LIBRARIES))
 	GGML_LIBRARIES='$(GGML_LIBRARIES)' $(BIN)/python -m bench $(BENCH)
+
+$(NATIVE_GGML): $(VENV)/created
+	$(BIN)/cmake -S "$(LLAMA_CPP)" -B $(@D) -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+	    -DBUILD_SHARED_LIBS=ON -DLLAMA_BUILD_COMMON=OFF >/dev/null
+	$(BIN)/cmake --build $(@D) --parallel $(JOBS) --target ggml-cpu
 
 $(CONDA_GGML):
 	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --override-channels \

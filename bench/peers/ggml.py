@@ -79,7 +79,7 @@ def describe() -> str:
 
 def caveat() -> str | None:
     """What a reader must know if ggml's figures are missing, or are not its best."""
-    advice = f"set {VARIABLE} to the folder of libggml-base.so in a native build of llama.cpp"
+    advice = "run `make bench LLAMA_CPP=FOLDER`, with llama.cpp's source, to build it for this CPU"
     if not is_present():
         return f"ggml is absent, so no ratio or target counts it: {advice}."
     wanted = {"avx2", "avx512", "neon"} & set(roundel.backends())
