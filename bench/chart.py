@@ -42,11 +42,9 @@ def draw(path: Path, record: Record) -> bool:
     rows = max(map(_height, columns))
     height = HEAD + rows * ROW_HEIGHT + FOOT
     figure = Figure(figsize=(WIDTH, height))
-    ratios = [lead.ratio for _, each in sections for row in each for lead in row.leads]
-    limits = min(0.5, min(ratios) / 1.3), max(8, max(ratios)) * 6  # The labels need room.
     for index, column in enumerate(columns):
         place = (0.5 * index + 0.205, FOOT / height, 0.285, rows * ROW_HEIGHT / height)
-        _draw_column(figure.add_axes(place), column, rows, limits)
+        _draw_column(figure.add_axes(place), column, rows)
 
     machine = record.machine
     title = "Roundel's speed-up over the fastest peer of each case"
@@ -100,12 +98,14 @@ def _in_two(sections: list[Section]) -> list[list[Section]]:
     return sorted(filter(None, best), key=len, reverse=True)
 
 
-def _draw_column(
-    axes: Any, sections: list[Section], height: float, limits: tuple[float, float]
-) -> None:
+def _draw_column(axes: Any, sections: list[Section], height: float) -> None:
+    ratios = [lead.ratio for _, rows in sections for row in rows for lead in row.leads]
+    least, most = min(0.5, min(ratios) / 1.3), max(2, *ratios)
+    limits = least, most * (most / least) ** 0.5  # The labels take a third of the width.
     axes.set(xscale="log", xlim=limits, ylim=(height, 0), yticks=[])
-    powers = range(math.ceil(math.log2(limits[0])), math.floor(math.log2(limits[1] / 2)) + 1)
-    ticks = [2.0**power for power in powers]
+    base = 2.0 if most / least < 64 else 4.0
+    powers = range(math.ceil(math.log(least, base)), math.ceil(math.log(most, base)) + 1)
+    ticks = [base**power for power in powers]
     axes.set_xticks(ticks, [f"{tick:g}{TIMES}" for tick in ticks])
     axes.minorticks_off()
     axes.tick_params(labelsize=8, length=0)
