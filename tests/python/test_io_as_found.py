@@ -1,7 +1,6 @@
 """Files as users have them: from Windows, from the hub's cache, or from a failed download."""
 
 import json
-import re
 import shutil
 import struct
 import zipfile
@@ -79,7 +78,7 @@ def evaluate(run, monkeypatch):
 
     def perplexities(model):
         report = run("eval", model, "--text", "text.txt", "-s", "int8", "--json")
-        found = [float(text) for text in re.findall(r'"perplexity": ([^,]+)', report)]
+        found = [row["perplexity"] for row in json.loads(report)["results"]]
         assert found
         return found
 
@@ -104,8 +103,9 @@ def test_eval_reads_a_pytorch_checkpoint(llama, evaluate):
     shutil.copytree(llama, "old", ignore=shutil.ignore_patterns("*.safetensors*"))
     tensors = {name: torch.from_numpy(x) for name, x in roundel.load(llama).items()}
     torch.save(tensors, "old/pytorch_model.bin")
+    in_float32, in_int8 = evaluate(llama)
     # Torch orders its float32 sums by the weights' alignment, which differs between the two files.
-    assert evaluate("old") == pytest.approx(evaluate(llama), rel=1e-6)
+    assert evaluate("old") == [pytest.approx(in_float32, rel=1e-6), in_int8]
 
 
 def test_code_that_a_configuration_names_is_not_run(llama, evaluate):
