@@ -49,12 +49,12 @@ LANE_INLINE vreal dot_nibble_vector(const format_constants *c, const row_reader 
     prefetch((const char *)row->codes + column / 2, ROW_LOOKAHEAD, 1);
     const vbits codes = v_load_bits(row->codes + column / 2);
     const vreal zero = zeros ? spread_entries(row, row->zeros, column, 3) : v_splat(0);
-    vreal sums[2];
+    vreal sums[2], w[8];
+    v_nibbles_of_lanes(&c->nibbles, codes, w);
     UNROLLED for (int64_t i = 0; i < 8; i++) {
-        vreal w = v_nibble_value(c->format.values, codes >> (4 * i));
-        if (zeros) w -= zero;
+        if (zeros) w[i] -= zero;
         const vreal values = v_load(x + column + i * LANES);
-        sums[i % 2] = i < 2 ? w * values : v_exact_mul_add(w, values, sums[i % 2]);
+        sums[i % 2] = i < 2 ? w[i] * values : v_exact_mul_add(w[i], values, sums[i % 2]);
     }
     return sums[0] + sums[1];
 }

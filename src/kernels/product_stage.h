@@ -5,7 +5,6 @@
 #include "kernels/products.h"
 #include "math/dtype.h"
 #include "math/float_element.h"
-#include "math/short_float.h"
 
 enum { VECTOR = sizeof(vbits) };
 
@@ -73,7 +72,12 @@ typedef struct row_reader {
 
 typedef struct format_constants {
     rdl_row_format format;
-    short_constants floats;
+    nibble_table nibbles;
+    /* FLOAT8. Adding `headroom` to a magnitude sets its top bit if float16 would misread it. */
+    word headroom;
+    int16_t half_step;
+    uint16_t half_mask;
+    float half_unit;
 } format_constants;
 
 LANE_INLINE row_reader row_at(const rdl_rows *rows, int64_t row) {
@@ -85,7 +89,10 @@ LANE_INLINE row_reader row_at(const rdl_rows *rows, int64_t row) {
 /* Of the row's scales or zeros, the entries for LANES runs of 2^shift values from `column`. */
 LANE_INLINE vreal spread_entries(const row_reader *row, const float *entries, int64_t column,
                                  int shift) {
-    const vbits index = v_lane_index() >> (word)rdl_min(row->shift - shift, 31);
+    if (row->shift == shift) return v_load(entries + (column >> shift));
+    if (INT64_C(1) << row->shift >= (int64_t)LANES << shift)
+        return v_splat(entries[column >> row->shift]);
+    const vbits index = v_lane_index() >> (word)(row->shift - shift);
     return v_real(v_permute(v_load_bits(entries + (column >> row->shift)), index));
 }
 
@@ -97,7 +104,14 @@ LANE_INLINE void prefetch_scales(const rdl_rows *rows, int64_t row) {
 
 LANE_INLINE format_constants format_prepare(const rdl_row_format *format, rdl_row_form form) {
     format_constants c = {.format = *format};
-    if (form == RDL_FORM_FLOAT8) c.floats = short_prepare(format->element, 0);
+    if (form == RDL_FORM_NIBBLES) c.nibbles = v_nibble_table(format->values);
+    if (form == RDL_FORM_FLOAT8) {
+        const rdl_element *element = format->element;
+        c.half_step = (int16_t)(1 << (10 - element->man));
+        c.half_mask = (uint16_t)(0x8000 | 0x7F * c.half_step);
+        c.half_unit = (float)(element->min_normal * 0x1p14);
+        c.headroom = (word)(0x7F - rdl_min(element->max_code, 0x7BFF / c.half_step)) * EVERY_BYTE;
+    }
     return c;
 }
 
@@ -107,35 +121,39 @@ static __attribute__((noinline)) vreal decode_special(const rdl_element *element
     return float_decode(&constants, codes);
 }
 
+/* A code's fields, moved to their places in a float16, give its value but for the bias. */
+LANE_INLINE void read_float8(vreal x[UNROLL], const format_constants *c, const uint8_t *codes) {
+    const vbits magnitudes = v_load_bits(codes) & (0x7F * EVERY_BYTE);
+    if (__builtin_expect(v_any(V_MASK(((magnitudes + c->headroom) & (0x80 * EVERY_BYTE)) != 0)),
+                         0)) {
+        UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
+            x[k] = decode_special(c->format.element, v_load_narrow(codes + k * LANES, 1));
+        }
+        return;
+    }
+    uint16_t halves[CHUNK];
+    for (int i = 0; i < CHUNK; i++)
+        halves[i] = (uint16_t)((int8_t)codes[i] * c->half_step) & c->half_mask;
+    UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
+        x[k] = load_values((const char *)halves, k * LANES, RDL_FLOAT16) * c->half_unit;
+    }
+}
+
 /* The chunk's elements less their zeros. `column` is a multiple of CHUNK. */
 LANE_INLINE void read_elements(vreal x[UNROLL], const format_constants *c, rdl_row_form form,
                                const row_reader *row, int64_t column) {
     const rdl_row_format *format = &c->format;
-    vbits codes[UNROLL], largest = v_splat_bits(0);
+    if (form == RDL_FORM_NIBBLES)
+        v_nibbles_in_order(&c->nibbles, row->codes, column, format->high_first, x);
+    if (form == RDL_FORM_FLOAT8) read_float8(x, c, row->codes + column);
     UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
         const int64_t i = column + k * LANES;
-        if (form == RDL_FORM_FLOATS) {
-            x[k] = v_load(row->codes + 4 * i);
-        } else if (form == RDL_FORM_NIBBLES) {
-            const vbits place = (v_lane_index() + (word)(k * LANES)) ^ (word)format->high_first;
-            /* A vector of codes holds two chunks. */
-            const word half = (word)column & CHUNK;
-            const vbits words = v_load_bits(row->codes + (column - half) / 2);
-            const vbits own = v_permute(words, place / 8 + half / 8);
-            x[k] = v_nibble_value(format->values, own >> (4 * ((place + half % 8) % 8)));
-        } else if (form == RDL_FORM_LEVELS) {
+        if (form == RDL_FORM_FLOATS) x[k] = v_load(row->codes + 4 * i);
+        if (form == RDL_FORM_LEVELS) {
             /* As the last bits of 2^23, a level needs no conversion. */
             const vbits level = v_load_narrow(row->codes + i, 1) ^ (0x4B000000U | format->flip);
             x[k] = v_real(level) - (0x1p23F + (float)format->origin);
-        } else {
-            codes[k] = v_load_narrow(row->codes + i, 1);
-            largest = v_max_bits(largest, short_magnitude(&c->floats, SHORT_SIGNED, codes[k]));
-            x[k] = short_decode(&c->floats, SHORT_SIGNED, codes[k]);
         }
-    }
-    if (form == RDL_FORM_FLOAT8 &&
-        __builtin_expect(v_any(v_less_bits(v_splat_bits(format->element->max_code), largest)), 0)) {
-        UNROLLED for (int k = 0; k < UNROLL; k++) x[k] = decode_special(format->element, codes[k]);
     }
     if ((form == RDL_FORM_NIBBLES || form == RDL_FORM_LEVELS) && row->zeros) {
         UNROLLED for (int64_t k = 0; k < UNROLL; k++) {

@@ -5,7 +5,8 @@
  *   v_even(a, b), v_odd        every other lane of a, then of b
  *   v_sum_fours(v[4])          the sum of each four neighbouring lanes, in order
  *   v_permute(x, index)        x[index] in each lane
- *   v_nibble_value(table, x)   table[x % 16] in each lane
+ *   v_nibble_value(table, x)   table[x % 16] in each lane; or, with LANES_OWN_SHUFFLES, all that
+ *                              this file would build on it, and v_transpose
  *   v_nibble_levels(table, x)  table[x] in each byte, which is below 16
  *   v_store_bytes(p, x)        each lane, which is below 256, as a byte
  *   v_dot(sum, levels, x)      adds the products of the integers in each lane, which have DOT_SIZE
@@ -42,6 +43,35 @@ LANE_INLINE vbits v_dot_small(vbits sum, const vbits levels[2], const vbits x[2]
 #endif
 }
 
+#ifndef LANES_OWN_SHUFFLES
+
+typedef struct nibble_table {
+    float values[16];
+} nibble_table;
+
+LANE_INLINE nibble_table v_nibble_table(const float values[16]) {
+    nibble_table table;
+    memcpy(table.values, values, sizeof table.values);
+    return table;
+}
+
+/* out[i] has the value of nibble i of each lane. */
+LANE_INLINE void v_nibbles_of_lanes(const nibble_table *table, vbits codes, vreal out[8]) {
+    UNROLLED for (int i = 0; i < 8; i++) out[i] = v_nibble_value(table->values, codes >> (4 * i));
+}
+
+/* The values of the chunk at `column` in a row of codes. It may read the chunk beside it too. */
+LANE_INLINE void v_nibbles_in_order(const nibble_table *table, const uint8_t *codes, int64_t column,
+                                    bool high_first, vreal out[UNROLL]) {
+    const word half = (word)column & CHUNK; /* A vector of codes holds two chunks. */
+    const vbits words = v_load_bits(codes + (column - half) / 2);
+    UNROLLED for (int k = 0; k < UNROLL; k++) {
+        const vbits place = (v_lane_index() + (word)(k * LANES)) ^ (word)high_first;
+        const vbits own = v_permute(words, place / 8 + half / 8);
+        out[k] = v_nibble_value(table->values, own >> (4 * ((place + half % 8) % 8)));
+    }
+}
+
 LANE_INLINE void v_transpose(vbits v[LANES]) {
     UNROLLED for (int width = 1; width < LANES; width *= 2) {
         vbits next[LANES];
@@ -52,6 +82,8 @@ LANE_INLINE void v_transpose(vbits v[LANES]) {
         UNROLLED for (int i = 0; i < LANES; i++) v[i] = next[i];
     }
 }
+
+#endif
 
 /* Lane i is the sum of the lanes of v[i], as reals or as integers. Overwrites `v`. */
 LANE_INLINE vbits v_sum_across(vbits v[LANES], bool reals) {

@@ -32,9 +32,81 @@ LANE_INLINE vbits v_permute(vbits x, vbits index) {
     return (vbits)_mm256_permutevar8x32_epi32((__m256i)x, (__m256i)index);
 }
 
-LANE_INLINE vreal v_nibble_value(const float *table, vbits x) {
-    const vreal low = v_real(v_permute(v_load_bits(table), x));
-    return v_select(x << 28, v_real(v_permute(v_load_bits(table + 8), x)), low);
+/* Permutes across the two halves are slow on Zen, so these work within each half while they can. */
+#define LANES_OWN_SHUFFLES
+
+LANE_INLINE void v_transpose(vbits v[LANES]) {
+    __m256i quads[LANES];
+    UNROLLED for (int i = 0; i < LANES; i += 4) {
+        const __m256i a = _mm256_unpacklo_epi32((__m256i)v[i], (__m256i)v[i + 1]);
+        const __m256i b = _mm256_unpackhi_epi32((__m256i)v[i], (__m256i)v[i + 1]);
+        const __m256i c = _mm256_unpacklo_epi32((__m256i)v[i + 2], (__m256i)v[i + 3]);
+        const __m256i d = _mm256_unpackhi_epi32((__m256i)v[i + 2], (__m256i)v[i + 3]);
+        quads[i] = _mm256_unpacklo_epi64(a, c);
+        quads[i + 1] = _mm256_unpackhi_epi64(a, c);
+        quads[i + 2] = _mm256_unpacklo_epi64(b, d);
+        quads[i + 3] = _mm256_unpackhi_epi64(b, d);
+    }
+    UNROLLED for (int i = 0; i < 4; i++) {
+        v[i] = (vbits)_mm256_permute2x128_si256(quads[i], quads[i + 4], 0x20);
+        v[i + 4] = (vbits)_mm256_permute2x128_si256(quads[i], quads[i + 4], 0x31);
+    }
+}
+
+/* Plane i holds byte i of each value. */
+typedef struct nibble_table {
+    __m256i planes[4];
+    bool two_planes; /* The first two are zeros. */
+} nibble_table;
+
+LANE_INLINE nibble_table v_nibble_table(const float values[16]) {
+    nibble_table table;
+    const vbits low = v_load_bits(values), high = v_load_bits(values + 8);
+    UNROLLED for (int i = 0; i < 4; i++) {
+        const __m256i pairs = avx2_join_halves(
+            _mm256_packus_epi32((__m256i)(low >> 8 * i & 255), (__m256i)(high >> 8 * i & 255)));
+        table.planes[i] = _mm256_permute4x64_epi64(_mm256_packus_epi16(pairs, pairs), 0x88);
+    }
+    table.two_planes = !v_any(V_MASK((low | high) << 16 != 0));
+    return table;
+}
+
+/* In each half, out[k] has the values of bytes 4k to 4k + 3, of which the high nibbles are ignored.
+ */
+LANE_INLINE void avx2_look_up_planes(const nibble_table *table, vbits nibbles, vreal *out,
+                                     int64_t step) {
+    const __m256i index = (__m256i)(nibbles & 0x0F0F0F0F);
+    __m256i low[2] = {_mm256_setzero_si256(), _mm256_setzero_si256()};
+    if (!table->two_planes) {
+        const __m256i a = _mm256_shuffle_epi8(table->planes[0], index);
+        const __m256i b = _mm256_shuffle_epi8(table->planes[1], index);
+        low[0] = _mm256_unpacklo_epi8(a, b);
+        low[1] = _mm256_unpackhi_epi8(a, b);
+    }
+    const __m256i c = _mm256_shuffle_epi8(table->planes[2], index);
+    const __m256i d = _mm256_shuffle_epi8(table->planes[3], index);
+    const __m256i high[2] = {_mm256_unpacklo_epi8(c, d), _mm256_unpackhi_epi8(c, d)};
+    UNROLLED for (int64_t i = 0; i < 2; i++) {
+        out[2 * i * step] = (vreal)_mm256_unpacklo_epi16(low[i], high[i]);
+        out[(2 * i + 1) * step] = (vreal)_mm256_unpackhi_epi16(low[i], high[i]);
+    }
+}
+
+LANE_INLINE void v_nibbles_of_lanes(const nibble_table *table, vbits codes, vreal out[8]) {
+    const vbits order = v_lane_index() % 4 * 0x01010101 + 0x0C080400;
+    const vbits bytes = (vbits)_mm256_shuffle_epi8((__m256i)codes, (__m256i)order);
+    avx2_look_up_planes(table, bytes, out, 2);
+    avx2_look_up_planes(table, bytes >> 4, out + 1, 2);
+}
+
+LANE_INLINE void v_nibbles_in_order(const nibble_table *table, const uint8_t *codes, int64_t column,
+                                    bool high_first, vreal out[UNROLL]) {
+    const vbits lane = v_lane_index();
+    const __m256i given = _mm256_broadcastsi128_si256(avx2_load_low(codes + column / 2, 16));
+    /* Each byte of codes goes to the low half of 16 bits of its own. */
+    const vbits order = (lane % 4 * 4 + lane / 4 * 2) * 0x00010001 + 0x80018000;
+    const vbits x = (vbits)_mm256_shuffle_epi8(given, (__m256i)order);
+    avx2_look_up_planes(table, high_first ? x >> 4 | x << 8 : x | x << 4, out, 1);
 }
 
 LANE_INLINE vbits v_nibble_levels(const uint8_t *table, vbits nibbles) {

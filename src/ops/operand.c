@@ -69,7 +69,7 @@ void rdl_operand_describe(const rdl_team *team, const rdl_scheme *scheme, rdl_sh
         form->reach =
             form->zero_points || !element->is_signed ? (1 << element->bits) - 1 : format->origin;
     } else if (element->bits == 8 && element->kind == RDL_ELEMENT_FLOAT && element->subnormals &&
-               element->has_negative_zero && element->min_normal >= 0x1p-100 &&
+               element->exp <= 5 && element->has_negative_zero && element->min_normal >= 0x1p-100 &&
                element->max <= 0x1p100) {
         format->form = RDL_FORM_FLOAT8;
     }
