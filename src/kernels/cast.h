@@ -80,12 +80,22 @@ LANE_INLINE void span_dispatch(const span_state *state, span_action action, span
     const bool common = plain && !avoids_subnormals(state);
     const bool subnormal = plain && !common && action != SPAN_CLIPS && cast->rounding == nearest &&
                            recipe.overflow == saturate;
+    const bool like_gguf = common && action == SPAN_ENCODE && LANE_BITS == 32 &&
+                           recipe.kind == RDL_ELEMENT_INTEGER && !(state->flags & ZERO_POINTS);
     span_state normal = *state; /* Its loops carry no code for subnormals. */
     normal.flags &= ~(unsigned)SUBNORMALS;
     if (common && cast->rounding == nearest) {
         span_loop_plain(&normal, action, recipe, nearest, part);
     } else if (common && cast->rounding == RDL_ROUND_STOCHASTIC) {
         span_loop_plain(&normal, action, recipe, RDL_ROUND_STOCHASTIC, part);
+    } else if (like_gguf && cast->rounding == RDL_ROUND_NEAREST_AWAY) {
+        span_loop(&normal, action,
+                  cast_plain_recipe(RDL_ELEMENT_INTEGER, RDL_ROUND_NEAREST_AWAY, saturate, false),
+                  part);
+    } else if (like_gguf && cast->rounding == RDL_ROUND_OFFSET_HALF_UP) {
+        span_loop(&normal, action,
+                  cast_plain_recipe(RDL_ELEMENT_INTEGER, RDL_ROUND_OFFSET_HALF_UP, saturate, false),
+                  part);
     } else if (subnormal && recipe.kind == RDL_ELEMENT_FLOAT) {
         span_loop(state, action, cast_plain_recipe(RDL_ELEMENT_FLOAT, nearest, saturate, false),
                   part);

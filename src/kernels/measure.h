@@ -185,7 +185,21 @@ static bool first_is_negative(const char *values, rdl_dtype dtype, int64_t count
 static void measure_keep_first(const char *values, rdl_dtype dtype, rdl_runs runs,
                                rdl_extremes out) {
     const int64_t count = runs.count;
-    for (int64_t run = 0; runs.count > 0; run++, rdl_runs_next(&runs)) {
+    const int64_t even = count_even_runs(runs);
+    int64_t run = 0;
+    /* Until the two sides tie, the larger wins. */
+    for (; run + LANES <= even; run += LANES) {
+        real *above = (real *)out.above + run, *below = (real *)out.below + run;
+        const vbits a = v_load_bits(above), b = v_load_bits(below), negative = v_less_bits(a, b);
+        if (v_any(V_MASK(a == b) & V_MASK(a != 0))) break;
+        v_store_bits(above, a & ~negative);
+        v_store_bits(below, b & negative);
+    }
+    if (run > 0) {
+        runs.run_left = run * runs.length; /* Step over them all at once. */
+        rdl_runs_next(&runs);
+    }
+    for (; runs.count > 0; run++, rdl_runs_next(&runs)) {
         const word above = word_at(out.above, run), below = word_at(out.below, run);
         bool negative = below > above;
         if (below == above && above != 0) {

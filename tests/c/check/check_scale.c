@@ -255,13 +255,9 @@ static void trial_encode(const check_target *target, int64_t count) {
 
 /* Half are schemes that the shortcuts are for, and half of those have only tame groups. */
 static scale_case *draw_short_case(const check_target *target, int64_t count, bool *owed) {
-    static const char *const usual[] = {"int8",
-                                        "int4",
-                                        "nf4",
-                                        "e4m3:group=row",
-                                        "mxfp8",
-                                        "mxfp4",
-                                        "int8:scale=pow2,scale_format=(bf16)"};
+    static const char *const usual[] = {
+        "int8",  "int4", "nf4",  "e4m3:group=row",           "mxfp8",
+        "mxfp4", "q8_0", "q4_0", "int4:scale_format=(fp16)", "int8:scale=pow2,scale_format=(bf16)"};
     scale_case *test = draw_case(target, count);
     *owed = false;
     if (draw_one_in(2)) return test;
