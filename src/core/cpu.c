@@ -87,6 +87,20 @@ bool rdl_cpu_has_dot_products(rdl_backend backend) {
            backends[backend].has_dot_products();
 }
 
+bool rdl_cpu_is_slow_on_subnormals(void) {
+#ifdef RDL_HAVE_AVX2
+    static _Atomic unsigned vendor; /* A virtual machine takes microseconds to answer. */
+    if (vendor == 0) {
+        unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+        __get_cpuid(0, &eax, &ebx, &ecx, &edx);
+        vendor = ebx;
+    }
+    return vendor != signature_AMD_ebx;
+#else
+    return false;
+#endif
+}
+
 static long usable_processors(void) {
 #ifdef __linux__
     cpu_set_t allowed;

@@ -1,5 +1,7 @@
 #include "core/float_env.h"
 
+#include "core/cpu.h"
+
 /* Writing a control register stalls the pipeline, so it is done only when the value changes. */
 
 #if defined(__x86_64__)
@@ -29,6 +31,7 @@ void rdl_float_env_leave(const rdl_float_env *saved) {
 }
 
 bool rdl_float_env_met_subnormal(void) {
+    if (!rdl_cpu_is_slow_on_subnormals()) return false;
     const uint32_t mxcsr = read_mxcsr();
     if (mxcsr & MXCSR_SUBNORMAL) write_mxcsr(mxcsr ^ MXCSR_SUBNORMAL);
     return mxcsr & MXCSR_SUBNORMAL;

@@ -20,7 +20,7 @@ void rdl_float_env_enter(rdl_float_env *saved);
 void rdl_float_env_leave(const rdl_float_env *saved);
 
 /* Between the two: whether this thread has computed on a subnormal since it last asked. It is only
- * a hint, and always false where the processor keeps no such flag. */
+ * a hint, and always false where the processor keeps no such flag or takes them in its stride. */
 bool rdl_float_env_met_subnormal(void);
 
 #endif
