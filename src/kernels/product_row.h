@@ -95,10 +95,16 @@ LANE_INLINE vreal dot_floats(const format_constants *c, rdl_row_form form, const
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
+/* Bytes are bound by memory. Nibbles are bound by arithmetic, and can spare none for addresses. */
+LANE_INLINE void prefetch_codes(rdl_row_form form, const uint8_t *codes) {
+    if (form == RDL_FORM_LEVELS) prefetch_across_pages((const char *)codes);
+    if (form == RDL_FORM_NIBBLES) prefetch((const char *)codes, ROW_LOOKAHEAD, 1);
+}
+
 /* Adds the products of the vector of codes at byte `place`, less the bias. */
 LANE_INLINE vbits dot_code_vector(const format_constants *c, rdl_row_form form, vbits sum,
                                   const uint8_t *codes, const char *x, int64_t place) {
-    if (VECTOR >= 64 || place % 64 == 0) prefetch((const char *)codes + place, ROW_LOOKAHEAD, 1);
+    if (VECTOR >= 64 || place % 64 == 0) prefetch_codes(form, codes + place);
     const vbits given = v_load_bits(codes + place);
     const word bias = DOT_BIAS * EVERY_BYTE;
     if (form == RDL_FORM_LEVELS) {
@@ -134,7 +140,12 @@ LANE_INLINE void dot_terms(const format_constants *c, rdl_row_form form, const r
             sums[k] = dot_code_vector(c, form, v_splat_bits(0), row->codes + (column >> nibbles),
                                       (const char *)x->values + column, k * VECTOR);
         }
-        const vreal term = product_term(nibbles ? v_sum_fours(sums) : sum_eights(sums),
+        v_store_bits(terms + segment * LANES, nibbles ? v_sum_fours(sums) : sum_eights(sums));
+    }
+    /* In one loop, the chain of each step would be too long for the processor to overlap them. */
+    for (int64_t segment = 0; segment * RDL_SEGMENT < depth; segment += LANES) {
+        const int64_t column = segment * RDL_SEGMENT;
+        const vreal term = product_term(v_load_bits(terms + segment * LANES),
                                         segment_zeros(row, c->format.origin, column),
                                         v_load(x->segment_sums + segment),
                                         spread_entries(row, row->scales, column, RDL_SEGMENT_SHIFT),

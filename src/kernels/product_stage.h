@@ -134,6 +134,7 @@ LANE_INLINE void read_float8(vreal x[UNROLL], const format_constants *c, const u
     uint16_t halves[CHUNK];
     for (int i = 0; i < CHUNK; i++)
         halves[i] = (uint16_t)((int8_t)codes[i] * c->half_step) & c->half_mask;
+    __asm__("" : "+m"(halves)); /* Converting from memory is cheaper than extracting. */
     UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
         x[k] = load_values((const char *)halves, k * LANES, RDL_FLOAT16) * c->half_unit;
     }

@@ -14,6 +14,15 @@ LANE_INLINE void prefetch(const char *source, int64_t ahead, int64_t size) {
     }
 }
 
+/* For a reader of every line in turn: asks for the four pages after its own four, a line of each at
+ * a time. Memory serves several pages at once faster than one. */
+LANE_INLINE void prefetch_across_pages(const char *source) {
+    enum { LINE = 64, PAGE = 4096, PAGES = 4, WINDOW = PAGES * PAGE };
+    const uintptr_t address = (uintptr_t)source, line = address % WINDOW / LINE;
+    const uintptr_t place = line % PAGES * PAGE + line / PAGES * LINE;
+    prefetch(source, (int64_t)(WINDOW - address % WINDOW + place), 1);
+}
+
 /* The bits of a 16-bit IEEE format with `man` mantissa bits, rounded to nearest. */
 LANE_INLINE vbits narrow_to_16_bits(vreal x, int man) {
     const int bias = (1 << (14 - man)) - 1;
