@@ -210,14 +210,11 @@ typedef int16_t vshorts __attribute__((vector_size(VECTOR)));
 LANE_INLINE vbits read_levels(const rdl_row_format *format, bool nibbles, int size,
                               const uint8_t *codes, int64_t column) {
     const word bytes = size == 1 ? UINT32_MAX : 0x00FF00FFU;
-    vbits x;
     if (!nibbles) {
-        if (size == 1) return v_load_bits(codes + column) ^ (format->flip * EVERY_BYTE);
-        x = v_load_narrow(codes + column, 2);
-        return ((x | x << 8) ^ (format->flip * EVERY_BYTE)) & bytes;
+        const vbits x = size == 1 ? v_load_bits(codes + column) : v_load_shorts(codes + column);
+        return x ^ (format->flip * EVERY_BYTE & bytes);
     }
-    x = v_load_narrow(codes + column / 2, 2 / size);
-    if (size == 1) x = (x | x << 8) & 0x00FF00FFU;
+    vbits x = size == 1 ? v_load_shorts(codes + column / 2) : v_load_narrow(codes + column / 2, 1);
     const word next = 8 * (word)size;
     x = format->high_first ? x >> 4 | x << next : x | x << (next - 4);
     return v_nibble_levels(format->levels, x & NIBBLES & bytes) & bytes;

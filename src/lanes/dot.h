@@ -6,7 +6,7 @@
  *   v_sum_fours(v[4])          the sum of each four neighbouring lanes, in order
  *   v_permute(x, index)        x[index] in each lane
  *   v_nibble_value(table, x)   table[x % 16] in each lane; or, with LANES_OWN_SHUFFLES, all that
- *                              this file would build on it, and v_transpose
+ *                              this file has under that name
  *   v_nibble_levels(table, x)  table[x] in each byte, which is below 16
  *   v_store_bytes(p, x)        each lane, which is below 256, as a byte
  *   v_dot(sum, levels, x)      adds the products of the integers in each lane, which have DOT_SIZE
@@ -53,6 +53,12 @@ LANE_INLINE nibble_table v_nibble_table(const float values[16]) {
     nibble_table table;
     memcpy(table.values, values, sizeof table.values);
     return table;
+}
+
+/* Half a vector of bytes, each in 16 bits. */
+LANE_INLINE vbits v_load_shorts(const uint8_t *bytes) {
+    const vbits pairs = v_load_narrow(bytes, 2);
+    return (pairs | pairs << 8) & 0x00FF00FFU;
 }
 
 /* out[i] has the value of nibble i of each lane. */

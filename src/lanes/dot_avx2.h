@@ -53,6 +53,10 @@ LANE_INLINE void v_transpose(vbits v[LANES]) {
     }
 }
 
+LANE_INLINE vbits v_load_shorts(const uint8_t *bytes) {
+    return (vbits)_mm256_cvtepu8_epi16(avx2_load_low(bytes, 16));
+}
+
 /* Plane i holds byte i of each value. */
 typedef struct nibble_table {
     __m256i planes[4];
