@@ -9,9 +9,7 @@ LANE_INLINE void search_chunk(vbits ranks[UNROLL], const vreal x[UNROLL], const 
                               bool small) {
 #if LANE_BITS == 32
     if (!small && !RARELY(book->index.shift == 0)) {
-        UNROLLED for (int k = 0; k < UNROLL; k++) {
-            ranks[k] = codebook_search_index(&book->index, x[k]);
-        }
+        codebook_search_index(&book->index, x, ranks);
         return;
     }
 #endif

@@ -128,6 +128,19 @@ LANE_INLINE vbits v_gather(const word *table, vbits index) {
     return avx2_gather(table, places);
 }
 
+#define LANES_GATHER_CHUNK
+
+LANE_INLINE void v_gather_chunk(const word *table, vbits v[UNROLL]) {
+    int32_t stored[UNROLL][LANES];
+    UNROLLED for (int k = 0; k < UNROLL; k++) v_store_bits(stored[k], v[k]);
+    __asm__("" : "+m"(stored));
+    UNROLLED for (int k = 0; k < UNROLL; k++) {
+        int64_t places[LANES];
+        UNROLLED for (int i = 0; i < LANES; i++) places[i] = stored[k][i];
+        v[k] = avx2_gather(table, places);
+    }
+}
+
 LANE_INLINE vbits v_lookup(const word *table, vbits index, int size) {
     if (size > 16) return v_gather(table, index);
     const vreal low = _mm256_permutevar8x32_ps(v_load(table), (__m256i)index);

@@ -53,13 +53,26 @@ LANE_INLINE void codebook_search_tree(const word *tree, const vreal *x, vbits *r
 
 #if LANE_BITS == 32
 
-LANE_INLINE vbits codebook_search_index(const rdl_codebook_index *index, vreal x) {
-    const vbits magnitude = v_bits(v_abs(x));
-    const vbits raised = v_max_bits(magnitude - (word)index->floor, v_splat_bits(1));
-    const vbits most = v_min_bits(magnitude, v_splat_bits((word)index->ceiling));
-    const vbits key = v_min_bits(raised, most) ^ (vbits)((vsigned)v_bits(x) >> 31);
-    const vbits bucket = (vbits)((vsigned)key >> index->shift);
-    return (key + v_gather(index->buckets + RDL_BUCKETS / 2, bucket)) >> index->shift;
+#ifndef LANES_GATHER_CHUNK
+LANE_INLINE void v_gather_chunk(const word *table, vbits v[UNROLL]) {
+    UNROLLED for (int k = 0; k < UNROLL; k++) v[k] = v_gather(table, v[k]);
+}
+#endif
+
+/* All the keys come first, so that no gather waits for its own. */
+LANE_INLINE void codebook_search_index(const rdl_codebook_index *index, const vreal x[UNROLL],
+                                       vbits ranks[UNROLL]) {
+    const vbits shift = v_splat_bits((word)index->shift);
+    vbits keys[UNROLL];
+    UNROLLED for (int k = 0; k < UNROLL; k++) {
+        const vbits magnitude = v_bits(v_abs(x[k]));
+        const vbits raised = v_max_bits(magnitude - (word)index->floor, v_splat_bits(1));
+        const vbits most = v_min_bits(magnitude, v_splat_bits((word)index->ceiling));
+        keys[k] = v_min_bits(raised, most) ^ (vbits)((vsigned)v_bits(x[k]) >> 31);
+        ranks[k] = (vbits)((vsigned)keys[k] >> (vsigned)shift);
+    }
+    v_gather_chunk(index->buckets + RDL_BUCKETS / 2, ranks);
+    UNROLLED for (int k = 0; k < UNROLL; k++) ranks[k] = (keys[k] + ranks[k]) >> shift;
 }
 
 #endif
