@@ -14,11 +14,14 @@
 /* Small samples go together, as long as their buffers stay in cache. */
 enum { PASS_BYTES = 1 << 19, MOST_SAMPLES = 60 };
 
+/* A pass with this much work repays waking the threads, which then also share its small steps. */
+enum { SERIES_WORK = 1 << 20 };
+
 struct rdl_runner {
     rdl_context *context;
     const rdl_product_kernels *kernels;
     rdl_schedule schedule;
-    int64_t samples, room_size;
+    int64_t samples, room_size, work;
     int workers;
     uint8_t *memory;
     char *rooms;
@@ -42,6 +45,7 @@ static rdl_status set_up(const rdl_graph *graph, rdl_runner *runner) {
     runner->samples = rdl_max(1, rdl_min(MOST_SAMPLES, PASS_BYTES / (schedule->memory_size + 1)));
     for (int64_t i = 0; i < schedule->step_count; i++) {
         runner->room_size = rdl_max(runner->room_size, rdl_round_up(schedule->steps[i].room, 64));
+        runner->work += rdl_min(schedule->steps[i].work, SERIES_WORK);
     }
     void *memory = NULL, *rooms = NULL;
     status = allocate_cleared(runner->samples, schedule->memory_size, &memory);
@@ -99,11 +103,13 @@ static void step_worker(void *argument, int worker) {
 
 static void run_step(pass *p, const rdl_step *step) {
     const rdl_runner *runner = p->runner;
-    rdl_team team;
-    (void)rdl_team_make(runner->context, step->work * p->samples, 0, &team);
+    rdl_executor executor;
+    (void)rdl_executor_get(runner->context, &executor);
+    const bool in_series = runner->work * p->samples >= SERIES_WORK;
+    const int workers = rdl_workers_for(&executor, step->work * p->samples, in_series);
     p->task = (rdl_step_task){step, runner->kernels, p->samples,
                               .output = address_of(runner, &step->output),
-                              .workers = (int)rdl_min(team.workers, runner->workers)};
+                              .workers = (int)rdl_min(workers, runner->workers)};
     for (int i = 0; i < step->input_count; i++)
         p->task.inputs[i] = address_of(runner, &step->inputs[i]);
     if (step->port >= 0) {
@@ -111,7 +117,7 @@ static void run_step(pass *p, const rdl_step *step) {
                                               : p->run->outputs[step->port];
         p->task.floats = array + p->first * step->output.count;
     }
-    rdl_executor_run(&team.executor, p->task.workers, step_worker, p);
+    rdl_executor_run(&executor, p->task.workers, step_worker, p);
 }
 
 static void copy_codes(const pass *p, const rdl_array *result, uint8_t *codes) {

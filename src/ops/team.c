@@ -11,16 +11,20 @@ enum { CACHE_LINE = 64 };
 
 /* The fewest values worth a thread. The library's pool has to wake one; a framework's is usually
  * awake already. */
-enum { POOL_GRAIN = 131072, HOOK_GRAIN = 16384 };
+enum { ASLEEP_GRAIN = 131072, AWAKE_GRAIN = 16384 };
+
+int rdl_workers_for(const rdl_executor *executor, int64_t count, bool in_series) {
+    const bool awake = in_series || executor->parallel_for != rdl_pool_run;
+    const int64_t worthwhile = awake ? count / AWAKE_GRAIN : count / ASLEEP_GRAIN;
+    return (int)rdl_max(1, rdl_min(worthwhile, executor->num_threads));
+}
 
 rdl_status rdl_team_make(const rdl_context *context, int64_t count, int64_t panel_bytes,
                          rdl_team *team) {
     rdl_status status = rdl_executor_get(context, &team->executor);
     if (status != RDL_OK) return status;
-    const bool pool = team->executor.parallel_for == rdl_pool_run;
-    const int64_t worthwhile = pool ? count / POOL_GRAIN : count / HOOK_GRAIN;
     team->kernels = rdl_kernels_for(team->executor.backend);
-    team->workers = (int)rdl_max(1, rdl_min(worthwhile, team->executor.num_threads));
+    team->workers = rdl_workers_for(&team->executor, count, false);
     team->panel_size = rdl_min(count, RDL_PANEL) * panel_bytes;
     void *panels = NULL;
     if (team->panel_size > 0) status = rdl_allocate(team->workers, team->panel_size, &panels);

@@ -12,6 +12,9 @@ typedef struct rdl_team {
     int64_t panel_size;
 } rdl_team;
 
+/* How many threads `count` values are worth. A series of jobs keeps the pool's threads awake. */
+int rdl_workers_for(const rdl_executor *executor, int64_t count, bool in_series);
+
 /* For work on `count` values, of which a panel takes `panel_bytes` each; 0 if none is strided.
  * Follow a success with rdl_team_free(). */
 rdl_status rdl_team_make(const rdl_context *context, int64_t count, int64_t panel_bytes,
