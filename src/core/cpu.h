@@ -12,8 +12,7 @@ bool rdl_cpu_supports(rdl_backend backend);
 /* Whether a supported backend can also use VNNI, or Arm's dot-product instructions. */
 bool rdl_cpu_has_dot_products(rdl_backend backend);
 
-/* Whether it pays to compute around subnormals. On AMD's processors that costs more than they do.
- */
+/* Whether it pays to compute around subnormals. On AMD's processors the detour is slower. */
 bool rdl_cpu_is_slow_on_subnormals(void);
 
 /* How many processors this process may run on, 1..RDL_MAX_THREADS. */

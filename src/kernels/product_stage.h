@@ -8,6 +8,9 @@
 
 enum { VECTOR = sizeof(vbits) };
 
+typedef uint8_t vbytes __attribute__((vector_size(VECTOR)));
+typedef int16_t vshorts __attribute__((vector_size(VECTOR)));
+
 #define EVERY_BYTE 0x01010101U
 #define NIBBLES 0x0F0F0F0FU
 
@@ -73,10 +76,9 @@ typedef struct row_reader {
 typedef struct format_constants {
     rdl_row_format format;
     nibble_table nibbles;
-    /* FLOAT8. Adding `headroom` to a magnitude sets its top bit if float16 would misread it. */
+    /* FLOAT8. Adding `headroom` to a magnitude sets its top bit if the code is special. */
     word headroom;
-    int16_t half_step;
-    uint16_t half_mask;
+    int16_t half_step, half_mask;
     float half_unit;
 } format_constants;
 
@@ -108,9 +110,9 @@ LANE_INLINE format_constants format_prepare(const rdl_row_format *format, rdl_ro
     if (form == RDL_FORM_FLOAT8) {
         const rdl_element *element = format->element;
         c.half_step = (int16_t)(1 << (10 - element->man));
-        c.half_mask = (uint16_t)(0x8000 | 0x7F * c.half_step);
+        c.half_mask = (int16_t)(INT16_MIN | 0x7F * c.half_step);
         c.half_unit = (float)(element->min_normal * 0x1p14);
-        c.headroom = (word)(0x7F - rdl_min(element->max_code, 0x7BFF / c.half_step)) * EVERY_BYTE;
+        c.headroom = (word)(0x7F - element->max_code) * EVERY_BYTE;
     }
     return c;
 }
@@ -132,8 +134,13 @@ LANE_INLINE void read_float8(vreal x[UNROLL], const format_constants *c, const u
         return;
     }
     uint16_t halves[CHUNK];
-    for (int i = 0; i < CHUNK; i++)
-        halves[i] = (uint16_t)((int8_t)codes[i] * c->half_step) & c->half_mask;
+    UNROLLED for (int64_t i = 0; i < CHUNK; i += CHUNK / 2) {
+        const vbits bytes = v_load_shorts(codes + i);
+        vshorts fields;
+        memcpy(&fields, &bytes, VECTOR);
+        fields = ((fields ^ 0x80) - 0x80) * c->half_step & c->half_mask;
+        memcpy(halves + i, &fields, VECTOR);
+    }
     __asm__("" : "+m"(halves)); /* Converting from memory is cheaper than extracting. */
     UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
         x[k] = load_values((const char *)halves, k * LANES, RDL_FLOAT16) * c->half_unit;
@@ -202,9 +209,6 @@ static void kernel_stage_floats(const rdl_rows *rows, int64_t column, int64_t co
     case RDL_FORM_FLOATS: stage_floats_by(rows, RDL_FORM_FLOATS, column, count, out, stride); break;
     }
 }
-
-typedef uint8_t vbytes __attribute__((vector_size(VECTOR)));
-typedef int16_t vshorts __attribute__((vector_size(VECTOR)));
 
 /* The levels of a vector of values in bytes, or of half as many in the low bytes of 16 bits. */
 LANE_INLINE vbits read_levels(const rdl_row_format *format, bool nibbles, int size,

@@ -1,6 +1,6 @@
 /* Shortcuts for the usual scales: float32 under absmax, powers of two with float32's exponent, and
- * float16. With groups of a few values the general chain is most of a call. Each gives up on a
- * batch with a scale that is zero or anywhere near a limit. */
+ * float16 under absmax or signed_max. With groups of a few values the general chain is most of a
+ * call. Each gives up on a batch with a scale that is zero or anywhere near a limit. */
 #ifndef RDL_KERNELS_SHORT_SCALE_H
 #define RDL_KERNELS_SHORT_SCALE_H
 

@@ -5,8 +5,9 @@
  *   v_even(a, b), v_odd        every other lane of a, then of b
  *   v_sum_fours(v[4])          the sum of each four neighbouring lanes, in order
  *   v_permute(x, index)        x[index] in each lane
- *   v_nibble_value(table, x)   table[x % 16] in each lane; or, with LANES_OWN_SHUFFLES, all that
- *                              this file has under that name
+ *   v_nibble_value(table, x)   table[x % 16] in each lane. A header may instead define
+ *                              LANES_OWN_SHUFFLES, and its own nibble_table, v_nibble_table,
+ *                              v_load_shorts, v_nibbles_of_lanes, v_nibbles_in_order, v_transpose
  *   v_nibble_levels(table, x)  table[x] in each byte, which is below 16
  *   v_store_bytes(p, x)        each lane, which is below 256, as a byte
  *   v_dot(sum, levels, x)      adds the products of the integers in each lane, which have DOT_SIZE

@@ -132,8 +132,10 @@ LANE_INLINE vreal v_with_sign(vreal magnitude, vreal sign) {
  *   v_gather(table, index)   the same for any signed index
  *   v_fence()                orders such stores before later ones
  *
- * for 32-bit lanes:  v_sqrt, v_mul_high(a, b), the upper half of the unsigned product, and
- * optionally (LANES_CONVERT_HALF) v_load_half(p) and v_store_half(p, v[UNROLL], stream) for 64-bit
- * lanes:  v_fma, and v_load_single, v_store_single, v_round_single for float32 */
+ * For 32-bit lanes: v_sqrt, and v_mul_high(a, b), the upper half of the unsigned product.
+ * With LANES_CONVERT_HALF, also v_load_half(p) and v_store_half(p, v[UNROLL], stream). With
+ * LANES_GATHER_CHUNK, v_gather_chunk(table, v[UNROLL]), which replaces each index with its item.
+ *
+ * For 64-bit lanes: v_fma, and v_load_single, v_store_single, v_round_single for float32. */
 
 #endif

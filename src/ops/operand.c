@@ -50,6 +50,12 @@ static void describe_nibbles(const rdl_team *team, const rdl_scheme *scheme,
     }
 }
 
+/* Whether float16 has the fields of every finite code, and a float32 makes up for the bias. */
+static bool reads_as_float16(const rdl_element *element) {
+    return element->exp <= 5 && element->max_code >> element->man < 31 && element->subnormals &&
+           element->has_negative_zero && element->min_normal >= 0x1p-100 && element->max <= 0x1p100;
+}
+
 void rdl_operand_describe(const rdl_team *team, const rdl_scheme *scheme, rdl_shape shape,
                           int64_t count, rdl_operand_form *form) {
     const rdl_element *element = &scheme->cast.element;
@@ -68,9 +74,8 @@ void rdl_operand_describe(const rdl_team *team, const rdl_scheme *scheme, rdl_sh
         form->zero_points = scheme->scale == RDL_SCALE_MINMAX || scheme->fixed_zero_point != 0;
         form->reach =
             form->zero_points || !element->is_signed ? (1 << element->bits) - 1 : format->origin;
-    } else if (element->bits == 8 && element->kind == RDL_ELEMENT_FLOAT && element->subnormals &&
-               element->exp <= 5 && element->has_negative_zero && element->min_normal >= 0x1p-100 &&
-               element->max <= 0x1p100) {
+    } else if (element->bits == 8 && element->kind == RDL_ELEMENT_FLOAT &&
+               reads_as_float16(element)) {
         format->form = RDL_FORM_FLOAT8;
     }
     if (element->bits == 4) describe_nibbles(team, scheme, form);

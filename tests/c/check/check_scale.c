@@ -255,9 +255,18 @@ static void trial_encode(const check_target *target, int64_t count) {
 
 /* Half are schemes that the shortcuts are for, and half of those have only tame groups. */
 static scale_case *draw_short_case(const check_target *target, int64_t count, bool *owed) {
-    static const char *const usual[] = {
-        "int8",  "int4", "nf4",  "e4m3:group=row",           "mxfp8",
-        "mxfp4", "q8_0", "q4_0", "int4:scale_format=(fp16)", "int8:scale=pow2,scale_format=(bf16)"};
+    static const char *const usual[] = {"int8",
+                                        "int4",
+                                        "nf4",
+                                        "e4m3:group=row",
+                                        "mxfp8",
+                                        "mxfp4",
+                                        "q8_0",
+                                        "q4_0",
+                                        "int4:scale_format=(fp16)",
+                                        "int8:scale_format=(fp16),scale_use=exact",
+                                        "int8:scale_format=(fp16),quotient=reciprocal",
+                                        "int8:scale=pow2,scale_format=(bf16)"};
     scale_case *test = draw_case(target, count);
     *owed = false;
     if (draw_one_in(2)) return test;
@@ -289,6 +298,8 @@ static void trial_short_compute(const check_target *target, int64_t count) {
     const scale_case *test = draw_short_case(target, count, &owed);
     rdl_scale_batch batch = full_batch_of(test);
     if (draw_one_in(2)) batch.scaling.divisor = batch.extremes.above;
+    const bool signs = test->scheme->scale == RDL_SCALE_SIGNED_MAX;
+    if (signs && draw_one_in(2)) batch.scaling.scale = batch.extremes.below;
     if (draw_one_in(4)) batch.scaling.scale = NULL;
     if (target->kernels.narrow->only.short_compute(&batch)) {
         expect_short(test, &batch);
@@ -298,6 +309,9 @@ static void trial_short_compute(const check_target *target, int64_t count) {
     for (int64_t i = 0; i < count && !report_failed(); i++) {
         expect_real("above", i, buffer_real(batch.extremes.above, i, test->real),
                     test->extremes[i].above);
+        if (!signs) continue;
+        expect_real("below", i, buffer_real(batch.extremes.below, i, test->real),
+                    test->extremes[i].below);
     }
 }
 
