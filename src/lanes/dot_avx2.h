@@ -16,9 +16,15 @@ LANE_INLINE vbits v_odd(vbits a, vbits b) {
     return (vbits)avx2_join_halves((__m256i)_mm256_shuffle_ps((__m256)a, (__m256)b, 0xDD));
 }
 
+/* What vphaddd gives, which is microcode on Zen. */
+LANE_INLINE vbits avx2_sum_pairs(vbits a, vbits b) {
+    return (vbits)_mm256_shuffle_ps((__m256)a, (__m256)b, 0x88) +
+           (vbits)_mm256_shuffle_ps((__m256)a, (__m256)b, 0xDD);
+}
+
 LANE_INLINE vbits v_sum_fours(const vbits v[4]) {
-    const __m256i sums = _mm256_hadd_epi32(_mm256_hadd_epi32((__m256i)v[0], (__m256i)v[1]),
-                                           _mm256_hadd_epi32((__m256i)v[2], (__m256i)v[3]));
+    const __m256i sums =
+        (__m256i)avx2_sum_pairs(avx2_sum_pairs(v[0], v[1]), avx2_sum_pairs(v[2], v[3]));
     return (vbits)_mm256_permutevar8x32_epi32(sums, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
