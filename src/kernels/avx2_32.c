@@ -1,5 +1,6 @@
 #define LANE_BITS 32
 #include "lanes/avx2.h"
+#include "lanes/nibbles_avx2.h"
 
 #include "kernels/table.h"
 

@@ -4,6 +4,7 @@
 #define RDL_KERNELS_CAST_H
 
 #include "kernels/chunk.h"
+#include "lanes/nibbles.h"
 
 /* One or more whole chunks that stand at `first` in the span. */
 typedef struct span_part {
@@ -151,7 +152,36 @@ SPAN_LOOPS codebook_part(const span_state *state, span_action action, const span
     }
 }
 
+#if LANE_BITS == 32
+/* With no more than 16 codes, looking each up is quicker than any formula. */
+SPAN_LOOPS decode_nibbles_part(const span_state *shared, const span_part *given) {
+    const span_state state = *shared;
+    const span_part part = *given;
+    const rdl_element_kind kind = state.scheme->cast.element.kind;
+    float values[16];
+    for (int64_t i = 0; i < 16; i += LANES) {
+        const vbits codes = v_lane_index() + (word)i;
+        v_store(values + i, state.codebook
+                                ? codebook_decode(state.codebook, codes, true)
+                                : cast_decode(&state.constants->cast, kind, codes, v_splat(0)));
+    }
+    const nibble_table table = v_nibble_table(values);
+    for (int64_t i = 0; i < part.count; i += CHUNK) {
+        vreal x[UNROLL];
+        v_nibbles_of_bytes(&table, part.source + i, x);
+        store_products(x, &state, part.target + i * state.target_size, part.first + i);
+    }
+}
+#endif
+
 LANE_INLINE void run_part(const span_state *state, span_action action, const span_part *part) {
+#if LANE_BITS == 32
+    if (action == SPAN_DECODE && state->scheme->cast.element.bits <= 4 &&
+        !(state->flags & ZERO_POINTS)) {
+        decode_nibbles_part(state, part);
+        return;
+    }
+#endif
     if (state->codebook) {
         codebook_part(state, action, part);
         return;

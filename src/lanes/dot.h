@@ -6,8 +6,8 @@
  *   v_sum_fours(v[4])          the sum of each four neighbouring lanes, in order
  *   v_permute(x, index)        x[index] in each lane
  *   v_nibble_value(table, x)   table[x % 16] in each lane. A header may instead define
- *                              LANES_OWN_SHUFFLES, and its own nibble_table, v_nibble_table,
- *                              v_load_shorts, v_nibbles_of_lanes, v_nibbles_in_order, v_transpose
+ *                              LANES_OWN_SHUFFLES, and its own v_load_shorts,
+ *                              v_nibbles_of_lanes, v_nibbles_in_order, v_transpose
  *   v_nibble_levels(table, x)  table[x] in each byte, which is below 16
  *   v_store_bytes(p, x)        each lane, which is below 256, as a byte
  *   v_dot(sum, levels, x)      adds the products of the integers in each lane, which have DOT_SIZE
@@ -19,7 +19,7 @@
 #ifndef RDL_LANES_DOT_H
 #define RDL_LANES_DOT_H
 
-#include "lanes/lanes.h"
+#include "lanes/nibbles.h"
 
 /* v_dot on bytes, whatever DOT_SIZE is. */
 LANE_INLINE vbits v_dot_bytes(vbits sum, vbits levels, vbits x) {
@@ -46,16 +46,6 @@ LANE_INLINE vbits v_dot_small(vbits sum, const vbits levels[2], const vbits x[2]
 
 #ifndef LANES_OWN_SHUFFLES
 
-typedef struct nibble_table {
-    float values[16];
-} nibble_table;
-
-LANE_INLINE nibble_table v_nibble_table(const float values[16]) {
-    nibble_table table;
-    memcpy(table.values, values, sizeof table.values);
-    return table;
-}
-
 /* Half a vector of bytes, each in 16 bits. */
 LANE_INLINE vbits v_load_shorts(const uint8_t *bytes) {
     const vbits pairs = v_load_narrow(bytes, 2);
@@ -64,7 +54,7 @@ LANE_INLINE vbits v_load_shorts(const uint8_t *bytes) {
 
 /* out[i] has the value of nibble i of each lane. */
 LANE_INLINE void v_nibbles_of_lanes(const nibble_table *table, vbits codes, vreal out[8]) {
-    UNROLLED for (int i = 0; i < 8; i++) out[i] = v_nibble_value(table->values, codes >> (4 * i));
+    UNROLLED for (int i = 0; i < 8; i++) out[i] = v_nibble_value(table->items, codes >> (4 * i));
 }
 
 /* The values of the chunk at `column` in a row of codes. It may read the chunk beside it too. */
@@ -75,7 +65,7 @@ LANE_INLINE void v_nibbles_in_order(const nibble_table *table, const uint8_t *co
     UNROLLED for (int k = 0; k < UNROLL; k++) {
         const vbits place = (v_lane_index() + (word)(k * LANES)) ^ (word)high_first;
         const vbits own = v_permute(words, place / 8 + half / 8);
-        out[k] = v_nibble_value(table->values, own >> (4 * ((place + half % 8) % 8)));
+        out[k] = v_nibble_value(table->items, own >> (4 * ((place + half % 8) % 8)));
     }
 }
 

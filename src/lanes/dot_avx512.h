@@ -31,7 +31,7 @@ LANE_INLINE vbits v_permute(vbits x, vbits index) {
     return (vbits)_mm512_permutexvar_epi32((__m512i)index, (__m512i)x);
 }
 
-LANE_INLINE vreal v_nibble_value(const float *table, vbits x) {
+LANE_INLINE vreal v_nibble_value(const word *table, vbits x) {
     return v_real(v_permute(v_load_bits(table), x));
 }
 

@@ -29,7 +29,7 @@ LANE_INLINE vbits v_permute(vbits x, vbits index) {
     return (vbits)vqtbl1q_u8((uint8x16_t)x, neon_bytes_of(index));
 }
 
-LANE_INLINE vreal v_nibble_value(const float *table, vbits x) {
+LANE_INLINE vreal v_nibble_value(const word *table, vbits x) {
     return (vreal)vqtbl4q_u8(vld1q_u8_x4((const uint8_t *)table), neon_bytes_of(x & 15));
 }
 

@@ -29,7 +29,7 @@ LANE_INLINE vbits v_sum_fours(const vbits v[4]) { return v[0] + v[1] + v[2] + v[
 LANE_INLINE void v_store_bytes(uint8_t *target, vbits x) { *target = (uint8_t)x; }
 
 LANE_INLINE vbits v_permute(vbits x, vbits index) { return (void)index, x; }
-LANE_INLINE vreal v_nibble_value(const float *table, vbits x) { return table[x & 15]; }
+LANE_INLINE vreal v_nibble_value(const word *table, vbits x) { return v_real(table[x & 15]); }
 
 LANE_INLINE vbits v_nibble_levels(const uint8_t *table, vbits nibbles) {
     vbits levels = 0;
