@@ -59,13 +59,14 @@ class _Job:
         return _each(ours), _each(copies), sum(x.numel() for x in tensors)
 
     def _call(self, x: Tensor, scheme: roundel.Scheme, out: Tensor | None) -> Call:
+        # A partial with keywords would build a dict for each call, which a user's call does not.
         if self.operation == "round":
-            return functools.partial(roundel.round, x, scheme, seed=1, out=out)
+            return lambda: roundel.round(x, scheme, seed=1, out=out)
         packed = roundel.quantize(x, scheme, seed=1)
         if self.operation == "dequantize":
-            return functools.partial(packed.dequantize, out=out)
+            return lambda: packed.dequantize(out=out)
         target = None if self.fresh else packed
-        return functools.partial(roundel.quantize, x, scheme, seed=1, out=target)
+        return lambda: roundel.quantize(x, scheme, seed=1, out=target)
 
     def _copy(self, x: Tensor, out: Tensor | None) -> Call:
         """From the layout that Roundel's call reads to the one it writes. Codes are row-major."""
