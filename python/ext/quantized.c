@@ -13,6 +13,7 @@ PyObject *core_buffer_sizes(PyObject *Py_UNUSED(module), PyObject *const *argume
                          (Py_ssize_t)view->zero_points.size, (Py_ssize_t)view->outer_scales.size);
 }
 
+/* Returns the dtype code of `x`. */
 PyObject *core_quantize(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count) {
     rdl_round_options options;
     borrowed_packed packed;
@@ -25,7 +26,7 @@ PyObject *core_quantize(PyObject *Py_UNUSED(module), PyObject *const *arguments,
         PyThreadState *state = release_interpreter(x.bytes);
         const rdl_status status = rdl_quantize(x.context, &x.view, &packed.view, &options);
         resume_interpreter(state);
-        result = none_or_raise(status);
+        if (succeeded(status)) result = PyLong_FromLong(x.view.dtype);
         release_tensor(&x);
     }
     release_packed(&packed);

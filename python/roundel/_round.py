@@ -170,7 +170,23 @@ def quantize(
     device = None
     values: Array | Tensor
     if type(x) is not ndarray and is_tensor(x):
-        if (plain := _lazy.tensors.describe_plain(x)) is None:
+        tensors = _lazy.tensors
+        if (
+            type(out) is Quantized
+            and out._scheme is scheme
+            and not out._on_gpu
+            and (seed is not None or not scheme._stochastic)  # A refused call draws no seed.
+            and tensors.is_eager(x)
+        ):
+            key = 0 if seed is None else seed
+            try:
+                code = _core.quantize(out._stored, x, None, key, stream, offset)
+            except (BufferError, ValueError):  # What follows will manage, or say why not.
+                pass
+            else:
+                out._dtype, out._device = DTYPES[code], "cpu"
+                return out
+        if (plain := tensors.describe_plain(x)) is None:
             return _quantize_any_tensor(x, scheme, seed, stream, offset, out)
         values, device, (shape, code) = x, "cpu", plain
     else:

@@ -187,12 +187,14 @@ def _parse(text: str, rounding: str | None = None) -> Scheme:
 def resolve(scheme: str | Scheme, rounding: str | None) -> Scheme:
     """The Scheme that a call's `scheme` and `rounding` arguments stand for."""
     if rounding is None:
+        if type(scheme) is Scheme:
+            return scheme
         if type(scheme) is str:
             return _parse(scheme)  # The cache is quickest with a lone text as its key.
     elif not isinstance(rounding, str):
         raise TypeError(f"rounding must be a text such as 'stochastic', not {rounding!r:.60}")
     if type(scheme) is Scheme:
-        return scheme if rounding is None else _parse(scheme.expansion, rounding)
+        return _parse(scheme.expansion, rounding)
     if isinstance(scheme, str):
         return _parse(scheme, rounding)
     raise TypeError(f"a scheme must be a Scheme or a text such as 'e4m3', not {scheme!r:.60}")
