@@ -113,10 +113,11 @@ LANE_INLINE vbits v_lookup(const word *table, vbits index, int size) {
         parts[i] = _mm512_permutex2var_epi32((__m512i)v_load_bits(table + 32 * i), places,
                                              (__m512i)v_load_bits(table + 32 * i + 16));
     }
-    UNROLLED for (int step = 1; step < size / 32; step *= 2) {
-        const __mmask16 later = _mm512_test_epi32_mask(places, _mm512_set1_epi32(32 * step));
-        UNROLLED for (int i = 0; i < size / 32; i += 2 * step) {
-            parts[i] = _mm512_mask_blend_epi32(later, parts[i], parts[i + step]);
+    UNROLLED for (int bit = 5; bit < 8; bit++) {
+        const __mmask16 later = _mm512_test_epi32_mask(places, _mm512_set1_epi32(1 << bit));
+        UNROLLED for (int64_t i = 0; i < 4; i++) {
+            if (i < size >> (bit + 1))
+                parts[i] = _mm512_mask_blend_epi32(later, parts[2 * i], parts[2 * i + 1]);
         }
     }
     return (vbits)parts[0];
