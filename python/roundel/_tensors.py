@@ -106,9 +106,7 @@ def refuse_symbolic_trace() -> NoReturn:
 
 def refuse_script() -> NoReturn:
     """Serves as a module's `__prepare_scriptable__`, which is what torch.jit.script calls first."""
-    raise TypeError(
-        "torch.jit.script cannot compile a rounding: use torch.export or torch.jit.trace"
-    )
+    raise TypeError("torch.jit.script cannot compile a rounding: use torch.export")
 
 
 def check_floats(tensor: object, name: str) -> None:

@@ -16,6 +16,7 @@ import roundel
 import roundel.torch
 from roundel.cli import main
 from roundel.io.reading import open_path
+from torch_features import reads_old_checkpoints
 
 W = np.arange(64, dtype=np.float32).reshape(2, 32)
 EXPECTED = {
@@ -74,7 +75,11 @@ def test_checkpoints_are_read(name, wrapper):
 def test_old_and_compressed_checkpoints_are_read():
     old = {name: tensor for name, tensor in state().items() if name != "fp8"}
     torch.save(old, "old.bin", _use_new_zipfile_serialization=False)
-    assert_holds("old.bin", {name: EXPECTED[name] for name in old})
+    if reads_old_checkpoints():
+        assert_holds("old.bin", {name: EXPECTED[name] for name in old})
+    else:
+        with pytest.raises(ValueError, match=r"old\.bin: .* before 1\.6, .* under torch 2\.13"):
+            roundel.load("old.bin")
     torch.save(state(), "new.pt")
     rezip("new.pt", compression=zipfile.ZIP_DEFLATED)
     assert_holds("new.pt")

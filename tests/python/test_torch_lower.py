@@ -13,6 +13,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 from roundel.torch import Quantizer, RoundedConv2d, RoundedLinear, lower, restore
+from torch_features import needs_torchscript
 
 STOCHASTIC = "e5m2:rounding=stochastic"
 EVERYTHING = dict.fromkeys(("weights", "inputs", "outputs", "errors"), "e5m2")
@@ -328,6 +329,7 @@ def test_export(x, build, strict):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*:DeprecationWarning")
+@needs_torchscript
 def test_trace(x):
     model = lower(mlp(), **EVERYTHING)
     assert_same(torch.jit.trace(model, torch.zeros(8, 6))(x), model(x))
@@ -368,6 +370,7 @@ def test_a_symbolic_trace_keeps_the_rounding_or_is_refused(x, role):
         lambda: RoundedConv2d(1, 1, 1, accumulator="fp16"),
     ],
 )
+@needs_torchscript
 def test_scripting_is_refused_by_name(build):
     with pytest.raises(TypeError, match="script cannot compile a rounding"):
         torch.jit.script(build())

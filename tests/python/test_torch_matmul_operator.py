@@ -14,6 +14,7 @@ from oracle.bits import assert_same
 from oracle.formats import NAMED
 from oracle.products import Accumulation, matmul
 from roundel.torch import RoundedConv2d, RoundedLinear, rounded_matmul
+from torch_features import needs_torchscript
 
 RANDOM = NAMED["bf16"].but(rounding="stochastic")
 SUMS = Accumulation(RANDOM, NAMED["fp16"], 3, NAMED["e4m3"].but(rounding="stochastic"))
@@ -197,6 +198,7 @@ def test_copies_and_autocast_change_nothing():
 
 
 @pytest.mark.parametrize("seed", [None, torch.tensor(5)])
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")  # Within opcheck.
 def test_opcheck(seed):
     def leaf(*shape):
         return torch.randn(shape, requires_grad=True)
@@ -249,6 +251,7 @@ def test_shapes_on_the_meta_device():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is deprecated")
+@needs_torchscript
 def test_jit_trace():
     network = Network(str(RANDOM))
     traced = torch.jit.trace(network, images(), check_trace=False)

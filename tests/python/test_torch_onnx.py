@@ -16,6 +16,7 @@ from oracle import samples
 from oracle.bits import assert_same
 from oracle.precision import DTYPES
 from roundel.torch import Quantizer
+from torch_features import TORCHSCRIPT
 
 pytestmark = [
     # The exporters warn of their own deprecations.
@@ -197,6 +198,8 @@ class Mixed(nn.Module):
 @both_exporters
 @pytest.mark.filterwarnings("ignore:no signature found")
 def test_a_program_that_holds_the_operators(rng, export, dynamo):
+    if not (dynamo or TORCHSCRIPT):
+        pytest.skip("this torch has no TorchScript")
     x = hostile(rng, (4, 40), np.float32)
     trace = torch.export.export if dynamo else torch.jit.trace
     program = trace(Mixed(), (as_tensor(x),))

@@ -13,10 +13,11 @@ import roundel
 from roundel.torch import Quantizer
 from tensors import NOISY, reference, same, sample, seeds_after, value_and_gradient
 from test_api_process import run
+from torch_features import needs_torchscript
 
 # Torch warns of its own uses of TorchScript, and of what Dynamo does to inspect its inputs.
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:`torch.jit.:DeprecationWarning",
+    "ignore:`torch.jit.",
     "ignore:.*should not be instantiated:DeprecationWarning",
     "ignore:The .grad attribute of a Tensor that is not a leaf",
 )
@@ -55,7 +56,13 @@ def exported(module, inputs):
     return torch.export.export(module, inputs).module()
 
 
-both_captures = pytest.mark.parametrize("capture", [torch.jit.trace, exported])
+def traced(module, inputs):
+    return torch.jit.trace(module, inputs)
+
+
+both_captures = pytest.mark.parametrize(
+    "capture", [pytest.param(traced, marks=needs_torchscript), exported]
+)
 
 
 def compiled(function, **options):
@@ -188,6 +195,7 @@ def test_capturing_refuses_to_drop_hooks(capture):
     assert same(captured(X), reference(X, "e2m1"))
 
 
+@needs_torchscript
 def test_jit_trace_through_a_file():
     file = io.BytesIO()
     torch.jit.save(torch.jit.trace(Model(), torch.zeros_like(X), check_trace=False), file)

@@ -128,6 +128,11 @@ def _explain(message: str) -> str:
         return f"holds a pickled {found[1]:.100}, {advice}"
     if "TorchScript" in message:
         return f"holds a TorchScript program, {advice}"
+    if "not in the zipfile format" in message:
+        return (
+            "is damaged, or is a bare pickle as torch wrote before 1.6, which this torch cannot "
+            "read safely and Roundel never loads otherwise; convert it under torch 2.13"
+        )
     reason = message.rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
     if reason.startswith("Unsupported operand"):
         return f"is damaged, or is a pickle that torch.save's defaults do not give, {advice}"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd.forward_ad import _set_fwd_grad_enabled
+from torch.autograd.function import _SingleLevelFunction
 
 from roundel import _core, _cuda
 from roundel._scheme import Scheme, resolve
@@ -57,7 +58,8 @@ def describe(scheme: str | Scheme, rounding: str | None = None) -> tuple[str, bo
 
 def is_exporting() -> bool:
     """In torch 2.10, Dynamo answers True to torch.compiler.is_exporting while it only compiles."""
-    return torch.compiler._is_exporting_flag
+    flag: bool | None = getattr(torch.compiler, "_is_exporting_flag", None)
+    return torch.compiler.is_exporting() if flag is None else flag
 
 
 def signed_key(value: SupportsIndex, name: str) -> int:
@@ -209,11 +211,18 @@ class _QuantizerDerivative(torch.autograd.Function):
 def _register_derivative(name: str, derivative: Any) -> None:
     """Like torch.library.register_autograd, which drops tangents and fails under torch.func."""
     apply = bare_apply(derivative)
+    # torch.func takes only this base class, and compiled autograd only the usual one.
+    methods = {
+        key: staticmethod(getattr(derivative, key)) for key in ("forward", "backward", "jvp")
+    }
+    one_level: Any = type(derivative.__name__, (_SingleLevelFunction,), methods)
 
     def kernel(*inputs: Any) -> Any:
         modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
-        with enable_single_level_autograd_function():
+        if not torch._C._are_functorch_transforms_active():
             return apply(modes, *inputs)
+        with enable_single_level_autograd_function():
+            return one_level.apply(modes, *inputs)
 
     _implement(name, kernel, "Autograd")
 

@@ -123,8 +123,10 @@ class Rounding(roundel.torch.Quantizer):
         if format.is_scheme:
             return super().forward(x)
         if self.zero_clipped_gradient:
-            # The gradient of clamp is the mask.
-            return super().forward(format.clamp(roundel.round(x, format.scheme)))
+            # Not clamp's own gradient, which at a bound is 1 or 0.5 by the version of torch.
+            rounded = roundel.round(x, format.scheme)
+            clamped = format.clamp(rounded.detach())
+            return super().forward(torch.where(clamped == rounded, rounded, clamped))
         return super().forward(self._round_by("forward", format, x))
 
     def forward(self, x: Tensor) -> Tensor:
