@@ -23,7 +23,8 @@ HERE = Path(__file__).resolve().parent
 MODULES = ["", ".number", ".quant", ".quant.quant_function", ".quant.quant_module", ".optim"]
 MODULES += [".optim.optim_low", ".auto_low", ".auto_low.auto_low"]
 ENVIRONMENT = {
-    "TORCH_EXTENSIONS_DIR": str(HERE.parents[1] / "build" / "test-extensions"),
+    # One release of torch would wait for ever on the lock file that another leaves.
+    "TORCH_EXTENSIONS_DIR": str(HERE.parents[1] / "build" / "test-extensions" / torch.__version__),
     "PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"],  # For ninja.
     "CUDA_VISIBLE_DEVICES": "",  # Or it would need a CUDA compiler too.
 }
