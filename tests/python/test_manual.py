@@ -21,7 +21,9 @@ from roundel.io import hub
 (COMMANDS,) = [list(action.choices) for action in _parser()._actions if action.choices]
 each_page = pytest.mark.parametrize("path", PATHS, ids=lambda path: path.name)
 # torch's ONNX exporter raises these about its own code.
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:TypedStorage"
+)
 
 
 @pytest.fixture(scope="module")

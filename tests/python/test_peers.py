@@ -29,7 +29,9 @@ ML_DTYPES_CASTS = {
     "float4_e2m1fn": ("e2m1", "saturate"),
 }
 TORCH_CASTS = {name: cast for name, cast in ML_DTYPES_CASTS.items() if hasattr(torch, name)}
-TORCH_CASTS["float8_e4m3fn"] = ("e4m3", "saturate")
+# torch 2.10 overflows to NaN, as ml_dtypes does, and 2.13 saturates.
+if not torch.tensor(1000.0).to(torch.float8_e4m3fn).isnan():
+    TORCH_CASTS["float8_e4m3fn"] = ("e4m3", "saturate")
 MX_ELEMENTS = {
     "mxfp8": torch.float8_e4m3fn,
     "mxfp8_e5m2": torch.float8_e5m2,

@@ -40,6 +40,7 @@ def main(folder, names):
             torch.manual_seed(0)
             with warnings.catch_warnings():
                 warnings.simplefilter("error")
+                warnings.filterwarnings("ignore", "TypedStorage")  # In torch 2.10's checkpoints.
                 function(World(rank, size, folder / name, groups))
             dist.barrier()
         except BaseException:

@@ -150,12 +150,16 @@ def scenario_training_on_meshes_of_one_and_two_axes(world):
 
 
 def scenario_rows_that_are_cut_twice_have_the_bits_of_one_process(world):
-    def build():
-        model = layers([(256, 12), (12, 4)])
+    def frozen(model):
         model[1].requires_grad_(False)
         return model
 
-    check_against_one_process(fused(optim.AdamW), tensor_parallel, build)
+    # Sharding unfreezes a layer in torch 2.10.
+    check_against_one_process(
+        fused(optim.AdamW),
+        lambda model: frozen(tensor_parallel(model)),
+        lambda: frozen(layers([(256, 12), (12, 4)])),
+    )
 
 
 def scenario_a_shard_that_splits_a_block_starts_its_own(world):
