@@ -132,7 +132,8 @@ bool is_within_bound(float sum, const float *x, const float *w, int64_t depth) {
     }
     if (isnan(wanted)) return isnan(sum);
     if (isinf(wanted)) return sum == wanted;
-    return fabs(sum - wanted) <= (double)(depth + 4) * 0x1p-24 * size;
+    /* The documented bound bars underflow, where each rounding may lose half the least float. */
+    return fabs(sum - wanted) <= (double)(depth + 4) * (0x1p-24 * size + 0x1p-150);
 }
 
 float apply_function(rdl_activation_function function, float x) {
