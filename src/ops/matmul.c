@@ -213,7 +213,7 @@ static rdl_status store_codes(const rdl_product_job *job) {
 
 /* In values that would take as long to round. */
 static int64_t work_of(const rdl_product_job *job) {
-    const double work = (double)job->n * (double)job->k * (1 + (double)job->m / 8) / 16;
+    const double work = (double)job->n * (double)job->k * (1 + (double)job->m / 8) / 6;
     return work < 0x1p60 ? (int64_t)work : INT64_C(1) << 60;
 }
 
