@@ -3,6 +3,7 @@
 Thread pools, the allocator and torch.compile's cache all read their settings once, at start-up.
 """
 
+import importlib.metadata
 import logging
 import multiprocessing
 import os
@@ -55,7 +56,7 @@ def run(selection: Selection, threads: int, memory: Memory) -> Iterator[Result |
 
 
 def _environment(threads: int, memory: Memory) -> dict[str, str]:
-    cache = OUTPUT / "cache"
+    cache = OUTPUT / "cache" / importlib.metadata.version("torch")
     environment = {
         "ROUNDEL_NUM_THREADS": str(threads),
         "OMP_NUM_THREADS": str(threads),

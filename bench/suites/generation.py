@@ -29,6 +29,8 @@ MOST_DIVERGENCE = 1.5
 def _float_model() -> Any:
     import transformers
 
+    logging: Any = transformers.logging
+    logging.disable_progress_bar()
     loader: Any = transformers.AutoModelForCausalLM
     return loader.from_pretrained(MODEL, dtype=torch.float32)
 
