@@ -175,7 +175,7 @@ def quantize(
             type(out) is Quantized
             and out._scheme is scheme
             and not out._on_gpu
-            and (seed is not None or not scheme._stochastic)  # A refused call draws no seed.
+            and (seed is not None or not scheme._stochastic)  # A draw must follow the checks.
             and tensors.is_eager(x)
         ):
             key = 0 if seed is None else seed

@@ -14,14 +14,16 @@
 /* Small samples go together, as long as their buffers stay in cache. */
 enum { PASS_BYTES = 1 << 19, MOST_SAMPLES = 60 };
 
-/* A pass with this much work repays waking the threads, which then also share its small steps. */
-enum { SERIES_WORK = 1 << 20 };
+/* A pass with this much work repays waking the threads, which then also share its small steps.
+ * A sample's work counts only so far as it is spread over several steps. */
+enum { SERIES_WORK = 1 << 20, SERIES_STEPS = 8 };
 
 struct rdl_runner {
     rdl_context *context;
     const rdl_product_kernels *kernels;
     rdl_schedule schedule;
-    int64_t samples, room_size, work;
+    int64_t samples, room_size;
+    int64_t series_work; /* Of one sample. */
     int workers;
     uint8_t *memory;
     char *rooms;
@@ -45,7 +47,8 @@ static rdl_status set_up(const rdl_graph *graph, rdl_runner *runner) {
     runner->samples = rdl_max(1, rdl_min(MOST_SAMPLES, PASS_BYTES / (schedule->memory_size + 1)));
     for (int64_t i = 0; i < schedule->step_count; i++) {
         runner->room_size = rdl_max(runner->room_size, rdl_round_up(schedule->steps[i].room, 64));
-        runner->work += rdl_min(schedule->steps[i].work, SERIES_WORK);
+        if (schedule->steps[i].run)
+            runner->series_work += rdl_min(schedule->steps[i].work, SERIES_WORK / SERIES_STEPS);
     }
     void *memory = NULL, *rooms = NULL;
     status = allocate_cleared(runner->samples, schedule->memory_size, &memory);
@@ -105,7 +108,7 @@ static void run_step(pass *p, const rdl_step *step) {
     const rdl_runner *runner = p->runner;
     rdl_executor executor;
     (void)rdl_executor_get(runner->context, &executor);
-    const bool in_series = runner->work * p->samples >= SERIES_WORK;
+    const bool in_series = runner->series_work * p->samples >= SERIES_WORK;
     const int workers = rdl_workers_for(&executor, step->work * p->samples, in_series);
     p->task = (rdl_step_task){step, runner->kernels, p->samples,
                               .output = address_of(runner, &step->output),

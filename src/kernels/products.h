@@ -21,7 +21,8 @@ enum {
 typedef enum rdl_row_form {
     RDL_FORM_NIBBLES, /* Any 4-bit element with finite values. */
     RDL_FORM_LEVELS,  /* An integer in each byte. */
-    RDL_FORM_FLOAT8,  /* Signed, with subnormals, two zeros and at most 5 exponent bits. */
+    RDL_FORM_FLOAT8,  /* With subnormals and two zeros, and finite codes that fit float16's fields.
+                       */
     RDL_FORM_FLOATS,  /* Decoded and scaled already. */
 } rdl_row_form;
 

@@ -96,7 +96,8 @@ class Emulated(Dispatch, unittest.TestCase):
         expected = roundel.round(x, "mxfp4")
         with self.on_device(host_calls=()):
             q = roundel.quantize(x, "mxfp4")
-            blocks = roundel.quantize(x, "mxfp4", out=q.to_layout("gguf"))
+            # The extension refuses a lazily negated tensor, as it does one on a GPU.
+            blocks = roundel.quantize(torch._neg_view(-x), "mxfp4", out=q.to_layout("gguf"))
             results = [
                 roundel.round(x.double(), "mxfp4"),
                 q.dequantize(torch.float64),

@@ -72,6 +72,36 @@ def test_a_reused_quantized_follows_its_latest_source():
     assert roundel.quantize(np.zeros(4), "int8", out=packed).dtype == np.float64
 
 
+def test_a_reused_quantized_gets_the_bits_of_a_new_one():
+    x, scheme = sample(4, 32), "e2m1:rounding=stochastic"
+    out = roundel.quantize(torch.zeros(4, 32), scheme)
+    keys = {"seed": 1, "stream": 2, "offset": 3}
+    assert roundel.quantize(x, scheme, out=out, **keys) is out
+    assert out == roundel.quantize(as_numpy(x), scheme, **keys)
+    torch.manual_seed(5)
+    drawn = roundel.quantize(x, scheme)
+    torch.manual_seed(5)
+    assert roundel.quantize(x, scheme, out=out) == drawn
+
+
+def test_a_reused_quantized_survives_a_refusal():
+    out = roundel.quantize(sample(4), "e2m1")
+    before = copy.deepcopy(out)
+    for x, scheme, message in [
+        (torch.ones(4).half(), "e2m3", "out has scheme e2m1, but must have e2m3"),
+        (torch.ones(5).half(), "e2m1", r"out has shape \(4,\), but must have \(5,\)"),
+        (torch.tensor([1, 1, torch.nan, 1]).half(), "e2m1", "is NaN"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            roundel.quantize(x, scheme, out=out)
+    with pytest.raises(TypeError, match="x is being traced"):
+        make_fx(lambda x: roundel.quantize(x, "e2m1", out=out).dequantize())(torch.ones(4))
+    out._parts["codes"].flags.writeable = False
+    with pytest.raises(ValueError, match="out is read-only"):
+        roundel.quantize(torch.ones(4), "e2m1", out=out)
+    assert out == before
+
+
 def test_copies_still_give_tensors():
     packed = roundel.quantize(sample(2, 32, dtype=torch.bfloat16), "q8_0")
     pickled = [pickle.loads(pickle.dumps(packed, protocol)) for protocol in (2, 5)]

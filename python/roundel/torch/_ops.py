@@ -58,6 +58,7 @@ def describe(scheme: str | Scheme, rounding: str | None = None) -> tuple[str, bo
 
 def is_exporting() -> bool:
     """In torch 2.10, Dynamo answers True to torch.compiler.is_exporting while it only compiles."""
+    # 2.16 has no such flag.
     flag: bool | None = getattr(torch.compiler, "_is_exporting_flag", None)
     return torch.compiler.is_exporting() if flag is None else flag
 
@@ -211,10 +212,9 @@ class _QuantizerDerivative(torch.autograd.Function):
 def _register_derivative(name: str, derivative: Any) -> None:
     """Like torch.library.register_autograd, which drops tangents and fails under torch.func."""
     apply = bare_apply(derivative)
-    # torch.func takes only this base class, and compiled autograd only the usual one.
-    methods = {
-        key: staticmethod(getattr(derivative, key)) for key in ("forward", "backward", "jvp")
-    }
+    # Under torch.func, 2.16 applies a Function in this style only if it has a lesser base class.
+    keys = "forward", "backward", "jvp", "_compiled_autograd_key"
+    methods = {key: staticmethod(getattr(derivative, key)) for key in keys}
     one_level: Any = type(derivative.__name__, (_SingleLevelFunction,), methods)
 
     def kernel(*inputs: Any) -> Any:
