@@ -102,6 +102,11 @@ double rdl_element_value_at(const rdl_element *element, int64_t index);
 
 bool rdl_entries_equal(const rdl_entries *a, const rdl_entries *b);
 
+RDL_INLINE bool rdl_element_is_float16(const rdl_element *element) {
+    return element->exp == 5 && element->man == 10 && element->bias == 15 && element->subnormals &&
+           element->specials == RDL_SPECIALS_IEEE;
+}
+
 /* Bytes that one unpacked code takes. */
 RDL_INLINE int rdl_code_size(int bits) {
     if (bits <= 8) return 1;

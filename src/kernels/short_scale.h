@@ -19,8 +19,7 @@ LANE_INLINE bool short_scale_prepare(const rdl_scale_batch *batch, short_scale *
     const rdl_element *format = &scheme->scale_format->cast.element;
     const double reach = scheme->cast.element.reach;
     const bool like_float32 = format->exp == 8 && format->bias == 127 && format->man <= REAL_MAN;
-    const bool half = format->exp == 5 && format->bias == 15 && format->man == 10 &&
-                      format->subnormals && format->specials == RDL_SPECIALS_IEEE;
+    const bool half = rdl_element_is_float16(format);
     if (batch->real_size != sizeof(real) || !(like_float32 || half) ||
         rdl_scale_is_nested(scheme) || scheme->scale == RDL_SCALE_MINMAX || scheme->scale_min > 0 ||
         reach < 0x1p-20 || reach > 0x1p20) {

@@ -119,13 +119,17 @@ LANE_INLINE vbits avx2_gather(const word *table, const int64_t places[LANES]) {
                                      _mm256_blend_epi32(x[4], x[6], 0xCC), 0xF0);
 }
 
-LANE_INLINE vbits v_gather(const word *table, vbits index) {
-    int32_t stored[LANES];
+LANE_INLINE vbits avx2_gather_stored(const word *table, const int32_t stored[LANES]) {
     int64_t places[LANES];
-    v_store_bits(stored, index);
-    __asm__("" : "+m"(stored)); /* Loading the lanes again is cheaper than extracting them. */
     UNROLLED for (int i = 0; i < LANES; i++) places[i] = stored[i];
     return avx2_gather(table, places);
+}
+
+LANE_INLINE vbits v_gather(const word *table, vbits index) {
+    int32_t stored[LANES];
+    v_store_bits(stored, index);
+    __asm__("" : "+m"(stored)); /* Loading the lanes again is cheaper than extracting them. */
+    return avx2_gather_stored(table, stored);
 }
 
 #define LANES_GATHER_CHUNK
@@ -134,11 +138,7 @@ LANE_INLINE void v_gather_chunk(const word *table, vbits v[UNROLL]) {
     int32_t stored[UNROLL][LANES];
     UNROLLED for (int k = 0; k < UNROLL; k++) v_store_bits(stored[k], v[k]);
     __asm__("" : "+m"(stored));
-    UNROLLED for (int k = 0; k < UNROLL; k++) {
-        int64_t places[LANES];
-        UNROLLED for (int i = 0; i < LANES; i++) places[i] = stored[k][i];
-        v[k] = avx2_gather(table, places);
-    }
+    UNROLLED for (int k = 0; k < UNROLL; k++) v[k] = avx2_gather_stored(table, stored[k]);
 }
 
 LANE_INLINE vbits v_lookup(const word *table, vbits index, int size) {

@@ -92,7 +92,7 @@ static int scale_type_of(const rdl_plan *plan) {
         return -1;
     const rdl_element *element = &plan->scheme->scale_format->cast.element;
     const bool ieee = element->subnormals && element->specials == RDL_SPECIALS_IEEE;
-    if (element->exp == 5 && element->bias == 15 && element->man == 10 && ieee) return RDL_FLOAT16;
+    if (rdl_element_is_float16(element)) return RDL_FLOAT16;
     if (element->exp != 8 || element->bias != 127) return -1;
     if (element->man == 0 && element->specials == RDL_SPECIALS_FNU) return RDL_EXPONENT_BYTES;
     if (element->man == 7 && ieee) return RDL_BFLOAT16;

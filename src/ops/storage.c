@@ -24,8 +24,7 @@ static bool has_gguf_blocks(const rdl_scheme *scheme) {
     const rdl_element *format = &scheme->scale_format->cast.element;
     const bool integers = element->kind == RDL_ELEMENT_INTEGER && element->is_signed &&
                           element->fraction_bits == 0 && (element->bits == 4 || element->bits == 8);
-    const bool fp16 = format->exp == 5 && format->man == 10 && format->bias == 15 &&
-                      format->subnormals && format->specials == RDL_SPECIALS_IEEE;
+    const bool fp16 = rdl_element_is_float16(format);
     const bool e2m1 = element->kind == RDL_ELEMENT_FLOAT && element->exp == 2 &&
                       element->man == 1 && element->bias == 1 && element->subnormals &&
                       element->specials == RDL_SPECIALS_NONE;
