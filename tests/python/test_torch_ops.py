@@ -17,7 +17,8 @@ from torch_features import needs_torchscript
 
 # Torch warns of its own uses of TorchScript, and of what Dynamo does to inspect its inputs.
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:`torch.jit.",
+    "ignore:`torch.jit.:DeprecationWarning",
+    "ignore:`torch.jit.:FutureWarning",
     "ignore:.*should not be instantiated:DeprecationWarning",
     "ignore:The .grad attribute of a Tensor that is not a leaf",
 )
