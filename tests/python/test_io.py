@@ -214,7 +214,7 @@ def rewrite(path, *, fields=None, metadata=None, arrays=None):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"metadata": {"roundel.version": "2"}}, "version 2 is newer"),
+        ({"metadata": {"roundel.version": "3"}}, "version 3 is newer"),
         ({"metadata": {"roundel.version": "one"}}, "'one', not a version"),
         ({"metadata": {"roundel.version": None}}, "not a version"),
         ({"metadata": {"roundel.tensors": None}}, "must be a JSON object"),

@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import roundel
 from roundel._text import abridged
 from roundel.cli import arguments
@@ -150,7 +148,7 @@ def _plan_quantize(options: Namespace) -> _Plan:
 def _plan_dequantize(options: Namespace) -> _Plan:
     model = without_activations(_open(options))
     changed = [
-        _dequantized(entry, FLOAT_DTYPES[options.dtype or entry.dtype.name])
+        entry.decoded(FLOAT_DTYPES.get(options.dtype))
         for entry in model.entries
         if entry.quantized
     ]
@@ -179,14 +177,6 @@ def _quantized(entry: Entry, scheme: roundel.Scheme, seed: int) -> Entry:
     with naming(subject):
         _ = result.buffer_shapes  # Refuses a shape that the scheme cannot group, before any work.
     return result
-
-
-def _dequantized(entry: Entry, dtype: np.dtype[Any]) -> Entry:
-    if entry.encoding is not None:
-        return Entry(entry.name, entry.shape, dtype, lambda: entry.read().astype(dtype))
-    if entry.transposed:
-        return Entry(entry.name, entry.shape[::-1], dtype, lambda: entry.read().dequantize(dtype).T)
-    return Entry(entry.name, entry.shape, dtype, lambda: entry.read().dequantize(dtype))
 
 
 def _write(plan: _Plan, options: Namespace, team: ranks.Ranks) -> list[str]:

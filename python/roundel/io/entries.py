@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roundel._arrays import as_array, is_tensor
+from roundel._fold import Fold
 from roundel._quantized import Quantized, buffer_shapes
 from roundel._scheme import Scheme
 from roundel._text import printable
@@ -59,7 +60,7 @@ class Entry:
     read: Callable[[], Any]
     scheme: Scheme | None = None
     layout: str = "native"
-    transposed: bool = False  # The model's own tensor is the transpose of this one.
+    fold: Fold | None = None  # How this matrix gives the model's tensor, if it is not that itself.
     encoding: Encoding | None = None  # What the array is decoded from.
 
     @classmethod
@@ -77,6 +78,24 @@ class Entry:
             raise TypeError(f"tensor {name!r} must be an array, tensor or Quantized, not a {kind}")
         array = np.asarray(tensor)
         return cls(name, array.shape, native_order(array.dtype), lambda: array)
+
+    @property
+    def model_shape(self) -> tuple[int, ...]:
+        """The shape of the tensor in the model."""
+        return self.shape if self.fold is None else self.fold.shape
+
+    def decoded(self, dtype: np.dtype[Any] | None = None) -> "Entry":
+        """A quantized tensor as the floats that the model would hold; any other as it is."""
+        if not self.quantized:
+            return self
+        chosen = self.dtype if dtype is None else dtype
+
+        def read() -> Any:
+            stored = self.read()
+            values = stored.astype(chosen) if self.scheme is None else stored.dequantize(chosen)
+            return values if self.fold is None else self.fold.to_weight(values)
+
+        return Entry(self.name, self.model_shape, chosen, read)
 
     @property
     def size(self) -> int:

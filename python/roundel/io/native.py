@@ -9,18 +9,21 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from roundel._fold import Fold
 from roundel._quantized import Quantized, buffer_shapes
 from roundel._scheme import Scheme
 from roundel.io import container
 from roundel.io.container import Slot
 from roundel.io.entries import FLOAT_DTYPES, Entry, Shard, naming
 
-FORMAT_VERSION = 1
+# Version 2 added folds, and parts in other shards. A file states the lowest version that holds it.
+FORMAT_VERSION = 2
 
 _RESERVED_PREFIX = "roundel."
 _VERSION_KEY = "roundel.version"
 _TENSORS_KEY = "roundel.tensors"
 _FIELD_TYPES = {"scheme": str, "shape": list, "dtype": str, "layout": str}
+_FOLD_FIELDS = {"transposed", "model_shape", "summed"}
 _BYTE = np.dtype(np.uint8)
 
 
@@ -33,7 +36,7 @@ def slots(entries: Iterable[Entry]) -> dict[str, Slot]:
         if entry.scheme is None:
             result[entry.name] = Slot(entry.dtype, entry.shape)
         for buffer, shape in entry.buffer_shapes.items():
-            name = _part_name(entry.name, buffer)
+            name = part_name(entry.name, buffer)
             if name in names:
                 raise ValueError(
                     f"tensor {name!r} has the name that quantized {entry.name!r} needs for its "
@@ -50,23 +53,25 @@ def write(file: BinaryIO, entries: Sequence[Entry], metadata: Mapping[str, str])
             raise TypeError(f"metadata must map text to text, not {key!r} to {value!r}")
         if key.startswith(_RESERVED_PREFIX):
             raise ValueError(f"metadata key {key!r} begins {_RESERVED_PREFIX!r}, which is reserved")
-    writer = container.Writer(file, slots(entries), {**metadata, **_describe(entries)})
+    writer = container.Writer(file, slots(entries), {**metadata, **describe(entries)})
     for entry in entries:
         _put(writer, entry)
 
 
-def _part_name(name: str, buffer: str) -> str:
+def part_name(name: str, buffer: str) -> str:
+    """The name of the array that holds one buffer of a quantized tensor."""
     return f"{name}.{buffer}"
 
 
-def _describe(entries: Iterable[Entry]) -> dict[str, str]:
+def describe(entries: Iterable[Entry], *, scattered: bool = False) -> dict[str, str]:
+    """The metadata of `entries`. If `scattered`, it is for every shard, wherever the parts lie."""
     described = {
         entry.name: {
             "scheme": entry.scheme.expansion,
             "shape": entry.shape,
             "dtype": entry.dtype.name,
             "layout": entry.layout,
-            **({"transposed": True} if entry.transposed else {}),
+            **_fold_fields(entry.fold),
         }
         for entry in entries
         if entry.scheme is not None
@@ -74,8 +79,17 @@ def _describe(entries: Iterable[Entry]) -> dict[str, str]:
     # Some loaders reject metadata that they do not know, so a file of plain arrays gets none.
     if not described:
         return {}
+    is_newer = scattered or any("summed" in fields for fields in described.values())
     text = json.dumps(described, sort_keys=True, separators=(",", ":"))
-    return {_VERSION_KEY: str(FORMAT_VERSION), _TENSORS_KEY: text}
+    return {_VERSION_KEY: str(FORMAT_VERSION if is_newer else 1), _TENSORS_KEY: text}
+
+
+def _fold_fields(fold: Fold | None) -> dict[str, object]:
+    if fold is None:
+        return {}
+    if len(fold.shape) == 2:
+        return {"transposed": True}
+    return {"model_shape": fold.shape, "summed": fold.summed}
 
 
 def _put(writer: container.Writer, entry: Entry) -> None:
@@ -84,27 +98,46 @@ def _put(writer: container.Writer, entry: Entry) -> None:
         writer.put(entry.name, tensor)
     else:
         for buffer, array in tensor._buffers.items():
-            writer.put(_part_name(entry.name, buffer), array)
+            writer.put(part_name(entry.name, buffer), array)
 
 
 def read(path: Path) -> Shard:
     """Describe the tensors of any safetensors file, and check all of Roundel's metadata in it."""
-    stored = container.read(path)
-    arrays = {entry.name: entry for entry in stored.entries}
-    entries = []
-    for name, fields in _descriptions(stored.metadata).items():
-        with naming(f"inconsistent metadata for tensor {name!r}"):
-            _check_fields(fields)
-            entries.append(_claim(name, Scheme(fields["scheme"]), fields, arrays))
-    for entry in entries:
+    return gather(path.parent, [container.read(path)])[0]
+
+
+def describes(shard: Shard) -> bool:
+    """Whether a file has metadata of Roundel's."""
+    return any(key.startswith(_RESERVED_PREFIX) for key in shard.metadata)
+
+
+def gather(folder: Path, shards: Sequence[Shard]) -> list[Shard]:
+    """Make one entry of the arrays of each quantized tensor, in the shard that has its codes."""
+    arrays = {entry.name: entry for shard in shards for entry in shard.entries}
+    packed: dict[str, Entry] = {}
+    # save_pretrained gives every shard the same text, which is read once.
+    stating = {tuple(map(s.metadata.get, (_VERSION_KEY, _TENSORS_KEY))): s for s in shards}
+    for shard in stating.values():
+        with naming(folder / shard.file_name):
+            for name, fields in _descriptions(shard.metadata).items():
+                with naming(f"inconsistent metadata for tensor {name!r}"):
+                    _check_fields(fields)
+                    entry = _claim(name, Scheme(fields["scheme"]), fields, arrays)
+                packed[part_name(name, "codes")] = entry
+    for entry in packed.values():
         if entry.name in arrays:
-            raise ValueError(f"inconsistent metadata: {entry.name!r} is both plain and quantized")
-    entries += arrays.values()
-    entries.sort(key=lambda entry: entry.name)
-    metadata = {
-        key: value for key, value in stored.metadata.items() if not key.startswith(_RESERVED_PREFIX)
-    }
-    return replace(stored, entries=entries, metadata=metadata)
+            where = folder if len(shards) > 1 else folder / shards[0].file_name
+            raise ValueError(
+                f"{where}: inconsistent metadata: {entry.name!r} is both plain and quantized"
+            )
+    kept = arrays | packed
+
+    def gathered(shard: Shard) -> Shard:
+        entries = [kept[entry.name] for entry in shard.entries if entry.name in kept]
+        metadata = {k: v for k, v in shard.metadata.items() if not k.startswith(_RESERVED_PREFIX)}
+        return replace(shard, entries=sorted(entries, key=lambda e: e.name), metadata=metadata)
+
+    return [gathered(shard) for shard in shards]
 
 
 def _descriptions(metadata: Mapping[str, str]) -> dict[str, Any]:
@@ -128,17 +161,37 @@ def _descriptions(metadata: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _check_fields(fields: Any) -> None:
-    if not isinstance(fields, dict) or fields.keys() - {"transposed"} != _FIELD_TYPES.keys():
+    if not isinstance(fields, dict) or fields.keys() - _FOLD_FIELDS != _FIELD_TYPES.keys():
         raise ValueError(f"its description must have the fields {', '.join(_FIELD_TYPES)}")
     for key, kind in _FIELD_TYPES.items():
         if not isinstance(fields[key], kind):
             raise ValueError(f"{key} must be a {kind.__name__}, not {fields[key]!r}")
     if not all(type(size) is int and 0 <= size < 2**63 for size in fields["shape"]):
         raise ValueError(f"shape {fields['shape']} must hold integers from 0 to 2^63 - 1")
-    if "transposed" in fields and (fields["transposed"] is not True or len(fields["shape"]) != 2):
-        raise ValueError("transposed must be true, and is only for a matrix")
     if fields["dtype"] not in FLOAT_DTYPES:
         raise ValueError(f"dtype {fields['dtype']!r} must be one of {', '.join(FLOAT_DTYPES)}")
+
+
+def _read_fold(fields: Mapping[str, Any], shape: tuple[int, ...]) -> Fold | None:
+    if not fields.keys() & _FOLD_FIELDS:
+        return None
+    if "transposed" in fields:
+        if fields["transposed"] is not True or len(shape) != 2:
+            raise ValueError("transposed must be true, and is only for a matrix")
+        return Fold.transposing(shape)
+    sizes, summed = fields.get("model_shape"), fields.get("summed")
+    if (
+        isinstance(sizes, list)
+        and isinstance(summed, list)
+        and 2 < len(sizes) <= container.MAX_RANK
+        and all(type(number) is int and number >= 0 for number in sizes + summed)
+        and summed == sorted(set(summed) & set(range(len(sizes))))
+        and (fold := Fold(tuple(sizes), tuple(summed))).matrix == shape
+    ):
+        return fold
+    raise ValueError(
+        f"model_shape {sizes!r:.60} and summed {summed!r:.60} must fold into {list(shape)}"
+    )
 
 
 def _claim(name: str, scheme: Scheme, fields: Mapping[str, Any], arrays: dict[str, Entry]) -> Entry:
@@ -147,9 +200,9 @@ def _claim(name: str, scheme: Scheme, fields: Mapping[str, Any], arrays: dict[st
     container.check_shape(shape, dtype)
     parts = {}
     for buffer, expected in buffer_shapes(scheme, shape, layout).items():
-        part = arrays.pop(_part_name(name, buffer), None)
+        part = arrays.pop(part_name(name, buffer), None)
         if part is None:
-            raise ValueError(f"the file lacks {_part_name(name, buffer)!r}")
+            raise ValueError(f"the file lacks {part_name(name, buffer)!r}")
         if (part.dtype, part.shape) != (_BYTE, expected):
             raise ValueError(
                 f"{part.name!r} is {part.dtype} {list(part.shape)}, but shape {list(shape)} under "
@@ -161,4 +214,4 @@ def _claim(name: str, scheme: Scheme, fields: Mapping[str, Any], arrays: dict[st
     def read_parts() -> Quantized:
         return assemble({buffer: part.read() for buffer, part in parts.items()})
 
-    return Entry(name, shape, dtype, read_parts, scheme, layout, transposed="transposed" in fields)
+    return Entry(name, shape, dtype, read_parts, scheme, layout, _read_fold(fields, shape))

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from roundel.io import directory, foreign, gguf_files, native, numpy_files, torch_files
+from roundel.io import container, directory, foreign, gguf_files, native, numpy_files, torch_files
 from roundel.io.entries import Model, Shard, naming
 from roundel.io.strangers import first_bytes
 
@@ -15,17 +15,28 @@ _ZIP = b"PK\x03\x04"
 
 def open_path(path: Path) -> Model:
     """Read and check the headers of a model, and none of its data."""
-    model = _open_directory(path) if path.is_dir() else Model(path, [_open_file(path)])
+    if path.is_dir():
+        return foreign.decode(_open_directory(path))
+    return Model(path, open_files([path]))
+
+
+def open_files(paths: Sequence[Path]) -> list[Shard]:
+    """Describe the tensors of the files of one model."""
+    return _gather(paths[0].parent, [_open_file(path) for path in paths])
+
+
+def _gather(folder: Path, shards: Sequence[Shard]) -> list[Shard]:
     owners: dict[str, str] = {}
-    for shard in model.shards:
+    for shard in shards:
         for entry in shard.entries:
             if entry.name in owners:
                 raise ValueError(
-                    f"{path}: tensor {entry.name!r} is in both {owners[entry.name]} and "
+                    f"{folder}: tensor {entry.name!r} is in both {owners[entry.name]} and "
                     f"{shard.file_name}"
                 )
             owners[entry.name] = shard.file_name
-    return foreign.decode(model)
+    # Other formats have metadata and an order of their own.
+    return native.gather(folder, shards) if any(map(native.describes, shards)) else list(shards)
 
 
 def is_int8_model(path: Path) -> bool:
@@ -50,7 +61,7 @@ def _choose_reader(start: bytes, suffix: str) -> Callable[[Path], Shard]:
         return torch_files.read
     if start.startswith(_ZIP) or suffix == ".npz":
         return numpy_files.read_npz
-    return numpy_files.read_npy if suffix == ".npy" else native.read
+    return numpy_files.read_npy if suffix == ".npy" else container.read
 
 
 def _open_directory(path: Path) -> Model:
@@ -59,7 +70,7 @@ def _open_directory(path: Path) -> Model:
         index_name = directory.find_index(names)
         weights = [] if index_name else directory.find_weights(names)
     if index_name is None:
-        return Model(path, [_open_file(path / name) for name in weights])
+        return Model(path, open_files([path / name for name in weights]))
 
     index, weight_map = directory.read_index(path / index_name)
     weights = sorted(set(weight_map.values()))
@@ -70,11 +81,11 @@ def _open_directory(path: Path) -> Model:
     shards = [_open_file(path / name) for name in weights]
     with naming(path / index_name):
         _check_index(weight_map, shards)
-    return Model(path, shards, index)
+    return Model(path, _gather(path, shards), index)
 
 
 def _check_index(weight_map: Mapping[str, str], shards: Sequence[Shard]) -> None:
-    stored = {shard.file_name: native.slots(shard.entries) for shard in shards}
+    stored = {shard.file_name: {entry.name for entry in shard.entries} for shard in shards}
     for tensor, name in weight_map.items():
         if tensor not in stored[name]:
             raise ValueError(f"lists tensor {tensor!r} in {name}, which lacks it")

@@ -223,9 +223,7 @@ class _Loader:
             if slot.is_packed:
                 raise ValueError(f"it is not quantized, but layer {slot.prefix!r} is")
         slot, held = slots[0], slots[0].tensor
-        value = _as_tensor(entry.read() if entry.scheme is None else entry.read().dequantize())
-        if entry.transposed:
-            value = value.t().contiguous()
+        value = _as_tensor(entry.decoded().read())
         if value.shape != held.shape and not slot.is_optional:
             raise ValueError(f"it has shape {entry.shape}, but the model needs {tuple(held.shape)}")
         dtype = value.dtype if self.keep_dtypes else held.dtype
@@ -244,7 +242,7 @@ class _Loader:
         else:
             shape = layer.weight.shape[1], layer.weight.shape[0]
         conv1d = is_conv1d(layer) or getattr(layer, "_was_conv1d", False)
-        transposed = conv1d and not entry.transposed
+        transposed = conv1d and entry.fold is None
         if entry.shape != (needed := shape[::-1] if transposed else shape):
             raise ValueError(f"it has shape {entry.shape}, but the model needs {needed}")
         text = next(filter(None, map(self.activations.get, names)), None)

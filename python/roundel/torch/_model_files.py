@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from roundel._arrays import float_dtype
+from roundel._fold import Fold
 from roundel._storage import LAYOUTS
 from roundel.io import atomic, directory, native, writing
 from roundel.io.entries import Entry
@@ -103,7 +104,8 @@ def _packed_entry(name: str, layer: PackedLayer) -> Entry:
     dtype, layout = float_dtype(layer._dtype), LAYOUTS[layer._layout]
     entry = Entry(name, layer._shape, dtype, lambda: layer.quantized, layer.scheme, layout)
     if isinstance(layer, QuantizedLinear):
-        return replace(entry, transposed=layer._was_conv1d and not layer._transposed)
+        turned = layer._was_conv1d and not layer._transposed
+        return replace(entry, fold=Fold.transposing(entry.shape) if turned else None)
     return entry
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from roundel._arrays import Array
+from roundel._fold import Fold
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme
 from roundel._text import abridged
@@ -34,7 +35,8 @@ def accept(entry: Entry, config: Mapping[str, Any]) -> Entry | None:
         raise ValueError(f"transformers cannot load Falcon's own linear layers from {NAME}")
     layer = layers.layer_of(entry)
     if layers.is_conv1d(layer, config):
-        return replace(entry, shape=entry.shape[::-1], read=lambda: entry.read().T, transposed=True)
+        fold = Fold(entry.shape, (0,))
+        return replace(entry, shape=fold.matrix, read=lambda: entry.read().T, fold=fold)
     return None if layers.is_expert(layer) else entry
 
 
@@ -159,7 +161,8 @@ def _claim_8bit(arrays: Arrays, layer: str, transposed: bool) -> None:
         buffers = {"codes": codes.read().view(_BYTE), "scales": as_bytes(scales)}
         return Quantized._from_buffers(_INT8, shape, dtype, "native", buffers)
 
-    arrays.put(Entry(codes.name, shape, dtype, read, _INT8, transposed=transposed), codes)
+    fold = Fold.transposing(shape) if transposed else None
+    arrays.put(Entry(codes.name, shape, dtype, read, _INT8, fold=fold), codes)
 
 
 def _claim_4bit(arrays: Arrays, layer: str, quant_type: str, transposed: bool) -> None:
@@ -181,7 +184,8 @@ def _claim_4bit(arrays: Arrays, layer: str, quant_type: str, transposed: bool) -
         buffers = {"codes": as_bytes(codes.read()), "scales": as_bytes(absmax())}
         return Quantized._from_buffers(scheme, shape, dtype, NAME, buffers)
 
-    arrays.put(Entry(codes.name, shape, dtype, read, scheme, NAME, transposed=transposed), codes)
+    fold = Fold.transposing(shape) if transposed else None
+    arrays.put(Entry(codes.name, shape, dtype, read, scheme, NAME, fold), codes)
 
 
 def _claim_absmax(
