@@ -11,8 +11,8 @@ from roundel._scheme import Scheme
 from roundel.io import directory
 from roundel.io.container import Slot
 from roundel.io.entries import Entry, Model, naming
-from roundel.io.foreign import bitsandbytes, compressed_tensors, compressed_tensors_reader, layers
-from roundel.io.foreign.arrays import Arrays
+from roundel.io.foreign import bitsandbytes, compressed_tensors, layers
+from roundel.io.foreign.readers import decode as decode
 
 _CONFIG_KEY = "quantization_config"
 
@@ -42,27 +42,6 @@ LAYOUTS: dict[str, Layout] = {
     bitsandbytes.NAME: bitsandbytes,
     compressed_tensors.NAME: compressed_tensors,
 }
-
-
-def decode(model: Model) -> Model:
-    """Gather the arrays of each foreign weight into one quantized entry, `LAYER.weight`."""
-    config = directory.read_config(model.path) or {}
-    settings = config.get(_CONFIG_KEY)
-    if not isinstance(settings, dict):
-        return model
-    arrays = Arrays(model, config)
-    activations: dict[str, Scheme] = {}
-    # Older versions of transformers wrote no method for bitsandbytes, the only one they had.
-    method = settings.get("quant_method", bitsandbytes.NAME)
-    with naming(model.path):
-        if method == bitsandbytes.NAME:
-            bitsandbytes.claim(arrays, config)
-        elif method == compressed_tensors.NAME:
-            activations = compressed_tensors_reader.claim(arrays, settings)
-    if not arrays.claimed:
-        return model
-    plain = {key: value for key, value in config.items() if key != _CONFIG_KEY}
-    return replace(model, shards=arrays.shards(), config=plain, activations=activations)
 
 
 def choose(model: Model, entries: Sequence[Entry], layout: Layout) -> list[Entry]:
