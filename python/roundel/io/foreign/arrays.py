@@ -2,13 +2,18 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from roundel._arrays import Array
-from roundel._quantized import Quantized
-from roundel.io.entries import FLOAT_DTYPES, Entry, Model, Shard, naming
+from roundel._scheme import Scheme
+from roundel.io.entries import FLOAT_DTYPES, Entry, Model, Shard, Tensor, naming
+
+Settings: TypeAlias = Mapping[str, Any]  # A quantization_config.
+
+SCALE_DTYPES = ("float32", "bfloat16", "float16")
+POWER_DTYPES = ("uint8", "float8_e8m0fnu")  # Both hold the bytes of e8m0.
 
 
 class Arrays:
@@ -18,24 +23,33 @@ class Arrays:
         self._path, self._shards = model.path, model.shards
         self._entries = {entry.name: entry for entry in model.entries}
         self._files = {e.name: shard.file_name for shard in model.shards for e in shard.entries}
+        self.config = config
         self.claimed: list[Entry] = []
+        self.activations: dict[str, Scheme] = {}  # The schemes of inputs, by layer.
         # That of the floats that the weights stand for, where the configuration gives one.
-        self.dtype = FLOAT_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")))
+        self.dtype = _stated_dtype(config) or _stated_dtype(config.get("text_config"))
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
     def layers_with(self, suffix: str) -> list[str]:
         """List the layers that have an array of this name."""
-        ending = f".{suffix}"
+        return self.stems_with(f".{suffix}")
+
+    def stems_with(self, ending: str) -> list[str]:
+        """List what comes before `ending` in each name that has it."""
         return [name.removesuffix(ending) for name in self._entries if name.endswith(ending)]
+
+    def unclaimed(self) -> list[Entry]:
+        """List the plain arrays that are left."""
+        return [entry for entry in self._entries.values() if not entry.quantized]
 
     def take(
         self, name: str, dtypes: Collection[str] = (), shape: tuple[int, ...] | None = None
     ) -> Entry:
         """Remove an array, which must have one of `dtypes` and `shape`."""
         entry = self._entries.pop(name, None)
-        if entry is None or entry.scheme is not None:
+        if entry is None or entry.quantized:
             raise ValueError(f"the checkpoint lacks the array {name!r}")
         if dtypes and entry.dtype.name not in dtypes:
             raise ValueError(f"{name!r} is {entry.dtype}, but must be {' or '.join(dtypes)}")
@@ -84,12 +98,18 @@ def as_bytes(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
 
 
+def _stated_dtype(config: object) -> np.dtype[Any] | None:
+    if not isinstance(config, Mapping):
+        return None
+    return FLOAT_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")))
+
+
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _named(subject: str, read: Callable[[], Quantized]) -> Callable[[], Quantized]:
-    def read_named() -> Quantized:
+def _named(subject: str, read: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def read_named() -> Tensor:
         with naming(subject):
             return read()
 

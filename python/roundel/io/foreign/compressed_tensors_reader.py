@@ -12,7 +12,7 @@ from roundel._scheme import Scheme
 from roundel.io.entries import FLOAT_DTYPES, Entry, naming
 from roundel.io.foreign import compressed_tensors as forms
 from roundel.io.foreign import layers
-from roundel.io.foreign.arrays import Arrays, as_bytes, check_shape, matrix_shape
+from roundel.io.foreign.arrays import SCALE_DTYPES, Arrays, as_bytes, check_shape, matrix_shape
 
 _Fields = Mapping[str, Any]
 
@@ -21,7 +21,6 @@ _FORMATS = (
     *("naive-quantized", "mixed-precision"),
 )
 _ELEMENTS = {("int", 8): "int8", ("int", 4): "int4", ("float", 8): "e4m3", ("float", 4): "e2m1"}
-_SCALE_DTYPES = ("float32", "bfloat16", "float16")
 _FP8 = "float8_e4m3fn"
 
 
@@ -38,14 +37,13 @@ class _Arguments(NamedTuple):
         return self.element.startswith("int")
 
 
-def claim(arrays: Arrays, settings: _Fields) -> dict[str, Scheme]:
-    """Turn the arrays of each quantized layer into one entry, and give the inputs' schemes."""
+def claim(arrays: Arrays, settings: _Fields) -> None:
+    """Turn the arrays of each quantized layer into one entry, and note the inputs' schemes."""
     _check_settings(settings)
     groups = [
         _fields(group, f"config group {name!r}")
         for name, group in _fields(settings.get("config_groups"), "config_groups").items()
     ]
-    activations = {}
     for layer in arrays.layers_with("weight_scale"):
         with naming(f"layer {layer!r}"):
             group = _find_group(layer, groups)
@@ -58,8 +56,11 @@ def claim(arrays: Arrays, settings: _Fields) -> dict[str, Scheme]:
                 raise _unread("activation ordering (actorder, weight_g_idx)")
             _claim_weight(arrays, layer, _arguments(weights))
             if inputs := group.get("input_activations"):
-                activations[layer] = _claim_inputs(arrays, layer, _fields(inputs, "the inputs"))
-    return activations
+                fields = _fields(inputs, "the inputs")
+                arrays.activations[layer] = _claim_inputs(arrays, layer, fields)
+            # The package passes over these where the group does not call for them.
+            arrays.discard(f"{layer}.input_scale")
+            arrays.discard(f"{layer}.input_zero_point")
 
 
 def _unread(what: str) -> ValueError:
@@ -138,7 +139,7 @@ def _arguments(fields: _Fields) -> _Arguments:
 def _claim_weight(arrays: Arrays, layer: str, arguments: _Arguments) -> None:
     codes, shape, read_codes = _claim_codes(arrays, layer, arguments)
     shape_of_scales = forms.scale_shape(arguments.group, shape)
-    dtypes = [_FP8] if arguments.has_global_scale else [*_SCALE_DTYPES, "uint8"]
+    dtypes = [_FP8] if arguments.has_global_scale else [*SCALE_DTYPES, "uint8"]
     scales = arrays.take(f"{layer}.weight_scale", dtypes, shape_of_scales)
     scheme = _weight_scheme(arguments, scales.dtype.name)
     dtype = arrays.dtype or FLOAT_DTYPES.get(scales.dtype.name, FLOAT_DTYPES["float32"])
@@ -231,7 +232,6 @@ def _claim_zero_points(
 def _claim_inputs(arrays: Arrays, layer: str, fields: _Fields) -> Scheme:
     arguments = _arguments(fields)
     element, group = arguments.element, arguments.group
-    zero_point = f"{layer}.input_zero_point"
     if arguments.has_global_scale:
         divisor = arrays.take(f"{layer}.input_global_scale", ["float32"], ()).read()
         outer = forms.reciprocal(divisor).item()
@@ -245,6 +245,6 @@ def _claim_inputs(arrays: Arrays, layer: str, fields: _Fields) -> Scheme:
     scale = float(arrays.take(f"{layer}.input_scale", FLOAT_DTYPES, ()).read().item())
     text = f"{element}:scale={scale.hex()}"
     if not arguments.symmetric:
-        text += f",zero_point={arrays.take(zero_point, ['int8', 'int32'], ()).read().item()}"
-    arrays.discard(zero_point)
+        zero_point = arrays.take(f"{layer}.input_zero_point", ["int8", "int32"], ())
+        text += f",zero_point={zero_point.read().item()}"
     return Scheme(text)
