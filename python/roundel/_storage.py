@@ -82,6 +82,27 @@ def _shapes_of_buffers(scheme: Scheme, shape: Shape, code: int) -> Mapping[str, 
     return shapes
 
 
+@functools.lru_cache(maxsize=1024)
+def bytes_of_rows(scheme: Scheme, layout: int, rows: int, width: int) -> Shape | None:
+    """The bytes that the first `rows` of a matrix take in each buffer, or 0 where all share it.
+
+    None if those rows share a byte or a group with the next, and so cannot be cut off.
+    """
+    group, outer = scheme.group or "tensor", scheme.scale_format
+    if (
+        (group.startswith("flat") and rows * width % int(group.removeprefix("flat")))
+        or (group[0].isdecimal() and "x" in group and rows % int(group.partition("x")[0]))
+        or (outer is not None and outer.group not in (None, "tensor"))
+        or not rows * width
+    ):
+        return None
+    one, eight = (_core.buffer_sizes(scheme._handle, layout, (n * rows, width)) for n in (1, 8))
+    by_row = 1 if group in ("tensor", "axis1", "axis-1") else 3
+    if any(eight[part] != 8 * one[part] for part in range(by_row)):
+        return None
+    return one[:by_row] + (0,) * (len(one) - by_row)
+
+
 def check_buffers(buffers: Mapping[str, Array], shapes: Mapping[str, Shape]) -> None:
     """Check that `buffers` are exactly those that `shapes` describes, usable without a copy."""
     if buffers.keys() != shapes.keys():

@@ -35,6 +35,14 @@ SEED_LIMIT = 2**62
 PLAIN_TYPES = Tensor, Parameter
 
 
+class Decodable(Tensor):
+    """A tensor with no floats of its own, whose `dequantize` gives them."""
+
+
+class TransparentMode(torch.overrides.TorchFunctionMode):
+    """A function mode that has no need to see the extension at work."""
+
+
 def attach(exchange_table: object) -> bool:
     """Show the extension where torch is, and say whether it will run on torch's threads."""
     library = os.fsencode(torch._C.__file__)
@@ -64,7 +72,7 @@ def is_eager(x: object) -> bool:
     return (
         not is_dynamo_compiling()
         and (type(x) is Tensor or type(x) is Parameter)
-        and (not _has_torch_function_unary(x) or _mode_is_default_device())
+        and (not _has_torch_function_unary(x) or _modes_are_transparent())
         and not _len_torch_dispatch_stack()
         and not _are_functorch_transforms_active()
         and not _is_tracing()
@@ -72,10 +80,10 @@ def is_eager(x: object) -> bool:
     )
 
 
-def _mode_is_default_device() -> bool:
-    """Whether the only function mode is the one behind torch.set_default_device."""
+def _modes_are_transparent() -> bool:
+    """Whether the only function modes are ours and the one behind torch.set_default_device."""
     modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
-    return all(isinstance(mode, DeviceContext) for mode in modes)
+    return all(isinstance(mode, DeviceContext | TransparentMode) for mode in modes)
 
 
 def may_fill(out: Any) -> bool:
@@ -107,6 +115,11 @@ def refuse_symbolic_trace() -> NoReturn:
 def refuse_script() -> NoReturn:
     """Serves as a module's `__prepare_scriptable__`, which is what torch.jit.script calls first."""
     raise TypeError("torch.jit.script cannot compile a rounding: use torch.export")
+
+
+def is_float_dtype(dtype: torch.dtype) -> bool:
+    """Whether the library reads and writes it."""
+    return dtype in _FLOAT_DTYPES
 
 
 def check_floats(tensor: object, name: str) -> None:
@@ -170,6 +183,8 @@ def _refuse_tracing(name: str) -> None:
 def _resolved(tensor: Tensor, name: str) -> Tensor:
     _check_strided(tensor, name)
     _refuse_tracing(name)
+    if isinstance(tensor, Decodable):
+        tensor = tensor.dequantize()
     if not _has_values(tensor):
         raise TypeError(f"{name} is a meta, fake, batched or wrapper tensor, and holds no values")
     tensor = tensor.detach()

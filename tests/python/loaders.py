@@ -170,7 +170,7 @@ def index_and_config(folder):
     config = {
         "model_type": "gpt2",
         "dtype": "float32",
-        "quantization_config": {"quant_method": "x"},
+        "quantization_config": {"quant_method": "roundel", "version": 1},
     }
     files = {folder / "model.safetensors.index.json": index, folder / "config.json": config}
     for file, content in files.items():

@@ -50,7 +50,7 @@ def add_model(parser: Parser) -> None:
     )
 
 
-def add_patterns(parser: Parser) -> None:
+def add_patterns(parser: Parser, default: str) -> None:
     """Add --include and --exclude."""
     parser.add_argument(
         "--include",
@@ -58,7 +58,7 @@ def add_patterns(parser: Parser) -> None:
         default=[],
         metavar="PATTERN",
         help="take the float tensors, of any rank, whose whole name matches this shell pattern "
-        "(repeatable; default: those of rank 2 or more)",
+        f"(repeatable; default: {default})",
     )
     parser.add_argument(
         "--exclude",

@@ -7,11 +7,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import roundel
-from roundel._text import abridged
+from roundel._text import abridged, byte_size, counted
 from roundel.cli import arguments, plot
 from roundel.cli.measure import TIMED_RUNS, Result, measure
 from roundel.cli.selection import select, share
-from roundel.cli.terminal import byte_size, counted, print_json, print_table, say
+from roundel.cli.terminal import print_json, print_table, say
 from roundel.io import atomic, hub
 from roundel.io.entries import Entry, Model, total_bytes, total_values
 from roundel.io.reading import open_path
@@ -54,7 +54,7 @@ def register(commands: arguments.Commands) -> None:
         action="append",
         help=f"a scheme to try (repeatable; default: {' '.join(DEFAULT_SCHEMES)})",
     )
-    arguments.add_patterns(parser)
+    arguments.add_patterns(parser, "those of rank 2 or more")
     arguments.add_seed(parser)
     arguments.add_json(parser)
     parser.add_argument(

@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import roundel
-from roundel._text import abridged
-from roundel.cli import arguments
+from roundel._plan import rules
+from roundel._plan.guard import quantize_weight
+from roundel._plan.plan import Choice
+from roundel._text import byte_size, counted
+from roundel.cli import arguments, planning
 from roundel.cli.failures import AlreadyReportedError, UsageError
-from roundel.cli.selection import select, share, stream_of
-from roundel.cli.terminal import byte_size, counted, progress_bar, say
+from roundel.cli.selection import stream_of
+from roundel.cli.terminal import progress_bar, say
 from roundel.io import foreign, gguf_files, hub, ranks, writing
 from roundel.io.entries import FLOAT_DTYPES, Entry, Model, naming, total_bytes, total_values
 from roundel.io.foreign import fused
@@ -26,10 +29,11 @@ def register(commands: arguments.Commands) -> None:
     parser = arguments.add_command(
         commands,
         "quantize",
-        partial(_run, _plan_quantize),
+        _quantize,
         summary="store a model's weights packed under a scheme",
-        details="By default this takes the float tensors of rank 2 or more. All other tensors "
-        "and the metadata pass through untouched. Under torchrun, the ranks share out the files. "
+        details="By default this takes the weights of the model that config.json describes. "
+        "Heads and embeddings get at least 8 bits; routers, norms and constants pass through "
+        "untouched, as does the metadata. Under torchrun, the ranks share out the files. "
         "An interrupted run to a directory resumes when it is given again.",
         examples=[
             "model.safetensors -s mxfp4 -o small.safetensors",
@@ -42,7 +46,10 @@ def register(commands: arguments.Commands) -> None:
     parser.add_argument(
         "-s", "--scheme", required=True, action="append", help="for example int8:group=row"
     )
-    _add_output(parser)
+    _add_output(parser, required=False)
+    parser.add_argument(
+        "--plan", action="store_true", help="print what each tensor would get, and write nothing"
+    )
     parser.add_argument(
         "--layout",
         choices=["native", *foreign.LAYOUTS, "gguf"],
@@ -51,13 +58,13 @@ def register(commands: arguments.Commands) -> None:
         "transformers loads, with its linear layers quantized; or gguf, which an OUT that "
         "ends in .gguf implies",
     )
-    arguments.add_patterns(parser)
+    arguments.add_patterns(parser, "the weights")
     arguments.add_seed(parser)
 
     parser = arguments.add_command(
         commands,
         "dequantize",
-        partial(_run, _plan_dequantize),
+        partial(_run, _dequantizing),
         summary="turn a quantized model back into plain floats",
         details="The result is ordinary safetensors, which any loader reads.",
         examples=["small.safetensors -o restored.safetensors", "my-int4 -o restored"],
@@ -71,11 +78,11 @@ def register(commands: arguments.Commands) -> None:
     )
 
 
-def _add_output(parser: arguments.Parser) -> None:
+def _add_output(parser: arguments.Parser, *, required: bool = True) -> None:
     parser.add_argument(
         "-o",
         "--output",
-        required=True,
+        required=required,
         metavar="OUT",
         help="a .safetensors file; a .gguf file, if MODEL is one; or, if MODEL is a directory or "
         "a hub name, a directory, which also gets the configuration and tokenizer files",
@@ -84,26 +91,27 @@ def _add_output(parser: arguments.Parser) -> None:
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Job:
     """A model, and the entries that take the place of their namesakes in it."""
 
     title: str
     model: Model
     changed: Sequence[Entry]
-    summary: str
+    summary: Sequence[str]
+    bytes_before: int
     settings: object  # What decides the bytes, besides the source and the entries' own fields.
     encode: Callable[[Model], Model] | None = None
 
 
-def _run(make_plan: Callable[[Namespace], _Plan], options: Namespace) -> None:
+def _run(make_job: Callable[[Namespace], _Job], options: Namespace) -> None:
     team = ranks.join()
     if team.size > 1 and "ROUNDEL_NUM_THREADS" not in os.environ:
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         roundel.set_num_threads(max(1, roundel.get_num_threads() // neighbours))
     try:
         with team.leader_first():
-            plan = make_plan(options)
-        lines = _write(plan, options, team)
+            job = make_job(options)
+        lines = _write(job, options, team)
     except ranks.RankLostError as error:
         if team.leads:
             raise
@@ -113,81 +121,108 @@ def _run(make_plan: Callable[[Namespace], _Plan], options: Namespace) -> None:
             say(line)
 
 
-def _plan_quantize(options: Namespace) -> _Plan:
+def _quantize(options: Namespace) -> None:
     if len(options.scheme) > 1:  # `compare` takes several, so this slip is an easy one.
         raise UsageError(f"quantize takes one scheme, but -s was given {len(options.scheme)} times")
-    scheme = roundel.Scheme(options.scheme[0])
+    if options.plan:
+        planned = _plan(options)
+        print(planned.plan)
+        for line in planned.remarks:
+            say(line)
+    elif options.output is None:
+        raise UsageError("quantize needs -o OUT, or else --plan")
+    else:
+        _run(_quantizing, options)
+
+
+def _plan(options: Namespace) -> planning.Planned:
+    text, output = options.scheme[0], Path(options.output or "")
+    scheme = rules.for_models(text)
     model = _open(options)
-    if model.config is not None:
-        raise ValueError(f"{options.model} is already quantized; dequantize it first")
-    chosen = select(model, options.include, options.exclude)
-    if gguf_files.is_named(Path(options.output)) and options.layout in (None, "gguf"):
-        chosen = gguf_files.packable(model, chosen, scheme)
-    elif options.layout == "gguf" or gguf_files.is_named(Path(options.output)):
-        raise UsageError(
-            f"--layout {options.layout} does not go with the output {options.output}; "
-            "the gguf layout is for names that end in .gguf"
-        )
+    patterns = options.include, options.exclude
+    if options.layout == "gguf" or gguf_files.is_named(output):
+        if options.layout not in (None, "gguf") or not (
+            options.plan or gguf_files.is_named(output)
+        ):
+            raise UsageError(
+                f"--layout {options.layout} does not go with the output {options.output}; "
+                "the gguf layout is for names that end in .gguf"
+            )
+        allowed = partial(gguf_files.packable, model, scheme=scheme)
+        return planning.by_names(model, text, *patterns, allowed=allowed)
+    if layout := foreign.LAYOUTS.get(options.layout):
+        if writing.names_file(output):
+            raise ValueError(f"the {layout.NAME} layout is a directory, not {options.output}")
+        return planning.for_layout(model, text, *patterns, layout)
+    return planning.for_roundel(model, text, *patterns)
+
+
+def _quantizing(options: Namespace) -> _Job:
+    planned = _plan(options)
+    model, plan = planned.model, planned.plan
+    entries = {entry.name: entry for entry in model.entries}
+    matrices = [_folded(entries[choice.name], choice) for choice in plan.quantized]
+    schemes = [choice.scheme for choice in plan.quantized if choice.scheme is not None]
     quantizer, encode = partial(_quantized, seed=options.seed), None
     if layout := foreign.LAYOUTS.get(options.layout):
-        if writing.names_file(Path(options.output)):
-            raise ValueError(f"the {layout.NAME} layout is a directory, not {options.output}")
-        chosen = foreign.choose(model, chosen, layout)
-        scheme = layout.complete(options.scheme[0], chosen)
-        encode = partial(foreign.encode, layout=layout, scheme=scheme)
-        changed = fused.quantize(chosen, scheme, quantizer)
+        encode = partial(foreign.encode, layout=layout, scheme=schemes[0])
+        changed = fused.quantize(matrices, schemes[0], quantizer)
     else:
-        changed = [quantizer(entry, scheme) for entry in chosen]
+        changed = list(map(quantizer, matrices, schemes))
     bits = 8 * total_bytes(changed) / total_values(changed)
-    name = abridged(scheme)
-    summary = f"Quantized {share(changed, model)} to {name}, at {bits:.2f} bits per weight."
-    settings = scheme.expansion, options.seed, layout and layout.NAME
-    return _Plan("Quantizing", model, changed, summary, settings, encode)
-
-
-def _plan_dequantize(options: Namespace) -> _Plan:
-    model = without_activations(_open(options))
-    changed = [
-        entry.decoded(FLOAT_DTYPES.get(options.dtype))
-        for entry in model.entries
-        if entry.quantized
+    count = f"{len(changed):,} of {counted(len(entries), 'tensor')}"
+    summary = [
+        *planned.remarks,
+        f"Quantized {count}, at {bits:.2f} bits per weight:",
+        *(f"  {line}" for line in plan.summary()),
     ]
-    if not changed:
+    forms = [(entry.scheme and entry.scheme.expansion, str(entry.fold)) for entry in changed]
+    settings = forms, options.seed, layout and layout.NAME
+    return _Job("Quantizing", model, changed, summary, planned.bytes_before, settings, encode)
+
+
+def _dequantizing(options: Namespace) -> _Job:
+    model = without_activations(_open(options))
+    dtype = FLOAT_DTYPES.get(options.dtype)
+    if not (packed := [entry for entry in model.entries if entry.quantized]):
         raise ValueError(f"{options.model} holds no tensor that Roundel quantized")
-    return _Plan("Dequantizing", model, changed, f"Dequantized {share(changed, model)}.", None)
+    summary = [f"Dequantized {len(packed):,} of {counted(len(model.entries), 'tensor')}."]
+    floats = planning.as_checkpoint(planning.decoded(model, dtype))
+    return _Job("Dequantizing", floats, [], summary, total_bytes(model.entries), options.dtype)
 
 
 def _open(options: Namespace) -> Model:
-    one_file = writing.names_file(Path(options.output))
+    one_file = options.output is None or writing.names_file(Path(options.output))
     model = open_path(hub.locate(options.model, companions=not one_file))
     # A Path drops the slash, and would name a file where the user asked for a directory.
-    if options.output.endswith("/") and (one_file or not model.path.is_dir()):
+    if (options.output or "").endswith("/") and (one_file or not model.path.is_dir()):
         raise ValueError(f"{options.output} names a directory, but the output is one file")
     return model
 
 
+def _folded(entry: Entry, choice: Choice) -> Entry:
+    """The matrix that a weight is quantized as."""
+    if (fold := choice.member.fold) is None or fold.is_plain:
+        return entry
+    return replace(entry, shape=fold.matrix, read=lambda: fold.to_matrix(entry.read()), fold=fold)
+
+
 def _quantized(entry: Entry, scheme: roundel.Scheme, seed: int) -> Entry:
-    subject = f"tensor {entry.name!r}"
-
     def read() -> roundel.Quantized:
-        with naming(subject):
-            return roundel.quantize(entry.read(), scheme, seed=seed, stream=stream_of(entry.name))
+        with naming(f"tensor {entry.name!r}"):
+            return quantize_weight(entry.read(), scheme, seed=seed, stream=stream_of(entry.name))
 
-    result = replace(entry, read=read, scheme=scheme)
-    with naming(subject):
-        _ = result.buffer_shapes  # Refuses a shape that the scheme cannot group, before any work.
-    return result
+    return replace(entry, read=read, scheme=scheme)
 
 
-def _write(plan: _Plan, options: Namespace, team: ranks.Ranks) -> list[str]:
-    """Carry out `plan`, and return the lines that report it."""
-    model = plan.model
-    by_name = {entry.name: entry for entry in plan.changed}
-    recipe = plan.settings, [(entry.name, entry.dtype.name) for entry in plan.changed]
+def _write(job: _Job, options: Namespace, team: ranks.Ranks) -> list[str]:
+    """Carry out `job`, and return the lines that report it."""
+    model = job.model
+    by_name = {entry.name: entry for entry in job.changed}
+    recipe = job.settings, [(entry.name, entry.dtype.name) for entry in job.changed]
     output = writing.Output(Path(options.output), options.force, recipe)
     sizes = {shard.file_name: total_bytes(shard.entries) for shard in model.shards}
-    before = sum(sizes.values())
-    with progress_bar(plan.title, before, shown=team.leads) as advance:
+    with progress_bar(job.title, sum(sizes.values()), shown=team.leads) as advance:
 
         def replacement(entry: Entry) -> Entry:
             new = by_name.get(entry.name, entry)
@@ -200,15 +235,15 @@ def _write(plan: _Plan, options: Namespace, team: ranks.Ranks) -> list[str]:
             for shard in model.shards
         ]
         result = replace(model, shards=shards)
-        if plan.encode is not None:
-            result = plan.encode(result)
+        if job.encode is not None:
+            result = job.encode(result)
         resumed = writing.write_model(
             result, output, team, lambda shard: advance(skipped=sizes[shard.file_name])
         )
     after = total_bytes(result.entries)
     lines = [
-        plan.summary,
-        f"Wrote {options.output}: {byte_size(after)} of tensors, from {byte_size(before)}.",
+        *job.summary,
+        f"Wrote {options.output}: {byte_size(after)} of tensors, from {byte_size(job.bytes_before)}.",
     ]
     if resumed:
         lines.append(f"An earlier run had finished {resumed:,} of {counted(len(sizes), 'file')}.")

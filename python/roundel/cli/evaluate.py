@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import roundel
-from roundel._text import abridged
+from roundel._plan.rules import for_models
+from roundel._text import abridged, byte_size, counted
 from roundel.cli import arguments
-from roundel.cli.terminal import byte_size, counted, print_json, print_table, say
+from roundel.cli.terminal import print_json, print_table, say
 from roundel.cli.text_files import read_text
 from roundel.io import hub
 
@@ -33,7 +34,7 @@ def register(commands: arguments.Commands) -> None:
         "eval",
         _run,
         summary="measure a language model's size, perplexity and speed under schemes",
-        details="Its linear layers and embeddings are packed under each scheme, and it predicts "
+        details="It is packed under each scheme as quantize would, and predicts "
         "the text beside the float32 model. Less perplexity and less KL divergence are better. "
         "Needs torch and transformers.",
         examples=[
@@ -83,15 +84,17 @@ def _count(text: str) -> int:
 
 
 def _run(options: Namespace) -> None:
-    schemes = [roundel.Scheme(text) for text in options.scheme or DEFAULT_SCHEMES]
+    texts = options.scheme or DEFAULT_SCHEMES
+    schemes = [for_models(text) for text in texts]
     activations = None if options.activations is None else roundel.Scheme(options.activations)
     text = read_text(options.text, _CHARACTERS_A_TOKEN * options.tokens)
     for package in ("torch", "transformers"):
         if find_spec(package) is None:
             raise ValueError(f"eval needs {package}: pip install 'roundel[transformers]'")
     from roundel.cli import language_models, scoring  # They import both, which takes seconds.
+    from roundel.torch._pretrained.building import quietly
 
-    with language_models.quietly():
+    with quietly():
         source = language_models.Source(hub.locate(options.model, companions=True))
         context = source.choose_context(options.context, DEFAULT_CONTEXT)
         tokens = source.tokenize(text)[: options.tokens]
@@ -99,7 +102,7 @@ def _run(options: Namespace) -> None:
             count = counted(len(tokens), "token")
             raise ValueError(f"{options.text} holds {count}, but a prediction needs 2")
         model = source.load()
-        packed = language_models.pack(model, schemes, activations, options.exclude, options.seed)
+        packed = language_models.pack(model, texts, activations, options.exclude, options.seed)
         windows = scoring.Windows(tokens, source.opening(), context)
         scores = scoring.score(model, packed, len(schemes), windows)
 

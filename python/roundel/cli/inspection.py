@@ -3,9 +3,9 @@
 from argparse import Namespace
 
 from roundel import Int8Model
-from roundel._text import abridged
+from roundel._text import abridged, byte_size, counted
 from roundel.cli import arguments, int8_inspection
-from roundel.cli.terminal import byte_size, counted, print_json, print_table, say
+from roundel.cli.terminal import print_json, print_table, say
 from roundel.io import hub
 from roundel.io.entries import Entry, Model, total_bytes, total_values
 from roundel.io.reading import is_int8_model, open_path

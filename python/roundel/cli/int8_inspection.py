@@ -3,7 +3,8 @@
 from roundel import Int8Model
 from roundel._graph import Node
 from roundel._int8_model import shape_text
-from roundel.cli.terminal import byte_size, counted, print_json, print_table, say
+from roundel._text import byte_size, counted
+from roundel.cli.terminal import print_json, print_table, say
 
 
 def show(name: str, model: Int8Model, file_size: int, *, json: bool) -> None:

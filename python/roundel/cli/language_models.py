@@ -3,7 +3,6 @@
 import copy
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,21 +16,6 @@ from roundel.io.transformers_view import check_weights, view
 from roundel.torch import quantize_model
 
 _library: Any = transformers  # Its loaders are not typed.
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Hold back transformers' advice and progress bars. What matters of it is raised here."""
-    logging = _library.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity(logging.CRITICAL)
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
 
 
 class Source:
@@ -118,7 +102,7 @@ class Source:
 
 def pack(
     model: torch.nn.Module,
-    schemes: Sequence[roundel.Scheme],
+    schemes: Sequence[str],
     activations: roundel.Scheme | None,
     exclude: Sequence[str],
     seed: int,
@@ -130,7 +114,7 @@ def pack(
 
 def _packed_copy(
     model: torch.nn.Module,
-    scheme: roundel.Scheme,
+    scheme: str,
     activations: roundel.Scheme | None,
     exclude: Sequence[str],
     seed: int,

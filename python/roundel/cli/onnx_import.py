@@ -7,9 +7,10 @@ import numpy as np
 
 from roundel import _core
 from roundel._arrays import DTYPE_CODES, FLOAT_NAMES, Array
+from roundel._text import byte_size, counted
 from roundel.cli import arguments
 from roundel.cli.failures import UsageError
-from roundel.cli.terminal import byte_size, counted, say
+from roundel.cli.terminal import say
 from roundel.io import atomic
 from roundel.io.reading import open_path
 

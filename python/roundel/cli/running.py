@@ -13,9 +13,10 @@ import numpy as np
 from roundel import Int8Model
 from roundel._arrays import DTYPE_CODES, FLOAT_NAMES, Array
 from roundel._int8_model import shape_text
+from roundel._text import counted
 from roundel.cli import arguments
 from roundel.cli.failures import UsageError
-from roundel.cli.terminal import counted, print_table, say
+from roundel.cli.terminal import print_table, say
 from roundel.io import atomic
 from roundel.io.entries import naming
 from roundel.io.reading import open_path

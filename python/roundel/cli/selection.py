@@ -2,28 +2,19 @@
 
 import hashlib
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 
-from roundel.cli.terminal import counted
+from roundel._plan.rules import Rule, hint
+from roundel._text import counted
 from roundel.io.entries import FLOAT_DTYPES, Entry, Model
+from roundel.io.foreign import readers
 
 
 def select(model: Model, include: Sequence[str] = (), exclude: Sequence[str] = ()) -> list[Entry]:
-    """Choose the tensors to quantize. A pattern or a choice that comes to nothing is an error."""
-    entries = model.entries
-    floats = [entry for entry in entries if _has_floats(entry)]
-    if not floats:
-        quantized = any(entry.quantized for entry in entries)
-        raise ValueError(
-            f"{model.path} is already quantized"
-            if quantized
-            else f"{model.path} holds no values of dtype {', '.join(FLOAT_DTYPES)}"
-        )
-    for pattern in include:
-        _require_match("--include", pattern, floats, "unquantized float tensor")
-    for pattern in exclude:
-        _require_match("--exclude", pattern, entries, "tensor")
-
+    """Choose the tensors to measure. A pattern or a choice that comes to nothing is an error."""
+    entries, floats = model.entries, floats_of(model)
+    check_patterns(
+        include, exclude, *([entry.name for entry in some] for some in (floats, entries))
+    )
     if include:
         chosen = [entry for entry in floats if _matches(entry, include)]
     else:
@@ -38,6 +29,31 @@ def select(model: Model, include: Sequence[str] = (), exclude: Sequence[str] = (
     if not chosen:
         raise ValueError("--exclude leaves no tensor")
     return chosen
+
+
+def floats_of(model: Model) -> list[Entry]:
+    """The tensors that a scheme can apply to. There must be some."""
+    readers.check_not_foreign(model)
+    if not (floats := [entry for entry in model.entries if _has_floats(entry)]):
+        raise ValueError(
+            f"{model.path} is already quantized"
+            if any(entry.quantized for entry in model.entries)
+            else f"{model.path} holds no values of dtype {', '.join(FLOAT_DTYPES)}"
+        )
+    return floats
+
+
+def check_patterns(
+    include: Sequence[str], exclude: Sequence[str], floats: list[str], names: list[str]
+) -> None:
+    """Refuse a pattern that matches none of the names that it is for."""
+    for option, patterns, known, kind in (
+        ("--include", include, floats, "unquantized float tensor"),
+        ("--exclude", exclude, names, "tensor"),
+    ):
+        for pattern in patterns:
+            if not Rule(pattern, None).matches(known):
+                raise ValueError(f"{option} {pattern!r} matches no {kind}; {hint(pattern, known)}")
 
 
 def share(chosen: Sequence[Entry], model: Model) -> str:
@@ -64,16 +80,4 @@ def _has_floats(entry: Entry) -> bool:
 
 
 def _matches(entry: Entry, patterns: Sequence[str]) -> bool:
-    # A name that holds brackets is not a pattern for itself.
-    return any(entry.name == pattern or fnmatchcase(entry.name, pattern) for pattern in patterns)
-
-
-def _require_match(option: str, pattern: str, entries: Sequence[Entry], kind: str) -> None:
-    if any(_matches(entry, [pattern]) for entry in entries):
-        return
-    wider = f"*{pattern.strip('*')}*"
-    if any(_matches(entry, [wider]) for entry in entries):
-        hint = f"a pattern covers the whole name, so try {wider!r}"
-    else:
-        hint = f"names look like {entries[0].name!r}"
-    raise ValueError(f"{option} {pattern!r} matches no {kind}; {hint}")
+    return any(Rule(pattern, None).matches([entry.name]) for pattern in patterns)

@@ -98,16 +98,3 @@ def progress_bar(title: str, total_bytes: int, *, shown: bool = True) -> Iterato
     with atomic.tidying(bar.stop):  # It hides the cursor.
         bar.start()
         yield advance
-
-
-def byte_size(count: float) -> str:
-    """Write a number of bytes in decimal units."""
-    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count:.0f} B"
-
-
-def counted(count: int, noun: str) -> str:
-    """Write a count with its noun in the right number."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -5,8 +5,7 @@ of entries, and holds one tensor at a time.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -19,7 +18,7 @@ from roundel._arrays import as_array, is_tensor
 from roundel._fold import Fold
 from roundel._quantized import Quantized, buffer_shapes
 from roundel._scheme import Scheme
-from roundel._text import printable
+from roundel._text import naming as naming
 
 Tensor: TypeAlias = Quantized | NDArray[Any]
 
@@ -30,15 +29,6 @@ FLOAT_DTYPES: dict[str, np.dtype[Any]] = {
     "float16": np.dtype(np.float16),
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
 }
-
-
-@contextmanager
-def naming(subject: object) -> Iterator[None]:
-    """Put `subject` in front of the message of a ValueError raised inside."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(printable(f"{subject}: {error}")) from error
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,5 @@
-"""What `save_model` records in a file's metadata about the model's layers."""
+"""What a file's metadata says of its model. Such a file holds the model's own tensors, which
+transformers must not rename or rebuild."""
 
 import json
 from dataclasses import asdict, dataclass, field, replace
@@ -18,9 +19,14 @@ class Notes:
     activations: dict[str, str] = field(default_factory=dict)  # Schemes, by layer.
     aliases: dict[str, str] = field(default_factory=dict)  # The stored name of each tied tensor.
 
+    @staticmethod
+    def layer_of(weight: str) -> str:
+        """A weight's key in `activations`."""
+        return "" if weight == "weight" else weight.removesuffix(".weight")
+
     @classmethod
     def of(cls, stored: Model) -> Self | None:
-        """The notes of a file that `save_model` wrote."""
+        """The notes of a file, if it has any."""
         texts = [shard.metadata.get(_NOTES_KEY) for shard in stored.shards]
         if (text := next(filter(None, texts), None)) is None:
             return None
@@ -44,10 +50,17 @@ class Notes:
         return {_NOTES_KEY: json.dumps({"version": NOTES_VERSION} | asdict(self))}
 
 
+def with_notes(stored: Model, notes: Notes | None) -> Model:
+    """Give every shard these notes, or none."""
+    pair = {} if notes is None else notes.as_metadata()
+    shards = [
+        replace(shard, metadata={k: v for k, v in shard.metadata.items() if k != _NOTES_KEY} | pair)
+        for shard in stored.shards
+    ]
+    return replace(stored, shards=shards)
+
+
 def without_activations(stored: Model) -> Model:
     """Forget the schemes of the layers' inputs, which a later quantizing must not bring back."""
-    if (notes := Notes.of(stored)) is None:
-        return stored
-    pair = replace(notes, activations={}).as_metadata()
-    shards = [replace(shard, metadata={**shard.metadata, **pair}) for shard in stored.shards]
-    return replace(stored, shards=shards)
+    notes = Notes.of(stored)
+    return stored if notes is None else with_notes(stored, replace(notes, activations={}))

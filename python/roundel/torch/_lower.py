@@ -8,8 +8,16 @@ import torch
 from torch import nn
 
 from roundel._scheme import Scheme
-from roundel.torch._bypasses import warn_of_bypasses
-from roundel.torch._lowered import LoweredForward, lowering_of, uncalled_child, weight_paths
+from roundel.torch._inference.state import is_conv1d
+from roundel.torch._inference.survey import check_module
+from roundel.torch._lower_weights import named_weights, planned_weights
+from roundel.torch._lowered import (
+    LoweredForward,
+    lowering_of,
+    rounds_weights,
+    uncalled_child,
+    weight_paths,
+)
 from roundel.torch._quantizer import Quantizer
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -49,8 +57,10 @@ def lower(
         model: The model. It can itself be chosen; its name is "".
         types: Chooses instances of these classes, subclasses included.
         names: Chooses modules whose names match these fnmatch patterns. Given both, a module must
-            satisfy both. Given neither, linear, convolution, attention and recurrent layers.
-        weights: Rounds the module's parameters, biases excepted, each time that it runs.
+            satisfy both. Given neither, linear, convolution, attention and recurrent layers,
+            and for `weights` whatever `plan_model` says.
+        weights: Rounds the module's parameters, biases excepted, wherever a forward reads them.
+            Groups run along the axes that the layer sums over.
         inputs: Rounds its floating-point arguments, except those whose name ends in "mask".
         outputs: Rounds its floating-point results. These three each take a scheme, for the forward
             pass, or a Quantizer, which is copied for each place.
@@ -60,7 +70,7 @@ def lower(
         TypeError, ValueError: An argument is bad, nothing matches, or a chosen module cannot be
             rounded. The model is unchanged.
     """
-    _check_model(model)
+    check_module(model)
     given = {"weights": weights, "inputs": inputs, "outputs": outputs}
     roles: dict[str, Scheme | Quantizer] = {
         role: value if isinstance(value, Quantizer) else Scheme(value)
@@ -72,20 +82,56 @@ def lower(
     if not roles:
         raise ValueError("nothing to round: give weights, inputs, outputs or errors")
 
-    chosen = _choose(model, types, names)
-    if weights is not None:
-        _check_weights(chosen)
-    lowerings = [LoweredForward(module, roles) for module in chosen]
-    warn_of_bypasses(model, chosen)
+    if weights is None:
+        lowerings = [LoweredForward(module, roles) for module in _choose(model, types, names)]
+    elif types is None and names is None:
+        lowerings = _by_plan(model, roles, weights)
+    else:
+        _check_weights(chosen := _choose(model, types, names))
+        lowerings = [LoweredForward(m, roles, named_weights(m, weights)) for m in chosen]
     for lowering in lowerings:
         lowering.attach()
+    _watch_reads(model)
     _stop_nesting(model)
     return model
 
 
+def _by_plan(
+    model: nn.Module, roles: dict[str, Scheme | Quantizer], weights: str | Scheme | Quantizer
+) -> list[LoweredForward]:
+    """Round the weights that `quantize_model` would pack. Only matmuls get the other roles."""
+    planned, left = planned_weights(model, weights)
+    chosen = _choose(model, None, None, may_be_empty=bool(planned))
+    lowerings = [
+        LoweredForward(module, roles, planned.get(module) or named_weights(module, weights))
+        for module in chosen
+        if module not in left
+    ]
+    for name, module in model.named_modules():
+        if module in planned and module not in chosen:
+            _check_forward(module, name)
+            own = {"weights": roles["weights"]}
+            lowerings.append(LoweredForward(module, own, planned[module]))
+    if not any(lowering.weights for lowering in lowerings):
+        raise ValueError("weights is given, but none of the chosen modules has a weight to round")
+    return lowerings
+
+
+def _watch_reads(model: nn.Module) -> None:
+    """A forward that is not torch's own may read the weights of the modules below it."""
+    for module in model.modules():
+        home = getattr(getattr(type(module), "forward", None), "__module__", None) or "torch."
+        if home.startswith(("torch.", "roundel.")) or isinstance(module, torch.jit.ScriptModule):
+            continue
+        if below := [m for m in module.modules() if m is not module and rounds_weights(m)]:
+            if (lowering := lowering_of(module)) is None:
+                (lowering := LoweredForward(module, {})).attach()
+            lowering.below = below
+
+
 def restore(model: Model) -> Model:
     """Undo every `lower` on `model` and the modules in it, and return it."""
-    _check_model(model)
+    check_module(model)
     for module in model.modules():
         if (lowering := lowering_of(module)) is not None:
             lowering.detach()
@@ -94,24 +140,22 @@ def restore(model: Model) -> Model:
     return model
 
 
-def _check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-
-
-def _choose(model: nn.Module, types: object, names: object) -> dict[nn.Module, str]:
+def _choose(
+    model: nn.Module, types: object, names: object, *, may_be_empty: bool = False
+) -> dict[nn.Module, str]:
     """The modules to lower, each with its name."""
-    classes = _as_classes(_MATRIX_PRODUCTS if types is None and names is None else types)
+    by_default = types is None and names is None
+    classes = _as_classes(_MATRIX_PRODUCTS if by_default else types)
     # A container has no forward to lower, and a module that is used twice has two names.
     candidates = [
         (name, module)
         for name, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, classes)
+        if (isinstance(module, classes) or (by_default and is_conv1d(module)))
         and type(module).forward is not nn.Module.forward
         and not isinstance(module, Quantizer)
         and ".parametrizations." not in f".{name}"
     ]
-    if not candidates:
+    if not (candidates or may_be_empty):
         wanted = " or ".join(kind.__name__ for kind in classes)
         raise ValueError(f"the model has no module of type {wanted} to lower")
     if names is not None:
@@ -168,7 +212,8 @@ def _check_forward(module: nn.Module, name: str) -> None:
         raise ValueError(f"{name!r} is TorchScript: lower a model before tracing it")
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
         raise ValueError("an out_proj is never called: lower the MultiheadAttention that holds it")
-    if "forward" in vars(module) and lowering_of(module) is None:
+    lowering = lowering_of(module)
+    if (vars(module).get("forward") if lowering is None else lowering.replaced) is not None:
         raise ValueError(f"the forward of {name!r} has been replaced: lower a model before that")
 
 

@@ -10,7 +10,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +19,10 @@ from torch.fx import Proxy
 from torch.nn.utils import parametrize
 from torch.utils import _pytree as pytree
 
+from roundel._fold import Fold
 from roundel._scheme import Scheme
-from roundel._tensors import refuse_script, refuse_symbolic_trace
+from roundel._tensors import Decodable, refuse_script, refuse_symbolic_trace
+from roundel.torch._lowered_reads import RoundedReads, unwatched
 from roundel.torch._quantizer import Quantizer
 
 Path = tuple[str, ...]
@@ -31,21 +33,49 @@ _CALLER = "_lowered_module"
 _DYNAMO_NEEDS_NAMES = torch.__version__ < "2.13"
 
 
-class LoweredForward:
-    """Set as a module's `forward` attribute, where it hides the method of the module's class."""
+class RoundedWeight(NamedTuple):
+    """Where a module finds a weight, and how that is rounded."""
 
-    def __init__(self, module: nn.Module, roles: Mapping[str, Scheme | Quantizer]) -> None:
+    path: Path
+    quantizer: Quantizer
+    summed: tuple[int, ...] | None  # The axes that groups run along, unless that is the last.
+
+    def round(self, weight: Any) -> Any:
+        if not isinstance(weight, Tensor):
+            return _round_tree(self.quantizer, weight, [])
+        weight = unwatched(weight)
+        if self.summed is None:
+            return self.quantizer(weight)
+        fold = Fold(tuple(weight.shape), self.summed)
+        return fold.to_weight(self.quantizer(fold.to_matrix(weight)))
+
+
+class LoweredForward:
+    """Set as a module's `forward` attribute, where it hides the method of the module's class.
+
+    One with no roles is there only for the weights of the modules `below` it.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        roles: Mapping[str, Scheme | Quantizer],
+        weights: list[RoundedWeight] | None = None,
+    ) -> None:
         earlier = lowering_of(module)
         self.module = module
         self.roles: dict[str, Scheme | Quantizer] = {
             **(earlier.roles if earlier else {}),
             **copy.deepcopy(roles),
         }
-        weights, inputs = self.roles.get("weights"), self.roles.get("inputs")
-        self.weights = [(path, _place(weights)) for path in weight_paths(module) if weights]
-        self.inputs = None if inputs is None else _place(inputs)
+        inputs = self.roles.get("inputs")
+        kept = earlier.weights if earlier else []
+        self.weights: list[RoundedWeight] = kept if weights is None else weights
+        self.below: list[nn.Module] = earlier.below if earlier else []
+        self.replaced: Any = earlier.replaced if earlier else vars(module).get("forward")
+        self.inputs = None if inputs is None else place(inputs)
         self.outputs = _place_outputs(self.roles.get("outputs"), self.roles.get("errors"))
-        owners = [module, *(_read(module, path[:-1]) for path, _ in self.weights)]
+        owners = [module, *(read_path(module, path[:-1]) for path, _, _ in self.weights)]
         self.attribute_names = sorted({name for owner in owners for name in vars(owner)})
         self.masks = _mask_positions(module)
 
@@ -58,10 +88,14 @@ class LoweredForward:
     def detach(self) -> None:
         for name in self._overrides():
             del vars(self.module)[name]
+        if self.replaced is not None:
+            vars(self.module)["forward"] = self.replaced
         del self.module._forward_pre_hooks[self.hook]
         del self.module._forward_pre_hooks_with_kwargs[self.hook]
 
     def _overrides(self) -> dict[str, Callable[..., Any]]:
+        if not self.roles:
+            return {"forward": self}
         return {
             "forward": self,
             "extra_repr": self.describe,
@@ -78,7 +112,7 @@ class LoweredForward:
     def quantizers(self) -> list[tuple[str, Quantizer]]:
         """Each quantizer with the name of its place, in the order in which they run."""
         places = [] if self.inputs is None else [("inputs", self.inputs)]
-        places += [(".".join(path), quantizer) for path, quantizer in self.weights]
+        places += [(".".join(path), quantizer) for path, quantizer, _ in self.weights]
         return places + list(zip(("outputs", "errors"), self.outputs, strict=False))
 
     def describe(self) -> str:
@@ -97,14 +131,32 @@ class LoweredForward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = kwargs.pop(_CALLER, self.module)
+        if not self.below:
+            return self._run(module, args, kwargs)
+        with RoundedReads(self._rounders()):
+            return self._run(module, args, kwargs)
+
+    def _rounders(self) -> dict[int, Callable[[Tensor], Tensor]]:
+        """Found anew for each call, since functional_call and FSDP swap the parameters."""
+        found: dict[int, Callable[[Tensor], Tensor]] = {}
+        for module in self.below:
+            lowering = lowering_of(module)
+            for each in [] if lowering is None else lowering.weights:
+                weight = read_path(module, each.path[:-1])._parameters.get(each.path[-1])
+                if weight is not None:
+                    found[id(weight)] = each.round
+        return found
+
+    def _run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.inputs is not None:
             args, kwargs = self._round_arguments(self.inputs, args, kwargs)
         if self.weights:
             rounded = [
-                (path, _round_tree(quantizer, _read(module, path), []))
-                for path, quantizer in self.weights
+                (each.path, each.round(read_path(module, each.path))) for each in self.weights
             ]
             result = _run_with(module, rounded, self.attribute_names, args, kwargs)
+        elif self.replaced is not None:
+            result = self.replaced(*args, **kwargs)
         else:
             result = type(module).forward(module, *args, **kwargs)
         for quantizer in self.outputs:
@@ -140,6 +192,35 @@ def lowering_of(module: nn.Module) -> LoweredForward | None:
     return forward if isinstance(forward, LoweredForward) else None
 
 
+def scheme_of_weight(module: nn.Module, key: str) -> Scheme | None:
+    """What a module rounds one of its own parameters to, if anything."""
+    lowering = lowering_of(module)
+    own = (each for each in (lowering.weights if lowering else ()) if each.path == (key,))
+    return next((each.quantizer.forward_scheme for each in own), None)
+
+
+def release_weights(model: nn.Module) -> None:
+    """Stop rounding the weights that are now packed, and drop each lowering that this leaves idle."""
+    for module in reversed(list(model.modules())):
+        if (lowering := lowering_of(module)) is None:
+            continue
+        lowering.detach()
+        lowering.weights = [w for w in lowering.weights if not _is_packed(module, w.path)]
+        lowering.below = [each for each in lowering.below if rounds_weights(each)]
+        if not lowering.weights:
+            lowering.roles.pop("weights", None)
+        if lowering.roles or lowering.below:
+            lowering.attach()
+
+
+def rounds_weights(module: nn.Module) -> bool:
+    return (lowering := lowering_of(module)) is not None and bool(lowering.weights)
+
+
+def _is_packed(module: nn.Module, path: Path) -> bool:
+    return isinstance(read_path(module, path[:-1])._parameters.get(path[-1]), Decodable)
+
+
 def uncalled_child(module: nn.Module) -> nn.Module | None:
     """The child, in one of torch's own modules, whose weight is read without calling it."""
     if isinstance(module, nn.MultiheadAttention):
@@ -154,7 +235,7 @@ def weight_paths(module: nn.Module) -> list[Path]:
     names = [
         name
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
-        if parameter.is_floating_point()
+        if parameter.is_floating_point() and not isinstance(parameter, Decodable)
     ]
     # Before each call, pruning and the older norms compute `weight` from `weight_orig` and so on.
     stems = [name.rpartition("_")[0] for name in names]
@@ -186,7 +267,7 @@ def _name_caller(
     return args, {**kwargs, _CALLER: module}
 
 
-def _place(how: Scheme | Quantizer) -> Quantizer:
+def place(how: Scheme | Quantizer) -> Quantizer:
     return copy.deepcopy(how) if isinstance(how, Quantizer) else Quantizer(how)
 
 
@@ -194,12 +275,12 @@ def _place_outputs(
     outputs: Scheme | Quantizer | None, errors: Scheme | Quantizer | None
 ) -> list[Quantizer]:
     if not isinstance(errors, Scheme):
-        return [] if outputs is None else [_place(outputs)]
+        return [] if outputs is None else [place(outputs)]
     if not isinstance(outputs, Quantizer):
         return [Quantizer(outputs, errors)]
     if outputs.backward_scheme is not None:
         raise ValueError("errors is given twice: also as the backward scheme of outputs")
-    return [_place(outputs), Quantizer(None, errors)]
+    return [place(outputs), Quantizer(None, errors)]
 
 
 def _mask_positions(module: nn.Module) -> tuple[int, ...]:
@@ -226,7 +307,7 @@ def _round_tree(quantizer: Quantizer, tree: Any, seen: list[tuple[Tensor, Tensor
     return rounded
 
 
-def _read(owner: Any, path: Path) -> Any:
+def read_path(owner: Any, path: Path) -> Any:
     for name in path:
         owner = getattr(owner, name)
     return owner

@@ -1,13 +1,12 @@
 """Products and look-ups on packed weights on a GPU: the kernels decode, and torch does the rest."""
 
-import functools
-
 import torch
 from torch import Tensor
 
-from roundel import _core, _cuda
+from roundel import _cuda
 from roundel._cuda import Packed
 from roundel._scheme import Scheme
+from roundel._storage import bytes_of_rows
 
 
 def can_multiply(
@@ -63,8 +62,8 @@ def embedding(indices: Tensor, packed: Packed, scheme: Scheme, out: Tensor) -> T
     rows = indices.reshape(-1)
     count, width = packed[2]
     target = out.view(len(rows), width)
-    sizes = _row_sizes(scheme, packed[1], count, width)
-    if sizes is None or not len(rows):
+    sizes = bytes_of_rows(scheme, packed[1], 1, width)
+    if sizes is None or not len(rows) * count:
         torch.index_select(_cuda.dequantize(packed, out.dtype), 0, rows, out=target)
         return out
     parts = (
@@ -73,20 +72,3 @@ def embedding(indices: Tensor, packed: Packed, scheme: Scheme, out: Tensor) -> T
     )
     _cuda.dequantize_into((*packed[:2], (len(rows), width), *parts), target)
     return out
-
-
-@functools.lru_cache(256)
-def _row_sizes(scheme: Scheme, layout: int, count: int, width: int) -> tuple[int, ...] | None:
-    """Each buffer's bytes for a row, 0 if all rows share it; None unless rows can be picked out."""
-    group, outer = scheme.group or "tensor", scheme.scale_format
-    flat = group.startswith("flat") and width % int(group.removeprefix("flat")) == 0
-    if not (flat or group.isdigit() or group in ("tensor", "row", "axis0")):
-        return None
-    if not count * width or (outer is not None and outer.group not in (None, "tensor")):
-        return None
-    one, eight = (_core.buffer_sizes(scheme._handle, layout, (rows, width)) for rows in (1, 8))
-    by_row = 1 if group == "tensor" else 3
-    # A row that ends within a byte shares it with the next.
-    if any(eight[part] != 8 * one[part] for part in range(by_row)):
-        return None
-    return one[:by_row] + (0,) * (len(one) - by_row)

@@ -9,6 +9,7 @@ import numpy as np
 
 from roundel._arrays import Array
 from roundel._fold import Fold
+from roundel._plan.rules import with_default
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme
 from roundel._text import abridged
@@ -16,7 +17,7 @@ from roundel.io.container import Slot
 from roundel.io.entries import FLOAT_DTYPES, Entry, naming
 from roundel.io.foreign import layers
 from roundel.io.foreign.arrays import Arrays, as_bytes, matrix_shape
-from roundel.io.foreign.schemes import has_plain_scales, with_default
+from roundel.io.foreign.schemes import has_plain_scales
 
 NAME = "bitsandbytes"
 

@@ -8,13 +8,14 @@ import ml_dtypes
 import numpy as np
 
 from roundel._arrays import Array
+from roundel._plan.rules import with_default
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme
 from roundel._text import abridged
 from roundel.io.container import Slot
 from roundel.io.entries import FLOAT_DTYPES, Entry
 from roundel.io.foreign import layers
-from roundel.io.foreign.schemes import has_element, has_plain_scales, with_default
+from roundel.io.foreign.schemes import has_element, has_plain_scales
 
 NAME = "compressed-tensors"
 

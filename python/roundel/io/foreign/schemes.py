@@ -1,23 +1,8 @@
 """Fitting a user's scheme to a layout."""
 
-import re
 from collections.abc import Iterable
 
 from roundel._scheme import Scheme
-
-# The names of elements that leave the grouping and the scales' format open, unlike q8_0 or mxfp4.
-_BARE = re.compile(r"(torch\.)?(u?int\d+|(float8_)?e4m3(fn)?)")
-
-
-def with_default(text: str, key: str, value: object) -> str:
-    """Add a key to the text of a scheme, unless the text or the preset that it names sets it."""
-    text = "".join(text.lower().split())
-    name, colon, keys = text.partition(":")
-    scheme = Scheme(text)
-    is_fixed = scheme.scale is not None and scheme.scale_format is None
-    if is_fixed or not _BARE.fullmatch(name) or f",{key}=" in "," + re.sub(r"\(.*?\)", "", keys):
-        return text
-    return f"{text}{',' if colon else ':'}{key}={value}"
 
 
 def has_element(scheme: Scheme, name: str) -> bool:

@@ -1,0 +1,96 @@
+"""What the user asks for: patterns on names, each with a scheme."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import TypeAlias
+
+from roundel._scheme import Scheme
+
+Schemes: TypeAlias = str | Scheme | Mapping[str, str | Scheme | None]
+
+# The names of elements that leave the grouping and the scales' format open, unlike q8_0 or mxfp4.
+_BARE = re.compile(r"(torch\.)?(u?int\d+|(float8_)?e4m3(fn)?)")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """With no scheme, what matches stays as it is."""
+
+    pattern: str
+    scheme: Scheme | None
+    as_written: Scheme | None = None  # Before `for_models`.
+    forces: bool = False  # Whether it takes any float tensor that matches, weight or not.
+
+    @classmethod
+    def of(cls, pattern: object, text: str | Scheme | None, *, forces: bool = False) -> "Rule":
+        """Check a user's pair."""
+        if not isinstance(pattern, str):
+            raise TypeError(f"a pattern must be a str, not {pattern!r:.60}")
+        if text is None:
+            return cls(pattern, None)
+        return cls(pattern, for_models(text), Scheme(text), forces)
+
+    def matches(self, names: Iterable[str]) -> bool:
+        """Whether the pattern covers one of `names` whole."""
+        return any(_covers(self.pattern, name) for name in names)
+
+    def singles_out(self, names: Iterable[str]) -> bool:
+        """Whether it spells a layer's own name, as `*.gate` does and `layers.*` does not."""
+        own = _last_part(self.pattern)
+        matching = (name for name in names if _covers(self.pattern, name))
+        return self.forces or (
+            set(own) != {"*"} and any(_covers(own, _last_part(name)) for name in matching)
+        )
+
+
+def _covers(pattern: str, name: str) -> bool:
+    # A name that holds brackets is not a pattern for itself.
+    return name == pattern or fnmatchcase(name, pattern)
+
+
+def _last_part(name: str) -> str:
+    return name.removesuffix("weight").removesuffix(".").rpartition(".")[2]
+
+
+def parse(weights: Schemes, skip: str | Iterable[str] = ()) -> list[Rule]:
+    """The arguments of `quantize_model`, in the order in which they are tried."""
+    if not isinstance(skip, Iterable):
+        raise TypeError(f"skip must be a pattern or a list of them, not {skip!r:.60}")
+    if not isinstance(weights, str | Scheme | Mapping):
+        raise TypeError(f"weights must be a scheme or a dictionary of them, not {weights!r:.60}")
+    pairs: list[tuple[str, str | Scheme | None]]
+    pairs = [(pattern, None) for pattern in ([skip] if isinstance(skip, str) else skip)]
+    pairs += weights.items() if isinstance(weights, Mapping) else [("*", weights)]
+    return [Rule.of(*pair) for pair in pairs]
+
+
+def hint(pattern: str, names: list[str]) -> str:
+    """Advice for a pattern that matches none of `names`."""
+    wider = f"*{pattern.strip('*')}*"
+    if Rule(wider, None).matches(names):
+        return f"a pattern covers the whole name, so try {wider!r}"
+    return f"names look like {names[0]!r}"
+
+
+def for_models(text: str | Scheme) -> Scheme:
+    """Give groups to an integer that has none: one scale for a whole matrix ruins a model."""
+    scheme = Scheme(text)
+    if scheme.kind not in ("int", "uint"):
+        return scheme
+    grouped = with_default(str(text), "group", 32 if scheme.bits < 8 else "row")
+    if Scheme(grouped) != scheme and scheme.bits < 8:
+        grouped = with_default(grouped, "scale_format", "(fp16)")
+    return Scheme(grouped)
+
+
+def with_default(text: str, key: str, value: object) -> str:
+    """Add a key to the text of a scheme, unless the text or the preset that it names sets it."""
+    text = "".join(text.lower().split())
+    name, colon, keys = text.partition(":")
+    scheme = Scheme(text)
+    is_fixed = scheme.scale is not None and scheme.scale_format is None
+    if is_fixed or not _BARE.fullmatch(name) or f",{key}=" in "," + re.sub(r"\(.*?\)", "", keys):
+        return text
+    return f"{text}{',' if colon else ':'}{key}={value}"

@@ -1,0 +1,207 @@
+"""The plan for a model in files: from the model that its config.json builds, or else from names."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from roundel._fold import Fold
+from roundel._plan import roles
+from roundel._plan.plan import Member, Plan, make_plan
+from roundel._plan.rules import Rule
+from roundel.cli.selection import check_patterns, floats_of
+from roundel.io import directory, foreign, own_config
+from roundel.io.entries import Entry, Model, total_bytes
+from roundel.io.notes import Notes, with_notes
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A model as it is to be written, with a choice for each of its entries."""
+
+    model: Model
+    plan: Plan
+    bytes_before: int
+    remarks: Sequence[str] = ()
+
+
+def for_roundel(source: Model, text: str, include: list[str], exclude: list[str]) -> Planned:
+    """For Roundel's own layout."""
+    model = _as_floats(source)
+    module, remarks = _build(model)
+    if module is None:
+        members = _members_by_name(model)
+    else:
+        model, members = _members_of(module, model)
+    plan = _plan(model, members, text, include, exclude)
+    if (config := _config(model)).keys() & {"architectures", "model_type"}:
+        weights = [[pattern, text] for pattern in include] or text
+        asked = own_config.settings(weights, None, exclude)
+        model = replace(model, config=own_config.quantized(config, asked))
+    return Planned(model, plan, total_bytes(source.entries), remarks)
+
+
+def by_names(
+    model: Model,
+    text: str,
+    include: list[str],
+    exclude: list[str],
+    allowed: Callable[[Sequence[Entry]], Sequence[Entry]],
+) -> Planned:
+    """For a format that holds only the `allowed` tensors packed, each as it lies."""
+    names = {entry.name for entry in allowed(floats_of(model))}
+    members = [
+        replace(member, fold=None)
+        if member.names[0] in names
+        else replace(member, role=_kept(member, roles.FORMAT), can_be_forced=False)
+        for member in _members_by_name(model)
+    ]
+    return Planned(model, _plan(model, members, text, include, exclude), total_bytes(model.entries))
+
+
+def for_layout(
+    source: Model, text: str, include: list[str], exclude: list[str], layout: foreign.Layout
+) -> Planned:
+    """For another tool's layout."""
+    model = _as_floats(source)
+    members = _members_by_name(model)
+    chosen = {e.name: e for e in foreign.choose(model, floats_of(model), layout)}
+    text = str(layout.complete(text, list(chosen.values())).expansion)
+    members = [
+        replace(m, fold=chosen[m.names[0]].fold)
+        if m.names[0] in chosen
+        else replace(m, role=_kept(m, roles.FORMAT), can_be_forced=False)
+        for m in members
+    ]
+    return Planned(
+        model, _plan(model, members, text, include, exclude), total_bytes(source.entries)
+    )
+
+
+def _kept(member: Member, role: roles.Role) -> roles.Role:
+    return role if member.role.is_weight else member.role
+
+
+def decoded(model: Model, dtype: np.dtype[Any] | None = None) -> Model:
+    """With each quantized tensor as floats, and a configuration that says nothing else."""
+    shards = [replace(s, entries=[e.decoded(dtype) for e in s.entries]) for s in model.shards]
+    config = _config(model)
+    plain = own_config.plain(config) if own_config.is_ours(config) else model.config
+    return replace(model, shards=shards, config=plain, activations={})
+
+
+def as_checkpoint(model: Model) -> Model:
+    """Take apart the float tensors that transformers joins, if the file holds them joined."""
+    if Notes.of(model) is None or (module := _build(model)[0]) is None:
+        return model
+    from roundel.torch._pretrained import conversion
+
+    if not conversion.transforms_of(module, legacy=False):
+        return model
+    return with_notes(_regrouped(model, conversion.to_checkpoint(module, model.entries)), None)
+
+
+def _as_floats(model: Model) -> Model:
+    """Another tool's weights are decoded, to be quantized anew. Our own stay as they are."""
+    return model if model.config is None else decoded(model)
+
+
+def _config(model: Model) -> dict[str, Any]:
+    return dict(model.config or directory.read_config(model.path) or {})
+
+
+def _build(model: Model) -> tuple[Any, list[str]]:
+    """The model on the meta device, or else a line that says why there is none."""
+    if not _config(model).get("architectures"):
+        return None, []
+    if not (find_spec("torch") and find_spec("transformers")):
+        reason = "transformers and torch are not installed"
+    else:
+        from roundel.torch._pretrained import building
+
+        try:
+            with building.quietly():
+                return building.build(model, buffers=False), []
+        except (ImportError, building.UnknownModelError) as error:
+            reason = " ".join(str(error).split())
+    return None, [f"Weights were told by their names, since {reason:.200}"]
+
+
+def _members_by_name(model: Model) -> list[Member]:
+    entries = model.entries
+    members = []
+    for entry in entries:
+        role, fold = roles.of_name(entry.name, entry.shape), None
+        if role.is_weight:
+            fold = Fold(entry.shape, tuple(range(1, len(entry.shape))))
+        elif len(entries) == 1:
+            role = roles.ONLY
+        members.append(_member(entry, role, fold, ()))
+    return members
+
+
+def _member(entry: Entry, role: roles.Role, fold: Fold | None, names: Sequence[str]) -> Member:
+    is_float = entry.quantizable and entry.size > 0
+    if not is_float:
+        role = roles.PACKED if entry.quantized else roles.OTHER
+    shape = entry.model_shape
+    return Member((entry.name,), shape, entry.nbytes, role, fold, tuple(names), None, is_float)
+
+
+def _members_of(module: Any, model: Model) -> tuple[Model, list[Member]]:
+    """A checkpoint keeps its names, unless transformers rebuilds some of its tensors."""
+    from roundel.torch._inference.survey import survey
+    from roundel.torch._pretrained import conversion
+
+    transforms = [] if Notes.of(model) else conversion.transforms_of(module)
+    made = conversion.to_model(module, model.entries, transforms)
+    is_rebuilt = any(each.is_rebuilt for each in made)
+    own = {name: member for member, _ in survey(module) for name in member.names}
+    in_file = {each.entry.name: each.sources for each in made}
+    members = []
+    for entry, sources, _ in made:
+        stored = entry if is_rebuilt else replace(entry, name=sources[0])
+        if (member := own.get(entry.name)) is None:
+            members.append(_member(stored, roles.UNUSED, None, sources))
+            continue
+        if member.role.is_weight and entry.model_shape != member.shape:
+            raise ValueError(
+                f"{model.path}: tensor {sources[0]!r} has shape {entry.model_shape}, but the "
+                f"model of its config.json needs {member.shape}"
+            )
+        tied = [name for alias in member.names for name in in_file.get(alias, ())]
+        members.append(_member(stored, member.role, member.fold, [*tied, *member.known_as]))
+    return with_notes(_regrouped(model, made), Notes()) if is_rebuilt else model, members
+
+
+def _regrouped(model: Model, made: Sequence[Any]) -> Model:
+    """Each new tensor goes to the shard of its first source."""
+    files = {entry.name: shard.file_name for shard in model.shards for entry in shard.entries}
+    entries: dict[str, list[Entry]] = {shard.file_name: [] for shard in model.shards}
+    for each in made:
+        entries[files[each.sources[0]]].append(each.entry)
+    shards = [
+        replace(s, entries=entries[s.file_name]) for s in model.shards if entries[s.file_name]
+    ]
+    return replace(model, shards=shards)
+
+
+def _plan(
+    model: Model, members: Sequence[Member], text: str, include: list[str], exclude: list[str]
+) -> Plan:
+    floats_of(model)
+    floats = [name for member in members if member.can_be_forced for name in member.known_as]
+    check_patterns(include, exclude, floats, [n for member in members for n in member.known_as])
+    taken = [Rule.of(pattern, text, forces=True) for pattern in include] or [Rule.of("*", text)]
+    plan = make_plan(members, [*(Rule(pattern, None) for pattern in exclude), *taken])
+    if plan.quantized:
+        return plan
+    if exclude and make_plan(members, taken).quantized:
+        raise ValueError("--exclude leaves no tensor")
+    example = next(choice for choice in plan.values() if choice.member.can_be_forced)
+    raise ValueError(
+        f"{model.path} holds no weight to quantize ({example.name!r}: {example.reason}); "
+        "--include PATTERN takes any float tensor"
+    )

@@ -1,0 +1,116 @@
+"""Putting packed weights into a model, and taking them out."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from roundel._plan import roles
+from roundel._plan.guard import quantize_weight
+from roundel._plan.plan import Choice
+from roundel._scheme import Scheme
+from roundel._text import naming
+from roundel.torch._inference import state
+from roundel.torch._inference.layers import (
+    PackedLayer,
+    QuantizedEmbedding,
+    QuantizedLinear,
+    activation_scheme,
+)
+from roundel.torch._inference.storage import empty_weights, weights_of
+from roundel.torch._inference.survey import slots_of
+from roundel.torch._inference.tensor import QuantizedTensor, as_weight
+
+_PACKED_CLASSES = {nn.Linear: QuantizedLinear, nn.Embedding: QuantizedEmbedding}
+_FUSED = "_fused_unless_packed"
+
+
+def pack(weight: Tensor, choice: Choice, activations: str | Scheme | None) -> QuantizedTensor:
+    """Carry out one choice of a plan."""
+    scheme, fold = choice.scheme, choice.member.fold
+    assert scheme is not None
+    assert fold is not None
+    with naming(f"layer {choice.name.removesuffix('.weight')!r}"):
+        if tuple(weight.shape) != fold.shape:
+            raise ValueError(f"it has shape {tuple(weight.shape)}, but must have {fold.shape}")
+        inputs = activation_scheme(activations if takes_inputs(choice) else None, fold.matrix[1])
+        if weight.is_meta:
+            weights = empty_weights(scheme, fold.matrix)
+        else:
+            weights = weights_of(quantize_weight(fold.to_matrix(weight.detach()), scheme))
+    return as_weight(weights, weight.dtype, fold, inputs)
+
+
+def takes_inputs(choice: Choice) -> bool:
+    """Whether the weight is multiplied by the packed kernels, which can quantize its inputs."""
+    role = choice.member.role
+    is_matrix = len(choice.member.shape) == 2 and role not in (roles.EMBEDDING, roles.POSITIONS)
+    return is_matrix or role is roles.EXPERTS
+
+
+def adopt(model: nn.Module) -> None:
+    """Fit the modules to the packed weights that they now hold. Each keeps its identity."""
+    for slot in slots_of(model):
+        if isinstance(slot.tensor, QuantizedTensor):
+            state.track(slot.module, slot.key)
+            _set_class(slot.module, _packed_class(slot.module))
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module._init_flat_weights()  # It would keep the floats alive.
+        elif isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer):
+            _leave_fused_path(module)
+
+
+def release(model: nn.Module) -> None:
+    """Replace each packed weight by floats, which stay tied, and undo `adopt`."""
+    refuse_offloaded(model, "load it with a device_map that offloads nothing")
+    done: dict[int, tuple[Tensor, nn.Parameter]] = {}
+    for slot in slots_of(model):
+        if isinstance(packed := slot.tensor, QuantizedTensor):
+            if id(packed) not in done:
+                with torch.inference_mode(False):
+                    done[id(packed)] = packed, nn.Parameter(packed.dequantize())
+            setattr(slot.module, slot.key, done[id(packed)][1])
+    for module in model.modules():
+        state.untrack(module)
+        vars(module).update(vars(module).pop(_FUSED, {}))
+        if isinstance(module, PackedLayer):
+            _set_class(module, type(module).__bases__[-1])
+        elif isinstance(module, nn.RNNBase):
+            module._init_flat_weights()
+
+
+def _packed_class(module: nn.Module) -> type:
+    """Any other class runs its own forward on the tensor."""
+    if state.is_conv1d(module) and type(module).__name__ == "Conv1D":
+        from roundel.torch._inference.conv1d import QuantizedConv1D
+
+        return QuantizedConv1D
+    return _PACKED_CLASSES.get(type(module), type(module))
+
+
+def _set_class(module: Any, kind: Any) -> None:
+    # accelerate's hook calls the forward that it found.
+    hooked = getattr(vars(module).get("_old_forward"), "__func__", None) is type(module).forward
+    module.__class__ = kind
+    if hooked:
+        module._old_forward = kind.forward.__get__(module)
+
+
+def _leave_fused_path(module: nn.Module) -> None:
+    """torch's fused encoder would decode every weight, and not quantize the inputs."""
+    whole = isinstance(module, nn.TransformerEncoder)
+    switch = "use_nested_tensor" if whole else "activation_relu_or_gelu"
+    if any(isinstance(parameter, QuantizedTensor) for parameter in module.parameters()):
+        vars(module).setdefault(_FUSED, {switch: getattr(module, switch)})
+        vars(module)[switch] = False
+
+
+def refuse_offloaded(model: nn.Module, advice: str) -> None:
+    """Refuse a model whose weights accelerate fetches for each call."""
+    for name, module in model.named_modules():
+        if getattr(getattr(module, "_hf_hook", None), "offload", False):
+            raise ValueError(
+                f"device_map has offloaded {name!r}, so the model does not hold its weights: "
+                f"{advice}"
+            )

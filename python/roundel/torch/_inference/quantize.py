@@ -1,0 +1,101 @@
+"""Planning, packing and unpacking a whole model."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+from torch import nn
+
+from roundel._plan import rules
+from roundel._plan.plan import Plan, plan_weights
+from roundel._scheme import Scheme
+from roundel.torch._inference import placing, state
+from roundel.torch._inference.survey import Slot, check_module, is_pretrained, survey
+from roundel.torch._lowered import release_weights, scheme_of_weight
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def plan_model(
+    model: nn.Module,
+    weights: str | Scheme | Mapping[str, str | Scheme | None],
+    *,
+    skip: str | Iterable[str] = (),
+) -> Plan:
+    """What `quantize_model` would do with each tensor, and why. Print it, or index it by name.
+
+    The model is not changed, and may be on the meta device.
+    """
+    return _plan(model, weights, skip)[0]
+
+
+def _plan(
+    model: nn.Module, weights: rules.Schemes, skip: str | Iterable[str]
+) -> tuple[Plan, dict[str, list[Slot]]]:
+    check_module(model)
+    parsed, members, places = rules.parse(weights, skip), [], {}
+    for member, tie in survey(model):
+        trained = (scheme_of_weight(slot.module, slot.key) for slot in tie)
+        members.append(replace(member, trained_under=next(filter(None, trained), None)))
+        places[member.names[0]] = tie
+    return plan_weights(members, parsed), places
+
+
+def quantize_model(
+    model: Model,
+    weights: str | Scheme | Mapping[str, str | Scheme | None],
+    activations: str | Scheme | None = None,
+    *,
+    skip: str | Iterable[str] = (),
+) -> Model:
+    """Make each weight that `plan_model` chooses a QuantizedTensor, in place, and return the model.
+
+    Under a scheme of less than 8 bits, heads and embeddings get 8 or more. Routers, adapters and
+    what the model keeps in float32 stay as they are. A pattern that spells a layer's own name
+    overrides both. Tied weights stay tied, under the first pattern that matches any of their names.
+
+    Args:
+        model: Any module. One on the meta device gets empty weights, for a state_dict to fill.
+        weights: A scheme, or a dictionary from fnmatch patterns on the names of layers or weights
+            to a scheme or None. The first match wins; None, or no match, leaves a layer as it is.
+        activations: A scheme for the inputs of linear layers and experts, as "int8:group=row".
+        skip: Patterns of layers to leave, whatever `weights` says.
+
+    Raises:
+        TypeError, ValueError: An argument is bad, a pattern matches no layer, or a scheme cannot
+            hold a weight or would ruin it. The model has not been changed.
+    """
+    skip = list(skip) if isinstance(skip, Iterator) else skip
+    plan, places = _plan(model, weights, skip)
+    placing.refuse_offloaded(model, "give from_pretrained a roundel.transformers.RoundelConfig")
+    packed = {
+        choice.name: placing.pack(places[choice.name][0].tensor, choice, activations)
+        for choice in plan.quantized
+    }
+    for name, choice in plan.items():
+        for slot in places[name]:
+            if name in packed:
+                setattr(slot.module, slot.key, packed[name])
+            if choice.asked is not None:
+                state.track(slot.module, slot.key, choice.asked)
+    release_weights(model)
+    placing.adopt(model)
+    if any(map(is_pretrained, model.modules())):
+        from roundel.torch._pretrained import config, quantizer
+
+        quantizer.mark(model, config.RoundelConfig(weights, activations, skip))
+    return model
+
+
+def dequantize_model(model: Model) -> Model:
+    """Turn each packed weight into an ordinary trainable parameter, in place; return the model.
+
+    Layers get their classes back, tied weights stay tied, and no input is quantized any more.
+    """
+    check_module(model)
+    placing.release(model)
+    if any(map(is_pretrained, model.modules())):
+        from roundel.torch._pretrained import marks
+
+        marks.unmark(model)
+    return model

@@ -1,0 +1,161 @@
+"""Packed weights in a state_dict: ordinary tensors of bytes, which any checkpoint format holds."""
+
+import json
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from roundel._plan.roles import EIGHT_BITS
+from roundel._scheme import Scheme
+from roundel._storage import PARTS
+from roundel.torch._inference.storage import Storage, flat_bytes, parts_of
+from roundel.torch._inference.tensor import QuantizedTensor, as_weight, check_parts, view_of
+from roundel.torch._packed import Weights
+
+STATE_VERSION = 1
+
+_ASKED = "_roundel_asked"
+_DESCRIPTION = "_extra_state"
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """Whether this is transformers' linear layer whose weight is [K, N]."""
+    return isinstance(module, getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ()))
+
+
+def track(module: nn.Module, key: str, asked: Scheme | None = None) -> None:
+    """Save and load a parameter packed, whenever it is.
+
+    A state may also be under `asked`, the scheme that the user gave before the plan's defaults.
+    """
+    if _ASKED not in vars(module):
+        vars(module)[_ASKED] = {}
+        module.register_state_dict_post_hook(_flatten)  # type: ignore[no-untyped-call]
+        module.register_load_state_dict_pre_hook(_assemble)  # type: ignore[no-untyped-call]
+    vars(module)[_ASKED][key] = asked or vars(module)[_ASKED].get(key)
+
+
+def untrack(module: nn.Module) -> None:
+    """Leave no trace of `track`."""
+    vars(module).pop(_ASKED, None)
+    for hooks in module._state_dict_hooks, module._load_state_dict_pre_hooks:
+        for key, hook in list(hooks.items()):
+            if getattr(hook, "hook", hook) in (_flatten, _assemble):
+                del hooks[key]
+
+
+def own_keys(module: nn.Module) -> set[str]:
+    """What `track` adds to the module's part of a state_dict."""
+    return {name for key in vars(module).get(_ASKED, ()) for name in _names(module, key).values()}
+
+
+def _is_layer(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("roundel.") and hasattr(type(module), "quantized")
+
+
+def _names(module: nn.Module, key: str) -> dict[str, str]:
+    """Any module but a stock layer may have other uses for the short names."""
+    is_stock = _is_layer(module) or type(module) in (nn.Linear, nn.Embedding)
+    stem = "" if is_stock and key == "weight" else f"{key}_"
+    names = {name: stem + name for name in PARTS[1:]}
+    return {"codes": key, **names, _DESCRIPTION: stem.removesuffix("_") + _DESCRIPTION}
+
+
+def _fields(module: nn.Module, weight: QuantizedTensor) -> dict[str, Any]:
+    weights, activations = weight._storage.weights, weight.activations
+    fields = {
+        "version": STATE_VERSION,
+        "scheme": weights.scheme.expansion,
+        "layout": weights.layout,
+        "shape": list(weights.shape),
+    }
+    if isinstance(module, nn.Embedding):
+        return fields
+    return fields | {
+        "activations": None if activations is None else activations.expansion,
+        # Whether the stored rows lie along the layer's outputs, and not along its sum.
+        "transposed": is_conv1d(module) and not weight._is_transpose,
+    }
+
+
+def describe(module: nn.Module, weight: QuantizedTensor) -> Tensor:
+    """What the bytes mean, as JSON in a tensor."""
+    text = json.dumps(_fields(module, weight))
+    return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+
+
+def _flatten(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+    for key in vars(module)[_ASKED]:
+        names, weight = _names(module, key), state.get(prefix + key)
+        state.pop(prefix + names[_DESCRIPTION], None)
+        # With keep_vars, the caller wants the parameter itself.
+        if not isinstance(weight, QuantizedTensor) or weight is module._parameters.get(key):
+            continue
+        parts = parts_of(weight._storage.weights)
+        codes, rows = parts["codes"].view(torch.int8), weight._storage.weights.shape[0]
+        # The last axis makes a float layer refuse 8-bit codes.
+        parts["codes"] = codes.view(rows, -1, 1) if rows and not len(codes) % rows else codes
+        parts[_DESCRIPTION] = describe(module, weight)
+        state.update({prefix + names[name]: part for name, part in parts.items()})
+
+
+def _assemble(module: nn.Module, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+    for key, asked in vars(module)[_ASKED].items():
+        own, keys = module._parameters.get(key), _names(module, key).items()
+        parts = {name: state.pop(prefix + stored, None) for name, stored in keys}
+        if _is_layer(module):
+            state[prefix + _DESCRIPTION] = None  # torch looks for it.
+        if own is None or (value := parts["codes"]) is None:
+            continue
+        is_float = not isinstance(own, QuantizedTensor) and parts[_DESCRIPTION] is None
+        if not (is_float or isinstance(value, QuantizedTensor)):
+            try:
+                value = _from_parts(module, own, asked, parts)
+            except ValueError as error:
+                arguments[-1].append(f"{prefix}{key}: {error}")
+                value = own
+            if not isinstance(own, QuantizedTensor) and value is not own:
+                module._parameters[key] = QuantizedTensor(value.clone().to(own.device))
+        state[prefix + key] = value
+
+
+def _from_parts(
+    module: nn.Module, own: Tensor, asked: Scheme | None, parts: dict[str, Any]
+) -> QuantizedTensor:
+    saved = _read_description(own, parts.pop(_DESCRIPTION))
+    if isinstance(own, QuantizedTensor):
+        expected, undo = _fields(module, own), own._storage.undo
+        # A write may have widened either side.
+        accepted = own.scheme, asked, EIGHT_BITS, undo and undo.weights.scheme
+    else:
+        expected, accepted = {"version": STATE_VERSION, "shape": list(own.shape)}, (asked,)
+    known = {scheme.expansion: scheme for scheme in accepted if scheme is not None}
+    for field, value in expected.items():
+        if field != "scheme" and saved.get(field) != value:
+            found = saved.get(field)
+            raise ValueError(f"the state has {field} {found!r:.300}, but the layer has {value!r}")
+    if (scheme := known.get(str(saved.get("scheme")))) is None:
+        held = expected.get("scheme", "floats")
+        raise ValueError(
+            f"the state has scheme {saved.get('scheme')!r:.300}, but the layer has {held!r}"
+        )
+    given = {name: flat_bytes(part) for name, part in parts.items() if isinstance(part, Tensor)}
+    rows, width = expected["shape"]
+    weights = Weights(scheme, str(saved.get("layout")), (rows, width), **given)
+    check_parts(weights)
+    if isinstance(own, QuantizedTensor):
+        return view_of(Storage(weights, own.activations), own.dtype, own.shape, own.stride())
+    activations = saved.get("activations")
+    return as_weight(weights, own.dtype, None, activations and Scheme(activations))
+
+
+def _read_description(own: Tensor, description: Tensor | None) -> dict[str, Any]:
+    if description is None:
+        scheme = getattr(own, "scheme", None)
+        raise ValueError(f"the layer holds {scheme}, but the state is not a quantized layer's")
+    try:
+        return dict(json.loads(bytes(description.tolist())))
+    except (AttributeError, TypeError, ValueError):
+        raise ValueError(f"its {_DESCRIPTION} is damaged") from None

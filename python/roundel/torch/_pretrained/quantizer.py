@@ -1,0 +1,260 @@
+"""What from_pretrained and save_pretrained call."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
+from transformers.integrations.accelerate import get_device, load_offloaded_parameter
+from transformers.quantizers.auto import register_quantizer
+from transformers.quantizers.base import HfQuantizer
+
+from roundel._plan import roles, rules
+from roundel._plan.plan import Plan, plan_weights
+from roundel._storage import PARTS
+from roundel._text import naming
+from roundel.io import native, own_config
+from roundel.io.entries import Entry, Model
+from roundel.io.foreign import readers
+from roundel.io.notes import Notes
+from roundel.io.reading import open_files
+from roundel.torch._inference import entries, placing, saving
+from roundel.torch._inference.layers import activation_scheme
+from roundel.torch._inference.storage import parts_of
+from roundel.torch._inference.survey import slots_of, survey
+from roundel.torch._inference.tensor import QuantizedTensor, view_of
+from roundel.torch._pretrained import conversion, marks, offload
+from roundel.torch._pretrained.config import RoundelConfig
+
+
+class _Loading:
+    """What one call of from_pretrained needs to know, and drops when it is done."""
+
+    def __init__(self, model: Any, files: list[str] | None, settings: RoundelConfig) -> None:
+        self.model, self.settings = model, settings
+        self.device_map: object = None
+        self.homes: dict[str, tuple[str | None, QuantizedTensor]] = {}
+        self.entries: dict[str, Entry] = {}
+        self.notes: Notes | None = None
+        if paths := [Path(name) for name in files or () if name.endswith(".safetensors")]:
+            stored = Model(paths[0].parent, open_files(paths))
+            readers.check_not_foreign(stored)
+            self.entries = {entry.name: entry for entry in stored.entries}
+            self.notes = Notes.of(stored)
+        self.is_packed = any(entry.scheme is not None for entry in self.entries.values())
+        self.members = [member for member, _ in survey(model, model.all_tied_weights_keys)]
+        self.ties = {name: member for member in self.members for name in member.names}
+        self.plan = Plan([])
+        self.sources: dict[str, Entry] = {}  # By the model's names.
+        if self.is_packed:
+            self._match([])
+        else:
+            self.plan = plan_weights(self.members, rules.parse(settings.weights, settings.skip))
+
+    def _match(self, transforms: list[Any]) -> dict[str, tuple[str, str | None]]:
+        found = conversion.targets(self.model, self.entries, transforms)
+        self.sources = {target: self.entries[name] for name, (target, _) in found.items()}
+        return found
+
+    def transforms(self, usual: list[Any]) -> list[Any]:
+        """Those that gather the parts of each weight under its name in the model."""
+        names = {}
+        for name, (target, pattern) in self._match([] if self.notes else usual).items():
+            if pattern is not None:
+                raise ValueError(
+                    f"transformers would have to rebuild the quantized tensor {name!r}: read the "
+                    "model with roundel.torch.load_model, and save it again"
+                )
+            parts = self.entries[name].buffer_shapes
+            names |= {native.part_name(name, p): native.part_name(target, p) for p in parts}
+            names[name] = target
+        patterns = [rf"\.{part}$" for part in PARTS]
+        return [_Renaming(names), WeightConverter(patterns, "", [_Step(self, self.assemble)])]
+
+    def assemble(self, name: str, given: dict[str, list[Tensor]]) -> dict[str, Tensor]:
+        """The tensor whose parts transformers has read."""
+        entry, own = self.sources[name], self.model.get_parameter_or_buffer(name)
+        parts = {key.strip("\\.$"): each[0] for key, each in given.items()}
+        device = parts["codes"].device
+        with naming(f"tensor {entry.name!r}"):
+            if entry.model_shape != tuple(own.shape):
+                needed = tuple(own.shape)
+                raise ValueError(f"it has shape {entry.model_shape}, but the model needs {needed}")
+            if not (entries.is_packed(entry) and self.ties[name].role.is_weight):
+                return {name: entries.read(entry.decoded()).to(device, own.dtype)}
+            weight: Any = entries.read(entry, "meta").to(own.dtype)
+            # A copy is aligned, and outlives the file.
+            copies = {key: part.flatten().clone() for key, part in parts.items()}
+            storage = weight._storage
+            storage.hold(storage.weights._replace(**copies))
+            storage.activations = activation_scheme(self._activations(name), entry.shape[1])
+        form = weight.dtype, weight.shape, weight.stride()
+        return self._place(name, QuantizedTensor(view_of(storage, *form)))
+
+    def _activations(self, name: str) -> str | None:
+        if self.notes is None:
+            return None
+        stored = self.sources[name].name
+        names = [stored, *(alias for alias, first in self.notes.aliases.items() if first == stored)]
+        return next(
+            filter(None, (self.notes.activations.get(Notes.layer_of(n)) for n in names)), None
+        )
+
+    def quantize(self, _: str, given: dict[str, Any]) -> dict[str, Tensor]:
+        """Pack what transformers has read, and made into the model's tensors."""
+        result = {}
+        for name, value in given.items():
+            value = value[0] if isinstance(value, list) else value
+            if (choice := self.plan.get(name)) is not None and choice.scheme is not None:
+                result |= self._place(name, placing.pack(value, choice, self.settings.activations))
+            elif value.shape != (needed := self.model.get_parameter_or_buffer(name).shape):
+                raise ValueError(f"{name} has shape {value.shape}, but the model needs {needed}")
+            else:
+                result[name] = value
+        return result
+
+    def _place(self, name: str, weight: QuantizedTensor) -> dict[str, Tensor]:
+        on_disk = isinstance(self.device_map, dict) and get_device(self.device_map, name) == "disk"
+        like = QuantizedTensor(weight.to("meta")) if on_disk else weight  # type: ignore[arg-type]
+        self.homes[name] = home = name if on_disk else None, like
+        for alias in self.ties[name].names:
+            self.homes.setdefault(alias, home)
+        if not on_disk:
+            return {name: weight}
+        vars(like)["_is_hf_initialized"] = True
+        layer, _, key = name.rpartition(".")
+        setattr(self.model.get_submodule(layer), key, like)
+        return offload.spread(name, weight)
+
+    def finish(self) -> None:
+        """Make the ties that only the file knows of, and connect what is on the disk."""
+        slots = {slot.name: slot for slot in slots_of(self.model)}
+        for alias, first in self.notes.aliases.items() if self.notes else ():
+            if alias in slots and first in slots and not slots[alias].tensor.is_meta:
+                setattr(slots[alias].module, slots[alias].key, slots[first].tensor)
+        offload.connect(self.model, self.homes)
+
+
+class _Renaming(WeightRenaming):
+    """By a table, where a pattern for each tensor would take quadratic time."""
+
+    def __init__(self, names: dict[str, str]) -> None:
+        super().__init__("unused", "unused")
+        self.names = names
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        return self.names.get(source_key, source_key), None
+
+
+class _Step(ConversionOps):
+    def __init__(self, loading: _Loading, work: Any) -> None:
+        self.loading, self.work = loading, work
+
+    def __deepcopy__(self, memo: object) -> "_Step":
+        return self  # transformers copies a converter for each tensor.
+
+    def convert(self, input_dict: dict[str, Any], *_: Any, **kwargs: Any) -> Any:
+        made = self.work(kwargs["full_layer_name"], input_dict)
+        if (missing := kwargs.get("missing_keys")) is not None:
+            missing -= {name.removesuffix(".codes") for name in made}
+        return made
+
+
+@register_quantizer(own_config.METHOD)  # type: ignore[untyped-decorator]
+class RoundelQuantizer(HfQuantizer):
+    """Quantizes a float checkpoint as it is read, and loads and saves a packed one."""
+
+    quantization_config: RoundelConfig
+    _loading: Any = None
+
+    is_trainable = True
+    is_compileable = True
+
+    def is_serializable(self, *_: object, **__: object) -> bool:
+        return True
+
+    def validate_environment(self, *_: object, **kwargs: Any) -> None:
+        """This is called again once "auto" has become a map."""
+        if self._loading is not None:
+            self._loading.device_map = kwargs.get("device_map")
+
+    def update_attn_implementation(self, config: Any) -> Any:
+        """The one hook that sees the configuration before the files are looked for."""
+        own_config.remove_guard(vars(config))
+        return config
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        self._loading = _Loading(model, kwargs.get("checkpoint_files"), self.quantization_config)
+        self._loading.device_map = kwargs.get("device_map")
+        self.pre_quantized = self._loading.is_packed
+        computed = {rf"{re.escape(slot.name)}$" for slot in slots_of(model) if slot.is_optional}
+        if self._loading.notes is not None:  # save_model stores these too.
+            known = model._keys_to_ignore_on_load_unexpected or ()
+            model._keys_to_ignore_on_load_unexpected = {*known, *computed}
+
+    def update_weight_conversions(self, weight_conversions: Any, *_: Any) -> Any:
+        if self._loading is None or not self.pre_quantized:
+            return weight_conversions
+        return self._loading.transforms(weight_conversions)
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        """transformers asks only about the first of the layers that it splits a tensor into."""
+        choice = None if self._loading is None else self._loading.plan.get(param_name)
+        return choice is not None and (bool(choice.scheme) or choice.member.role is roles.LINEAR)
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        loading = self._loading
+        stored = loading and (loading.plan.get(param_name) or loading.sources.get(param_name))
+        if stored and stored.scheme is not None:
+            return float(stored.nbytes / param.numel())
+        return float(param.nbytes / max(1, param.numel()))
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _Step(self._loading, self._loading.quantize)
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        self._loading.finish()
+        self._loading = None
+        placing.adopt(model)
+        marks.mark(model, self)
+        return model
+
+    def get_state_dict_and_metadata(self, model: Any) -> Any:
+        if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapter is saved.
+            return None, {}
+        saving.refuse_adapters(model)
+        marks.declare(model, self.quantization_config)
+        own_config.add_guard(vars(model.config))
+        state = model.state_dict(keep_vars=True)
+        slots = [slot for slot in slots_of(model) if isinstance(slot.tensor, QuantizedTensor)]
+        described, notes = saving.describe(slots, model.all_tied_weights_keys)
+        packed = {slot.name: state.pop(slot.name) for slot in slots}
+        for entry in described:
+            if (weight := packed[entry.name]).is_meta:
+                weight = load_offloaded_parameter(model, entry.name)
+            for key, part in parts_of(weight._storage.weights).items():
+                # safetensors refuses tensors that overlap, as the slices of a fused weight do.
+                is_own = part.nbytes == part.untyped_storage().nbytes()
+                part = (part if is_own else part.clone()).view(entry.buffer_shapes[key])
+                state[native.part_name(entry.name, key)] = part
+        metadata = native.describe(described, scattered=True) | notes.as_metadata()
+        return {name: tensor.detach() for name, tensor in state.items()}, metadata
+
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        placing.release(model)
+        marks.unmark(model)
+        return model if dtype is None else model.to(dtype)
+
+
+def mark(model: Any, settings: RoundelConfig) -> None:
+    """Make a model that was quantized in memory like one that from_pretrained gave."""
+    marks.mark(model, RoundelQuantizer(settings))  # type: ignore[no-untyped-call]
+
+
+def mark_loaded(model: Any, asked: dict[str, Any] | None) -> None:
+    """Likewise, with the settings of a config.json, or else with the scheme of each weight."""
+    packed = ((name, p) for name, p in model.named_parameters() if isinstance(p, QuantizedTensor))
+    schemes = {name: weight.scheme for name, weight in packed}
+    mark(model, RoundelConfig(schemes) if asked is None else RoundelConfig.from_dict(asked))
