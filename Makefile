@@ -1,4 +1,4 @@
-# test, demo, bench, exhaustive and huge need a C compiler, make, and Python 3.11+ with its headers.
+# test, demo, bench, sweep, exhaustive and huge need a C compiler, make, and Python 3.11+ with its headers.
 # Everything else goes into .venv. lint and format also need clang-format and clang-tidy 14.
 # fuzz needs Clang and its runtime libraries.
 # test-gpu and bench-gpu install nothing: they need nvcc, CMake, and PyTorch with NumPy in PYTHON.
@@ -51,7 +51,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Through the environment, a path needs no quoting.
 export MODEL
 
-.PHONY: test test-c test-python demo bench exhaustive huge lint lint-python lint-c format
+.PHONY: test test-c test-python demo bench exhaustive huge sweep lint lint-python lint-c format
 .PHONY: fuzz fuzz-files snapshot lint-exported $(NATIVE_GGML)
 .PHONY: test-gpu bench-gpu extension extension-gpu configure clean
 .NOTPARALLEL:
@@ -89,6 +89,9 @@ snapshot: extension $(VENV)/extra-test
 
 exhaustive: extension $(VENV)/extra-test
 	$(BIN)/python -m pytest -m exhaustive
+
+sweep: extension $(VENV)/extra-test
+	$(BIN)/python -m pytest --numprocesses $(JOBS) -m sweep
 
 # The corpora, and any input that fails, stay in build/fuzz/tests/fuzz.
 fuzz: $(VENV)/created

@@ -172,7 +172,8 @@ def test_quantize_then_dequantize(run, tensors):
     back = safetensors.numpy.load_file("back.safetensors")
     assert back.keys() == tensors.keys()
     for name, array in tensors.items():
-        expected = roundel.round(array, "mxfp4") if name.endswith("weight") else array
+        scheme = {"embed.weight": "q8_0", "layer.weight": "mxfp4"}.get(name)
+        expected = roundel.round(array, scheme) if scheme else array
         assert (back[name].dtype, back[name].shape) == (array.dtype, array.shape)
         assert back[name].tobytes() == expected.tobytes()
     with safetensors.safe_open("back.safetensors", "numpy") as file:
@@ -204,7 +205,7 @@ def test_a_second_pass_adds_another_scheme(run, fail):
     run(f"quantize first.safetensors -s mxfp4 -o {OUT}")
     report = strict_json(run(f"inspect {OUT} --json"))
     schemes = {tensor["name"]: tensor["scheme"] for tensor in report["tensors"] if tensor["scheme"]}
-    assert schemes == {"embed.weight": "int8", "layer.weight": "mxfp4"}
+    assert schemes == {"embed.weight": "int8:group=row", "layer.weight": "mxfp4"}
     assert "no unquantized float tensor of rank 2" in fail(f"compare {OUT}")
 
 
@@ -219,7 +220,7 @@ def test_stochastic_output_depends_only_on_seed_and_name(run):
     np.savez("both.npz", a=same, b=same)
     np.savez("one.npz", b=same)
     for number, line in enumerate(["both.npz", "one.npz", "one.npz --seed 1"]):
-        run(f"quantize {line} -s e2m1:rounding=stochastic -o {number}.safetensors")
+        run(f"quantize {line} -s e2m1:rounding=stochastic --include '*' -o {number}.safetensors")
     both, one, reseeded = (roundel.load(f"{number}.safetensors") for number in range(3))
     assert both["a"] != both["b"] == one["b"] != reseeded["b"]
 
@@ -254,7 +255,7 @@ def test_only_force_replaces(run, fail, sharded, source, output):
     run(f"quantize {source} -s e4m3 -o {output}")
     assert "pass --force" in fail(f"quantize {source} -s int4 -o {output}")
     run(f"quantize {source} -s int4 -o {output} --force")
-    assert str(roundel.load(output)["embed.weight"].scheme) == "int4"
+    assert str(roundel.load(output)["layer.weight"].scheme) == "int4:group=32,scale_format=(fp16)"
     assert sorted(os.listdir()) == sorted(["big", MODEL, output])
 
 
@@ -312,7 +313,7 @@ def test_errors_take_one_line_and_change_nothing(fail, line, message):
 def test_compare_agrees_with_the_files_that_quantize_writes(run, tensors):
     scheme = "int4:group=32,rounding=stochastic"
     report = strict_json(run(f"compare {MODEL} -s {scheme} --seed 5 --json"))
-    run(f"quantize {MODEL} -s {scheme} --seed 5 -o {OUT}")
+    run(f"quantize {MODEL} -s {scheme} --seed 5 --include '*.weight' -o {OUT}")
     loaded = roundel.load(OUT)
     exact = {name: tensors[name].astype(np.float64) for name in quantized_names(OUT)}
     errors = {name: loaded[name].dequantize().astype(np.float64) - exact[name] for name in exact}
@@ -379,7 +380,7 @@ def test_plot_without_matplotlib(fail, monkeypatch):
 def test_inspect(run):
     run(f"quantize {MODEL} -s mxfp4 -o {OUT}")
     table = run(f"inspect {OUT}")
-    assert ["embed.weight", "8x64", "mxfp4", "4.25", "272", "B"] in rows(table)
+    assert ["layer.weight", "4x96", "mxfp4", "4.25", "204", "B"] in rows(table)
     assert ["temperature", "scalar", "float64", "64.00", "8", "B"] in rows(table)
     assert "7 tensors (2 quantized) in 1 file" in table
     assert "metadata author: é" in table

@@ -33,7 +33,7 @@ def test_every_version_constant_belongs_to_a_format():
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_version_has_a_sample(name):
-    for version in range(1, FORMATS[name].version(KNOWN) + 1):
+    for version in range(FORMATS[name].since, FORMATS[name].version(KNOWN) + 1):
         assert FORMATS[name].folder(version).is_dir(), "run `make snapshot` and commit the sample"
 
 
@@ -44,7 +44,7 @@ def test_what_is_written_changes_only_with_the_version(name, tmp_path):
         assert (written / path.name).read_bytes() == path.read_bytes(), path.name
 
 
-@pytest.mark.parametrize("name", [name for name, each in FORMATS.items() if each.constant])
+@pytest.mark.parametrize("name", [name for name, each in FORMATS.items() if each.constant and not each.until])
 def test_a_newer_version_is_refused_by_its_number(name, tmp_path):
     version = FORMATS[name].version(KNOWN)
     folder = shutil.copytree(current(name), tmp_path / "copy")

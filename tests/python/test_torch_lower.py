@@ -1,6 +1,7 @@
 """`lower` and `restore`, against models written out by hand with torch's own float8 casts."""
 
 import copy
+import functools
 import inspect
 import pickle
 import threading
@@ -12,7 +13,8 @@ from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
-from roundel.torch import Quantizer, RoundedConv2d, RoundedLinear, lower, restore
+import roundel
+from roundel.torch import Quantizer, RoundedConv2d, RoundedLinear, lower, quantize_model, restore
 from torch_features import needs_torchscript
 
 STOCHASTIC = "e5m2:rounding=stochastic"
@@ -386,12 +388,60 @@ class Bypassing(nn.Module):
         return functional.linear(x, self.read.weight.tril())
 
 
-def test_a_parent_that_reads_a_lowered_weight_itself_is_named():
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+@pytest.mark.filterwarnings("ignore:While compiling, we found")  # A mode that is entered and left.
+@pytest.mark.parametrize("way", ["eager", "checkpoint", "compile", "both", "export", "strict"])
+def test_a_weight_is_rounded_where_a_parent_reads_it(x, way):
+    torch.compiler.reset()
     model = nn.Sequential(Bypassing())
-    lower(model, names="0.called", weights="e5m2")
-    with pytest.warns(UserWarning, match=r"reads self\.read\.weight .* '0\.read'") as caught:
-        lower(model, weights="e5m2")
-    assert [warning.filename for warning in caught] == [__file__]
+    twin, call = with_cast_weights(model), lower(model, weights="e5m2")
+    if way in ("checkpoint", "both"):
+        call = functools.partial(checkpoint, model, use_reentrant=False)
+    if way in ("compile", "both"):
+        call = torch.compile(lambda x, f=call: f(x), fullgraph=True, backend="aot_eager")
+    if way in ("export", "strict"):
+        call = model = torch.export.export(model, (x.detach(),), strict=way == "strict").module()
+    used = [[p for n, p in m.named_parameters() if n != "0.read.bias"] for m in (model, twin)]
+    assert_same(run(call, x, used[0]), run(twin, x, used[1]))
+
+
+def test_reads_are_rounded_only_while_a_forward_runs(x):
+    model = Bypassing()
+    before, weight = pickle.dumps(model), model.read.weight.detach().clone()
+    lower(model, weights="e5m2")
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        model(x.T)
+    assert_same(model.read.weight * 1, weight)
+    assert pickle.dumps(restore(model)) == before
+
+
+def test_a_parent_can_still_clamp_a_lowered_weight(x):
+    class Clamping(Bypassing):
+        def forward(self, x):
+            with torch.no_grad():
+                self.read.weight.clamp_(-0.1, 0.1)
+            self.called.weight.data.clamp_(-0.2, 0.2)
+            return super().forward(x)
+
+    model = Clamping()
+    expected = model.read.weight.clamp(-0.1, 0.1), model.called.weight.clamp(-0.2, 0.2)
+    lower(model, weights="e5m2")(x)
+    assert_same((model.read.weight, model.called.weight), expected)
+
+
+@pytest.mark.parametrize(
+    ("layer", "matrix"),
+    [
+        (lambda: nn.Conv2d(16, 4, 2), lambda w: w.flatten(1)),
+        (lambda: nn.ConvTranspose2d(32, 8, 2), lambda w: w.flatten(1).T),
+    ],
+)
+def test_groups_run_along_the_axes_that_a_convolution_sums(layer, matrix):
+    layer = layer()
+    twin, image = copy.deepcopy(layer), torch.randn(1, layer.in_channels, 3, 3)
+    matrix(twin.weight.data).copy_(roundel.round(matrix(layer.weight.data), "mxfp4"))
+    assert_same(lower(layer, weights="mxfp4")(image), twin(image))
+    assert_same(quantize_model(layer, "mxfp4")(image), twin(image))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")

@@ -37,8 +37,7 @@ def tied(scheme="nf4", activations=None, seed=0):
 
 
 def is_tied(model):
-    pairs = zip(model[0].buffers(), model[2].buffers(), strict=True)
-    return all(one is other for one, other in pairs)
+    return model[0].weight is model[2].weight
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -152,8 +151,8 @@ def test_a_cast_changes_the_results_dtype_and_no_packed_byte(cast):
 def test_a_layer_holds_the_packed_bytes_once():
     weight = roundel.quantize(sample(10, 64), "nf4")
     layer = QuantizedLinear(weight)
-    assert sum(buffer.nbytes for buffer in layer.buffers()) == weight.nbytes
-    assert layer.weight.data_ptr() == weight.data.data_ptr()
+    assert sum(tensor.nbytes for tensor in layer.parameters()) == weight.nbytes
+    assert layer.quantized.data.data_ptr() == weight.data.data_ptr()
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
@@ -185,7 +184,7 @@ def test_a_state_that_means_something_else_is_refused_before_it_is_copied():
         (tied("nf4", "int8", seed=1)[1].state_dict(), "the state has activations 'int8"),
         (nn.Linear(64, 64).state_dict(), "not a quantized layer's"),
         ({"weight": own["1.weight"], "_extra_state": torch.tensor(list(newer))}, "version 2"),
-        ({key: own[f"1.{key}"] for key in ("weight", "_extra_state")}, "scales must be there"),
+        ({key: own[f"1.{key}"] for key in ("weight", "_extra_state")}, "needs .*scales"),
     ]:
         with pytest.raises(RuntimeError, match=message):
             model[1].load_state_dict(state, strict=False)

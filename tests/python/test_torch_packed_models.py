@@ -12,11 +12,12 @@ from torch import nn
 import roundel
 from roundel.cli import main
 from roundel.compat import bitsandbytes as bnb
-from roundel.torch import load_model, quantize_model, save_model
+from roundel.torch import QuantizedTensor, load_model, quantize_model, save_model
 from tensors import same, sample
 
 TOKENS = torch.tensor([[3, 0, 9, 4], [9, 1, 2, 7]])
 COMMON = {"vocab_size": 40, "bos_token_id": 0, "eos_token_id": 1}
+POSITIONS = {"gpt2": {"wpe"}, "llama": set(), "t5": {"relative_attention_bias", "wo"}}
 
 
 def language_model(kind):
@@ -52,10 +53,17 @@ def schemes(model):
     }
 
 
+def float_matrices(model):
+    floats = ((n, p) for n, p in model.named_parameters() if not isinstance(p, QuantizedTensor))
+    return {name.split(".")[-2] for name, parameter in floats if parameter.ndim > 1}
+
+
 def with_dequantized_weights(plain, packed):
-    for name in schemes(packed):
-        layer, values = plain.get_submodule(name), packed.get_submodule(name).quantized.dequantize()
-        layer.weight.data = values.T if type(layer).__name__ == "Conv1D" else values
+    for name, weight in packed.named_parameters():
+        if isinstance(weight, QuantizedTensor):
+            values = weight.quantized.dequantize()
+            is_conv1d = type(plain.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"
+            plain.get_parameter(name).data = values.T if is_conv1d else values
     return plain
 
 
@@ -77,7 +85,7 @@ def test_a_model_computes_with_its_rounded_weights_and_stays_tied(kind):
     model = language_model(kind)
     plain = copy.deepcopy(model)
     assert quantize_model(model, "int4:group=row") is model
-    assert not [name for name, parameter in model.named_parameters() if parameter.ndim > 1]
+    assert float_matrices(model) == POSITIONS[kind]
     model.tie_weights()
     assert model.lm_head.weight is model.get_input_embeddings().weight
     assert_close(logits(model), logits(with_dequantized_weights(plain, model)))
@@ -95,14 +103,14 @@ def test_the_first_pattern_to_match_any_tied_name_wins():
 
 
 @pytest.mark.parametrize("weights", ["int8:group=row", {"lm_head": "int8:group=row"}], ids=str)
-def test_packed_embeddings_refuse_to_be_resized(weights):
-    model = language_model("llama")
-    model.lm_head = copy.deepcopy(model.lm_head)  # Untied.
-    model = copy.deepcopy(quantize_model(model, weights))
+def test_packed_embeddings_are_floats_once_resized(weights):
+    model = quantize_model(language_model("llama"), weights)
     before = logits(model)
-    with pytest.raises(ValueError, match="resize_token_embeddings on the float model"):
-        model.resize_token_embeddings(before.shape[-1] + 8)
-    assert same(logits(model), before)
+    model.resize_token_embeddings(before.shape[-1] + 8, mean_resizing=False)
+    assert type(model.lm_head.weight) is nn.Parameter
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+    assert logits(model).shape[-1] == before.shape[-1] + 8
+    assert_close(logits(model)[..., :-8], before)
 
 
 def test_float_embeddings_of_a_packed_model_can_be_resized():
@@ -141,26 +149,32 @@ def test_a_refusal_changes_nothing(arguments, skip, error, message):
     assert not schemes(model)
 
 
-def test_layers_whose_weight_is_used_elsewhere_stay():
+def test_a_weight_is_packed_whoever_reads_it():
     class Doubled(nn.Linear):
-        pass
+        def forward(self, x):
+            return 2 * x @ self.weight.T
 
     class Reader(nn.Module):
         def __init__(self):
             super().__init__()
-            self.read, self.cast, self.lent, self.called = (nn.Linear(32, 32) for _ in range(4))
+            self.read, self.cast, self.lent = (nn.Linear(32, 32) for _ in range(3))
             self.subclass, self.normed = Doubled(32, 32), nn.Embedding(4, 32, max_norm=1)
             self.borrowed = self.lent.weight
 
-        def finish(self, x):
-            return x + self.read.weight[0]
-
         def forward(self, x):
-            return self.finish(x.to(self.called.weight.device, self.cast.weight.dtype))
+            x = self.subclass(x.to(self.cast.weight.dtype)) + self.read.weight[0]
+            return x @ self.borrowed.tril()
 
-    assert list(schemes(quantize_model(Reader(), "nf4"))) == ["called"]
-    with pytest.raises(ValueError, match="lend their weight"):
-        quantize_model(Reader(), {"read": "nf4"})
+    plain, x = Reader(), sample(3, 32)
+    model = quantize_model(copy.deepcopy(plain), "nf4")
+    assert float_matrices(model) == {"normed"}
+    assert model.borrowed is model.lent.weight
+    for name in ("read", "lent", "subclass"):
+        weight = plain.get_submodule(name).weight
+        weight.data = roundel.round(weight.data, "nf4")
+    assert_close(model(x), plain(x))
+    with pytest.raises(ValueError, match=r"'normed\.weight' is rewritten or owned by its layer"):
+        quantize_model(Reader(), {"normed": "nf4"})
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
@@ -196,11 +210,8 @@ def test_the_output_of_the_quantize_command_loads_and_saves_again(kind, tmp_path
     plain.save_pretrained(tmp_path / "float")
     assert not main(["quantize", str(tmp_path / "float"), "-s", "q4_0", "-o", str(tmp_path / "q")])
     model = load_model(tmp_path / "q")
-    assert not [name for name, parameter in model.named_parameters() if parameter.ndim > 1]
-    for parameter in plain.parameters():
-        if parameter.ndim > 1:
-            parameter.data = roundel.round(parameter.data, "q4_0")
-    assert_close(logits(model), logits(plain))
+    assert float_matrices(model) == POSITIONS[kind]
+    assert same(logits(model), logits(quantize_model(plain, "q4_0")))
     save_model(model, tmp_path / "q")
     assert same(logits(load_model(tmp_path / "q")), logits(model))
 
@@ -213,7 +224,7 @@ def test_a_module_of_ones_own_is_filled(name, target, tmp_path):
     with torch.device("meta" if target == "meta" else "cpu"):
         other = quantize_model(Small(), "q8_0", skip="body.0") if target == "packed" else Small()
     assert load_model(tmp_path / name, other) is other
-    assert other.head.scales is other.embed.scales
+    assert other.head.weight is other.embed.weight
     assert same(other(TOKENS), model(TOKENS))
 
 

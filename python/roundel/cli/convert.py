@@ -240,10 +240,10 @@ def _write(job: _Job, options: Namespace, team: ranks.Ranks) -> list[str]:
         resumed = writing.write_model(
             result, output, team, lambda shard: advance(skipped=sizes[shard.file_name])
         )
-    after = total_bytes(result.entries)
+    after, before = byte_size(total_bytes(result.entries)), byte_size(job.bytes_before)
     lines = [
         *job.summary,
-        f"Wrote {options.output}: {byte_size(after)} of tensors, from {byte_size(job.bytes_before)}.",
+        f"Wrote {options.output}: {after} of tensors, from {before}.",
     ]
     if resumed:
         lines.append(f"An earlier run had finished {resumed:,} of {counted(len(sizes), 'file')}.")

@@ -4,11 +4,12 @@ from collections import defaultdict
 
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.nn.utils import parametrize
 
 from roundel._plan import rules
 from roundel._plan.plan import make_plan
 from roundel._scheme import Scheme
-from roundel.torch._inference.survey import summed_axes, survey
+from roundel.torch._inference.survey import is_pretrained, summed_axes, survey
 from roundel.torch._lowered import (
     Path,
     RoundedWeight,
@@ -56,6 +57,9 @@ def planned_weights(
             planned[module][path] = _rounded(
                 module, path, quantizer, member.fold and member.fold.summed
             )
+    if any(map(is_pretrained, model.modules())):
+        # Such a model is saved as the plan says, and no computed weight is ever packed.
+        left |= set(filter(parametrize.is_parametrized, model.modules()))
     return {module: list(own.values()) for module, own in planned.items()}, left - set(planned)
 
 

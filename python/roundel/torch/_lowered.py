@@ -133,7 +133,10 @@ class LoweredForward:
         module = kwargs.pop(_CALLER, self.module)
         if not self.below:
             return self._run(module, args, kwargs)
-        with RoundedReads(self._rounders()):
+        reads = RoundedReads(self._rounders())
+        if is_dynamo_compiling():
+            reads.allow_in_checkpoint()
+        with reads:
             return self._run(module, args, kwargs)
 
     def _rounders(self) -> dict[int, Callable[[Tensor], Tensor]]:
@@ -200,7 +203,7 @@ def scheme_of_weight(module: nn.Module, key: str) -> Scheme | None:
 
 
 def release_weights(model: nn.Module) -> None:
-    """Stop rounding the weights that are now packed, and drop each lowering that this leaves idle."""
+    """Stop rounding the weights that are now packed, and drop the lowerings left idle."""
     for module in reversed(list(model.modules())):
         if (lowering := lowering_of(module)) is None:
             continue

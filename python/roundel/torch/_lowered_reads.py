@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from roundel._tensors import TransparentMode
+from roundel.torch._ops import constant_result
 
 _TRANSPOSES = frozenset({"T", "mT", "H", "mH"})
 # These describe a tensor, or need the parameter itself.
@@ -39,6 +40,14 @@ class RoundedReads(TransparentMode):
         super().__init__()
         self.rounders = rounders  # By the weight's id.
 
+    def allow_in_checkpoint(self) -> None:
+        """Dynamo takes the first change to the stack of modes for a side effect. It is undone."""
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(self._visit)
+
+    def _visit(self) -> None:
+        with self:
+            pass
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if (self._holds(args) or self._holds(list(kwargs.values()))) and _reads(func):
@@ -63,6 +72,7 @@ class RoundedReads(TransparentMode):
         return value
 
 
+@constant_result
 def _reads(func: Any) -> bool:
     if func is torch.ops.aten.alias.default:
         return False

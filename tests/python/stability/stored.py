@@ -47,9 +47,12 @@ class Format:
     read: Callable  # Returns the values that a folder holds.
     make_newer: Callable | None = None  # Of a folder and its version: raises that by one.
     same_bytes: bool = False  # Whether its version settles every byte.
+    # A writer states the lowest version that holds a file, so a sample may span only some.
+    since: int = 1
+    until: int | None = None
 
     def version(self, known):
-        return known[self.constant] if self.constant else 1
+        return self.until or (known[self.constant] if self.constant else 1)
 
     def folder(self, version, root=FOLDER):
         return root / f"{self.name}-v{version}"

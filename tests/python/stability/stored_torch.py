@@ -158,7 +158,8 @@ def _predict(model):
 
 
 def _write_model(folder):
-    rt.save_model(model := _packed_model(30), folder / "model.safetensors")
+    model = rt.quantize_model(_language_model(30), {"0": "int4:group=16"}, "int8:group=row")
+    rt.save_model(model, folder / "model.safetensors")
     return _predict(model)
 
 
@@ -208,6 +209,65 @@ def _read_transposed(folder):
     with tempfile.TemporaryDirectory() as work:
         command("dequantize", folder / "model.safetensors", "-o", Path(work, "plain.safetensors"))
         return {"weight": roundel.load(Path(work, "plain.safetensors"))["0.weight"]}
+
+
+def _convolution(key):
+    return _filled(nn.Conv2d(8, 2, 2, bias=False), key)
+
+
+def _write_folded(folder):
+    """A convolution's kernel is stored as a matrix."""
+    kernel = (model := _convolution(22)).weight.detach()
+    rt.save_model(rt.quantize_model(model, "q8_0"), folder / "model.safetensors")
+    return {"kernel": roundel.round(kernel.flatten(1), "q8_0").view_as(kernel)}
+
+
+def _read_folded(folder):
+    model = rt.load_model(folder / "model.safetensors", _convolution(23))
+    return {"kernel": model.weight.dequantize()}
+
+
+def _write_tensor(folder):
+    weight = rt.quantize_model(_convolution(24), "nf4").weight
+    torch.save(weight, folder / _STATE)
+    return {"kernel": weight.dequantize()}
+
+
+def _newer_tensor(folder, version):
+    with mock.patch("roundel.torch._inference.tensor.PICKLE_VERSION", version + 1):
+        _write_tensor(folder)
+
+
+def _tiny_llama():
+    import transformers  # Slow to import.
+
+    sizes = {"hidden_size": 4, "intermediate_size": 32, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=3, num_hidden_layers=1, **sizes)
+    return _filled(transformers.LlamaModel(config), 25)
+
+
+def _weights_of(model):
+    return {name: parameter * 1 for name, parameter in model.named_parameters()}
+
+
+def _write_pretrained(folder):
+    """The parts of a weight lie in several shards."""
+    model = rt.quantize_model(_tiny_llama(), "q4_0")
+    model.save_pretrained(folder, max_shard_size=400)
+    return _weights_of(model)
+
+
+def _read_pretrained(folder):
+    import transformers
+
+    import roundel.transformers  # noqa: F401
+
+    return _weights_of(transformers.AutoModel.from_pretrained(folder))
+
+
+def _newer_config(folder, version):
+    texts = (b'"version": %d' % number for number in (version, version + 1))
+    substitute(folder / "config.json", *texts)
 
 
 # Int8 models.
@@ -270,10 +330,25 @@ FORMATS = [
         _newer_notes,
         same_bytes=True,
     ),
-    Format("transposed", NATIVE, _write_transposed, _read_transposed, newer_native),
+    Format("transposed", NATIVE, _write_transposed, _read_transposed, until=1),
+    Format("folded", NATIVE, _write_folded, _read_folded, newer_native, since=2),
+    Format(
+        "tensor-pickle",
+        "python/roundel/torch/_inference/tensor.py:PICKLE_VERSION",
+        _write_tensor,
+        lambda folder: {"kernel": _load(folder).dequantize()},
+        _newer_tensor,
+    ),
+    Format(
+        "pretrained",
+        "python/roundel/io/own_config.py:CONFIG_VERSION",
+        _write_pretrained,
+        _read_pretrained,
+        _newer_config,
+    ),
     _state_dict(
         "packed-layers",
-        "python/roundel/torch/_packed_layers.py:STATE_VERSION",
+        "python/roundel/torch/_inference/state.py:STATE_VERSION",
         _packed_model,
         _predict,
         _newer_layer,

@@ -13,7 +13,7 @@ from roundel._quantized import Quantized
 from roundel._scheme import Scheme
 from roundel._storage import buffer_shapes
 from roundel._tensors import check_floats, is_eager, refuse_script, torch_dtype
-from roundel.torch._inference import state
+from roundel.torch._inference import hosts, state
 from roundel.torch._inference.tensor import QuantizedTensor
 from roundel.torch._packed import embedding, linear, linear_directly
 
@@ -64,6 +64,11 @@ class PackedLayer(nn.Module):
         """The weights, which on the CPU or a GPU with kernels share the layer's storage."""
         matrix: Quantized = self.weight.quantized
         return matrix
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "_hf_hook":  # Other modules get a forward hook, which would slow these.
+            hosts.serve_offload(self)
 
     def reset_parameters(self) -> None:
         """Packed weights have no initial values to go back to, so this leaves them."""

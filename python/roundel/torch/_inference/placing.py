@@ -10,7 +10,7 @@ from roundel._plan.guard import quantize_weight
 from roundel._plan.plan import Choice
 from roundel._scheme import Scheme
 from roundel._text import naming
-from roundel.torch._inference import state
+from roundel.torch._inference import hosts, state
 from roundel.torch._inference.layers import (
     PackedLayer,
     QuantizedEmbedding,
@@ -53,7 +53,10 @@ def adopt(model: nn.Module) -> None:
     for slot in slots_of(model):
         if isinstance(slot.tensor, QuantizedTensor):
             state.track(slot.module, slot.key)
-            _set_class(slot.module, _packed_class(slot.module))
+            _set_class(module := slot.module, _packed_class(module))
+            if not (isinstance(module, PackedLayer) or _offload_hooks(module)):
+                module.register_forward_pre_hook(hosts.serve_offload)
+    hosts.serve_peft()
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             module._init_flat_weights()  # It would keep the floats alive.
@@ -73,11 +76,17 @@ def release(model: nn.Module) -> None:
             setattr(slot.module, slot.key, done[id(packed)][1])
     for module in model.modules():
         state.untrack(module)
+        for key in _offload_hooks(module):
+            del module._forward_pre_hooks[key]
         vars(module).update(vars(module).pop(_FUSED, {}))
         if isinstance(module, PackedLayer):
             _set_class(module, type(module).__bases__[-1])
         elif isinstance(module, nn.RNNBase):
             module._init_flat_weights()
+
+
+def _offload_hooks(module: nn.Module) -> list[int]:
+    return [key for key, hook in module._forward_pre_hooks.items() if hook is hosts.serve_offload]
 
 
 def _packed_class(module: nn.Module) -> type:

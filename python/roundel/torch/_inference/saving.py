@@ -73,13 +73,13 @@ def unwrap(model: nn.Module) -> nn.Module:
 def describe(
     slots: Iterable[Slot], tied: Mapping[str, str] | None = None
 ) -> tuple[list[Entry], Notes]:
-    """An entry for each distinct tensor. `tied` names the ties of those that are offloaded."""
+    """An entry for each distinct tensor. `tied` names the ties of an offloaded model."""
     described: list[Entry] = []
     notes = Notes()
     first_names: dict[object, str] = {}
     for slot in slots:
         name, tensor = without_wrappers(slot.name), slot.tensor
-        place = (tied or {}).get(name, name) if tensor.is_meta else _place(tensor)
+        place = _place(tensor) if tied is None else tied.get(name, name)
         if (first := first_names.setdefault(place, name)) == name:
             described.append(entries.describe(name, tensor))
         else:

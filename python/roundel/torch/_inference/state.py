@@ -48,15 +48,15 @@ def untrack(module: nn.Module) -> None:
 
 def own_keys(module: nn.Module) -> set[str]:
     """What `track` adds to the module's part of a state_dict."""
-    return {name for key in vars(module).get(_ASKED, ()) for name in _names(module, key).values()}
+    return {name for key in vars(module).get(_ASKED, ()) for name in names_of(module, key).values()}
 
 
 def _is_layer(module: nn.Module) -> bool:
     return type(module).__module__.startswith("roundel.") and hasattr(type(module), "quantized")
 
 
-def _names(module: nn.Module, key: str) -> dict[str, str]:
-    """Any module but a stock layer may have other uses for the short names."""
+def names_of(module: nn.Module, key: str) -> dict[str, str]:
+    """The key of each part. Any module but a stock layer may have other uses for short ones."""
     is_stock = _is_layer(module) or type(module) in (nn.Linear, nn.Embedding)
     stem = "" if is_stock and key == "weight" else f"{key}_"
     names = {name: stem + name for name in PARTS[1:]}
@@ -88,7 +88,7 @@ def describe(module: nn.Module, weight: QuantizedTensor) -> Tensor:
 
 def _flatten(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
     for key in vars(module)[_ASKED]:
-        names, weight = _names(module, key), state.get(prefix + key)
+        names, weight = names_of(module, key), state.get(prefix + key)
         state.pop(prefix + names[_DESCRIPTION], None)
         # With keep_vars, the caller wants the parameter itself.
         if not isinstance(weight, QuantizedTensor) or weight is module._parameters.get(key):
@@ -103,7 +103,7 @@ def _flatten(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -
 
 def _assemble(module: nn.Module, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
     for key, asked in vars(module)[_ASKED].items():
-        own, keys = module._parameters.get(key), _names(module, key).items()
+        own, keys = module._parameters.get(key), names_of(module, key).items()
         parts = {name: state.pop(prefix + stored, None) for name, stored in keys}
         if _is_layer(module):
             state[prefix + _DESCRIPTION] = None  # torch looks for it.
@@ -115,8 +115,10 @@ def _assemble(module: nn.Module, state: dict[str, Any], prefix: str, *arguments:
                 value = _from_parts(module, own, asked, parts)
             except ValueError as error:
                 arguments[-1].append(f"{prefix}{key}: {error}")
-                value = own
-            if not isinstance(own, QuantizedTensor) and value is not own:
+                # So that torch copies nothing into this module.
+                state.update({prefix + name: p for name, p in module.named_parameters("", False)})
+                continue
+            if not isinstance(own, QuantizedTensor):
                 module._parameters[key] = QuantizedTensor(value.clone().to(own.device))
         state[prefix + key] = value
 

@@ -20,7 +20,7 @@ from roundel.io.entries import Entry, Model
 from roundel.io.foreign import readers
 from roundel.io.notes import Notes
 from roundel.io.reading import open_files
-from roundel.torch._inference import entries, placing, saving
+from roundel.torch._inference import entries, hosts, placing, saving
 from roundel.torch._inference.layers import activation_scheme
 from roundel.torch._inference.storage import parts_of
 from roundel.torch._inference.survey import slots_of, survey
@@ -35,6 +35,7 @@ class _Loading:
     def __init__(self, model: Any, files: list[str] | None, settings: RoundelConfig) -> None:
         self.model, self.settings = model, settings
         self.device_map: object = None
+        self.refusal: ValueError | None = None
         self.homes: dict[str, tuple[str | None, QuantizedTensor]] = {}
         self.entries: dict[str, Entry] = {}
         self.notes: Notes | None = None
@@ -130,6 +131,8 @@ class _Loading:
 
     def finish(self) -> None:
         """Make the ties that only the file knows of, and connect what is on the disk."""
+        if self.refusal is not None:
+            raise self.refusal
         slots = {slot.name: slot for slot in slots_of(self.model)}
         for alias, first in self.notes.aliases.items() if self.notes else ():
             if alias in slots and first in slots and not slots[alias].tensor.is_meta:
@@ -156,7 +159,13 @@ class _Step(ConversionOps):
         return self  # transformers copies a converter for each tensor.
 
     def convert(self, input_dict: dict[str, Any], *_: Any, **kwargs: Any) -> Any:
-        made = self.work(kwargs["full_layer_name"], input_dict)
+        name = kwargs["full_layer_name"]
+        try:
+            made = self.work(name, input_dict)
+        except ValueError as error:
+            # transformers would only log it, and then raise an error that names no cause.
+            self.loading.refusal = self.loading.refusal or error
+            made = {name: torch.empty_like(self.loading.model.get_parameter(name), device="cpu")}
         if (missing := kwargs.get("missing_keys")) is not None:
             missing -= {name.removesuffix(".codes") for name in made}
         return made
@@ -229,7 +238,11 @@ class RoundelQuantizer(HfQuantizer):
         own_config.add_guard(vars(model.config))
         state = model.state_dict(keep_vars=True)
         slots = [slot for slot in slots_of(model) if isinstance(slot.tensor, QuantizedTensor)]
-        described, notes = saving.describe(slots, model.all_tied_weights_keys)
+        is_offloaded = any(slot.tensor.is_meta for slot in slots)
+        for slot in slots:
+            hosts.serve_offload(slot.module)
+        tied = model.all_tied_weights_keys if is_offloaded else None
+        described, notes = saving.describe(slots, tied)
         packed = {slot.name: state.pop(slot.name) for slot in slots}
         for entry in described:
             if (weight := packed[entry.name]).is_meta:
