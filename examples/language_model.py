@@ -4,10 +4,13 @@ import argparse
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+
+HELD_OUT_ROWS = 16
 
 
 def argument_parser(description: str | None, steps: int) -> argparse.ArgumentParser:
@@ -35,12 +38,14 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def load(options: argparse.Namespace) -> tuple[nn.Module, Tensor]:
+def load(options: argparse.Namespace, **settings: Any) -> tuple[nn.Module, Tensor]:
     """The model in float32, and the text as rows of tokens. Exits if either cannot be had."""
     try:
         text = options.text.read_text("utf-8") if options.text else _language_reference()
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-        model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype="float32")
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            options.model, dtype="float32", **settings
+        )
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
     longest = getattr(model.config, "max_position_embeddings", options.length)
@@ -50,6 +55,22 @@ def load(options: argparse.Namespace) -> tuple[nn.Module, Tensor]:
     if len(tokens) < (least := 10 * options.batch * options.length):
         sys.exit(f"error: the text has {len(tokens)} tokens, but needs {least}, for ten batches")
     return model, torch.tensor(tokens).unfold(0, options.length, options.length)
+
+
+def split(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows to train on, and a few from the last tenth to score."""
+    training, rest = rows.tensor_split([len(rows) - len(rows) // 10])
+    return training, rest[:: max(1, len(rest) // HELD_OUT_ROWS)][:HELD_OUT_ROWS]
+
+
+def loss_of(model: nn.Module, rows: Tensor) -> Tensor:
+    logits = model(rows[:, :-1], use_cache=False).logits
+    return nn.functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
+
+
+@torch.no_grad()
+def report(label: str, model: nn.Module, rows: Tensor) -> None:
+    print(f"held-out loss, {label}: {loss_of(model.eval(), rows):.4f}", flush=True)
 
 
 def _language_reference() -> str:

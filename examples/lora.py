@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 
 import language_model
+from language_model import loss_of, report
 from roundel.torch import QuantizedLinear, quantize_model
-
-HELD_OUT_ROWS = 16
 
 
 class Adapted(nn.Module):
@@ -32,22 +31,12 @@ class Adapted(nn.Module):
 
 def add_adapters(model: nn.Module, rank: int) -> list[nn.Parameter]:
     """Pack and freeze the model, and return what is left to train."""
-    quantize_model(model, "nf4", skip=["lm_head"])  # The output layer suffers most from 4 bits.
+    quantize_model(model, "nf4", skip=["lm_head"])  # The output layer gets no adapter.
     model.requires_grad_(False)
     for name, layer in list(model.named_modules()):
         if isinstance(layer, QuantizedLinear):
             model.set_submodule(name, Adapted(layer, rank))
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
-
-
-def loss_of(model: nn.Module, rows: Tensor) -> Tensor:
-    logits = model(rows[:, :-1], use_cache=False).logits
-    return nn.functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
-
-
-@torch.no_grad()
-def report(label: str, model: nn.Module, rows: Tensor) -> None:
-    print(f"held-out loss, {label}: {loss_of(model.eval(), rows):.4f}", flush=True)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -57,8 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     torch.manual_seed(0)
     model, rows = language_model.load(options)
-    training, rest = rows.tensor_split([len(rows) - len(rows) // 10])
-    held_out = rest[:: max(1, len(rest) // HELD_OUT_ROWS)][:HELD_OUT_ROWS]
+    training, held_out = language_model.split(rows)
     report("float32", model, held_out)
 
     adapters = add_adapters(model, options.rank)

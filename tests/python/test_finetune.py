@@ -15,6 +15,7 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 
 import finetune
 import lora
+import qlora
 import trainer
 
 
@@ -122,3 +123,13 @@ def test_lora_learns_over_packed_weights(tiny, capsys):
     assert trained < min(plain, packed) - 0.1  # The frozen, random output layer allows little more.
     # Four layers of rank 8: 64 to 192, 64 to 64, 64 to 256 and 256 to 64.
     assert f"with {8 * (256 + 128 + 320 + 320):,} trained parameters" in output
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_qlora_keeps_what_it_learned_through_a_merge(tiny, capsys):
+    qlora.main([*tiny, "--steps", "20", "--lr", "3e-2"])
+    lines = capsys.readouterr().out.splitlines()
+    packed, trained, merged = (float(s.rpartition(" ")[2]) for s in lines if "held-out" in s)
+    assert trained < packed - 0.1
+    assert merged - trained < 0.1 * (packed - trained)
+    assert lines[-1].startswith("generated: ")

@@ -14,6 +14,12 @@ INDEX_SUFFIX = ".safetensors.index.json"
 USUAL_WEIGHTS = "model" + WEIGHTS_SUFFIX
 USUAL_INDEX = "model" + INDEX_SUFFIX
 CONFIG = "config.json"
+# Where tools keep their settings if config.json has none, and the method that each file implies.
+SETTINGS_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 TORCH_WEIGHTS = "pytorch_model.bin"
 TORCH_INDEX = TORCH_WEIGHTS + ".index.json"

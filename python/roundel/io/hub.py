@@ -68,9 +68,9 @@ def _fetch(repository: str, companions: bool) -> Path:
     if index:
         _, weight_map = directory.read_index(_download(repository, index))
         wanted = sorted(set(weight_map.values()))
-    extras = directory.find_companions(names) if companions else []
-    if not companions and directory.CONFIG in names:  # It says how foreign weights are packed.
-        extras = [directory.CONFIG]
+    # These say what the model is, and how foreign weights are packed.
+    settings = [name for name in (directory.CONFIG, *directory.SETTINGS_FILES) if name in names]
+    extras = directory.find_companions(names) if companions else settings
     paths = [_download(repository, name) for name in wanted + extras]
     return paths[0].parent
 

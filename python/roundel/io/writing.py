@@ -185,7 +185,8 @@ def _merged_metadata(model: Model) -> dict[str, str]:
 
 
 def _companions(model: Model) -> list[str]:
-    return directory.find_companions(directory.list_files(model.path))
+    names = directory.find_companions(directory.list_files(model.path))
+    return [name for name in names if name not in directory.SETTINGS_FILES]  # They no longer hold.
 
 
 def _is_superseded(companions: Sequence[str], name: str) -> bool:

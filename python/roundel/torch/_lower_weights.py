@@ -54,9 +54,8 @@ def planned_weights(
                 path = name, slot.key  # type: ignore[assignment]
             quantizer = place(how if isinstance(how, Quantizer) else own)
             quantizer.forward_scheme = own
-            planned[module][path] = _rounded(
-                module, path, quantizer, member.fold and member.fold.summed
-            )
+            summed = None if member.fold is None else member.fold.summed
+            planned[module][path] = _rounded(module, path, quantizer, summed)
     if any(map(is_pretrained, model.modules())):
         # Such a model is saved as the plan says, and no computed weight is ever packed.
         left |= set(filter(parametrize.is_parametrized, model.modules()))

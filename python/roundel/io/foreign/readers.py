@@ -24,13 +24,6 @@ READERS: dict[str, Callable[[Arrays, Settings], None]] = {
     "mxfp8": fp8.claim,
 }
 
-# Where tools keep their settings if config.json has none, and the method that each file implies.
-SETTINGS_FILES = {
-    "quantize_config.json": "gptq",
-    "quant_config.json": "awq",
-    "hf_quant_config.json": "modelopt",
-}
-
 
 def decode(model: Model) -> Model:
     """Gather the arrays of each foreign weight into one entry, named as in the float model."""
@@ -120,7 +113,7 @@ def _method(settings: object, default: str | None = None) -> str:
 
 def _in_own_file(model: Model) -> tuple[str, Settings] | None:
     """Give the method and the settings that a file beside config.json states."""
-    for name, method in SETTINGS_FILES.items():
+    for name, method in directory.SETTINGS_FILES.items():
         # Such a file is copied along with the tokenizer's, so it may lie beside plain floats.
         if os.path.lexists(model.path / name) and signs.find(model.entries):
             settings = json_files.read(model.path / name)

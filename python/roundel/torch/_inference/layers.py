@@ -83,13 +83,13 @@ class PackedLayer(nn.Module):
         check_floats(moved, "a quantized layer")
         self._parameters["weight"] = None
         try:
-            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+            super()._apply(fn, recurse)
             if not torch._has_compatible_shallow_copy_type(weight, moved):
                 weight = nn.Parameter(moved, weight.requires_grad)
             elif moved is not weight:
                 weight.data = moved
         finally:
-            self._parameters["weight"] = weight  # type: ignore[assignment]
+            self._parameters["weight"] = weight
         return self
 
     def get_extra_state(self) -> Tensor | None:

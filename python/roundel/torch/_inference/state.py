@@ -86,7 +86,7 @@ def describe(module: nn.Module, weight: QuantizedTensor) -> Tensor:
     return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
 
-def _flatten(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+def _flatten(module: Any, state: dict[str, Any], prefix: str, _: object) -> None:
     for key in vars(module)[_ASKED]:
         names, weight = names_of(module, key), state.get(prefix + key)
         state.pop(prefix + names[_DESCRIPTION], None)
@@ -101,7 +101,7 @@ def _flatten(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -
         state.update({prefix + names[name]: part for name, part in parts.items()})
 
 
-def _assemble(module: nn.Module, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+def _assemble(module: Any, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
     for key, asked in vars(module)[_ASKED].items():
         own, keys = module._parameters.get(key), names_of(module, key).items()
         parts = {name: state.pop(prefix + stored, None) for name, stored in keys}
@@ -119,7 +119,7 @@ def _assemble(module: nn.Module, state: dict[str, Any], prefix: str, *arguments:
                 state.update({prefix + name: p for name, p in module.named_parameters("", False)})
                 continue
             if not isinstance(own, QuantizedTensor):
-                module._parameters[key] = QuantizedTensor(value.clone().to(own.device))
+                module._parameters[key] = nn.Parameter(value.clone().to(own.device), False)
         state[prefix + key] = value
 
 
@@ -127,6 +127,7 @@ def _from_parts(
     module: nn.Module, own: Tensor, asked: Scheme | None, parts: dict[str, Any]
 ) -> QuantizedTensor:
     saved = _read_description(own, parts.pop(_DESCRIPTION))
+    accepted: tuple[Scheme | None, ...]
     if isinstance(own, QuantizedTensor):
         expected, undo = _fields(module, own), own._storage.undo
         # A write may have widened either side.

@@ -148,4 +148,4 @@ def join(pieces: Sequence[Weights]) -> Weights | None:
         ):
             return None
     parts = {name: torch.cat([getattr(p, name) for p in pieces]) for name in parts_of(first)}
-    return Weights(*first[:2], (rows, first.shape[1]), **parts)
+    return Weights(first.scheme, first.layout, (rows, first.shape[1]), **parts)

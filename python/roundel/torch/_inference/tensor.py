@@ -192,7 +192,7 @@ class QuantizedTensor(Decodable):
         vars(result).update({k: copy.deepcopy(v, memo) for k, v in vars(self).items()})
         return result
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return (
             f"QuantizedTensor(scheme={str(self.scheme)!r}, shape={tuple(self.shape)}, "
             f"dtype={self.dtype}, device={str(self.device)!r})"
@@ -241,8 +241,8 @@ class QuantizedTensor(Decodable):
         vars(plain).update({k: v for k, v in vars(self).items() if k not in _OWN_FIELDS})
         torch.utils.swap_tensors(self, plain)  # type: ignore[no-untyped-call]
 
-    data = property(_BASE.data.__get__, _set_data)  # type: ignore[assignment]
-    requires_grad = property(_BASE.requires_grad.__get__, requires_grad_)  # type: ignore[assignment, arg-type]
+    data = property(_BASE.data.__get__, _set_data)
+    requires_grad = property(_BASE.requires_grad.__get__, requires_grad_)
 
 
 _VIEW_FIELDS = ("_storage", "_is_matrix", "_is_transpose")
@@ -291,7 +291,7 @@ def _rebuild_quantized_tensor(state: dict[str, Any]) -> QuantizedTensor:
     parts = {name: flat_bytes(part) for name, part in state["parts"].items()}
     result = QuantizedTensor.__tensor_unflatten__(parts, state["context"], *state["view"])
     check_parts(result._storage.weights)
-    return _as_parameter(result) if state["is_parameter"] else result  # type: ignore[no-any-return]
+    return _as_parameter(result) if state["is_parameter"] else result
 
 
 _rebuild_quantized_tensor.__module__ = "roundel.torch"  # Pickles name the public path.

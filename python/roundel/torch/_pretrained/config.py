@@ -11,7 +11,7 @@ from roundel._scheme import Scheme
 from roundel.io import own_config
 
 
-@register_quantization_config(own_config.METHOD)  # type: ignore[untyped-decorator]
+@register_quantization_config(own_config.METHOD)
 class RoundelConfig(QuantizationConfigMixin):
     """Has `from_pretrained` quantize each weight as it loads it.
 

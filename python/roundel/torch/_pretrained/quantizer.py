@@ -61,7 +61,7 @@ class _Loading:
 
     def transforms(self, usual: list[Any]) -> list[Any]:
         """Those that gather the parts of each weight under its name in the model."""
-        names = {}
+        names: dict[str, str] = {}
         for name, (target, pattern) in self._match([] if self.notes else usual).items():
             if pattern is not None:
                 raise ValueError(
@@ -105,7 +105,7 @@ class _Loading:
 
     def quantize(self, _: str, given: dict[str, Any]) -> dict[str, Tensor]:
         """Pack what transformers has read, and made into the model's tensors."""
-        result = {}
+        result: dict[str, Tensor] = {}
         for name, value in given.items():
             value = value[0] if isinstance(value, list) else value
             if (choice := self.plan.get(name)) is not None and choice.scheme is not None:
@@ -171,7 +171,7 @@ class _Step(ConversionOps):
         return made
 
 
-@register_quantizer(own_config.METHOD)  # type: ignore[untyped-decorator]
+@register_quantizer(own_config.METHOD)
 class RoundelQuantizer(HfQuantizer):
     """Quantizes a float checkpoint as it is read, and loads and saves a packed one."""
 
@@ -263,7 +263,7 @@ class RoundelQuantizer(HfQuantizer):
 
 def mark(model: Any, settings: RoundelConfig) -> None:
     """Make a model that was quantized in memory like one that from_pretrained gave."""
-    marks.mark(model, RoundelQuantizer(settings))  # type: ignore[no-untyped-call]
+    marks.mark(model, RoundelQuantizer(settings))
 
 
 def mark_loaded(model: Any, asked: dict[str, Any] | None) -> None:
