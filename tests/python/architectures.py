@@ -1,5 +1,8 @@
 """Tiny models of transformers' architectures, built from their configs with seeded weights."""
 
+# The tables are keyword arguments of configs, and read best as such.
+# ruff: noqa: C408
+
 import warnings
 from dataclasses import dataclass
 
