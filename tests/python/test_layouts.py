@@ -322,7 +322,7 @@ def test_excluded_layers_and_tied_heads_stay_floats(layout):
     model = opened("ours", transformers.AutoModelForMaskedLM)
     packed = [name for name, value in model.named_parameters() if value.dtype == torch.int8]
     kinds = sorted(name.split(".")[-2] for name in packed)
-    assert kinds == ["dense", "dense", "dense", "query", "value"]
+    assert kinds == ["dense"] * 4 + ["query", "value"]  # The last dense leads to the head.
 
 
 @pytest.mark.parametrize(
@@ -354,12 +354,54 @@ def test_sources_that_a_layout_cannot_take_are_refused(capsys):
     line = "quantize {} -s int8 --layout {} -o out"
     assert "Conv1D" in refusal(line.format("float", "compressed-tensors"), capsys)
     assert "config.json" in refusal(line.format("float/model.safetensors", "bitsandbytes"), capsys)
-    run("quantize float -s nf4 --layout bitsandbytes -o ours")
-    for layout in "native", "bitsandbytes":
-        assert "dequantize it first" in refusal(line.format("ours", layout), capsys)
+    Path("float/config.json").write_text('{"model_type": "mine", "architectures": ["Mine"]}')
+    message = refusal(line.format("float", "bitsandbytes"), capsys)
+    assert "no model_type 'mine'; leave out --layout" in message
     mixtral().save_pretrained("mixture")
     line = "quantize mixture -s nvfp4 --layout compressed-tensors -o out"
     assert "cannot load an expert from nvfp4" in refusal(line, capsys)
+    line = "quantize mixture -s int4 --layout compressed-tensors --exclude '*.0.w1.*' -o out"
+    assert "it works without --include and --exclude" in refusal(line, capsys)
+
+
+@pytest.mark.parametrize("build", [llama, mixtral])
+@pytest.mark.parametrize("first", ["nf4 --layout bitsandbytes", "nf4"])
+def test_a_quantized_checkpoint_is_quantized_anew(build, first):
+    build().save_pretrained("float")
+    run(f"quantize float -s {first} -o first")
+    run("quantize first -s q8_0 --layout compressed-tensors -o second")
+    expected = logits(rounded(restored("first"), "q8_0"))
+    # The experts, which `rounded` passes over, have gone through 8 bits more.
+    limit = ORDER_OF_SUMS if build is llama else 0.01
+    assert distance(logits(opened("second")), expected) < limit
+
+
+def test_the_plan_says_why_each_weight_stays(capsys):
+    llama(intermediate_size=48).save_pretrained("float")
+    run("quantize float -s int4 --layout compressed-tensors --exclude '*o_proj' --plan")
+    rows = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
+    assert rows["lm_head.weight"].endswith("head")
+    assert rows["model.embed_tokens.weight"].endswith("embedding")
+    assert rows[f"{LAYER}.weight"].endswith("rows of 48 values are not whole groups of 32")
+    assert rows["model.layers.0.self_attn.o_proj.weight"].endswith("matches '*o_proj'")
+
+
+@pytest.mark.parametrize(
+    "arguments", ["nf4 --layout bitsandbytes", "q8_0 --layout compressed-tensors"]
+)
+def test_another_class_of_the_model_skips_the_same_layers(arguments):
+    llama(tie_word_embeddings=True).save_pretrained("float")
+    run(f"quantize float -s {arguments} --exclude '*o_proj' -o ours")
+    expected = restored("ours").model(TOKENS)[0].detach()
+    assert distance(opened("ours", transformers.AutoModel)(TOKENS)[0], expected) < BNB_DISTANCE
+
+
+def test_experts_may_stay_floats_beside_fp8():
+    mixtral().save_pretrained("float")
+    run("quantize float -s e4m3 --layout compressed-tensors --exclude '*experts*' -o ours")
+    theirs = opened("ours")
+    logits(theirs)
+    assert_same_weights(theirs, restored("ours"))
 
 
 @pytest.mark.parametrize(

@@ -101,6 +101,11 @@ def test_the_plan_is_what_happens_and_can_be_printed():
     assert lines["lm_head.weight"].startswith("q8_0 axis 1")
 
 
+def test_the_gate_of_a_gated_mlp_is_no_router():
+    model = nn.ModuleDict({"mlp": nn.ModuleDict({"gate": nn.Linear(32, 64)})})
+    assert chosen(plan_model(model, "nf4"))["gate"] == "nf4"
+
+
 def test_no_tensor_grows():
     model = nn.Sequential(nn.Linear(1, 64), nn.Linear(64, 64)).half()
     plan = plan_model(model, "int8")

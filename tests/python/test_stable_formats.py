@@ -44,7 +44,9 @@ def test_what_is_written_changes_only_with_the_version(name, tmp_path):
         assert (written / path.name).read_bytes() == path.read_bytes(), path.name
 
 
-@pytest.mark.parametrize("name", [name for name, each in FORMATS.items() if each.constant and not each.until])
+@pytest.mark.parametrize(
+    "name", [name for name, each in FORMATS.items() if each.constant and not each.until]
+)
 def test_a_newer_version_is_refused_by_its_number(name, tmp_path):
     version = FORMATS[name].version(KNOWN)
     folder = shutil.copytree(current(name), tmp_path / "copy")

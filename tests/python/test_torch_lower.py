@@ -420,13 +420,47 @@ def test_a_parent_can_still_clamp_a_lowered_weight(x):
         def forward(self, x):
             with torch.no_grad():
                 self.read.weight.clamp_(-0.1, 0.1)
-            self.called.weight.data.clamp_(-0.2, 0.2)
+                self.read.weight[0].zero_()
+            self.called.weight.data.clamp_(-0.3, 0.2)
+            self.called.weight.detach().clamp_(-0.2, 0.3)
             return super().forward(x)
 
     model = Clamping()
     expected = model.read.weight.clamp(-0.1, 0.1), model.called.weight.clamp(-0.2, 0.2)
+    expected[0].detach()[0] = 0
     lower(model, weights="e5m2")(x)
     assert_same((model.read.weight, model.called.weight), expected)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("view", [lambda w: w.data, lambda w: w.detach()[1:], lambda w: w.T[:6].T])
+def test_a_read_through_a_view_is_rounded(x, view, mode):
+    class Viewing(Bypassing):
+        def forward(self, x):
+            return functional.linear(x, view(self.read.weight))
+
+    twin = with_cast_weights(model := Viewing())
+    with mode():
+        assert_same(lower(model, weights="e5m2")(x), twin(x))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_read_that_would_be_recomputed_unrounded_is_refused(x, reentrant):
+    class Recomputing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = Bypassing()
+
+        def forward(self, x, function):
+            return checkpoint(function, x, use_reentrant=reentrant)
+
+    twin = with_cast_weights(model := Recomputing())
+    lower(model, weights="e5m2")
+    with pytest.raises(RuntimeError, match="inside a checkpointed function"):
+        model(x, lambda x: x @ model.inner.read.weight.T)
+    for each in (model, twin):
+        each(x, each.inner).square().sum().backward()
+    assert_same(model.inner.called.weight.grad, twin.inner.called.weight.grad)
 
 
 @pytest.mark.parametrize(

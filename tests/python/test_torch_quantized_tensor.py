@@ -203,11 +203,12 @@ def test_a_small_change_is_kept_and_can_be_taken_back(scheme, dtype):
         assert weight.quantized == first
 
 
-def test_taking_back_one_change_of_two_keeps_the_other():
+@pytest.mark.parametrize("ratio", [1, 10])
+def test_taking_back_one_change_of_two_keeps_the_other(ratio):
     weight = packed(sample(256, 256), "nf4")
     before = weight.dequantize()
     one, other = (sample(256, 256, seed=seed) / 200 for seed in (1, 2))
-    weight.add_(one).add_(other).sub_(one)
+    weight.add_(other).add_(ratio * one).sub_(ratio * one)
     kept = ((weight - before) * other).sum() / other.square().sum()
     assert kept == pytest.approx(1, abs=0.05)  # As above.
 
@@ -240,6 +241,24 @@ def test_a_copy_is_packed_and_apart(duplicate):
     assert same(other.dequantize(), before)
     other.zero_()
     assert same(weight.dequantize(), before)
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, nn.GRU, lambda *sizes: nn.Conv1d(*sizes, 1)])
+def test_casting_and_unfreezing_while_a_graph_holds_the_weights(kind):
+    model, x = quantize_model(kind(32, 32), "q8_0"), sample(32, 32).requires_grad_()
+    held = model(x)[0]
+    assert model.to("cpu").double()(x.double())[0].dtype == torch.float64
+    assert any(isinstance(parameter, QuantizedTensor) for parameter in model.parameters())
+    model.float().requires_grad_(True)(x)[0].sum().backward()
+    assert all(type(p) is nn.Parameter and p.grad is not None for p in model.parameters())
+    torch.testing.assert_close(model(x)[0], held)  # The sums run in another order.
+
+
+def test_a_state_may_hold_floats_where_other_defaults_left_them():
+    floats = nn.Conv1d(32, 4, 1)
+    model = quantize_model(nn.Conv1d(32, 4, 1), "nf4")
+    model.load_state_dict(floats.state_dict())
+    assert same(model.weight.detach(), floats.weight.detach())
 
 
 def test_moves_and_casts_keep_the_bytes():

@@ -1,10 +1,12 @@
 """from_pretrained, save_pretrained and device_map."""
 
 import copy
+import gc
 import json
 import pickle
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import accelerate
@@ -58,7 +60,9 @@ def test_a_round_trip_keeps_every_bit(name, dtype):
         model = Causal.from_pretrained(path)
         assert same(logits(model), logits(floats))
         assert model.config.quantization_config == asked
-    first, second = (safetensors.torch.load_file(f"{p}/model.safetensors") for p in ("first", "second"))
+    first, second = (
+        safetensors.torch.load_file(f"{p}/model.safetensors") for p in ("first", "second")
+    )
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
@@ -168,6 +172,26 @@ def test_modules_that_are_kept_in_float32_stay_so():
         block = each.encoder.block[0].layer[1].DenseReluDense
         assert (type(block.wo.weight), block.wo.weight.dtype) == (nn.Parameter, torch.float32)
         assert each.shared.weight.dtype == torch.float16
+
+
+def test_floats_are_loaded_as_floats_whatever_config_they_came_with():
+    (model := quantize_model(llama(), "nf4")).save_pretrained("packed")
+    others = {"fresh": transformers.LlamaForCausalLM(model.config).eval(), "unfrozen": model}
+    model.requires_grad_(True).model.layers[0].mlp.up_proj.weight.data += 1e-3
+    for path, other in others.items():
+        other.save_pretrained(path)
+        loaded = Causal.from_pretrained(path)
+        assert all(map(torch.equal, loaded.parameters(), other.parameters()))
+        assert not hasattr(loaded.config, "quantization_config")
+
+
+def test_a_model_is_freed_as_soon_as_it_is_dropped():
+    gc.disable()
+    try:
+        model = weakref.ref(quantize_model(ARCHITECTURES["mixtral"].build(), "nf4"))
+        assert model() is None
+    finally:
+        gc.enable()
 
 
 def test_a_quantized_model_is_still_a_model():

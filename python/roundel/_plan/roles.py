@@ -50,20 +50,22 @@ BY_CAUTION = (
 _FEW_CHANNELS = 8
 
 _ADAPTER = re.compile(r"(^|\.)(lora_\w+|modules_to_save|prompt_encoder)(\.|$)")
-_ROUTER = re.compile(r"(^|[._])router(\.|$)|(mlp|moe|ffn|mixer|feed_forward)\.(\w*expert_)?gate$")
+_ROUTER = re.compile(r"(^|[._])router(\.|$)")
+_GATE = re.compile(r"(mlp|moe|ffn|mixer|feed_forward)\.(\w*expert_)?gate$")
 _POSITIONS = re.compile(r"(^|\.)(wpe|[^.]*(position|pos_emb|pos_enc|_bias|token_type)[^.]*)$")
 _HEAD = re.compile(r"(^|[._])(head|classifier|score|embed_out)$|^output$")
 _EMBEDDING = re.compile(r"(^|\.)([^.]*emb[^.]*(\.\d+)?|wte|shared)$")
 _NORM = re.compile(r"(^|\.)([^.]*norm[^.]*|ln(_\w+|\d*))$", re.IGNORECASE)
 
 
-def of_layer(layer: str, role: Role) -> Role:
+def of_layer(layer: str, shape: tuple[int, ...], role: Role) -> Role:
     """Refine `role`, which a layer's class gives, by what only its name tells."""
     if _ADAPTER.search(layer):
         return ADAPTER
     if role is EMBEDDING:
         return POSITIONS if _POSITIONS.search(layer) else role
-    if role is LINEAR and _ROUTER.search(layer):
+    # The gate of a gated MLP has the same name, but no fewer outputs than inputs.
+    if role is LINEAR and (_ROUTER.search(layer) or (_GATE.search(layer) and shape[0] < shape[1])):
         return ROUTER
     return HEAD if role is LINEAR and _HEAD.search(layer) else role
 
@@ -83,8 +85,8 @@ def of_name(name: str, shape: tuple[int, ...]) -> Role:
     if not key.endswith("weight") or len(shape) > 5:
         return UNKNOWN
     if len(shape) > 2:  # The axes of a stack of experts may be in either order.
-        return UNKNOWN if "expert" in layer else of_layer(layer, of_convolution(shape))
+        return UNKNOWN if "expert" in layer else of_layer(layer, shape, of_convolution(shape))
     if layer.endswith("DenseReluDense.wo"):
         return WIDE
     is_table = _EMBEDDING.search(layer) or _POSITIONS.search(layer)
-    return of_layer(layer, EMBEDDING if is_table else LINEAR)
+    return of_layer(layer, shape, EMBEDDING if is_table else LINEAR)

@@ -13,7 +13,7 @@ from roundel._plan import rules
 from roundel._plan.guard import quantize_weight
 from roundel._plan.plan import Choice
 from roundel._text import byte_size, counted
-from roundel.cli import arguments, planning
+from roundel.cli import arguments, layout_planning, planning
 from roundel.cli.failures import AlreadyReportedError, UsageError
 from roundel.cli.selection import stream_of
 from roundel.cli.terminal import progress_bar, say
@@ -153,7 +153,7 @@ def _plan(options: Namespace) -> planning.Planned:
     if layout := foreign.LAYOUTS.get(options.layout):
         if writing.names_file(output):
             raise ValueError(f"the {layout.NAME} layout is a directory, not {options.output}")
-        return planning.for_layout(model, text, *patterns, layout)
+        return layout_planning.for_layout(model, text, *patterns, layout)
     return planning.for_roundel(model, text, *patterns)
 
 
@@ -163,9 +163,8 @@ def _quantizing(options: Namespace) -> _Job:
     entries = {entry.name: entry for entry in model.entries}
     matrices = [_folded(entries[choice.name], choice) for choice in plan.quantized]
     schemes = [choice.scheme for choice in plan.quantized if choice.scheme is not None]
-    quantizer, encode = partial(_quantized, seed=options.seed), None
+    quantizer, encode = partial(_quantized, seed=options.seed), planned.encode
     if layout := foreign.LAYOUTS.get(options.layout):
-        encode = partial(foreign.encode, layout=layout, scheme=schemes[0])
         changed = fused.quantize(matrices, schemes[0], quantizer)
     else:
         changed = list(map(quantizer, matrices, schemes))

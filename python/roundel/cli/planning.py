@@ -12,7 +12,7 @@ from roundel._plan import roles
 from roundel._plan.plan import Member, Plan, make_plan
 from roundel._plan.rules import Rule
 from roundel.cli.selection import check_patterns, floats_of
-from roundel.io import directory, foreign, own_config
+from roundel.io import directory, own_config
 from roundel.io.entries import Entry, Model, total_bytes
 from roundel.io.notes import Notes, with_notes
 
@@ -25,6 +25,7 @@ class Planned:
     plan: Plan
     bytes_before: int
     remarks: Sequence[str] = ()
+    encode: Callable[[Model], Model] | None = None  # Into another tool's layout, once quantized.
 
 
 def for_roundel(source: Model, text: str, include: list[str], exclude: list[str]) -> Planned:
@@ -59,25 +60,6 @@ def by_names(
         for member in _members_by_name(model)
     ]
     return Planned(model, _plan(model, members, text, include, exclude), total_bytes(model.entries))
-
-
-def for_layout(
-    source: Model, text: str, include: list[str], exclude: list[str], layout: foreign.Layout
-) -> Planned:
-    """For another tool's layout."""
-    model = _as_floats(source)
-    members = _members_by_name(model)
-    chosen = {e.name: e for e in foreign.choose(model, floats_of(model), layout)}
-    text = str(layout.complete(text, list(chosen.values())).expansion)
-    members = [
-        replace(m, fold=chosen[m.names[0]].fold)
-        if m.names[0] in chosen
-        else replace(m, role=_kept(m, roles.FORMAT), can_be_forced=False)
-        for m in members
-    ]
-    return Planned(
-        model, _plan(model, members, text, include, exclude), total_bytes(source.entries)
-    )
 
 
 def _kept(member: Member, role: roles.Role) -> roles.Role:
@@ -124,7 +106,7 @@ def _build(model: Model) -> tuple[Any, list[str]]:
         try:
             with building.quietly():
                 return building.build(model, buffers=False), []
-        except (ImportError, building.UnknownModelError) as error:
+        except (ImportError, ValueError) as error:
             reason = " ".join(str(error).split())
     return None, [f"Weights were told by their names, since {reason:.200}"]
 

@@ -23,16 +23,16 @@ from roundel.torch._quantizer import Quantizer
 
 def named_weights(module: nn.Module, how: str | Scheme | Quantizer) -> list[RoundedWeight]:
     """All the weights of a module that the user chose."""
-    how = how if isinstance(how, Quantizer) else rules.for_models(how)
-    return [_rounded(module, path, place(how)) for path in weight_paths(module)]
+    return [_rounded(module, path, how, _scheme_of(how)) for path in weight_paths(module)]
 
 
 def planned_weights(
     model: nn.Module, how: str | Scheme | Quantizer
 ) -> tuple[dict[nn.Module, list[RoundedWeight]], set[nn.Module]]:
     """The weights of each module that the plan rounds, and the modules that it leaves in floats."""
-    scheme = how.forward_scheme if isinstance(how, Quantizer) else rules.for_models(how)
-    if scheme is None:  # A quantizer of the user's own, or of gradients alone, packs nothing.
+    if (
+        scheme := _scheme_of(how)
+    ) is None:  # A quantizer of the user's own, or of gradients alone, packs nothing.
         return {}, set()
     found = survey(model)
     plan = make_plan([member for member, _ in found], [rules.Rule("*", scheme)])
@@ -52,20 +52,28 @@ def planned_weights(
                 child, module = module, parents[module]
                 name = next(name for name, each in module.named_children() if each is child)
                 path = name, slot.key  # type: ignore[assignment]
-            quantizer = place(how if isinstance(how, Quantizer) else own)
-            quantizer.forward_scheme = own
             summed = None if member.fold is None else member.fold.summed
-            planned[module][path] = _rounded(module, path, quantizer, summed)
+            planned[module][path] = _rounded(module, path, how, own, summed)
     if any(map(is_pretrained, model.modules())):
         # Such a model is saved as the plan says, and no computed weight is ever packed.
         left |= set(filter(parametrize.is_parametrized, model.modules()))
     return {module: list(own.values()) for module, own in planned.items()}, left - set(planned)
 
 
+def _scheme_of(how: str | Scheme | Quantizer) -> Scheme | None:
+    asked = how.forward_scheme if isinstance(how, Quantizer) else how
+    return None if asked is None else rules.for_models(asked)
+
+
 def _rounded(
-    module: nn.Module, path: Path, quantizer: Quantizer, summed: tuple[int, ...] | None = None
+    module: nn.Module,
+    path: Path,
+    how: str | Scheme | Quantizer,
+    scheme: Scheme | None,
+    summed: tuple[int, ...] | None = None,
 ) -> RoundedWeight:
-    scheme, owner = quantizer.forward_scheme, read_path(module, path[:-1])
+    quantizer = place(how if isinstance(how, Quantizer) else Scheme(how))
+    quantizer.forward_scheme, owner = scheme, read_path(module, path[:-1])
     if scheme is None or scheme.group in (None, "tensor"):
         return RoundedWeight(path, quantizer, None)
     weight = getattr(owner, path[-1])

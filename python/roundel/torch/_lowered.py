@@ -22,7 +22,7 @@ from torch.utils import _pytree as pytree
 from roundel._fold import Fold
 from roundel._scheme import Scheme
 from roundel._tensors import Decodable, refuse_script, refuse_symbolic_trace
-from roundel.torch._lowered_reads import RoundedReads, unwatched
+from roundel.torch._lowered_reads import Rounders, run_unwatched, run_watched, unwatched
 from roundel.torch._quantizer import Quantizer
 
 Path = tuple[str, ...]
@@ -78,6 +78,7 @@ class LoweredForward:
         owners = [module, *(read_path(module, path[:-1]) for path, _, _ in self.weights)]
         self.attribute_names = sorted({name for owner in owners for name in vars(owner)})
         self.masks = _mask_positions(module)
+        self.is_leaf = _is_stock(type(module)) and not module._modules
 
     def attach(self) -> None:
         if (earlier := lowering_of(self.module)) is not None:
@@ -131,17 +132,15 @@ class LoweredForward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = kwargs.pop(_CALLER, self.module)
-        if not self.below:
-            return self._run(module, args, kwargs)
-        reads = RoundedReads(self._rounders())
-        if is_dynamo_compiling():
-            reads.allow_in_checkpoint()
-        with reads:
-            return self._run(module, args, kwargs)
+        if self.below:
+            return run_watched(self._rounders(), self._run, module, args, kwargs)
+        if self.is_leaf and not any(isinstance(x, nn.Parameter) for x in args):
+            return run_unwatched(self._run, module, args, kwargs)
+        return self._run(module, args, kwargs)
 
-    def _rounders(self) -> dict[int, Callable[[Tensor], Tensor]]:
+    def _rounders(self) -> Rounders:
         """Found anew for each call, since functional_call and FSDP swap the parameters."""
-        found: dict[int, Callable[[Tensor], Tensor]] = {}
+        found: Rounders = {}
         for module in self.below:
             lowering = lowering_of(module)
             for each in [] if lowering is None else lowering.weights:

@@ -14,7 +14,7 @@ def network():
 
 def lowered(model):
     """A scale for the whole weight would differ if a shard were rounded alone."""
-    return lower(model, weights="int4", inputs="e4m3", outputs="bf16", errors="e5m2")
+    return lower(model, weights="int4:group=tensor", inputs="e4m3", outputs="bf16", errors="e5m2")
 
 
 def batch(rank):

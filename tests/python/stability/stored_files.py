@@ -55,7 +55,12 @@ def newer_native(folder, version):
 
 def _write_directory(scheme, layout, folder):
     """Two shards of a model, through `roundel quantize`."""
-    weights = {f"layers.{i}.up.weight": values((2, 64), 10 + i) for i in range(2)}
+    layer, config = "up", {"model_type": "llama"}
+    if layout != "native":  # The others need a model that transformers can build.
+        layer = "mlp.up_proj"
+        config |= {"architectures": ["LlamaModel"], "num_hidden_layers": 2}
+        config |= {"hidden_size": 64, "intermediate_size": 2}
+    weights = {f"layers.{i}.{layer}.weight": values((2, 64), 10 + i) for i in range(2)}
     shards = {name: f"model-0000{i + 1}-of-00002.safetensors" for i, name in enumerate(weights)}
     with tempfile.TemporaryDirectory() as work:
         source, output = Path(work, "source"), Path(work, "output")
@@ -63,7 +68,7 @@ def _write_directory(scheme, layout, folder):
         for name, shard in shards.items():
             roundel.save(source / shard, {name: weights[name]}, {"format": "pt"})
         (source / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-        (source / "config.json").write_text('{"model_type": "llama"}')
+        (source / "config.json").write_text(json.dumps(config))
         command("quantize", source, "-s", scheme, "--layout", layout, "-o", output)
         for path in output.iterdir():
             (folder / path.name).write_bytes(path.read_bytes())

@@ -1,9 +1,9 @@
 """Checkpoints in the layouts of other tools, as views of the plain arrays in their files."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 from roundel._arrays import Array
 from roundel._quantized import Quantized
@@ -11,7 +11,7 @@ from roundel._scheme import Scheme
 from roundel.io import directory
 from roundel.io.container import Slot
 from roundel.io.entries import Entry, Model, naming
-from roundel.io.foreign import bitsandbytes, compressed_tensors, layers
+from roundel.io.foreign import bitsandbytes, compressed_tensors
 from roundel.io.foreign.readers import decode as decode
 
 _CONFIG_KEY = "quantization_config"
@@ -22,9 +22,6 @@ class Layout(Protocol):
 
     NAME: str
 
-    def accept(self, entry: Entry, config: Mapping[str, Any], /) -> Entry | None:
-        """Give a linear layer's weight as [outputs, inputs], or None if it must stay floats."""
-
     def complete(self, text: str, weights: Sequence[Entry], /) -> Scheme:
         """Fill in what a user's scheme leaves unsaid, or refuse it."""
 
@@ -34,8 +31,14 @@ class Layout(Protocol):
     def encode(self, weight: Quantized, /) -> Mapping[str, Array]:
         """Give arrays that hold the bytes of those slots."""
 
-    def describe(self, weights: Sequence[Entry], scheme: Scheme, kept: list[str], /) -> object:
-        """Give the `quantization_config`, under which the layers in `kept` stay floats."""
+    def skipping(self, layer: str, packed: str, /) -> tuple[str | None, str]:
+        """Two patterns that keep a layer in floats: under any prefix, and under its very name.
+
+        The first is None if it would also match one of `packed`, which has a name on each line.
+        """
+
+    def describe(self, weights: Sequence[Entry], scheme: Scheme, skipped: list[str], /) -> object:
+        """Give the `quantization_config`, with such patterns for the layers that stay floats."""
 
 
 LAYOUTS: dict[str, Layout] = {
@@ -44,32 +47,24 @@ LAYOUTS: dict[str, Layout] = {
 }
 
 
-def choose(model: Model, entries: Sequence[Entry], layout: Layout) -> list[Entry]:
-    """Keep those of `entries` that the layout's readers take, each as [outputs, inputs]."""
-    config = directory.read_config(model.path)
-    if config is None:
-        raise ValueError(
-            f"the {layout.NAME} layout needs a model directory with a valid config.json, which "
-            f"{model.path} is not"
-        )
-    if _CONFIG_KEY in config or any(entry.scheme is not None for entry in model.entries):
-        raise ValueError(f"{model.path} is already quantized; dequantize it first")
-    linear = layers.linear(model, config)
-    accepted = (layout.accept(entry, config) for entry in entries if entry.name in linear)
-    chosen = [entry for entry in accepted if entry is not None]
-    if not chosen:
-        raise ValueError(
-            f"the {layout.NAME} layout takes the weights of linear layers, without embeddings "
-            "and heads, and none is among the chosen tensors"
-        )
-    return chosen
+def skip_list(
+    layout: Layout, packed: Iterable[str], floats: Iterable[str], elsewhere: Iterable[str]
+) -> list[str]:
+    """Patterns for the reader's layers in `floats`, which match none of those in `packed`.
+
+    `elsewhere` are the names of float layers in other programs and in a model's other classes.
+    """
+    lines = "\n".join(["", *packed, ""])
+    needed = (loose or exact for loose, exact in (layout.skipping(n, lines) for n in floats))
+    welcome = (layout.skipping(name, lines)[0] for name in elsewhere)
+    return sorted({*needed, *filter(None, welcome)})
 
 
-def encode(model: Model, layout: Layout, scheme: Scheme) -> Model:
+def encode(model: Model, layout: Layout, scheme: Scheme, skipped: list[str]) -> Model:
     """Spread each quantized entry over the layout's arrays, and say so in the configuration."""
     weights = [entry for entry in model.entries if entry.scheme is not None]
-    config = directory.read_config(model.path) or {}
-    config[_CONFIG_KEY] = layout.describe(weights, scheme, layers.kept(model, config))
+    config = dict(model.config or directory.read_config(model.path) or {})
+    config[_CONFIG_KEY] = layout.describe(weights, scheme, skipped)
     if layout is compressed_tensors and compressed_tensors.needs_bfloat16(scheme):
         config |= dict.fromkeys(sorted({"dtype"} | config.keys() & {"torch_dtype"}), "bfloat16")
     shards = [
@@ -107,5 +102,5 @@ def _spread(entry: Entry, layout: Layout) -> Iterator[Entry]:
     with naming(subject):
         slots = layout.slots(entry, entry.scheme)
     for suffix, slot in slots.items():
-        name = f"{layers.layer_of(entry)}.{suffix}"
+        name = f"{entry.name.removesuffix('.weight')}.{suffix}"
         yield Entry(name, slot.shape, slot.dtype, partial(take, suffix, slot))

@@ -1,8 +1,8 @@
 """The checkpoints of bitsandbytes' Linear4bit and Linear8bitLt layers, as transformers has them."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,17 +28,6 @@ _INT8 = Scheme("int8:group=row")
 _INT8_MAX = np.float32(127)  # A row's SCB is its largest magnitude, where ours is one step.
 _MAX_STATE_BYTES = 4096
 _BYTE, _FLOAT = np.dtype(np.uint8), np.dtype(np.float32)
-
-
-def accept(entry: Entry, config: Mapping[str, Any]) -> Entry | None:
-    """Turn a Conv1D's weight round, and leave out the experts, which transformers stacks."""
-    if config.get("model_type") == "falcon":
-        raise ValueError(f"transformers cannot load Falcon's own linear layers from {NAME}")
-    layer = layers.layer_of(entry)
-    if layers.is_conv1d(layer, config):
-        fold = Fold(entry.shape, (0,))
-        return replace(entry, shape=fold.matrix, read=lambda: entry.read().T, fold=fold)
-    return None if layers.is_expert(layer) else entry
 
 
 def complete(text: str, weights: Sequence[Entry]) -> Scheme:
@@ -88,15 +77,14 @@ def encode(weight: Quantized) -> dict[str, Array]:
     }
 
 
-def describe(weights: Sequence[Entry], scheme: Scheme, kept: list[str]) -> dict[str, object]:
+def skipping(layer: str, packed: str) -> tuple[str | None, str]:
+    """transformers matches an item as an expression at a name's start, and as text at its end."""
+    is_taken = f"{layer}\n" in packed or f"\n{layer}." in packed
+    return None if is_taken else layer, f"{re.escape(layer)}$"
+
+
+def describe(weights: Sequence[Entry], scheme: Scheme, skipped: list[str]) -> dict[str, object]:
     """Give the fields of transformers' BitsAndBytesConfig."""
-    starts, endings = tuple(f"{name}." for name in kept), tuple(kept)
-    for layer in map(layers.layer_of, weights):
-        if layer.startswith(starts) or layer.endswith(endings):
-            raise ValueError(
-                f"transformers would take {layer!r} for one of the layers that stay floats, "
-                f"which it matches by either end of their names; --exclude {layer}.weight too"
-            )
     quant_type = _quant_type(scheme)
     return {
         "quant_method": NAME,
@@ -108,7 +96,7 @@ def describe(weights: Sequence[Entry], scheme: Scheme, kept: list[str]) -> dict[
         "bnb_4bit_quant_storage": "uint8",
         "llm_int8_threshold": 6.0,
         "llm_int8_has_fp16_weight": False,
-        "llm_int8_skip_modules": kept,
+        "llm_int8_skip_modules": skipped,
     }
 
 

@@ -1,7 +1,7 @@
 """Writing the checkpoints of the compressed-tensors package, and the forms that they take."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
@@ -14,7 +14,6 @@ from roundel._scheme import Scheme
 from roundel._text import abridged
 from roundel.io.container import Slot
 from roundel.io.entries import FLOAT_DTYPES, Entry
-from roundel.io.foreign import layers
 from roundel.io.foreign.schemes import has_element, has_plain_scales
 
 NAME = "compressed-tensors"
@@ -28,16 +27,6 @@ SIGN_BITS = {4: np.uint8(0x88), 8: np.uint8(0x80)}
 _USUAL_GROUPS = (128, 64, 32)
 _SCALE_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _BYTE, _WORD, _FP8 = np.dtype(np.uint8), np.dtype(np.int32), np.dtype(ml_dtypes.float8_e4m3fn)
-
-
-def accept(entry: Entry, config: Mapping[str, Any]) -> Entry:
-    """Refuse a Conv1D, which the package passes over."""
-    if layers.is_conv1d(layers.layer_of(entry), config):
-        raise ValueError(
-            f"tensor {entry.name!r} belongs to a Conv1D layer, which the {NAME} layout cannot "
-            "hold; the bitsandbytes layout can"
-        )
-    return entry
 
 
 def needs_bfloat16(scheme: Scheme) -> bool:
@@ -120,15 +109,7 @@ def slots(entry: Entry, scheme: Scheme) -> dict[str, Slot]:
     """Describe the arrays that store a weight."""
     form, group, (rows, columns) = _format(scheme), str(scheme.group), entry.shape
     if (width := group.rpartition("x")[2]).isdecimal() and columns % int(width):
-        raise ValueError(
-            f"its rows of {columns} values are not whole groups of {width}, as the {NAME} layout "
-            "needs; choose another group, or --exclude it"
-        )
-    if layers.is_expert(layers.layer_of(entry)) and not _suits_experts(scheme):
-        raise ValueError(
-            f"transformers cannot load an expert from {abridged(scheme)} in the {NAME} layout; "
-            "choose int4, int8:group=N, e4m3 or mxfp4"
-        )
+        raise ValueError(f"rows of {columns} values are not whole groups of {width}")
     scales = scale_shape(group, entry.shape)
     result = {"weight_scale": Slot(_scale_dtype(scheme, form), scales)}
     if form in (INT, FLOAT, MXFP8):
@@ -145,7 +126,12 @@ def slots(entry: Entry, scheme: Scheme) -> dict[str, Slot]:
     return result
 
 
-def _suits_experts(scheme: Scheme) -> bool:
+def is_fp8(scheme: Scheme) -> bool:
+    """Whether the codes are floats of 8 bits."""
+    return _format(scheme) in (FLOAT, MXFP8)
+
+
+def suits_experts(scheme: Scheme) -> bool:
     """transformers decodes experts itself, and overlooks zero points and global scales."""
     form = _format(scheme)
     if form == FLOAT:
@@ -199,7 +185,13 @@ def _as_words(packed: Array, scheme: Scheme) -> Array:
     return packed.view(_WORD)
 
 
-def describe(weights: Sequence[Entry], scheme: Scheme, kept: list[str]) -> dict[str, object]:
+def skipping(layer: str, packed: str) -> tuple[str | None, str]:
+    """An item is a whole name, or else an expression."""
+    is_taken = f".{layer}\n" in packed or f"\n{layer}\n" in packed
+    return None if is_taken else rf"re:(.*\.)?{re.escape(layer)}$", layer
+
+
+def describe(weights: Sequence[Entry], scheme: Scheme, skipped: list[str]) -> dict[str, object]:
     """Give the fields of the package's QuantizationConfig."""
     form, group = _format(scheme), str(scheme.group)
     element: dict[str, object] = {
@@ -224,8 +216,7 @@ def describe(weights: Sequence[Entry], scheme: Scheme, kept: list[str]) -> dict[
         "format": form,
         "quantization_status": "compressed",
         "config_groups": {"group_0": linear},
-        # A model's class may put a prefix before the names in the files.
-        "ignore": [rf"re:(.*\.)?{re.escape(layer)}$" for layer in kept],
+        "ignore": skipped,
     }
 
 

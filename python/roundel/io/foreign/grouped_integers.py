@@ -16,10 +16,9 @@ from roundel._fold import Fold
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme
 from roundel.io.entries import Entry
+from roundel.io.foreign import layers
 from roundel.io.foreign.arrays import SCALE_DTYPES, Arrays, Settings, as_bytes
 
-_CONV1D_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
-_CONV1D_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
 _EMBEDDING = re.compile(r"embed_tokens|embed_in|embeddings?|wte|(tok|word)_embeddings")
 
 
@@ -146,10 +145,5 @@ def weight(
 
 def _is_transposed(layer: str, config: Mapping[str, Any]) -> bool:
     """Whether the float model holds the weight as [inputs, outputs]."""
-    leaf = layer.rpartition(".")[2]
-    if _EMBEDDING.fullmatch(leaf):  # Its inputs are the tokens.
-        return True
-    # Half of an encoder-decoder model has a configuration of its own.
-    half = config.get(layer.partition(".")[0])
-    kind = (half if isinstance(half, dict) else config).get("model_type")
-    return leaf in _CONV1D_LAYERS and kind in _CONV1D_MODELS
+    is_table = _EMBEDDING.fullmatch(layer.rpartition(".")[2])  # Its inputs are the tokens.
+    return bool(is_table) or layers.is_conv1d(layer, config)

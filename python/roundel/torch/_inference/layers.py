@@ -1,8 +1,7 @@
 """Stock layers over a QuantizedTensor, which reach the kernels sooner than the dispatcher would."""
 
 from abc import ABCMeta
-from collections.abc import Callable
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -66,31 +65,19 @@ class PackedLayer(nn.Module):
         return matrix
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(value, "device_mesh") and isinstance(
+            self._parameters.get(name), QuantizedTensor
+        ):
+            raise TypeError(
+                "a packed weight cannot be sharded: give fully_shard those that are a "
+                "QuantizedTensor as ignored_params, and each rank keeps its own"
+            )
         super().__setattr__(name, value)
         if name == "_hf_hook":  # Other modules get a forward hook, which would slow these.
             hosts.serve_offload(self)
 
     def reset_parameters(self) -> None:
         """Packed weights have no initial values to go back to, so this leaves them."""
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """torch would swap the weight, which fails once a compiled graph refers to it."""
-        weight = self._parameters.get("weight")
-        if not isinstance(weight, QuantizedTensor):
-            return super()._apply(fn, recurse)  # type: ignore[no-untyped-call, no-any-return]
-        with torch.no_grad():
-            moved = fn(weight)
-        check_floats(moved, "a quantized layer")
-        self._parameters["weight"] = None
-        try:
-            super()._apply(fn, recurse)
-            if not torch._has_compatible_shallow_copy_type(weight, moved):
-                weight = nn.Parameter(moved, weight.requires_grad)
-            elif moved is not weight:
-                weight.data = moved
-        finally:
-            self._parameters["weight"] = weight
-        return self
 
     def get_extra_state(self) -> Tensor | None:
         """What the bytes mean, as JSON in a tensor, which any checkpoint format can hold."""

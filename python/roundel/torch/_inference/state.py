@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from roundel._plan.roles import EIGHT_BITS
 from roundel._scheme import Scheme
 from roundel._storage import PARTS
+from roundel.torch._inference.casting import OwnMethod, apply
 from roundel.torch._inference.storage import Storage, flat_bytes, parts_of
 from roundel.torch._inference.tensor import QuantizedTensor, as_weight, check_parts, view_of
 from roundel.torch._packed import Weights
@@ -31,7 +32,7 @@ def track(module: nn.Module, key: str, asked: Scheme | None = None) -> None:
     A state may also be under `asked`, the scheme that the user gave before the plan's defaults.
     """
     if _ASKED not in vars(module):
-        vars(module)[_ASKED] = {}
+        vars(module).update({_ASKED: {}, "_apply": OwnMethod(apply, module)})
         module.register_state_dict_post_hook(_flatten)  # type: ignore[no-untyped-call]
         module.register_load_state_dict_pre_hook(_assemble)  # type: ignore[no-untyped-call]
     vars(module)[_ASKED][key] = asked or vars(module)[_ASKED].get(key)
@@ -39,7 +40,8 @@ def track(module: nn.Module, key: str, asked: Scheme | None = None) -> None:
 
 def untrack(module: nn.Module) -> None:
     """Leave no trace of `track`."""
-    vars(module).pop(_ASKED, None)
+    if vars(module).pop(_ASKED, None) is not None:
+        del vars(module)["_apply"]
     for hooks in module._state_dict_hooks, module._load_state_dict_pre_hooks:
         for key, hook in list(hooks.items()):
             if getattr(hook, "hook", hook) in (_flatten, _assemble):
@@ -109,8 +111,11 @@ def _assemble(module: Any, state: dict[str, Any], prefix: str, *arguments: Any) 
             state[prefix + _DESCRIPTION] = None  # torch looks for it.
         if own is None or (value := parts["codes"]) is None:
             continue
-        is_float = not isinstance(own, QuantizedTensor) and parts[_DESCRIPTION] is None
-        if not (is_float or isinstance(value, QuantizedTensor)):
+        is_float = parts[_DESCRIPTION] is None and not isinstance(value, QuantizedTensor)
+        if is_float and isinstance(own, QuantizedTensor) and not _is_layer(module):
+            if value.shape == own.shape:  # The saved model left this weight in floats.
+                own._become(own.dequantize())
+        elif parts[_DESCRIPTION] is not None or (is_float and isinstance(own, QuantizedTensor)):
             try:
                 value = _from_parts(module, own, asked, parts)
             except ValueError as error:

@@ -82,7 +82,7 @@ def _member(tie: list[Slot], declared: Mapping[str, Role]) -> Member:
     for slot in tie:
         role, fold = use_of(slot.module, slot.key, slot.prefix)
         if role.is_weight:
-            role = roles.of_layer(slot.prefix, role)
+            role = roles.of_layer(slot.prefix, tuple(tensor.shape), role)
         if role.is_weight and role is not roles.ADAPTER:
             role = declared.get(slot.name, role)
         found.append((role, fold))

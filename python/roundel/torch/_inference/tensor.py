@@ -239,7 +239,10 @@ class QuantizedTensor(Decodable):
         """In place, so that ties and other references follow."""
         plain = nn.Parameter(floats, False) if isinstance(self, nn.Parameter) else floats
         vars(plain).update({k: v for k, v in vars(self).items() if k not in _OWN_FIELDS})
-        torch.utils.swap_tensors(self, plain)  # type: ignore[no-untyped-call]
+        # As swap_tensors, which refuses while a graph or a weak reference holds the weight.
+        self.__class__, plain.__class__ = plain.__class__, self.__class__  # type: ignore[assignment]
+        self.__dict__, plain.__dict__ = plain.__dict__, self.__dict__
+        torch._C._swap_tensor_impl(self, plain)
 
     data = property(_BASE.data.__get__, _set_data)
     requires_grad = property(_BASE.requires_grad.__get__, requires_grad_)

@@ -5,6 +5,7 @@ a step, which is all of a typical LoRA update. Such a change is stored at 8 bits
 stochastically, which keeps it.
 """
 
+import math
 import struct
 
 import torch
@@ -20,31 +21,32 @@ from roundel.torch._packed import Weights
 
 # The most rounding error that a change may get under the weight's own scheme, as a share of it.
 _SHARE = 1 / 4
+_SLACK = 1.01  # The errors of several writes add up in squares only nearly.
+_NEGLIGIBLE = 2**-9  # Of a weight's norm. A quarter of it is the error of a scale in fp16.
 
 
 def write(storage: Storage, old: Tensor, new: Tensor) -> None:
     """Make the matrix hold `new`, where it decoded to `old`."""
-    change = _distance(new, old)
+    change = kept = _distance(new, old)
     if change == 0:
         return
+    size = _distance(new, new.new_zeros(()))
+    in_dtype = torch.finfo(new.dtype).eps / 4 * size  # A little over what its rounding has added.
     undo = storage.undo or Undo(storage.weights, 0.0)
-    if storage.undo is not None and _goes_back(undo, old, new, change):
-        storage.hold(undo.weights)
-        return
+    if storage.undo is not None:
+        first = decode(undo.weights, new.dtype)
+        left = _distance(new, first)
+        if left < _distance(old, first) and left <= _SLACK * math.hypot(undo.noise, in_dtype):
+            storage.hold(undo.weights)  # Only rounding is left, as after unmerging an adapter.
+            return
+        # What earlier writes have left must survive too.
+        kept = min(change, max(left, _NEGLIGIBLE * size))
     scheme = undo.weights.scheme
     weights, error = _stored(quantize_weight(new, scheme), new)
-    if error > _SHARE * change:
+    if error > _SHARE * kept:
         can_dither = scheme.bits >= 8 and scheme.scale != "mse"
         weights, error = _stored(_dither(new, scheme if can_dither else EIGHT_BITS, change), new)
-    storage.hold(weights, Undo(undo.weights, (undo.noise**2 + error**2) ** 0.5))
-
-
-def _goes_back(undo: Undo, old: Tensor, new: Tensor, change: float) -> bool:
-    """Whether only rounding parts `new` from the first weights, as after unmerging an adapter."""
-    first = decode(undo.weights, new.dtype)
-    left, before = _distance(new, first), _distance(old, first)
-    in_dtype = torch.finfo(new.dtype).eps / 2 * _distance(first, first.new_zeros(()))
-    return left < before and left**2 <= undo.noise**2 + in_dtype**2 + (change / 2) ** 2
+    storage.hold(weights, Undo(undo.weights, math.hypot(undo.noise, error, in_dtype)))
 
 
 def _dither(values: Tensor, scheme: Scheme, change: float) -> Quantized:

@@ -1,12 +1,12 @@
 """The attributes by which transformers, peft and Trainer know a quantized model."""
 
 import copy
-from functools import partial
 from typing import Any
 
 from torch import nn
 
 from roundel.io import own_config
+from roundel.torch._inference.casting import OwnMethod
 from roundel.torch._inference.survey import is_pretrained
 from roundel.torch._inference.tensor import QuantizedTensor
 
@@ -27,17 +27,22 @@ def _marks(model: nn.Module, quantizer: Any) -> dict[str, object]:
         # Tensors are saved as the model holds them, and so under its own names.
         "_weight_conversions": [],
         # transformers counts packed weights as floats, and refuses these casts.
-        "get_memory_footprint": partial(_memory_footprint, model),
-        "half": partial(nn.Module.half, model),
-        "float": partial(nn.Module.float, model),
+        "get_memory_footprint": OwnMethod(_memory_footprint, model),
+        "half": OwnMethod(nn.Module.half, model),
+        "float": OwnMethod(nn.Module.float, model),
     }
+
+
+def is_packed(model: nn.Module) -> bool:
+    """Whether any of its weights is."""
+    return any(isinstance(parameter, QuantizedTensor) for parameter in model.parameters())
 
 
 def mark(root: nn.Module, quantizer: Any) -> None:
     """Mark each model of transformers in `root` that has a packed weight."""
     inner: set[nn.Module] = set()
     for model in filter(is_pretrained, root.modules()):
-        if any(isinstance(parameter, QuantizedTensor) for parameter in model.parameters()):
+        if is_packed(model):
             vars(model).update(_marks(model, quantizer))
             if model not in inner:
                 declare(model, quantizer.quantization_config)

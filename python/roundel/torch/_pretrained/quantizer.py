@@ -1,5 +1,6 @@
 """What from_pretrained and save_pretrained call."""
 
+import ctypes
 import re
 from pathlib import Path
 from typing import Any
@@ -28,12 +29,17 @@ from roundel.torch._inference.tensor import QuantizedTensor, view_of
 from roundel.torch._pretrained import conversion, marks, offload
 from roundel.torch._pretrained.config import RoundelConfig
 
+# glibc would keep the pages of most of the floats that pass through, between the packed weights.
+_return_free_pages = getattr(ctypes.pythonapi, "malloc_trim", lambda _: 0)
+
 
 class _Loading:
     """What one call of from_pretrained needs to know, and drops when it is done."""
 
-    def __init__(self, model: Any, files: list[str] | None, settings: RoundelConfig) -> None:
-        self.model, self.settings = model, settings
+    def __init__(self, model: Any, files: list[str] | None, settings: RoundelConfig | None) -> None:
+        """Without `settings`, the model is loaded as its files have it."""
+        self.model = model
+        self.activations = None if settings is None else settings.activations
         self.device_map: object = None
         self.refusal: ValueError | None = None
         self.homes: dict[str, tuple[str | None, QuantizedTensor]] = {}
@@ -49,7 +55,7 @@ class _Loading:
         self.ties = {name: member for member in self.members for name in member.names}
         self.plan = Plan([])
         self.sources: dict[str, Entry] = {}  # By the model's names.
-        if self.is_packed:
+        if self.is_packed or settings is None:
             self._match([])
         else:
             self.plan = plan_weights(self.members, rules.parse(settings.weights, settings.skip))
@@ -105,11 +111,12 @@ class _Loading:
 
     def quantize(self, _: str, given: dict[str, Any]) -> dict[str, Tensor]:
         """Pack what transformers has read, and made into the model's tensors."""
+        _return_free_pages(0)
         result: dict[str, Tensor] = {}
         for name, value in given.items():
             value = value[0] if isinstance(value, list) else value
             if (choice := self.plan.get(name)) is not None and choice.scheme is not None:
-                result |= self._place(name, placing.pack(value, choice, self.settings.activations))
+                result |= self._place(name, placing.pack(value, choice, self.activations))
             elif value.shape != (needed := self.model.get_parameter_or_buffer(name).shape):
                 raise ValueError(f"{name} has shape {value.shape}, but the model needs {needed}")
             else:
@@ -195,7 +202,8 @@ class RoundelQuantizer(HfQuantizer):
         return config
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        self._loading = _Loading(model, kwargs.get("checkpoint_files"), self.quantization_config)
+        asked = None if self.pre_quantized else self.quantization_config
+        self._loading = _Loading(model, kwargs.get("checkpoint_files"), asked)
         self._loading.device_map = kwargs.get("device_map")
         self.pre_quantized = self._loading.is_packed
         computed = {rf"{re.escape(slot.name)}$" for slot in slots_of(model) if slot.is_optional}
@@ -228,10 +236,15 @@ class RoundelQuantizer(HfQuantizer):
         self._loading = None
         placing.adopt(model)
         marks.mark(model, self)
+        if not marks.is_packed(model):  # Its config.json was that of a quantized model.
+            marks.unmark(model)
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> Any:
         if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapter is saved.
+            return None, {}
+        if not marks.is_packed(model):  # Every weight has been unfrozen.
+            marks.unmark(model)
             return None, {}
         saving.refuse_adapters(model)
         marks.declare(model, self.quantization_config)

@@ -1,0 +1,291 @@
+"""The plan for another tool's layout, which packs only what transformers can load and run.
+
+The file keeps the checkpoint's own tensors, while the reader goes by the layers of its model.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from roundel._fold import Fold
+from roundel._plan import roles
+from roundel._plan.plan import Member, Plan, make_plan
+from roundel._plan.roles import Role
+from roundel._plan.rules import Rule
+from roundel._scheme import Scheme
+from roundel._text import abridged, naming
+from roundel.cli import planning
+from roundel.cli.selection import check_patterns, floats_of
+from roundel.io import directory, foreign
+from roundel.io.entries import Entry, Model, total_bytes
+from roundel.io.foreign import bitsandbytes, compressed_tensors, layers
+from roundel.io.notes import with_notes
+
+if TYPE_CHECKING:
+    from roundel.torch._pretrained.reader import Reader, Use
+
+# What a refusal may advise, once it has been tried.
+_ALTERNATIVES = (
+    *((compressed_tensors.NAME, text) for text in ("int4", "int8", "int8:group=32", "e4m3")),
+    *((bitsandbytes.NAME, text) for text in ("nf4", "int8")),
+)
+_OWN_LAYOUT = "leave out --layout, for Roundel's own"
+_CALL_FIRST = (
+    "Call the loaded model once before generate(): compressed-tensors unpacks the weights only "
+    "at a call of the whole model."
+)
+
+
+class _UnloadableError(ValueError):
+    """The reader could not load this model from this layout, under this scheme."""
+
+
+@dataclass(frozen=True)
+class _Request:
+    reader: Reader
+    config: Mapping[str, Any]
+    layout: foreign.Layout
+    text: str
+    include: Sequence[str]
+    exclude: Sequence[str]
+
+
+def for_layout(
+    source: Model, text: str, include: list[str], exclude: list[str], layout: foreign.Layout
+) -> planning.Planned:
+    """Plan for `layout`, or refuse with the cause and with what works instead."""
+    model = planning.decoded(source)
+    if matrices := [entry for entry in floats_of(model) if len(entry.shape) == 2]:
+        layout.complete(text, matrices)  # A wrong scheme need not wait for transformers' import.
+    if directory.read_config(source.path) is None:
+        raise ValueError(
+            f"the {layout.NAME} layout needs a model directory with a valid config.json, which "
+            f"{source.path} is not"
+        )
+    model = with_notes(planning.as_checkpoint(model), None)
+    reader = _reader_of(model, layout)
+    names = [name for use in reader.uses for name in _member(use, roles.OTHER).known_as]
+    check_patterns(include, exclude, names, names)
+    config = model.config or directory.read_config(model.path) or {}
+    request = _Request(reader, config, layout, text, include, exclude)
+    try:
+        plan, scheme = _plan(request)
+    except _UnloadableError as error:
+        raise ValueError(f"{model.path}: {error}; {_advice(request)}") from None
+    encode = partial(foreign.encode, layout=layout, scheme=scheme, skipped=_skipped(request, plan))
+    remarks = [_CALL_FIRST] if layout is compressed_tensors and reader.generates_by_parts else []
+    return planning.Planned(model, plan, total_bytes(source.entries), remarks, encode)
+
+
+def _reader_of(model: Model, layout: foreign.Layout) -> Reader:
+    need = f"the {layout.NAME} layout needs the model that config.json describes"
+    if not (find_spec("torch") and find_spec("transformers")):
+        raise ValueError(f"{need}; install torch and transformers, or {_OWN_LAYOUT}")
+    from roundel.torch._pretrained import building, reader
+
+    with naming(model.path):
+        try:
+            return reader.Reader(model)
+        except (ImportError, building.UnknownModelError) as error:
+            reason = " ".join(str(error).split())
+            raise ValueError(f"{need}, but {reason:.200}; {_OWN_LAYOUT}") from error
+
+
+def _advice(request: _Request) -> str:
+    """The nearest command that is not refused."""
+    if request.include or request.exclude:
+        with suppress(_UnloadableError):
+            _plan(replace(request, include=(), exclude=()))
+            return "it works without --include and --exclude"
+    own, bits = request.layout.NAME, Scheme(request.text).bits
+    for name, text in sorted(_ALTERNATIVES, key=lambda a: (a[0] != own, Scheme(a[1]).bits != bits)):
+        with suppress(_UnloadableError):
+            _plan(replace(request, layout=foreign.LAYOUTS[name], text=text))
+            return f"use -s {text} --layout {name}, or {_OWN_LAYOUT}"
+    return _OWN_LAYOUT
+
+
+def _plan(request: _Request) -> tuple[Plan, Scheme]:
+    reader, layout = request.reader, request.layout
+    if kind := reader.swapped_class(layout.NAME):
+        raise _UnloadableError(
+            f"in the {layout.NAME} layout, transformers swaps {kind} for layers whose tensors the "
+            "checkpoint does not have"
+        )
+    found = {use.entry.name: _role(request, use) for use in reader.uses}
+    # The scheme's groups are fitted to the weights, and the scheme then rules some of them out.
+    chosen = _chosen(request, _choose(request, found, None))
+    scheme = layout.complete(request.text, [_matrix(use) for use in chosen])
+    for name, reason in _obstacles(request, chosen, scheme):
+        if found[name].is_weight:
+            found[name] = _staying(reason)
+    plan = _choose(request, found, scheme)
+    _chosen(request, plan)
+    if layout is compressed_tensors:
+        _check_converted(reader, plan, scheme)
+    return plan, scheme
+
+
+def _staying(reason: str) -> Role:
+    return Role(reason, stays=True, is_weight=False)
+
+
+def _role(request: _Request, use: Use) -> Role:
+    """A weight's own role if the layout has a place for it under some scheme, or else why not."""
+    reader, is_bitsandbytes = request.reader, request.layout is bitsandbytes
+    if use.member is None:
+        return roles.UNUSED
+    role, entry = use.member.role, use.entry
+    if role not in (roles.LINEAR, roles.EXPERTS):
+        return _staying(role.description)
+    if not (entry.quantizable and entry.size):
+        return roles.OTHER
+    if len(use.member.names) > 1:
+        return _staying("shared by several layers")
+    is_matrix = len(entry.shape) == 2 and entry.name.endswith(".weight")
+    if role is roles.EXPERTS:
+        is_packable = is_matrix and use.is_decoded and not is_bitsandbytes
+        return role if is_packable else _staying("experts, which the reader keeps in one tensor")
+    if not (is_matrix and all(layer in reader.linear for layer in use.layers)):
+        return _staying("not the weight of a Linear layer")
+    if use.converter is not None and (is_bitsandbytes or not (use.is_decoded and use.keeps_rows)):
+        return _staying("rebuilt by transformers as it loads")
+    layer = use.layers[0]
+    if not is_bitsandbytes:
+        return _staying("Conv1D, which the reader passes over") if reader.is_conv1d(layer) else role
+    if reader.is_subclass(layer):
+        return _staying(f"{type(reader.linear[layer]).__name__}, which the reader passes over")
+    if reader.is_skipped(layer):
+        return _staying("matches the model's list of float32 layers")
+    if reader.is_conv1d(layer) != layers.is_conv1d(_layer(entry), request.config):
+        return _staying("its name does not tell which way round it lies")
+    return role
+
+
+def _obstacles(
+    request: _Request, chosen: Sequence[Use], scheme: Scheme
+) -> Iterator[tuple[str, str]]:
+    """The tensors that the reader could not load or run under `scheme`, each with the reason."""
+    reader, shown = request.reader, abridged(scheme)
+    plain: dict[str, str] = {}  # The tensor of each layer that the reader would hold packed.
+    has_weight = True
+    for use in chosen:
+        name, matrix = use.entry.name, _matrix(use)
+        try:
+            slots = request.layout.slots(matrix, scheme)
+        except ValueError as error:
+            yield name, str(error)
+            continue
+        has_weight = "weight" in slots
+        if not reader.renames_alike(name, slots):
+            yield name, "transformers would not find its scales"
+        elif use.member is not None and use.member.role is roles.EXPERTS:
+            if not compressed_tensors.suits_experts(scheme):
+                yield name, f"transformers cannot load an expert from {shown}"
+        elif use.converter is None or all(s.shape[:1] == matrix.shape[:1] for s in slots.values()):
+            plain |= dict.fromkeys(use.layers, name)
+        else:
+            yield name, f"transformers cannot split or join it in {shown}"
+    if request.layout is bitsandbytes:
+        trace = reader.trace(plain, scheme.bits)
+        for layer in trace.read_from_outside:
+            yield plain[layer], "the model reads its weight directly"
+        for layer, ranks in trace.ranks.items():
+            if scheme.bits == 8 and (others := ranks - {2, 3}):
+                yield plain[layer], f"its input has rank {max(others)}, but LLM.int8 takes 2 or 3"
+    elif not has_weight:  # compressed-tensors brings it back only at the model's first call.
+        for layer in reader.initialized_by_weight(plain):
+            yield plain[layer], f"the model's initialization fails on a layer in {shown}"
+
+
+def _check_converted(reader: Reader, plan: Plan, scheme: Scheme) -> None:
+    """transformers takes what a converter gathers to be packed. Only FP8's decoder checks."""
+    if source := reader.idle_split(_packed_layers(reader, plan)):
+        raise _UnloadableError(
+            f"transformers has a rule that splits {source!r} in such a model, and cannot set it up "
+            "unless the parts are packed layers"
+        )
+    is_fp8 = compressed_tensors.is_fp8(scheme)
+    groups: dict[object, list[Use]] = defaultdict(list)
+    for use in reader.uses:
+        if use.is_decoded and use.member is not None:
+            # One stack of experts is decoded at a time, but a split is set up once for all layers.
+            is_stack = use.member.role is roles.EXPERTS
+            groups[use.targets if is_stack else id(use.converter)].append(use)
+    for group in groups.values():
+        floats = [choice for use in group if (choice := plan[use.entry.name]).scheme is None]
+        if floats and not (is_fp8 and len(floats) == len(group)):
+            raise _UnloadableError(
+                f"{floats[0].name!r} would stay in floats ({floats[0].reason}), but transformers "
+                f"rebuilds it as it loads, and then takes it to be packed"
+            )
+
+
+def _choose(request: _Request, found: Mapping[str, Role], scheme: Scheme | None) -> Plan:
+    """With no scheme yet, the plan tells only which tensors are asked for."""
+    scheme = scheme or Scheme("int4")
+    taken = [Rule(pattern, scheme, scheme, forces=True) for pattern in request.include]
+    rules = [*(Rule(pattern, None) for pattern in request.exclude), *(taken or [Rule("*", scheme)])]
+    members = [_member(use, found[use.entry.name]) for use in request.reader.uses]
+    return make_plan(members, rules)
+
+
+def _chosen(request: _Request, plan: Plan) -> list[Use]:
+    """The tensors that the plan packs. There must be some."""
+    uses = request.reader.uses
+    if chosen := [use for use in uses if plan[use.entry.name].scheme is not None]:
+        return chosen
+    weights = [plan[u.entry.name] for u in uses if u.member and u.member.role.is_weight]
+    reasons = "; ".join(sorted({choice.reason for choice in weights})) or "the model uses none"
+    raise _UnloadableError(
+        f"the {request.layout.NAME} layout takes the weights of linear layers, and none is left "
+        f"to quantize ({reasons:.400})"
+    )
+
+
+def _member(use: Use, role: Role) -> Member:
+    entry, own = use.entry, use.member
+    fold = None
+    if role.is_weight and own is not None:
+        is_whole = use.converter is None and own.fold is not None
+        fold = own.fold if is_whole else Fold(entry.shape, (1,))
+    names = (_layer(entry), *use.targets, *use.layers, *(own.known_as if own else ()))
+    return Member((entry.name,), entry.shape, entry.nbytes, role, fold, names, None, role.is_weight)
+
+
+def _matrix(use: Use) -> Entry:
+    """A weight as [outputs, inputs], for its shape and dtype alone."""
+    fold = _member(use, roles.LINEAR).fold
+    return use.entry if fold is None else replace(use.entry, shape=fold.matrix)
+
+
+def _layer(entry: Entry) -> str:
+    return entry.name.removesuffix(".weight")
+
+
+def _packed_layers(reader: Reader, plan: Plan) -> set[str]:
+    return {layer for use in reader.uses if plan[use.entry.name].scheme for layer in use.layers}
+
+
+def _skipped(request: _Request, plan: Plan) -> list[str]:
+    """What tells the reader, which would pack every linear layer, to leave the others alone."""
+    reader = request.reader
+    packed = _packed_layers(reader, plan)
+    floats = reader.linear.keys() - packed
+    in_file = {_layer(use.entry) for use in reader.uses if plan[use.entry.name].scheme}
+    # Servers go by the file's names, and build a router as a linear layer.
+    matrices = [
+        _layer(use.entry)
+        for use in reader.uses
+        if len(use.entry.shape) == 2 and use.entry.name.endswith(".weight")
+    ]
+    # A base model has no prefix, and gains a tied head when it is loaded to generate text.
+    bare = (name.removeprefix(f"{reader.prefix}.") for name in floats)
+    elsewhere = {*matrices, *bare, "lm_head"} - in_file
+    return foreign.skip_list(request.layout, packed | in_file, floats, elsewhere)
