@@ -62,11 +62,9 @@ def _load_watching(name: str, way: str) -> tuple[Any, int]:
 
 def _predict(model: Any, window: torch.Tensor) -> torch.Tensor:
     if not model.config.is_encoder_decoder:
-        result: torch.Tensor = model(window[None]).logits.log_softmax(-1)
-        return result
+        return torch.log_softmax(model(window[None]).logits, -1)
     given, asked = window[None].chunk(2, 1)
-    result = model(given, labels=asked.contiguous()).logits.log_softmax(-1)
-    return result
+    return torch.log_softmax(model(given, labels=asked.contiguous()).logits, -1)
 
 
 @torch.no_grad()
@@ -76,7 +74,7 @@ def _measure(name: str, way: str, text: str) -> str:
     floats = _load(name, "float32")
     tokens = _library.AutoTokenizer.from_pretrained(name).encode(text, verbose=False)
     terms = []
-    for window in torch.tensor(tokens[:TOKENS]).split(WINDOW):
+    for window in torch.split(torch.tensor(tokens[:TOKENS]), WINDOW):
         expected, found = _predict(floats, window), _predict(model, window)
         terms.append((expected.exp() * (expected - found)).sum(-1).flatten())
     size = sum({t.data_ptr(): t.nbytes for t in model.state_dict().values()}.values())

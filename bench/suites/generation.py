@@ -1,8 +1,8 @@
 """Greedy generation in transformers, one sequence at a time, by a model from the hub.
 
-The size is the number of new tokens, after a short prompt whose time is included. Roundel packs
-every linear layer and the embedding. bitsandbytes leaves the output layer in float32, as
-transformers has it do, since that layer shares its weights with the embedding.
+The size is the number of new tokens, after a short prompt whose time is included. Each library
+has its defaults: the output layer, which is also the embedding, gets 8 bits from Roundel and stays
+in float32 under bitsandbytes.
 """
 
 import copy

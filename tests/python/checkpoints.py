@@ -8,23 +8,28 @@ import numpy as np
 import safetensors.numpy
 
 # The fused layers lie in different files, though they share a scale under nvfp4.
-LAYERS = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.down_proj")
+ROWS = {"self_attn.k_proj": 32, "self_attn.v_proj": 32, "self_attn.q_proj": 64, "mlp.up_proj": 96}
+LAYERS = tuple(ROWS)
+CONFIG = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 96, "vocab_size": 8}
+CONFIG |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+CONFIG |= {"architectures": ["LlamaForCausalLM"], "attention_bias": True, "mlp_bias": True}
 
 
 def write_sharded(path, layers=LAYERS, seed=0):
-    """One layer a file, each larger than the one before. Returns the files."""
+    """One layer a file, none smaller than the one before. Returns the files."""
     path, rng, weight_map = Path(path), np.random.default_rng(seed), {}
     path.mkdir(exist_ok=True)
     for at, layer in enumerate(layers, 1):
         name = f"model-{at:05}-of-{len(layers):05}.safetensors"
+        rows = ROWS[layer]
         tensors = {
-            f"model.layers.0.{layer}.weight": at * rng.standard_normal((16 * at, 64), np.float32),
-            f"model.layers.0.{layer}.bias": rng.standard_normal(16 * at, np.float32),
+            f"model.layers.0.{layer}.weight": at * rng.standard_normal((rows, 64), np.float32),
+            f"model.layers.0.{layer}.bias": rng.standard_normal(rows, np.float32),
         }
         safetensors.numpy.save_file(tensors, path / name, {"format": "pt"})
         weight_map |= dict.fromkeys(tensors, name)
     (path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
-    (path / "config.json").write_text('{"model_type": "llama"}')
+    (path / "config.json").write_text(json.dumps(CONFIG))
     return sorted(path.glob("*.safetensors"))
 
 

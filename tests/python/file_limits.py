@@ -58,7 +58,7 @@ def quant_state(size):
         "a.weight.quant_state.bitsandbytes__nf4": np.frombuffer(state.encode(), np.uint8),
     }
     roundel.save(folder("state") / "a.safetensors", arrays)
-    Path("state/config.json").write_text('{"quantization_config": {}}')
+    Path("state/config.json").write_text('{"quantization_config": {"load_in_4bit": true}}')
     roundel.load("state")
 
 

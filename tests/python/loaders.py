@@ -178,10 +178,17 @@ def index_and_config(folder):
     return tensor_trial([(folder, file, [json_text]) for file in files])
 
 
+LAYERS = {"bitsandbytes": "h.0.mlp.c_fc", "compressed-tensors": "layers.0.mlp.up_proj"}
+
+
 def foreign(folder, layout, schemes):
     (source := folder / "source").mkdir()
-    roundel.save(source / "model.safetensors", {"h.c_fc.weight": values(32, 32)})
-    config = {"model_type": "gpt2" if layout == "bitsandbytes" else "llama", "dtype": "float32"}
+    roundel.save(source / "model.safetensors", {f"{LAYERS[layout]}.weight": values(32, 32)})
+    config = {"model_type": "llama", "architectures": ["LlamaModel"], "intermediate_size": 32}
+    if layout == "bitsandbytes":
+        config = {"model_type": "gpt2", "architectures": ["GPT2Model"], "n_inner": 32}
+    config |= {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config |= {"dtype": "float32"}
     (source / "config.json").write_text(json.dumps(config))
     cases = []
     for at, scheme in enumerate(schemes):
@@ -195,12 +202,12 @@ def foreign(folder, layout, schemes):
 def bitsandbytes(folder):
     cases = foreign(folder, "bitsandbytes", ["nf4", "bnb_fp4", "int8"])
     arrays = roundel.load(nested := folder / "0" / "model.safetensors")
-    key = "h.c_fc.weight.quant_state.bitsandbytes__nf4"
+    key = "h.0.mlp.c_fc.weight.quant_state.bitsandbytes__nf4"
     state = json.loads(arrays[key].tobytes()) | {"nested_blocksize": 256, "nested_offset": 0.5}
     arrays[key] = np.frombuffer(json.dumps(state).encode(), np.uint8)
-    arrays["h.c_fc.weight.absmax"] = np.arange(16, dtype=np.uint8)
-    arrays["h.c_fc.weight.nested_absmax"] = np.ones(1, np.float32)
-    arrays["h.c_fc.weight.nested_quant_map"] = np.linspace(-1, 1, 256, dtype=np.float32)
+    arrays["h.0.mlp.c_fc.weight.absmax"] = np.arange(16, dtype=np.uint8)
+    arrays["h.0.mlp.c_fc.weight.nested_absmax"] = np.ones(1, np.float32)
+    arrays["h.0.mlp.c_fc.weight.nested_quant_map"] = np.linspace(-1, 1, 256, dtype=np.float32)
     roundel.save(nested, arrays)
     return tensor_trial(cases)
 
@@ -212,10 +219,11 @@ def compressed_tensors(folder):
     config = json.loads((file := folder / "0" / "config.json").read_text())
     for group in config["quantization_config"]["config_groups"].values():
         group["input_activations"] = {"num_bits": 8, "type": "int", "symmetric": False}
-        group["targets"] = ["re:.*c_fc$"]
+        group["targets"] = ["re:.*up_proj$"]
     file.write_text(json.dumps(config))
     arrays = roundel.load(file := folder / "0" / "model.safetensors")
-    inputs = {"h.c_fc.input_scale": np.float32([0.5]), "h.c_fc.input_zero_point": np.int8([3])}
+    stem = "layers.0.mlp.up_proj.input"
+    inputs = {f"{stem}_scale": np.float32([0.5]), f"{stem}_zero_point": np.int8([3])}
     roundel.save(file, arrays | inputs)
     return tensor_trial(cases)
 

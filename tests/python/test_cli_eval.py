@@ -86,9 +86,10 @@ def fail(capsys):
 def log_probabilities(tokens, opening, context, scheme):
     """Of each next token, from a model whose float matrices are merely rounded."""
     model = transformers.LlamaForCausalLM.from_pretrained("model")
-    for weight in model.parameters():
+    for name, weight in model.named_parameters():
         if scheme and weight.ndim == 2:
-            weight.copy_(roundel.round(weight, scheme))
+            is_spared = scheme == "nf4" and "embed" in name
+            weight.copy_(roundel.round(weight, "q8_0" if is_spared else scheme))
     rows = []
     for part in torch.tensor(tokens[:-1]).split(context - len(opening)):
         logits = model(torch.tensor([opening + part.tolist()])).logits[0, len(opening) :]
@@ -114,8 +115,8 @@ def test_the_figures_are_those_of_rounded_weights(run, opening):
         assert result["perplexity"] == pytest.approx(math.exp(loss), rel=1e-4)
         assert result["kl_divergence"] == pytest.approx(float(divergence), rel=1e-3, abs=1e-6)
 
-    rows, norms = 257 + 7 * 64, 3 * 64 * 4
-    sizes = [norms + rows * row_bytes for row_bytes in (64 * 4, 64 + 4, 32 + 4)]
+    norms, row_bytes = 3 * 64 * 4, [(64 * 4, 64 * 4), (64 + 4, 64 + 4), (64 + 4, 32 + 4)]
+    sizes = [norms + 257 * embedding + 7 * 64 * linear for embedding, linear in row_bytes]
     assert [result["bytes"] for result in report["results"]] == sizes
 
 

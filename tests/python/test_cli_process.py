@@ -20,9 +20,9 @@ QUANTIZE = ["quantize", "m.safetensors", "-s", "int8", "-o", "out.safetensors", 
 
 # Raises a signal in the command once it has begun to write.
 INTERRUPTED = """
-import signal, sys, roundel, roundel.cli
+import signal, sys, roundel.cli, roundel._plan.guard as guard
 signal.signal(signal.SIGINT, signal.default_int_handler)
-roundel.quantize = lambda *_, **__: signal.raise_signal(int(sys.argv[1]))
+guard.quantize = lambda *_, **__: signal.raise_signal(int(sys.argv[1]))
 sys.exit(roundel.cli.main(sys.argv[2:]))
 """
 
@@ -93,9 +93,9 @@ def test_the_slow_imports_wait_until_they_are_needed():
 @pytest.mark.parametrize("scheme", ["int4:group=32", "fp32"])
 def test_memory_stays_within_three_tensors(scheme):
     tensor = np.ones((1024, 1024), ml_dtypes.bfloat16)
-    roundel.save("m.safetensors", {f"w{number}": tensor for number in range(8)})
+    roundel.save("m.safetensors", {f"{number}.weight": tensor for number in range(8)})
     for line in [
-        f"quantize m.safetensors -s {scheme} -o q.safetensors",
+        f"quantize m.safetensors -s {scheme} --include * -o q.safetensors",
         "dequantize q.safetensors -o d.safetensors",
         f"compare m.safetensors -s {scheme}",
     ]:

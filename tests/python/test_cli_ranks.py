@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 
 import roundel
+from roundel._plan import guard
 from roundel.cli import main
 
 RANKS = 3
@@ -60,7 +61,7 @@ def run_as_rank():
             os.kill(os.getpid(), signal.SIGKILL)
         return quantize(*arguments, **options)
 
-    roundel.quantize = counting
+    guard.quantize = counting
     for name, line in lines.items():
         out, err = io.StringIO(), io.StringIO()
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
@@ -153,7 +154,7 @@ def test_each_file_is_made_once(ranks, output, tensors):
         ("exists", 0, "native exists"),
         ("disagree", 0, "every rank must have the same"),
         ("revisions", 0, "every rank must have the same"),
-        ("nan", 1, "v_proj.weight': the value at index"),
+        ("nan", 1, "q_proj.weight': the value at index"),
     ],
 )
 def test_a_failure_ends_every_rank_and_is_told_once(ranks, name, rank, words):

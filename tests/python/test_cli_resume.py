@@ -11,6 +11,7 @@ import pytest
 import roundel
 from checkpoints import write_sharded
 from processes import contents, in_child, signalled_in_a_long_call
+from roundel._plan import guard
 from roundel.cli import main
 
 LINE = "quantize model -s int4:group=32,rounding=stochastic"
@@ -37,7 +38,7 @@ def at_third_tensor(action):
 
 def cut_short(line=f"{LINE} -o out", number=signal.SIGKILL):
     def work():
-        roundel.quantize = at_third_tensor(signalled_in_a_long_call(number))
+        guard.quantize = at_third_tensor(signalled_in_a_long_call(number))
         return main(line.split())
 
     assert in_child(work) == (-number if number == signal.SIGKILL else 128 + number)
@@ -49,9 +50,7 @@ def finish(monkeypatch):
 
     def run(line=LINE):
         calls = []
-        monkeypatch.setattr(
-            roundel, "quantize", lambda *a, **k: calls.append(1) or QUANTIZE(*a, **k)
-        )
+        monkeypatch.setattr(guard, "quantize", lambda *a, **k: calls.append(1) or QUANTIZE(*a, **k))
         assert main(f"{line} -o out --force".split()) == 0
         count = len(calls)
         assert main(f"{line} -o fresh".split()) == 0
@@ -86,7 +85,7 @@ def test_the_old_output_stands_until_the_new_one_is_whole(finish):
     ("line", "tensors"),
     [
         (f"{LINE} --seed 1", 4),
-        (f"{LINE} --exclude *down_proj*", 3),
+        (f"{LINE} --exclude *up_proj*", 3),
         (f"{LINE} --layout compressed-tensors", 4),
         ("quantize model -s int4:group=32", 4),
     ],
@@ -127,7 +126,7 @@ def test_a_full_disk_keeps_the_finished_files_and_says_where(finish, monkeypatch
     def full():
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(roundel, "quantize", at_third_tensor(full))
+    monkeypatch.setattr(guard, "quantize", at_third_tensor(full))
     assert main(f"{LINE} -o out".split()) == 1
     (left,) = set(os.listdir()) - {"model"}
     assert capsys.readouterr().err == (
@@ -139,7 +138,7 @@ def test_a_full_disk_keeps_the_finished_files_and_says_where(finish, monkeypatch
 
 def test_a_file_that_turns_up_in_the_output_is_kept_as_is_the_work(finish, monkeypatch, capsys):
     os.mkdir("out")
-    monkeypatch.setattr(roundel, "quantize", at_third_tensor(Path("out/notes").touch))
+    monkeypatch.setattr(guard, "quantize", at_third_tensor(Path("out/notes").touch))
     assert main(f"{LINE} -o out --force".split()) == 1
     error = capsys.readouterr().err
     assert "holds notes" in error
@@ -151,7 +150,7 @@ def test_a_file_that_turns_up_in_the_output_is_kept_as_is_the_work(finish, monke
 def test_a_second_run_on_the_same_output_is_refused(monkeypatch, capfd):
     statuses = []
     second = at_third_tensor(lambda: statuses.append(main(f"{LINE} --seed 1 -o out".split())))
-    monkeypatch.setattr(roundel, "quantize", second)
+    monkeypatch.setattr(guard, "quantize", second)
     assert (main(f"{LINE} -o out".split()), statuses) == (0, [1])
     assert capfd.readouterr().err == "roundel: error: another process is writing out\n"
     assert main(f"{LINE} -o fresh".split()) == 0

@@ -119,7 +119,7 @@ def test_code_that_a_configuration_names_is_not_run(llama, evaluate):
     assert evaluate("model") == evaluate(llama)
     roundel.torch.load_model("model")
     Path("model/config.json").write_text(json.dumps(config | {"model_type": "own"}))
-    with pytest.raises(ValueError, match="custom code"):
+    with pytest.raises(ValueError, match="no model_type 'own'"):
         roundel.torch.load_model("model")
     assert not Path("sprung").exists()
 
@@ -249,10 +249,11 @@ def test_odd_arrays_go_through_the_commands_like_plain_ones(run, rng):
     odd = {name: x.astype(x.dtype.newbyteorder(">"), order="F") for name, x in clean.items()}
     model, images, results = "int8 modèle.rdl", small_int8.images(3), []
     small_int8.classifier().save(model)
+    chosen = "--include", "w*", "--include", "half"
     for arrays, x in (clean, images), (odd, images.astype(">f4", order="F")):
         np.savez_compressed(source := "les poids é.npz", **arrays)
         np.save("entrée 1.npy", x)
-        run("quantize", source, "-s", "int4:group=16", "-o", "q é.safetensors", "-f")
+        run("quantize", source, "-s", "int4:group=16", *chosen, "-o", "q é.safetensors", "-f")
         run("dequantize", "q é.safetensors", "-o", "d é.safetensors", "-f")
         run("run", model, "entrée 1.npy", "-o", "y é.npy", "-f")
         results.append([Path(name).read_bytes() for name in ("d é.safetensors", "y é.npy")])

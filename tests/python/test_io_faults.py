@@ -3,10 +3,10 @@
 import errno
 import itertools
 import os
+import re
 import resource
 import signal
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,18 +15,18 @@ import roundel
 from checkpoints import write_gguf, write_sharded
 from processes import contents, in_child, signalled_in_a_long_call
 from roundel import _core
+from roundel._plan import guard
 from roundel.cli import main
 from roundel.io import atomic
 from small_int8 import classifier, images
 
 
 def save_model(path):
-    torch = pytest.importorskip("torch")
+    pytest.importorskip("transformers")
     import roundel.torch
+    from architectures import ARCHITECTURES
 
-    model = torch.nn.Linear(64, 64)
-    model.config = SimpleNamespace(to_json_string=lambda: '{"new": true}')
-    roundel.torch.save_model(model, path)
+    roundel.torch.save_model(ARCHITECTURES["bert"].build(), path)
 
 
 def export_onnx(path):
@@ -115,13 +115,13 @@ def test_a_limit_on_size(output, write, monkeypatch, nameless):
         monkeypatch.setattr(atomic, "_DESCRIPTORS", Path("absent"))
     old, limits = contents(), resource.getrlimit(resource.RLIMIT_FSIZE)
     if output == "packed":
-        pytest.importorskip("roundel.torch")  # Importing may write files too.
+        save_model("../warm")  # Importing may write files too.
     resource.setrlimit(resource.RLIMIT_FSIZE, (300, limits[1]))
     try:
         complaint = write()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert complaint.strip().endswith(f"{output}: File too large")
+    assert re.search(rf"{output}(/[\w.]+)?: File too large$", complaint)
     assert contents() == old
 
 
@@ -138,7 +138,7 @@ def test_a_disk_that_proves_full_at_each_flush_in_turn(output, write, monkeypatc
         monkeypatch.setattr(os, "fsync", full)
         if not (complaint := write()):
             break
-        assert f"{output}: No space left on device" in complaint
+        assert re.search(rf"{output}(/[\w.]+)?: No space left on device", complaint)
         assert without_resume(contents()) == old
     assert allowed
     assert os.listdir() == [output]
@@ -199,7 +199,7 @@ def test_a_signal_that_is_ignored_stays_so():
     def work():
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         quantize = roundel.quantize
-        roundel.quantize = lambda *a, **k: signal.raise_signal(signal.SIGHUP) or quantize(*a, **k)
+        guard.quantize = lambda *a, **k: signal.raise_signal(signal.SIGHUP) or quantize(*a, **k)
         return main(["quantize", "../in/model", "-s", "int8", "-o", "shards"])
 
     assert in_child(work) == 0

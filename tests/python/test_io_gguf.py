@@ -113,12 +113,13 @@ def test_requantize(run, scheme, kind, file_type, had_file_type):
         assert after[name].tensor_type == before[name].tensor_type
         assert_same(np.array(after[name].data), np.array(before[name].data))
     for name in FLOATS:
-        assert after[name].tensor_type == kind
-        expected = roundel.quantize(loaded[name], scheme).dequantize(np.float32)
+        own, text = (Type.Q8_0, "q8_0") if name in ("token_embd.weight", "output.weight") else (kind, scheme)
+        assert after[name].tensor_type == own
+        expected = roundel.quantize(loaded[name], text).dequantize(np.float32)
         # ggml's MXFP4 has no -0, which adding 0 removes.
-        assert_same(gguf.dequantize(np.array(after[name].data), kind) + 0, expected + 0)
-        if scheme in ("q8_0", "q4_0"):
-            assert after[name].data.tobytes() == gguf.quantize(values[name], kind).tobytes()
+        assert_same(gguf.dequantize(np.array(after[name].data), own) + 0, expected + 0)
+        if text in ("q8_0", "q4_0"):
+            assert after[name].data.tobytes() == gguf.quantize(values[name], own).tobytes()
 
     fields = gguf.GGUFReader("out.gguf").fields
     assert fields["general.file_type"].contents() == file_type
@@ -165,7 +166,7 @@ def test_inspect_and_compare(run):
     ("line", "message"),
     [
         ("m.gguf -s nf4 -o out.gguf", "a GGUF file cannot hold nf4; use q8_0"),
-        ("m.gguf -s q8_0 --include *norm* -o out.gguf", "no chosen tensor"),
+        ("m.gguf -s q8_0 --include *norm* -o out.gguf", "matches no"),
         ("m.gguf -s q8_0 --force -o m.gguf", "is the input"),
         ("m.npy -s q8_0 -o out.gguf", "m.npy is not a GGUF file"),
     ],

@@ -120,7 +120,7 @@ def test_a_directory_of_checkpoints_becomes_one_of_safetensors(sharded):
 )
 def test_no_shard_is_lost_to_its_new_name(capsys, first, message):
     Path("in").mkdir()
-    homes = {"a": first, "b": "x.bin"}
+    homes = {"a.weight": first, "b.weight": "x.bin"}
     for name, file in homes.items():
         torch.save({name: torch.ones(2, 32)}, f"in/{file}")
     Path("in/pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": homes}))

@@ -88,11 +88,13 @@ def test_a_layout_loads_or_is_refused(saved, layout, scheme, tmp_path, monkeypat
 
 
 @torch.no_grad()
-def test_a_model_that_generates_by_parts_must_be_called_first(tmp_path, monkeypatch, capsys):
+def test_a_model_that_generates_by_parts_is_sent_to_the_other_layout(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    model = (bart := ARCHITECTURES["bart"]).build()
-    model.save_pretrained("float")
-    assert command(f"quantize float -s int4 --layout {CT} -o ours") == 0
-    assert "once before generate()" in capsys.readouterr().out
-    bart.run(theirs := opened(type(model), "ours"))
-    assert theirs.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=2).numel()
+    (model := ARCHITECTURES["bart"].build()).save_pretrained("float")
+    assert command(f"quantize float -s int8 --layout {CT} -o {CT}") == 0
+    assert f"use --layout {BNB}" in capsys.readouterr().out
+    assert command(f"quantize float -s int8 --layout {BNB} -o {BNB}") == 0
+    prompt = torch.tensor([[5, 6, 7]])
+    assert opened(type(model), BNB).generate(prompt, max_new_tokens=2).numel()
+    with pytest.raises(RuntimeError, match="same dtype"):
+        opened(type(model), CT).generate(prompt, max_new_tokens=2)

@@ -207,3 +207,12 @@ def test_a_config_that_does_not_fit_is_named(capsys):
     config.save_pretrained("float")
     assert main(["quantize", "float", "-s", "nf4", "-o", "out"]) == 1
     assert "but the model of its config.json needs" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("norm", "scheme"), [(nn.BatchNorm2d, "q8_0"), (nn.InstanceNorm2d, "nf4")])
+def test_stored_statistics_keep_convolutions_at_eight_bits(norm, scheme):
+    model = nn.Sequential(nn.Conv2d(32, 32, 2), norm(32))
+    assert plan_model(model, "nf4")["0.weight"].scheme == roundel.Scheme(scheme)
+    torch.save(model.state_dict(), "model.pt")
+    assert main(["quantize", "model.pt", "-s", "nf4", "-o", "out.safetensors"]) == 0
+    assert roundel.load("out.safetensors")["0.weight"].scheme == roundel.Scheme(scheme)

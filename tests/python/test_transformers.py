@@ -268,3 +268,36 @@ def test_bad_settings(arguments, error, message):
     llama().save_pretrained("float")
     with pytest.raises(error, match=message):
         Causal.from_pretrained("float", quantization_config=RoundelConfig(*arguments))
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_weight_of_another_size_is_reported_or_made_anew(is_packed):
+    asked = (
+        {} if is_packed else {"quantization_config": {"quant_method": "roundel", "weights": "nf4"}}
+    )
+    (quantize_model(llama(), "nf4") if is_packed else llama()).save_pretrained("saved")
+    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
+        Causal.from_pretrained("saved", vocab_size=104, **asked)
+    model = Causal.from_pretrained("saved", vocab_size=104, ignore_mismatched_sizes=True, **asked)
+    assert type(model.lm_head.weight) is nn.Parameter
+    assert model.model.layers[0].mlp.up_proj.scheme == roundel.Scheme("nf4")
+    assert logits(model).isfinite().sum() == TOKENS.numel() * 104
+
+
+def test_a_speech_checkpoint_may_lack_what_only_masks_frames():
+    model = ARCHITECTURES["wav2vec2"].build()
+    state = {k: v for k, v in model.state_dict().items() if "masked_spec_embed" not in k}
+    assert len(state) < len(model.state_dict())
+    model.save_pretrained("float", state_dict=state)
+    assert main(["quantize", "float", "-s", "q8_0", "-o", "packed"]) == 0
+    run = ARCHITECTURES["wav2vec2"].run
+    assert same(run(load_model("packed")), run(quantize_model(model, "q8_0")))
+
+
+def test_a_quantized_directory_is_dequantized_before_another_scheme(capsys):
+    quantize_model(llama(), "q8_0").save_pretrained("packed")
+    assert main(["quantize", "packed", "-s", "nf4", "-o", "again"]) == 1
+    assert "run roundel dequantize" in capsys.readouterr().err
+    assert main(["dequantize", "packed", "--dtype", "bfloat16", "-o", "floats"]) == 0
+    assert Causal.from_pretrained("floats").dtype == torch.bfloat16
+    assert main(["quantize", "floats", "-s", "nf4", "-o", "again"]) == 0

@@ -16,9 +16,11 @@ _SAMPLE_ROWS = 16
 
 def quantize_weight(weight: Any, scheme: Scheme, **keys: Any) -> Quantized:
     """`quantize`, which refuses to turn a weight into zeros, or finite values into others."""
+    # The rounded copy is gone before the result takes its memory.
+    is_suspect = _may_be_ruined(weight, scheme)
+    found = compare(weight, round(weight, scheme, **keys)) if is_suspect else None
     result = quantize(weight, scheme, **keys)
-    if _may_be_ruined(weight, scheme):
-        found = compare(weight, result.dequantize())
+    if found is not None:
         if spoiled := found.not_finite - compare(weight, weight).not_finite:
             raise ValueError(
                 f"{abridged(scheme)} would turn {spoiled:,} of its finite values into NaN or "

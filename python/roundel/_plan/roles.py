@@ -1,6 +1,7 @@
 """What a tensor does in its model, and what follows from that by default."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from roundel._scheme import Scheme
@@ -22,6 +23,9 @@ LINEAR = Role("linear layer")
 EXPERTS = Role("experts")
 CONVOLUTION = Role("convolution")
 THIN_CONVOLUTION = Role("stem or depthwise convolution", floor=EIGHT_BITS)
+# A batch norm's stored statistics do not follow the rounded weights, and it magnifies the gap. In
+# nf4, ResNet-50 loses its labels.
+NORMED_CONVOLUTION = Role("convolution among batch norms", floor=EIGHT_BITS)
 EMBEDDING = Role("embedding", floor=EIGHT_BITS)
 HEAD = Role("head", floor=EIGHT_BITS)
 # GPT-2's last norm gives a few channels values in the hundreds, which multiply the head's error.
@@ -75,6 +79,12 @@ def of_convolution(shape: tuple[int, ...]) -> Role:
     if shape[1] == 1 and len(shape) == 3:
         return FILTER  # State-space models hand these to CUDA kernels of their own.
     return THIN_CONVOLUTION if shape[1] < _FEW_CHANNELS else CONVOLUTION
+
+
+def in_context(names: Iterable[str]) -> dict[Role, Role]:
+    """The roles that change in a model with these tensors."""
+    has_batch_norm = any(name.endswith("running_var") for name in names)
+    return {CONVOLUTION: NORMED_CONVOLUTION} if has_batch_norm else {}
 
 
 def of_name(name: str, shape: tuple[int, ...]) -> Role:

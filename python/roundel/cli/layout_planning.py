@@ -36,9 +36,9 @@ _ALTERNATIVES = (
     *((bitsandbytes.NAME, text) for text in ("nf4", "int8")),
 )
 _OWN_LAYOUT = "leave out --layout, for Roundel's own"
-_CALL_FIRST = (
-    "Call the loaded model once before generate(): compressed-tensors unpacks the weights only "
-    "at a call of the whole model."
+_CANNOT_GENERATE = (
+    "compressed-tensors serves only calls of the whole model, so transformers' generate() fails "
+    "on this one. To generate there, use --layout bitsandbytes."
 )
 
 
@@ -79,7 +79,9 @@ def for_layout(
     except _UnloadableError as error:
         raise ValueError(f"{model.path}: {error}; {_advice(request)}") from None
     encode = partial(foreign.encode, layout=layout, scheme=scheme, skipped=_skipped(request, plan))
-    remarks = [_CALL_FIRST] if layout is compressed_tensors and reader.generates_by_parts else []
+    remarks = (
+        [_CANNOT_GENERATE] if layout is compressed_tensors and reader.generates_by_parts else []
+    )
     return planning.Planned(model, plan, total_bytes(source.entries), remarks, encode)
 
 
@@ -87,9 +89,11 @@ def _reader_of(model: Model, layout: foreign.Layout) -> Reader:
     need = f"the {layout.NAME} layout needs the model that config.json describes"
     if not (find_spec("torch") and find_spec("transformers")):
         raise ValueError(f"{need}; install torch and transformers, or {_OWN_LAYOUT}")
-    from roundel.torch._pretrained import building, reader
+    from roundel.torch._pretrained import building
 
-    with naming(model.path):
+    with naming(model.path), building.quietly():
+        from roundel.torch._pretrained import reader
+
         try:
             return reader.Reader(model)
         except (ImportError, building.UnknownModelError) as error:

@@ -71,6 +71,8 @@ def decoded(model: Model, dtype: np.dtype[Any] | None = None) -> Model:
     shards = [replace(s, entries=[e.decoded(dtype) for e in s.entries]) for s in model.shards]
     config = _config(model)
     plain = own_config.plain(config) if own_config.is_ours(config) else model.config
+    if dtype is not None and plain is not None:
+        plain = {**plain, **dict.fromkeys(plain.keys() & {"dtype", "torch_dtype"}, dtype.name)}
     return replace(model, shards=shards, config=plain, activations={})
 
 
@@ -113,14 +115,14 @@ def _build(model: Model) -> tuple[Any, list[str]]:
 
 def _members_by_name(model: Model) -> list[Member]:
     entries = model.entries
-    members = []
+    members, context = [], roles.in_context(entry.name for entry in entries)
     for entry in entries:
         role, fold = roles.of_name(entry.name, entry.shape), None
         if role.is_weight:
             fold = Fold(entry.shape, tuple(range(1, len(entry.shape))))
         elif len(entries) == 1:
             role = roles.ONLY
-        members.append(_member(entry, role, fold, ()))
+        members.append(_member(entry, context.get(role, role), fold, ()))
     return members
 
 
@@ -182,6 +184,8 @@ def _plan(
         return plan
     if exclude and make_plan(members, taken).quantized:
         raise ValueError("--exclude leaves no tensor")
+    if any(member.role is roles.PACKED for member in members):
+        raise ValueError(f"{model.path} is quantized already; run roundel dequantize on it first")
     example = next(choice for choice in plan.values() if choice.member.can_be_forced)
     raise ValueError(
         f"{model.path} holds no weight to quantize ({example.name!r}: {example.reason}); "

@@ -30,9 +30,8 @@ def planned_weights(
     model: nn.Module, how: str | Scheme | Quantizer
 ) -> tuple[dict[nn.Module, list[RoundedWeight]], set[nn.Module]]:
     """The weights of each module that the plan rounds, and the modules that it leaves in floats."""
-    if (
-        scheme := _scheme_of(how)
-    ) is None:  # A quantizer of the user's own, or of gradients alone, packs nothing.
+    scheme = _scheme_of(how)
+    if scheme is None:  # A quantizer of the user's own, or of gradients alone, packs nothing.
         return {}, set()
     found = survey(model)
     plan = make_plan([member for member, _ in found], [rules.Rule("*", scheme)])

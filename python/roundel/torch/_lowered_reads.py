@@ -132,7 +132,7 @@ def run_watched(rounders: Rounders, run: Callable[..., Any], *arguments: Any) ->
     """Call `run` with reads of these weights rounded. Nested calls share the outermost mode."""
     if is_dynamo_compiling():
         reads = RoundedReads(rounders)
-        # Inside a checkpoint, Dynamo takes the first change to the stack of modes for a side effect.
+        # In a checkpoint, Dynamo takes the first change to the stack of modes for a side effect.
         torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(reads._visit)
         with reads:
             return run(*arguments)

@@ -62,9 +62,10 @@ class Reader:
         self.variables |= examples.globs
 
     def signatures(self, block):
+        known = vars(roundel.torch) | vars(roundel) | {"roundel": roundel}
         for line in _statements(block.code):
             name, _, rest = line.partition("(")
-            actual = eval(name, vars(roundel.torch) | vars(roundel) | {"roundel": roundel})
+            actual = eval(name, self.variables | known)
             shown = eval(f"lambda {rest.removesuffix(')')}: None")
             assert _parameters(shown) == _parameters(actual), name
 

@@ -31,6 +31,8 @@ Given = TypeVar("Given", bound=nn.Module)
 
 # Old checkpoints hold these, which transformers now computes.
 _COMPUTED = (r"\.(attn|attention)\.(masked_)?bias$", r"\.position_ids$", r"\.inv_freq$")
+# Speech models read this only to mask frames in training, and fine-tuned checkpoints leave it out.
+_OPTIONAL = "masked_spec_embed"
 
 
 @overload
@@ -158,7 +160,7 @@ class _Loader:
     def _check_absent(self, absent: Sequence[Slot]) -> None:
         computed = getattr(self.model, "_keys_to_ignore_on_save", None) or ()
         for slot in absent:
-            if slot.name not in computed:
+            if slot.name not in computed and not (self.is_built and slot.key == _OPTIONAL):
                 raise ValueError(f"it has no tensor {slot.name!r}, which the model needs")
 
     def _compute(self, slot: Slot) -> None:

@@ -73,11 +73,11 @@ def survey(
     ties: dict[int, list[Slot]] = defaultdict(list)
     for slot in slots:
         ties[id(tensors.get((tied or {}).get(slot.name, ""), slot.tensor))].append(slot)
-    declared = dict(_declared_roles(model))
-    return [(_member(tie, declared), tie) for tie in ties.values()]
+    declared, context = dict(_declared_roles(model)), roles.in_context(tensors)
+    return [(_member(tie, declared, context), tie) for tie in ties.values()]
 
 
-def _member(tie: list[Slot], declared: Mapping[str, Role]) -> Member:
+def _member(tie: list[Slot], declared: Mapping[str, Role], context: Mapping[Role, Role]) -> Member:
     tensor, found = tie[0].tensor, []
     for slot in tie:
         role, fold = use_of(slot.module, slot.key, slot.prefix)
@@ -92,7 +92,7 @@ def _member(tie: list[Slot], declared: Mapping[str, Role]) -> Member:
         role = roles.HEAD
     fold = next((fold for _, fold in found if fold is not None), None)
     names, layers = (tuple(getattr(slot, part) for slot in tie) for part in ("name", "prefix"))
-    return Member(names, tuple(tensor.shape), tensor.nbytes, role, fold, layers)
+    return Member(names, tuple(tensor.shape), tensor.nbytes, context.get(role, role), fold, layers)
 
 
 def use_of(module: nn.Module, key: str, prefix: str = "") -> tuple[Role, Fold | None]:

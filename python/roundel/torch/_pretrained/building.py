@@ -1,5 +1,6 @@
 """The model that a directory's config.json describes, with no weights."""
 
+import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,17 +26,16 @@ class UnknownModelError(ValueError):
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Hold back transformers' advice and progress bars. What matters of it is raised here."""
-    logging = _library.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity(logging.CRITICAL)
-    logging.disable_progress_bar()
+    """Hold back the advice of transformers and of what it imports. What matters is raised here."""
+    level, bars = logging.root.manager.disable, _library.logging.is_progress_bar_enabled()
+    logging.disable(logging.ERROR)
+    _library.logging.disable_progress_bar()
     try:
         yield
     finally:
-        logging.set_verbosity(verbosity)
+        logging.disable(level)
         if bars:
-            logging.enable_progress_bar()
+            _library.logging.enable_progress_bar()
 
 
 def build(stored: Model, *, buffers: bool) -> Any:

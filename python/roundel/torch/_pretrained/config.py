@@ -52,7 +52,7 @@ class RoundelConfig(QuantizationConfigMixin):
         cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
     ) -> Any:
         """The inverse of `to_dict`."""
-        own_config.check_version(config_dict.get("version"))
+        own_config.check_version(config_dict.get("version", own_config.CONFIG_VERSION))
         weights: Any = config_dict.get("weights")
         weights = dict(weights) if isinstance(weights, list) else weights
         config = cls(weights, config_dict.get("activations"), config_dict.get("skip") or ())

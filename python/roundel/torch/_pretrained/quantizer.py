@@ -13,7 +13,7 @@ from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
 from roundel._plan import roles, rules
-from roundel._plan.plan import Plan, plan_weights
+from roundel._plan.plan import Choice, Plan, plan_weights
 from roundel._storage import PARTS
 from roundel._text import naming
 from roundel.io import native, own_config
@@ -54,6 +54,7 @@ class _Loading:
         self.members = [member for member, _ in survey(model, model.all_tied_weights_keys)]
         self.ties = {name: member for member in self.members for name in member.names}
         self.plan = Plan([])
+        self.misshapen: set[str] = set()
         self.sources: dict[str, Entry] = {}  # By the model's names.
         if self.is_packed or settings is None:
             self._match([])
@@ -87,8 +88,7 @@ class _Loading:
         device = parts["codes"].device
         with naming(f"tensor {entry.name!r}"):
             if entry.model_shape != tuple(own.shape):
-                needed = tuple(own.shape)
-                raise ValueError(f"it has shape {entry.model_shape}, but the model needs {needed}")
+                return {name: own.new_empty(entry.model_shape)}  # For transformers to report.
             if not (entries.is_packed(entry) and self.ties[name].role.is_weight):
                 return {name: entries.read(entry.decoded()).to(device, own.dtype)}
             weight: Any = entries.read(entry, "meta").to(own.dtype)
@@ -115,13 +115,17 @@ class _Loading:
         result: dict[str, Tensor] = {}
         for name, value in given.items():
             value = value[0] if isinstance(value, list) else value
-            if (choice := self.plan.get(name)) is not None and choice.scheme is not None:
+            if value.shape != self.model.get_parameter_or_buffer(name).shape:
+                self.misshapen.add(name)
+            if (choice := self.choice(name)) is not None and choice.scheme is not None:
                 result |= self._place(name, placing.pack(value, choice, self.activations))
-            elif value.shape != (needed := self.model.get_parameter_or_buffer(name).shape):
-                raise ValueError(f"{name} has shape {value.shape}, but the model needs {needed}")
             else:
                 result[name] = value
         return result
+
+    def choice(self, name: str) -> Choice | None:
+        """None for a tensor of the wrong shape, which transformers checks only in floats."""
+        return None if name in self.misshapen else self.plan.get(name)
 
     def _place(self, name: str, weight: QuantizedTensor) -> dict[str, Tensor]:
         on_disk = isinstance(self.device_map, dict) and get_device(self.device_map, name) == "disk"
@@ -218,7 +222,7 @@ class RoundelQuantizer(HfQuantizer):
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         """transformers asks only about the first of the layers that it splits a tensor into."""
-        choice = None if self._loading is None else self._loading.plan.get(param_name)
+        choice = None if self._loading is None else self._loading.choice(param_name)
         return choice is not None and (bool(choice.scheme) or choice.member.role is roles.LINEAR)
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
