@@ -113,7 +113,7 @@ def test_requantize(run, scheme, kind, file_type, had_file_type):
         assert after[name].tensor_type == before[name].tensor_type
         assert_same(np.array(after[name].data), np.array(before[name].data))
     for name in FLOATS:
-        own, text = (Type.Q8_0, "q8_0") if name in ("token_embd.weight", "output.weight") else (kind, scheme)
+        own, text = (Type.Q8_0, "q8_0") if name == "token_embd.weight" else (kind, scheme)
         assert after[name].tensor_type == own
         expected = roundel.quantize(loaded[name], text).dequantize(np.float32)
         # ggml's MXFP4 has no -0, which adding 0 removes.

@@ -94,6 +94,8 @@ def of_name(name: str, shape: tuple[int, ...]) -> Role:
         return OTHER
     if not key.endswith("weight") or len(shape) > 5:
         return UNKNOWN
+    if layer.endswith("_exps"):  # ggml's stacks are [experts, outputs, inputs].
+        return EXPERTS
     if len(shape) > 2:  # The axes of a stack of experts may be in either order.
         return UNKNOWN if "expert" in layer else of_layer(layer, shape, of_convolution(shape))
     if layer.endswith("DenseReluDense.wo"):

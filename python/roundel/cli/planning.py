@@ -119,7 +119,8 @@ def _members_by_name(model: Model) -> list[Member]:
     for entry in entries:
         role, fold = roles.of_name(entry.name, entry.shape), None
         if role.is_weight:
-            fold = Fold(entry.shape, tuple(range(1, len(entry.shape))))
+            axes = tuple(range(1, len(entry.shape)))
+            fold = Fold(entry.shape, axes[-1:] if role is roles.EXPERTS else axes)
         elif len(entries) == 1:
             role = roles.ONLY
         members.append(_member(entry, context.get(role, role), fold, ()))

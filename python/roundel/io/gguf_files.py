@@ -242,7 +242,7 @@ def _bytes_of(entry: Entry) -> NDArray[np.uint8]:
 
 
 def _describing_pairs(entries: Sequence[Entry], kinds: Sequence[str]) -> dict[str, bytes]:
-    """The file's type is that of most of its values, counting blocks alone if there are any."""
+    """The file's type is that of most of its tensors, counting blocks alone if there are any."""
     import gguf
 
     counted = [
@@ -251,7 +251,7 @@ def _describing_pairs(entries: Sequence[Entry], kinds: Sequence[str]) -> dict[st
     numbers = {"general.quantization_version": gguf.GGML_QUANT_VERSION} if counted else {}
     values = dict.fromkeys(_FILE_TYPES, 0)
     for entry, kind in counted or zip(entries, kinds, strict=True):
-        values[kind] = values.get(kind, 0) + entry.size
+        values[kind] = values.get(kind, 0) + bool(entry.size)
     if file_type := _FILE_TYPES.get(max(values, key=values.__getitem__)):
         numbers["general.file_type"] = gguf.LlamaFileType[file_type]
     return {

@@ -136,13 +136,13 @@ def _parameters(function):
 def _compare(printed, shown, block):
     if block.kind.endswith("sample"):
         printed, shown = _form(printed), _form(shown)
-    assert printed.rstrip().splitlines() == shown.rstrip().splitlines()
+    assert printed.rstrip().splitlines() == shown.rstrip().splitlines(), printed
 
 
 def _form(text):
     """Without what depends on the model or the machine: figures, tensors' names and widths."""
     text = re.sub(r"\S+\.(weight|bias)\b", "TENSOR", text)
-    text = re.sub(r"(?<![\w=])\d[\d,]*(\.\d+)?(%| [kM]B| threads?)?", "N", text)
+    text = re.sub(r"(?<![\w=])\d[\d,]*(\.\d+)?(%| [kM]?B| threads?)?", "N", text)
     return re.sub(r"([ ─])\1+", r"\1", text)
 
 

@@ -35,6 +35,7 @@ def write_files(folder):
             intermediate_size=64,
             num_attention_heads=2,
             num_hidden_layers=1,
+            tie_word_embeddings=True,
         )
         transformers.LlamaForCausalLM(config).save_pretrained(_MODELS[0])
         save_tokenizer(_MODELS[0])
