@@ -16,6 +16,7 @@ add_library(roundel_python MODULE
   ext/runner.c
   ext/scheme.c
   ext/selftest.c
+  ext/signals.c
   ext/tensor.c
   ext/torch.c)
 target_compile_definitions(roundel_python PRIVATE Py_LIMITED_API=0x030B0000)

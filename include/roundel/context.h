@@ -3,6 +3,7 @@
 #define ROUNDEL_CONTEXT_H
 
 #include <roundel/status.h>
+#include <stdbool.h>
 #include <stddef.h>
 
 #define RDL_MAX_THREADS 1024
@@ -38,6 +39,15 @@ RDL_API void rdl_context_free(rdl_context *context);
 /* Takes effect for calls that start later. `count` is 1..RDL_MAX_THREADS. */
 RDL_API rdl_status rdl_set_num_threads(rdl_context *context, int count);
 RDL_API rdl_status rdl_get_num_threads(const rdl_context *context, int *count);
+
+/* Returns whether to stop. */
+typedef bool (*rdl_interrupt_check)(void *user);
+
+/* Long calls that round, quantize, dequantize, multiply or run a graph then call `check` about ten
+ * times a second, on their calling thread. If it returns true they fail with RDL_INTERRUPTED, and
+ * their output holds anything; but a tensor that is rounded in place is rounded whole or not at
+ * all. NULL removes the check. No call may be using `context`. */
+RDL_API void rdl_set_interrupt_check(rdl_context *context, rdl_interrupt_check check, void *user);
 
 /* The name of the backend that `context` runs on, a static string. */
 RDL_API rdl_status rdl_get_backend(const rdl_context *context, const char **name);

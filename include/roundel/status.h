@@ -19,9 +19,9 @@ typedef enum rdl_status {
     RDL_INVALID_ARGUMENT = 1, /* An argument breaks a rule stated in these headers. */
     RDL_UNREPRESENTABLE = 2,  /* The data holds a value that the storage has no code for. */
     RDL_OUT_OF_MEMORY = 3,
-    RDL_DEVICE_ERROR = 4, /* A GPU or its driver is missing, or failed. */
-    RDL_DEVICE_UNSUPPORTED =
-        5 /* The kernels were not built for this GPU, or for so old a driver. */
+    RDL_DEVICE_ERROR = 4,       /* A GPU or its driver is missing, or failed. */
+    RDL_DEVICE_UNSUPPORTED = 5, /* The kernels were not built for this GPU, or this driver. */
+    RDL_INTERRUPTED = 6         /* The context's rdl_interrupt_check stopped the call. */
 } rdl_status;
 
 /* The RDL_VERSION that the library was built with. */

@@ -93,6 +93,7 @@ bool read_round_options(PyObject *const *arguments, rdl_round_options *options) 
 
 bool succeeded(rdl_status status) {
     if (status == RDL_OK) return true;
+    if (status == RDL_INTERRUPTED) return false; /* A signal's handler has raised. */
     PyObject *kind = status == RDL_OUT_OF_MEMORY ? PyExc_MemoryError
                      : status == RDL_DEVICE_ERROR || status == RDL_DEVICE_UNSUPPORTED
                          ? PyExc_RuntimeError

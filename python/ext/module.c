@@ -1,4 +1,5 @@
 #include "functions.h"
+#include "signals.h"
 
 /* The cast through void (*)(void) is how C says that the change of signature is meant. */
 #define FUNCTION(name)                                                                             \
@@ -66,11 +67,14 @@ static PyMethodDef functions[] = {
     {NULL, NULL, 0, NULL},
 };
 
+static PyModuleDef_Slot slots[] = {{Py_mod_exec, __extension__(void *) watch_signals}, {0, NULL}};
+
 static PyModuleDef definition = {
     .m_base = PyModuleDef_HEAD_INIT,
     .m_name = "roundel._core",
     .m_doc = "The C library, call for call. Private to the roundel package.",
     .m_methods = functions,
+    .m_slots = slots,
 };
 
 /* NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming): Python's choice. */

@@ -4,6 +4,7 @@
 
 #include "dlpack.h"
 #include "functions.h"
+#include "signals.h"
 
 /* From torch's stable C ABI. Both return 0 on success. */
 typedef void (*range_function)(int64_t begin, int64_t end, void *argument);
@@ -50,7 +51,9 @@ static bool find_threads(const char *path) {
     if (!torch.parallel_for || !torch.thread_count) return true;
     const rdl_context_options options = {
         .struct_size = sizeof options, .num_threads = 1, .parallel_for = run_on_torch_threads};
-    return succeeded(rdl_context_create(&options, &torch.context));
+    if (!succeeded(rdl_context_create(&options, &torch.context))) return false;
+    rdl_set_interrupt_check(torch.context, handler_raised, NULL);
+    return true;
 }
 
 rdl_context *torch_context(void) {

@@ -17,6 +17,8 @@ struct rdl_context {
     atomic_int num_threads;
     rdl_parallel_for parallel_for;
     void *parallel_for_user;
+    rdl_interrupt_check interrupt_check;
+    void *interrupt_user;
 };
 
 /* Best last. */
@@ -131,6 +133,7 @@ rdl_status rdl_context_create(const rdl_context_options *options, rdl_context **
         free(created);
         return status;
     }
+    rdl_set_interrupt_check(created, NULL, NULL);
     *context = created;
     return RDL_OK;
 }
@@ -143,6 +146,12 @@ rdl_status rdl_set_num_threads(rdl_context *context, int count) {
     if (status != RDL_OK) return status;
     atomic_store(context ? &context->num_threads : &default_context.num_threads, count);
     return RDL_OK;
+}
+
+void rdl_set_interrupt_check(rdl_context *context, rdl_interrupt_check check, void *user) {
+    if (!context) context = &default_context;
+    context->interrupt_check = check;
+    context->interrupt_user = user;
 }
 
 bool rdl_context_set_dot_products(rdl_context *context, bool wanted) {
@@ -161,6 +170,8 @@ rdl_status rdl_executor_get(const rdl_context *context, rdl_executor *executor) 
     executor->num_threads = atomic_load_explicit(&context->num_threads, memory_order_relaxed);
     executor->parallel_for = context->parallel_for;
     executor->parallel_for_user = context->parallel_for_user;
+    executor->interrupt_check = context->interrupt_check;
+    executor->interrupt_user = context->interrupt_user;
     return RDL_OK;
 }
 

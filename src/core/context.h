@@ -19,6 +19,8 @@ typedef struct rdl_executor {
     int num_threads;
     rdl_parallel_for parallel_for;
     void *parallel_for_user;
+    rdl_interrupt_check interrupt_check;
+    void *interrupt_user;
 } rdl_executor;
 
 /* Overrides the environment, before the context is used. Returns whether they are now in use. */

@@ -8,7 +8,8 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
-#include <time.h>
+
+#include "core/clock.h"
 
 enum {
     MAX_WORKERS = RDL_MAX_THREADS - 1,
@@ -43,16 +44,10 @@ static struct {
 
 static pthread_t workers[MAX_WORKERS];
 
-static int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
 static void poll_briefly(const atomic_bool *flag) {
-    const int64_t deadline = nanoseconds() + POLL_NANOSECONDS;
+    const int64_t deadline = rdl_nanoseconds() + POLL_NANOSECONDS;
     /* Yielding lets the thread that we wait for run, if it shares our processor. */
-    while (!atomic_load(flag) && nanoseconds() < deadline)
+    while (!atomic_load(flag) && rdl_nanoseconds() < deadline)
         sched_yield();
 }
 

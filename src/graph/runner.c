@@ -89,6 +89,7 @@ typedef struct pass {
     const rdl_run *run;
     int64_t first, samples;
     rdl_step_task task;
+    rdl_watch *watch;
 } pass;
 
 static uint8_t *address_of(const rdl_runner *runner, const rdl_array *array) {
@@ -144,12 +145,29 @@ static void run_pass(pass *p) {
     const rdl_run *run = p->run;
     for (const rdl_step *step = schedule->steps; step < schedule->steps + schedule->step_count;
          step++) {
+        if (rdl_should_stop(p->watch)) return;
         const double start = run->seconds ? seconds_now() : 0;
         if (step->run) run_step(p, step);
         if (run->seconds) run->seconds[step->node] += seconds_now() - start;
         if (step->completes && run->codes && run->codes[step->node])
             copy_codes(p, &step->result, run->codes[step->node]);
     }
+}
+
+static rdl_status run_passes(const rdl_runner *runner, const rdl_run *run) {
+    rdl_executor executor;
+    (void)rdl_executor_get(runner->context, &executor);
+    int64_t work = 0;
+    for (int64_t i = 0; i < runner->schedule.step_count; i++)
+        work += rdl_min(runner->schedule.steps[i].work, INT32_MAX);
+    work = rdl_min(work, INT32_MAX) * rdl_min(run->batch, INT32_MAX);
+    rdl_watch watch;
+    pass p = {runner, run, .watch = rdl_watch_start(&executor, work, &watch)};
+    for (; p.first < run->batch && !rdl_should_stop(p.watch); p.first += p.samples) {
+        p.samples = rdl_min(runner->samples, run->batch - p.first);
+        run_pass(&p);
+    }
+    return rdl_watch_end(p.watch, RDL_OK);
 }
 
 static rdl_status check_port(const rdl_runner *runner, const rdl_run *run, const rdl_step *step) {
@@ -188,11 +206,7 @@ rdl_status rdl_runner_run(rdl_runner *runner, const rdl_run *given) {
     }
     if (status == RDL_OK && run.seconds)
         memset(run.seconds, 0, (size_t)schedule->node_count * sizeof *run.seconds);
-    for (pass p = {runner, .run = &run}; status == RDL_OK && p.first < run.batch;
-         p.first += p.samples) {
-        p.samples = rdl_min(runner->samples, run.batch - p.first);
-        run_pass(&p);
-    }
+    if (status == RDL_OK) status = run_passes(runner, &run);
     rdl_float_env_leave(&saved);
     return status;
 }

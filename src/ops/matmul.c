@@ -14,6 +14,7 @@ typedef struct matmul_call {
     rdl_view bias;
     rdl_quantized whole_x; /* The activations, if they are quantized ahead of the product. */
     void *x_memory, *memory;
+    rdl_watch watch;
 } matmul_call;
 
 static rdl_status check_choices(const rdl_product *given) {
@@ -225,7 +226,8 @@ static rdl_status multiply(matmul_call *call) {
         rdl_product_kernels_for(job->team.executor.backend, job->team.executor.dot_products);
     if (job->k > 0) status = open_operands(call);
     if (status == RDL_OK) status = prepare_extras(call);
-    if (status == RDL_OK) status = rdl_product_run(job);
+    job->team.watch = rdl_watch_start(&job->team.executor, work_of(job), &call->watch);
+    if (status == RDL_OK) status = rdl_watch_end(job->team.watch, rdl_product_run(job));
     return status == RDL_OK && job->given.quantized_out ? store_codes(job) : status;
 }
 

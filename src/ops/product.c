@@ -200,6 +200,7 @@ static void multiply_worker(void *argument, int worker) {
             rdl_share_start(job->count, job->kernels->lanes, worker + 1, workers) - block.first;
     }
     for (; block.count > 0 && block.column < last; block.column += block.weights.count) {
+        if (rdl_should_stop(job->team.watch)) return;
         block.weights =
             rdl_operand_rows(&job->weights, block.column,
                              rdl_min(block_rows(job), last - block.column), &block.room->weights);
@@ -299,7 +300,8 @@ rdl_status rdl_product_run(rdl_product_job *job) {
     if (status != RDL_OK) return status;
     take_memory(job, &(rdl_arena){memory, 0});
     if (job->ones) fill_ones(job, (char *)job->ones);
-    for (job->first = 0; job->first < job->m; job->first += in_hand) {
+    for (job->first = 0; job->first < job->m && !rdl_should_stop(job->team.watch);
+         job->first += in_hand) {
         job->count = rdl_min(in_hand, job->m - job->first);
         const int preparing = (int)rdl_min(job->team.workers, rdl_ceil_div(job->count, lanes));
         rdl_executor_run(&job->team.executor, preparing, rdl_product_prepare, job);

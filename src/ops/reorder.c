@@ -133,6 +133,7 @@ void rdl_walk_reordered(const rdl_walk *walk, const rdl_round_options *options, 
     uint32_t *panel = (uint32_t *)rdl_team_panel(team, worker);
     const int64_t end = rdl_share_start(tiles, 1, worker + 1, team->workers);
     for (int64_t i = rdl_share_start(tiles, 1, worker, team->workers); i < end; i++) {
+        if (rdl_should_stop(team->watch)) return;
         const int64_t top = i % down * rows, left = i / down % across * columns;
         const int64_t matrix = i / down / across * height * width;
         const rdl_pieces tile = {matrix + top * width + left, rdl_min(columns, width - left),

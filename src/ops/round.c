@@ -5,6 +5,7 @@
 #include "core/status.h"
 #include "ops/extremes.h"
 #include "ops/reorder.h"
+#include "ops/search.h"
 #include "ops/transform.h"
 
 void rdl_scheme_refusals(const rdl_scheme *scheme, bool *nan, bool *infinity) {
@@ -64,6 +65,10 @@ static rdl_status run(const rdl_context *context, const rdl_scheme *scheme, cons
     rdl_status status = rdl_team_make(context, tensor->count, panel_bytes(scheme, x, out), &team);
     if (status != RDL_OK) return status;
 
+    rdl_watch watch;
+    const int64_t passes = x && scheme->scale == RDL_SCALE_MSE ? RDL_MOST_TRIALS : 1;
+    const int64_t work = rdl_min(tensor->count, INT64_MAX / passes) * passes;
+    team.watch = rdl_watch_start(&team.executor, work, &watch);
     rdl_float_env saved;
     rdl_float_env_enter(&saved);
     rdl_plan plan;
@@ -75,7 +80,7 @@ static rdl_status run(const rdl_context *context, const rdl_scheme *scheme, cons
     if (status == RDL_OK) status = rdl_transform(&plan, x, out, options);
     rdl_float_env_leave(&saved);
     rdl_team_free(&team);
-    return status;
+    return rdl_watch_end(team.watch, status);
 }
 
 rdl_status rdl_check_round(const rdl_scheme *scheme, const rdl_tensor *x, const rdl_tensor *out,

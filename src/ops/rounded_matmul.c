@@ -98,6 +98,7 @@ static bool run_task(const matmul_job *job, const rdl_value_kernels *kernels, in
     memcpy(block.schemes, job->schemes, sizeof block.schemes);
     if (block.depth == 0) memset(space->out, 0, sizeof space->out);
     for (; block.first < block.depth; block.first += block.steps) {
+        if (rdl_should_stop(job->team.watch)) return true;
         block.steps = rdl_min(job->block_steps, block.depth - block.first);
         block.a = address(&job->a, top, block.first);
         copy_strip(&job->b, strip, block.first, block.steps, space->b, false);
@@ -257,10 +258,12 @@ rdl_status rdl_rounded_matmul(rdl_context *context, const rdl_accumulation *accu
     const bool strided = !job.a.view.dense || !job.b.view.dense;
     status = rdl_team_make(context, rdl_max(work, job.a.view.count), strided ? 4 : 0, &job.team);
     if (status != RDL_OK) return status;
+    rdl_watch watch; /* A stochastic step costs far more than `work` counts. */
+    job.team.watch = rdl_watch_start(&job.team.executor, rdl_min(work, INT32_MAX) * 16, &watch);
     status = choose_method(&job);
     share_rows(&job);
     if (status == RDL_OK)
         rdl_executor_run(&job.team.executor, job.team.workers, product_worker, &job);
     rdl_team_free(&job.team);
-    return status;
+    return rdl_watch_end(job.team.watch, status);
 }

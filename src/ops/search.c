@@ -96,7 +96,7 @@ static void wave_worker(void *argument, int worker) {
 static void measure_only_group(search_batch *batch) {
     const rdl_plan *plan = batch->job->plan;
     const int64_t count = plan->grouping.count, step = (int64_t)WAVE_SPANS * RDL_SPAN;
-    for (int64_t begin = 0; begin < count; begin += step) {
+    for (int64_t begin = 0; begin < count && !rdl_should_stop(plan->team->watch); begin += step) {
         span_wave wave = {batch, begin, rdl_min(count, begin + step), {0}};
         rdl_executor_run(&plan->team->executor, plan->team->workers, wave_worker, &wave);
         for (int i = 0; i < WAVE_SPANS; i++)
@@ -174,6 +174,7 @@ static void search(search_batch *batch) {
     rdl_trial trials[RDL_MOST_TRIALS];
     const int count = rdl_search_trials(plan->scheme, trials);
     for (const rdl_trial *trial = trials; trial < trials + count; trial++) {
+        if (rdl_should_stop(plan->team->watch)) return;
         for (int64_t i = 0; trial->begins_stage && i < batch->count; i++)
             batch->centres[i] = get_real(plan, batch->job->magnitudes, batch->table.first + i);
         try_factor(batch, trial->factor);

@@ -23,6 +23,7 @@ rdl_status rdl_team_make(const rdl_context *context, int64_t count, int64_t pane
                          rdl_team *team) {
     rdl_status status = rdl_executor_get(context, &team->executor);
     if (status != RDL_OK) return status;
+    team->watch = NULL;
     team->kernels = rdl_kernels_for(team->executor.backend);
     team->workers = rdl_workers_for(&team->executor, count, false);
     team->panel_size = rdl_min(count, RDL_PANEL) * panel_bytes;

@@ -2,6 +2,7 @@
 #ifndef RDL_OPS_TEAM_H
 #define RDL_OPS_TEAM_H
 
+#include "core/watch.h"
 #include "kernels/kernels.h"
 
 typedef struct rdl_team {
@@ -10,6 +11,7 @@ typedef struct rdl_team {
     int workers;
     char *panels;
     int64_t panel_size;
+    rdl_watch *watch; /* NULL unless the call sets one. */
 } rdl_team;
 
 /* How many threads `count` values are worth. A series of jobs keeps the pool's threads awake. */

@@ -221,13 +221,15 @@ rdl_status rdl_transform(const rdl_plan *plan, const rdl_view *x, const rdl_view
     transform_job job = {plan, x, out, options, NULL, should_stream(plan, x, out)};
     if (out && out->count == 0) return RDL_OK;
     const bool searches = x && plan->scheme->scale == RDL_SCALE_MSE;
+    const bool in_place = x && out && x->data == out->data;
     if (can_fuse(plan) && !searches && !draws_by_tile(plan, x)) {
+        if (in_place) (void)rdl_watch_end(team->watch, RDL_OK);
         rdl_executor_run(&team->executor, team->workers, fused_worker, &job);
         return RDL_OK;
     }
     rdl_table table;
-    const rdl_status status =
-        x ? rdl_table_compute(plan, x, &table) : rdl_table_decode(plan, &table);
+    rdl_status status = x ? rdl_table_compute(plan, x, &table) : rdl_table_decode(plan, &table);
+    if (in_place) status = rdl_watch_end(team->watch, status);
     job.table = &table;
     if (status == RDL_OK) {
         rdl_plan wide;

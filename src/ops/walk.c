@@ -19,6 +19,7 @@ static char *place_of(const walker *w, const rdl_view *view, rdl_pieces pieces, 
 
 static void walk_panel(const walker *w, rdl_pieces pieces) {
     const rdl_view *x = w->walk.x, *out = w->walk.out;
+    if (rdl_should_stop(w->walk.plan->team->watch)) return;
     if (x && !x->dense) rdl_view_copy(x, pieces, w->panel, false);
     for (int64_t row = 0; row < pieces.rows; row++) {
         const int64_t begin = pieces.begin + row * pieces.step;

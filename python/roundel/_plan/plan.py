@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from roundel._fold import Fold
+from roundel._patterns import Patterns, covers, hint
 from roundel._plan.roles import Role
-from roundel._plan.rules import Rule, hint
+from roundel._plan.rules import Rule
 from roundel._scheme import Scheme
 from roundel._storage import buffer_shapes
 from roundel._text import abridged, byte_size, counted, naming, printable
@@ -133,12 +134,13 @@ def _aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
 
 def make_plan(members: Sequence[Member], rules: Sequence[Rule]) -> Plan:
     """Give each tensor the first rule that matches it."""
-    return Plan([_choose(member, rules) for member in members])
+    patterns = Patterns(rule.pattern for rule in rules)
+    matching = ((rules[at] for at in patterns.covering(m.known_as)) for m in members)
+    return Plan([_choose(m, next(own, None)) for m, own in zip(members, matching, strict=True)])
 
 
-def _choose(member: Member, rules: Sequence[Rule]) -> Choice:
+def _choose(member: Member, rule: Rule | None) -> Choice:
     role = member.role
-    rule = next((rule for rule in rules if rule.matches(member.known_as)), None)
     forced = rule is not None and rule.forces and member.can_be_forced
     if not (role.is_weight or forced):
         return Choice(member, None, role.description)
@@ -160,16 +162,16 @@ def plan_weights(members: Sequence[Member], rules: Sequence[Rule]) -> Plan:
     weights = [member for member in members if member.role.is_weight]
     if not weights:
         raise ValueError("the model has no float weight that can be quantized")
-    for rule in rules:
-        found = [member for member in members if rule.matches(member.known_as)]
-        if any(member.role.is_weight or rule.scheme is None for member in found):
-            continue
-        if found:
-            advice = f"{found[0].names[0]!r} is {found[0].role.description}"
-        else:
-            advice = hint(rule.pattern, [name for each in weights for name in each.known_as])
+    names = [name for member in weights for name in member.known_as]
+    packing = Patterns(rule.pattern for rule in rules if rule.scheme is not None)
+    skipping = Patterns(rule.pattern for rule in rules if rule.scheme is None)
+    idle = skipping.unmatched(n for m in members for n in m.known_as) + packing.unmatched(names)
+    if idle:
+        near = (m for m in members if any(covers(idle[0], name) for name in m.known_as))
+        advice = next((f"{m.names[0]!r} is {m.role.description}" for m in near), None)
         raise ValueError(
-            f"pattern {rule.pattern!r} matches no layer that can be quantized; {advice}"
+            f"pattern {idle[0]!r} matches no layer that can be quantized; "
+            f"{advice or hint(idle[0], names)}"
         )
     plan = make_plan(members, rules)
     if not plan.quantized:

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import TypeAlias
 
+from roundel._patterns import covers
 from roundel._scheme import Scheme
 
 Schemes: TypeAlias = str | Scheme | Mapping[str, str | Scheme | None]
@@ -32,22 +32,13 @@ class Rule:
             return cls(pattern, None)
         return cls(pattern, for_models(text), Scheme(text), forces)
 
-    def matches(self, names: Iterable[str]) -> bool:
-        """Whether the pattern covers one of `names` whole."""
-        return any(_covers(self.pattern, name) for name in names)
-
     def singles_out(self, names: Iterable[str]) -> bool:
         """Whether it spells a layer's own name, as `*.gate` does and `layers.*` does not."""
         own = _last_part(self.pattern)
-        matching = (name for name in names if _covers(self.pattern, name))
+        matching = (name for name in names if covers(self.pattern, name))
         return self.forces or (
-            set(own) != {"*"} and any(_covers(own, _last_part(name)) for name in matching)
+            set(own) != {"*"} and any(covers(own, _last_part(name)) for name in matching)
         )
-
-
-def _covers(pattern: str, name: str) -> bool:
-    # A name that holds brackets is not a pattern for itself.
-    return name == pattern or fnmatchcase(name, pattern)
 
 
 def _last_part(name: str) -> str:
@@ -64,14 +55,6 @@ def parse(weights: Schemes, skip: str | Iterable[str] = ()) -> list[Rule]:
     pairs = [(pattern, None) for pattern in ([skip] if isinstance(skip, str) else skip)]
     pairs += weights.items() if isinstance(weights, Mapping) else [("*", weights)]
     return [Rule.of(*pair) for pair in pairs]
-
-
-def hint(pattern: str, names: list[str]) -> str:
-    """Advice for a pattern that matches none of `names`."""
-    wider = f"*{pattern.strip('*')}*"
-    if Rule(wider, None).matches(names):
-        return f"a pattern covers the whole name, so try {wider!r}"
-    return f"names look like {names[0]!r}"
 
 
 def for_models(text: str | Scheme) -> Scheme:

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 
-from roundel._plan.rules import Rule, hint
+from roundel._patterns import Patterns, hint
 from roundel._text import counted
 from roundel.io.entries import FLOAT_DTYPES, Entry, Model
 from roundel.io.foreign import readers
@@ -15,8 +15,9 @@ def select(model: Model, include: Sequence[str] = (), exclude: Sequence[str] = (
     check_patterns(
         include, exclude, *([entry.name for entry in some] for some in (floats, entries))
     )
+    included, excluded = Patterns(include), Patterns(exclude)
     if include:
-        chosen = [entry for entry in floats if _matches(entry, include)]
+        chosen = [entry for entry in floats if included.covering([entry.name])]
     else:
         # Biases and norms are small and sensitive, but a file's only tensor is surely meant.
         chosen = [entry for entry in floats if len(entry.shape) >= 2 or len(entries) == 1]
@@ -25,7 +26,7 @@ def select(model: Model, include: Sequence[str] = (), exclude: Sequence[str] = (
                 f"{model.path} holds no unquantized float tensor of rank 2 or more; "
                 "--include '*' takes those of any rank"
             )
-    chosen = [entry for entry in chosen if not _matches(entry, exclude)]
+    chosen = [entry for entry in chosen if not excluded.covering([entry.name])]
     if not chosen:
         raise ValueError("--exclude leaves no tensor")
     return chosen
@@ -51,9 +52,8 @@ def check_patterns(
         ("--include", include, floats, "unquantized float tensor"),
         ("--exclude", exclude, names, "tensor"),
     ):
-        for pattern in patterns:
-            if not Rule(pattern, None).matches(known):
-                raise ValueError(f"{option} {pattern!r} matches no {kind}; {hint(pattern, known)}")
+        if idle := Patterns(patterns).unmatched(known):
+            raise ValueError(f"{option} {idle[0]!r} matches no {kind}; {hint(idle[0], known)}")
 
 
 def share(chosen: Sequence[Entry], model: Model) -> str:
@@ -77,7 +77,3 @@ def stream_of(name: str) -> int:
 
 def _has_floats(entry: Entry) -> bool:
     return entry.quantizable and entry.size > 0
-
-
-def _matches(entry: Entry, patterns: Sequence[str]) -> bool:
-    return any(Rule(pattern, None).matches([entry.name]) for pattern in patterns)

@@ -1,12 +1,12 @@
 """Choose modules of a model and make them round what they read and write."""
 
-import fnmatch
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from roundel._patterns import Patterns
 from roundel._scheme import Scheme
 from roundel.torch._inference.state import is_conv1d
 from roundel.torch._inference.survey import check_module
@@ -194,17 +194,14 @@ def _match(candidates: list[tuple[str, nn.Module]], names: object) -> list[tuple
     )
     if not patterns:
         raise ValueError("names is empty, but must hold at least one pattern")
-    known = [name for name, _ in candidates]
-    matched = set()
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise TypeError(f"names must hold patterns such as 'layer1.*', not {pattern!r:.60}")
-        found = [name for name in known if name == pattern or fnmatch.fnmatchcase(name, pattern)]
-        if not found:
-            examples = ", ".join(repr(name) for name in known[:6]) + ", ..." * (len(known) > 6)
-            raise ValueError(f"the pattern {pattern!r} matches none of the modules {examples}")
-        matched.update(found)
-    return [(name, module) for name, module in candidates if name in matched]
+    known, asked = [name for name, _ in candidates], Patterns(patterns)
+    if idle := asked.unmatched(known):
+        examples = ", ".join(repr(name) for name in known[:6]) + ", ..." * (len(known) > 6)
+        raise ValueError(f"the pattern {idle[0]!r} matches none of the modules {examples}")
+    return [(name, module) for name, module in candidates if asked.covering([name])]
 
 
 def _check_forward(module: nn.Module, name: str) -> None:
