@@ -31,6 +31,7 @@ from roundel.torch._pretrained.config import RoundelConfig
 
 # glibc would keep the pages of most of the floats that pass through, between the packed weights.
 _return_free_pages = getattr(ctypes.pythonapi, "malloc_trim", lambda _: 0)
+_BYTES_BETWEEN_RETURNS = 4 << 20  # Each return walks the whole heap.
 
 
 class _Loading:
@@ -54,6 +55,7 @@ class _Loading:
         self.members = [member for member, _ in survey(model, model.all_tied_weights_keys)]
         self.ties = {name: member for member in self.members for name in member.names}
         self.plan = Plan([])
+        self.floats_passed = 0
         self.misshapen: set[str] = set()
         self.sources: dict[str, Entry] = {}  # By the model's names.
         if self.is_packed or settings is None:
@@ -111,10 +113,13 @@ class _Loading:
 
     def quantize(self, _: str, given: dict[str, Any]) -> dict[str, Tensor]:
         """Pack what transformers has read, and made into the model's tensors."""
-        _return_free_pages(0)
+        if self.floats_passed >= _BYTES_BETWEEN_RETURNS:
+            self.floats_passed = 0
+            _return_free_pages(0)
         result: dict[str, Tensor] = {}
         for name, value in given.items():
             value = value[0] if isinstance(value, list) else value
+            self.floats_passed += value.nbytes
             if value.shape != self.model.get_parameter_or_buffer(name).shape:
                 self.misshapen.add(name)
             if (choice := self.choice(name)) is not None and choice.scheme is not None:
