@@ -26,7 +26,7 @@ typedef enum rdl_observer_method {
 typedef struct rdl_observer_options {
     size_t struct_size;
     rdl_observer_method method;
-    double momentum;   /* A new batch's weight in a moving average, in (0, 1]. Default: 0.01. */
+    double momentum;   /* A batch's least weight in a moving average, in (0, 1]. Default: 0.01. */
     double percentile; /* In (0, 100]. Default: 99.999. */
 } rdl_observer_options;
 

@@ -131,15 +131,24 @@ static rdl_status refuse(const observe_job *job) {
                     index, what);
 }
 
-/* `weight` is that of the new extremes in a moving average. */
-static void take_extremes(rdl_observer *observer, double below, double above, double weight) {
-    if (observer->options.method == RDL_OBSERVE_MOVING_AVERAGE && observer->batches > 0) {
+/* Takes in the extremes of so many `batches`, with at least that `weight` in a moving average. */
+static void take_extremes(rdl_observer *observer, double below, double above, uint64_t batches,
+                          double weight) {
+    const bool averages = observer->options.method == RDL_OBSERVE_MOVING_AVERAGE;
+    if (averages && !observer->first_batch_leads) {
+        /* Zeros fit every range, so they say nothing about one. */
+        if (observer->below + observer->above == 0) observer->batches = 0;
+        if (below + above == 0 && observer->batches > 0) return;
+        weight = fmax(weight, (double)batches / ((double)observer->batches + (double)batches));
+    }
+    if (averages && observer->batches > 0) {
         observer->below = fmin(FLT_MAX, observer->below + weight * (below - observer->below));
         observer->above = fmin(FLT_MAX, observer->above + weight * (above - observer->above));
     } else {
         observer->below = fmax(observer->below, below);
         observer->above = fmax(observer->above, above);
     }
+    observer->batches += batches;
 }
 
 static rdl_status take_batch(rdl_observer *observer, const observe_job *job) {
@@ -151,8 +160,7 @@ static rdl_status take_batch(rdl_observer *observer, const observe_job *job) {
     }
     for (int i = 0; job->histograms && i < job->team.workers; i++)
         rdl_histogram_merge(observer->histogram, &job->histograms[i]);
-    take_extremes(observer, below, above, observer->options.momentum);
-    observer->batches++;
+    take_extremes(observer, below, above, 1, observer->options.momentum);
     return RDL_OK;
 }
 
@@ -221,9 +229,8 @@ static rdl_status merge(rdl_observer *observer, const rdl_observer *other) {
     if (other->batches == 0) return RDL_OK;
     if (observer->histogram) rdl_histogram_merge(observer->histogram, other->histogram);
     const double theirs = (double)other->batches;
-    take_extremes(observer, other->below, other->above,
+    take_extremes(observer, other->below, other->above, other->batches,
                   theirs / ((double)observer->batches + theirs));
-    observer->batches += other->batches;
     return RDL_OK;
 }
 

@@ -9,7 +9,7 @@
 #include "ops/observer.h"
 
 enum { MAGIC, VERSION, METHOD, MOMENTUM, PERCENTILE, BATCHES, BELOW, ABOVE, FIELDS };
-enum { WORD = 8, THIS_VERSION = 1 };
+enum { WORD = 8, THIS_VERSION = 2 };
 
 static const char magic[WORD] = {'R', 'D', 'L', 'O', 'B', 'S', 'R', 'V'};
 
@@ -51,7 +51,7 @@ rdl_status rdl_observer_save(const rdl_observer *observer, void *bytes, size_t c
         return RDL_INVALID("capacity is %zu, but the observer takes %zu bytes", capacity, *size);
     }
     memcpy(bytes, magic, WORD);
-    put(bytes, VERSION, THIS_VERSION);
+    put(bytes, VERSION, observer->first_batch_leads ? 1 : THIS_VERSION);
     put(bytes, METHOD, observer->options.method);
     put_real(bytes, MOMENTUM, observer->options.momentum);
     put_real(bytes, PERCENTILE, observer->options.percentile);
@@ -74,6 +74,7 @@ static rdl_status read_state(const uint8_t *bytes, size_t size, rdl_observer *ob
                            rdl_observer_method_name(observer->options.method), size_of(observer),
                            size);
     }
+    observer->first_batch_leads = get(bytes, VERSION) == 1;
     observer->batches = get(bytes, BATCHES);
     const double below = observer->below = get_real(bytes, BELOW);
     const double above = observer->above = get_real(bytes, ABOVE);
@@ -100,7 +101,7 @@ rdl_status rdl_observer_load(const void *bytes, size_t size, rdl_observer **obse
     if (size < (size_t)WORD * FIELDS || memcmp(bytes, magic, WORD) != 0) {
         return RDL_INVALID("these %zu bytes are not a saved observer", size);
     }
-    if (get(bytes, VERSION) != THIS_VERSION) {
+    if (get(bytes, VERSION) < 1 || get(bytes, VERSION) > THIS_VERSION) {
         return RDL_INVALID("the saved observer has version %" PRIu64 "; this library reads %d",
                            get(bytes, VERSION), THIS_VERSION);
     }

@@ -67,14 +67,27 @@ static void test_extremes(void) {
         EXPECT_OK(observe(average, NULL, 0));
     }
     EXPECT(range_of(minmax, false).min == -8 && range_of(minmax, false).max == 8);
-    EXPECT(range_of(average, false).min == -3.75F && range_of(average, false).max == 6);
+    EXPECT(range_of(average, false).min == -4 && range_of(average, false).max == 5);
     rdl_observer *other = create(RDL_OBSERVE_MOVING_AVERAGE, 0);
     EXPECT_OK(observe(other, (float[]){-7.75F, 2}, 2));
     EXPECT_OK(rdl_observer_merge(average, other));
-    EXPECT(range_of(average, false).min == -4.75F && range_of(average, false).max == 5);
+    EXPECT(range_of(average, false).min == -4.9375F && range_of(average, false).max == 4.25F);
     EXPECT_INVALID(rdl_observer_merge(minmax, other), "same options");
     rdl_observer_free(other);
     rdl_observer_free(minmax);
+    rdl_observer_free(average);
+}
+
+static void test_first_batches(void) {
+    const rdl_observer_options options = {.struct_size = sizeof options,
+                                          .method = RDL_OBSERVE_MOVING_AVERAGE};
+    rdl_observer *average = NULL;
+    EXPECT_OK(rdl_observer_create(&options, &average));
+    const float batches[] = {0, 0, 1, 0, 3, 8}, means[] = {0, 0, 1, 1, 2, 4};
+    for (int i = 0; i < 6; i++) {
+        EXPECT_OK(observe(average, (float[]){batches[i]}, 1));
+        EXPECT(range_of(average, false).max == means[i]);
+    }
     rdl_observer_free(average);
 }
 
@@ -295,6 +308,7 @@ static void test_bad_options_and_bytes(void) {
 
 int main(void) {
     test_extremes();
+    test_first_batches();
     for (int rectified = 0; rectified < 2; rectified++) {
         draw(rectified);
         test_percentile();

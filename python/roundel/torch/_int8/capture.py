@@ -31,6 +31,8 @@ class Capture:
     result: Any
     batch: set[str]  # The symbols of the batch size.
     in_place: set[fx.Node]  # Calls that must run as they are, and in their order.
+    graph: fx.Graph
+    registered: set[str]  # The paths in `tensors` of parameters and buffers.
 
 
 def modules_of(node: fx.Node) -> list[str]:
@@ -39,14 +41,29 @@ def modules_of(node: fx.Node) -> list[str]:
     return [path.removeprefix(_PREFIX) for path in paths if path.startswith(_PREFIX)]
 
 
+class Example:
+    """The example inputs, taken apart into tensors and a template of the arguments."""
+
+    def __init__(self, model: nn.Module, example_inputs: object) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        positional, keywords = _arguments(model, example_inputs)
+        self.templates = {
+            name: _template(name, argument, self.tensors)
+            for name, argument in (positional | keywords).items()
+        }
+        self.inputs = _inputs(self.tensors)
+        args = [self.templates[key] for key in positional]
+        kwargs = {key: self.templates[key] for key in keywords}
+        self.arguments: Callable[[Values], Any] = lambda values: fill((args, kwargs), values)
+
+
 class _Flat(nn.Module):
     """The model as a function from tensors to tensors, which notes how its result is laid out."""
 
-    def __init__(self, model: nn.Module, args: Any, kwargs: Any, results: list[Any]) -> None:
+    def __init__(self, model: nn.Module, example: Example, results: list[Any]) -> None:
         super().__init__()
         self.layers = model
-        self.arguments: Callable[[Values], Any] = lambda values: fill((args, kwargs), values)
-        self.note = results.append
+        self.arguments, self.note = example.arguments, results.append
 
     def forward(self, tensors: dict[str, Tensor]) -> list[Any]:
         args, kwargs = self.arguments(tensors)
@@ -64,17 +81,11 @@ class _Flat(nn.Module):
         return outputs
 
 
-def capture(model: nn.Module, example_inputs: object) -> Capture:
-    examples: dict[str, Tensor] = {}
-    positional, keywords = _arguments(model, example_inputs)
-    arguments = {
-        name: _template(name, argument, examples)
-        for name, argument in (positional | keywords).items()
-    }
-    inputs = _inputs(examples)
+def capture(model: nn.Module, example: Example) -> Capture:
+    """Trace `model` in the modes that it has. The result holds its very tensors."""
+    examples, inputs = example.tensors, example.inputs
     results: list[Any] = []
-    args, kwargs = [arguments[key] for key in positional], {key: arguments[key] for key in keywords}
-    exported = _export(_Flat(_copy(model), args, kwargs, results), examples, inputs)
+    exported = _export(_Flat(model, example, results), examples, inputs)
 
     graph = exported.graph
     state, tensors, placeholders = _state(exported)
@@ -86,11 +97,15 @@ def capture(model: nn.Module, example_inputs: object) -> Capture:
     *nodes, output = graph.nodes
     outputs = {str(index): Ref(node.name) for index, node in enumerate(output.args[0])}
     signature = Signature(
-        fill(arguments, {name: Ref(node.name) for name, node in named.items()}),
+        fill(example.templates, {name: Ref(node.name) for name, node in named.items()}),
         {node.name: inputs[name] for name, node in named.items()},
     )
     result = fill(results[-1], outputs)
-    return Capture(nodes, signature, state, tensors, result, set(sizes), in_place)
+    members = exported.graph_signature.parameters, exported.graph_signature.buffers
+    registered = {path.removeprefix(_PREFIX) for paths in members for path in paths}
+    return Capture(
+        nodes, signature, state, tensors, result, set(sizes), in_place, graph, registered
+    )
 
 
 def _arguments(model: nn.Module, example: object) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -141,7 +156,8 @@ def _inputs(examples: dict[str, Tensor]) -> dict[str, Input]:
     }
 
 
-def _copy(model: nn.Module) -> nn.Module:
+def copy_of(model: nn.Module) -> nn.Module:
+    """On the CPU and in eval mode."""
     # The older weight norm leaves a computed weight on its module, which deepcopy refuses.
     held = (value for module in model.modules() for value in vars(module).values())
     memo = {id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and not x.is_leaf}
@@ -200,12 +216,24 @@ def _batch_sizes(
     for name, node in nodes.items():
         if None in inputs[name].shape:
             size = str(node.meta["val"].shape[0])
-            if not size.isidentifier() or size in limited:
+            if not size.isidentifier() or size in limited or _is_tested(node):
                 raise ValueError(
                     f"the model fixes or tests the batch size of {name!r}, which must be free"
                 )
             sizes[size] = node
     return sizes
+
+
+def _is_tested(node: fx.Node) -> bool:
+    """Whether the trace assumed something of the batch size, such as that it is even, or not 64."""
+    size = node.meta["val"].shape[0].node
+    for guard in size.shape_env.guards:
+        if guard.expr.free_symbols == {size.expr}:
+            named = {abs(int(each)) for each in guard.expr.atoms() if each.is_Integer}
+            for count in named | set(range(10)):
+                if 2 <= count < _AMPLE_BATCH and not guard.expr.subs(size.expr, count):
+                    return True
+    return False
 
 
 def _take_batch_from_inputs(graph: fx.Graph, sizes: dict[str, fx.Node]) -> None:

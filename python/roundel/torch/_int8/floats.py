@@ -46,11 +46,13 @@ def _apply(op: Op, xs: list[Tensor], values: Values, round_weights: bool, mode: 
         weights = _round_weights(tensors["weights"]) if round_weights else tensors["weights"]
         return layer(op, x, weights, tensors.get("bias"))
     match op.kind:
-        case "batch_norm" if op.momentum is not None:
+        case "batch_norm" if "mean" in op.operands:
             mean, variance, epsilon = tensors["mean"], tensors["variance"], op.fields["epsilon"]
             weights, bias = tensors["weights"], tensors["bias"]
+            trains = op.norm is not None and op.norm.trains(mode)
+            momentum = op.norm.args[6] if op.norm is not None else 0.0
             return functional.batch_norm(
-                x, mean, variance, weights, bias, mode.statistics, op.momentum, epsilon
+                x, mean, variance, weights, bias, trains, momentum, epsilon
             )
         case "batch_norm":
             return x * along(tensors["weights"], 1, x)

@@ -33,12 +33,13 @@ def remove_mutation(graph: fx.Graph, state: set[fx.Node]) -> set[fx.Node]:
         writes = [node for node in family if _written(node) is not None]
         if not writes:
             continue
-        if base not in state and all(_is_unseen(node, family, order) for node in writes):
+        if base not in state and _are_unseen(family, order):
             for node in writes:
                 node.target = _functional(node)
         else:
-            kept |= _isolate(graph, family, copy_base=base not in state)
-        order |= {node: order.get(node, len(order)) for node in kept}
+            isolated = _isolate(graph, family, order, copy_base=base not in state)
+            kept |= isolated
+            order |= {node: order.get(node, len(order)) for node in isolated}
     return kept
 
 
@@ -78,13 +79,19 @@ def _functional(node: fx.Node) -> Any:
     return twin if ours == theirs and len(dtypes) <= 1 else None
 
 
-def _is_unseen(write: fx.Node, family: list[fx.Node], order: dict[fx.Node, int]) -> bool:
-    older = (node for node in family if order[node] < order[write])
-    seen = any(order[user] > order[write] for node in older for user in node.users)
-    return not seen and _functional(write) is not None
+def _are_unseen(family: list[fx.Node], order: dict[fx.Node, int]) -> bool:
+    """Whether each write has a functional form, and nothing older is read after it."""
+    last_read = -1
+    for node in family:
+        if _written(node) is not None and (last_read > order[node] or _functional(node) is None):
+            return False
+        last_read = max([last_read, *(order[user] for user in node.users)])
+    return True
 
 
-def _isolate(graph: fx.Graph, family: list[fx.Node], *, copy_base: bool) -> set[fx.Node]:
+def _isolate(
+    graph: fx.Graph, family: list[fx.Node], order: dict[fx.Node, int], *, copy_base: bool
+) -> set[fx.Node]:
     def copy(source: fx.Node, before: fx.Node) -> fx.Node:
         with graph.inserting_before(before):
             node = graph.call_function(torch.ops.aten.clone.default, (source,))
@@ -94,7 +101,7 @@ def _isolate(graph: fx.Graph, family: list[fx.Node], *, copy_base: bool) -> set[
     base, *members = family
     if copy_base:
         users = list(base.users)
-        base = copy(base, next(node for node in graph.nodes if node in users))
+        base = copy(base, min(users, key=order.__getitem__))
         for user in users:
             user.replace_input_with(family[0], base)
     kept = {base, *members} if copy_base else set(members)

@@ -11,16 +11,17 @@ from torch.utils import _pytree as pytree
 
 from roundel._graph import Node
 from roundel.torch._collectives import Group, together
-from roundel.torch._int8.capture import capture
 from roundel.torch._int8.exact import Coded, run_exact
 from roundel.torch._int8.floats import FakeQuantize, run_floats
 from roundel.torch._int8.observers import Observers
 from roundel.torch._int8.partition import Partition, partition
+from roundel.torch._int8.paths import Modes, capture_paths
 from roundel.torch._int8.program import EVAL, Int8Call, Mode, Values, detached, hold
+from roundel.torch._int8.ranges import Passes, Ranges
 from roundel.torch._int8.report import Int8Report, Noise
 from roundel.torch._int8.segment import MOVES, scale_of
 
-_STATE_VERSION = 1
+_STATE_VERSION = 2
 _SCALES = ("moving_average", "learned")
 
 
@@ -51,19 +52,25 @@ class PreparedModel(Int8Module):
     __module__ = "roundel.torch"
     _version = _STATE_VERSION  # torch puts it in the metadata of a state_dict.
     thresholds: Tensor
+    loose: Tensor
     statistics_frozen: Tensor
     scales_frozen: Tensor
     log_gains: nn.Parameter | None
 
-    def __init__(self, parts: Partition, layers: nn.Module, learned: bool, momentum: float) -> None:
+    def __init__(
+        self, parts: Partition, layers: nn.Module, modes: Modes, learned: bool, momentum: float
+    ) -> None:
         super().__init__()
         self._parts, self._momentum = parts, momentum
+        self._modes, self._passes = modes, Passes()
+        self.training = layers.training
         self.layers = layers
         zeros = torch.zeros(sum(each.grid_count for each in parts.segments), dtype=torch.float32)
         # A learned threshold is the calibrated one times exp(log_gain): it stays positive, one
         # learning rate suits them all, and weight decay draws it back to the calibration.
         self.register_parameter("log_gains", nn.Parameter(zeros) if learned else None)
         self.register_buffer("thresholds", torch.full_like(zeros, math.nan))
+        self.register_buffer("loose", torch.zeros_like(zeros, dtype=torch.bool))
         self.register_buffer("statistics_frozen", torch.tensor(False))
         self.register_buffer("scales_frozen", torch.tensor(False))
 
@@ -79,7 +86,16 @@ class PreparedModel(Int8Module):
             has_gradient = isinstance(near, Tensor) and near.requires_grad
             return _WithGradientOf.apply(near, value) if has_gradient else value  # type: ignore[no-untyped-call]
 
-        return pytree.tree_map(join, self._run_rounded(inputs, EVAL, None), exact)
+        thresholds = self._current_thresholds()
+        near = self._run_rounded(inputs, EVAL, lambda grid, _: thresholds[grid])
+        return pytree.tree_map(join, near, exact)
+
+    def train(self, mode: bool = True) -> Self:
+        """As for the float model, but a batch norm that was frozen in it stays in eval mode."""
+        super().train(mode)
+        if mode:
+            self._modes.rest(self.layers)
+        return self
 
     def freeze(self, *, statistics: bool = True, scales: bool = True) -> Self:
         """Set whether training leaves batch norm's statistics, and the scales, as they are."""
@@ -108,14 +124,23 @@ class PreparedModel(Int8Module):
     def extra_repr(self) -> str:
         return f"int8_graphs={len(self._parts.segments)}, float_calls={len(self._parts.floats)}"
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "_modes" not in state:
+            why = "its pickle holds no trace of training, so load its state_dict into a new one"
+            self._modes, self._passes = Modes(refusal=why), Passes()
+            self.register_buffer("loose", torch.zeros_like(self.thresholds, dtype=torch.bool))
+
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: dict[str, Any], *arguments: Any
     ) -> None:
-        if (version := metadata.get("version", _STATE_VERSION)) != _STATE_VERSION:
+        if (version := metadata.get("version", 1)) not in range(1, _STATE_VERSION + 1):
             raise ValueError(
                 f"the state_dict has version {version!r:.20}, but this Roundel reads version "
                 f"{_STATE_VERSION}: upgrade it"
             )
+        if (thresholds := state_dict.get(f"{prefix}thresholds")) is not None:
+            state_dict.setdefault(f"{prefix}loose", torch.zeros_like(thresholds, dtype=torch.bool))
         super()._load_from_state_dict(state_dict, prefix, metadata, *arguments)
 
     def _check_whole(self) -> None:
@@ -166,9 +191,9 @@ class PreparedModel(Int8Module):
 
         return self._run(inputs, partial(run_floats, visit=visit))
 
-    def _run_rounded(self, inputs: Values, mode: Mode, peaks: Tensor | None) -> Any:
-        """Raises each of `peaks`, if given, to the largest magnitude that its grid is handed."""
-        thresholds = self._current_thresholds()
+    def _run_rounded(
+        self, inputs: Values, mode: Mode, threshold_of: Callable[[int, Tensor], float]
+    ) -> Any:
         gains = None if self.log_gains is None or self.scales_frozen else self.log_gains.unbind()
 
         def visit(node: Node, x: Tensor) -> Any:
@@ -176,28 +201,22 @@ class PreparedModel(Int8Module):
             if node.op in MOVES:
                 return x
             x = x.float()
-            if peaks is not None and x.numel():
-                low, high = x.detach().aminmax()
-                peaks[grid] = peaks[grid].maximum(high.maximum(-low))
-            gain = None if gains is None else gains[grid]
-            if math.isnan(thresholds[grid]):
-                # DDP needs a gradient for every parameter, in the first step too.
-                return x if gain is None else x + 0 * gain
-            return FakeQuantize.apply(x, gain, scale_of(thresholds[grid], unsigned), unsigned)  # type: ignore[no-untyped-call]
+            scale = scale_of(threshold_of(grid, x), unsigned)
+            return FakeQuantize.apply(x, None if gains is None else gains[grid], scale, unsigned)  # type: ignore[no-untyped-call]
 
         run_segment = partial(run_floats, visit=visit, round_weights=True, mode=mode)
         return self._run(inputs, run_segment, mode)
 
     def _train(self, inputs: Values) -> Any:
-        mode = Mode(dropout=True, statistics=not self.statistics_frozen)
-        unset = self.thresholds.isnan()
-        averages = self.log_gains is None and not self.scales_frozen
-        if not averages and not unset.any():
-            return self._run_rounded(inputs, mode, None)
-        peaks = torch.full_like(self.thresholds, -math.inf)
-        result = self._run_rounded(inputs, mode, peaks)
-        moved = torch.where(unset, peaks, self.thresholds.lerp(peaks, self._momentum * averages))
-        self.thresholds.copy_(torch.where(peaks.isfinite(), moved, self.thresholds))
+        self._check_whole()
+        mode = Mode(self._modes.training(self.layers), statistics=not self.statistics_frozen)
+        if (used := self._passes.repeat(inputs)) is not None:
+            thresholds = iter(used)
+            return self._run_rounded(inputs, mode, lambda *_: next(thresholds))
+        ranges = Ranges(self.thresholds, self.loose, self.log_gains, bool(self.scales_frozen))
+        result = self._run_rounded(inputs, mode, ranges.threshold)
+        self._passes.note(inputs, ranges.used)
+        ranges.write(self.thresholds, self.loose, self._momentum)
         return result
 
 
@@ -240,10 +259,11 @@ def prepare(
         raise ValueError(f"scales must be 'moving_average' or 'learned', not {scales!r}")
     if not isinstance(momentum, int | float) or not 0 < momentum <= 1:
         raise ValueError(f"momentum must be above 0 and at most 1, not {momentum!r}")
-    traced = capture(model, example_inputs)
+    traced, modes = capture_paths(model, example_inputs)
     parts = partition(traced, patterns, bool(unsigned))
     layers = hold({path: traced.tensors[path] for path in parts.program.state.values()})
-    return PreparedModel(parts, layers, scales == "learned", momentum).train(model.training)
+    modes.lay_out(layers, model)
+    return PreparedModel(parts, layers, modes, scales == "learned", momentum)
 
 
 def check_prepared(prepared: object) -> None:
@@ -291,6 +311,7 @@ def calibrate(
         thresholds[node.leader] = max(thresholds[node.leader], -low, high)
     with torch.no_grad():
         prepared.thresholds.copy_(torch.tensor(thresholds))
+        prepared.loose.zero_()
         if prepared.log_gains is not None:
             prepared.log_gains.zero_()
     return prepared

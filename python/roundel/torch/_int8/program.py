@@ -31,17 +31,29 @@ def keys_in(template: Any) -> list[str]:
 class Mode(NamedTuple):
     """What training switches on. The model is traced in eval mode."""
 
-    dropout: bool = False
+    modules: frozenset[str] = frozenset()  # The paths of those in training mode.
     statistics: bool = False
 
 
 EVAL = Mode()
 DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+_NORMS = ("aten.batch_norm", "aten.instance_norm")
 
 
 @functools.cache
 def _operator(path: str) -> Any:
     return functools.reduce(getattr, path.split("."), torch.ops)
+
+
+@dataclass(frozen=True)
+class Training:
+    """What a call does while `module` trains: take other `arguments`, or else run `calls`."""
+
+    INPUT = ":input"  # What `calls` know the call's first argument as.
+
+    module: str
+    arguments: tuple[tuple[int, str, Any], ...] = ()  # Each with its position and name.
+    calls: tuple["Call", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -52,6 +64,7 @@ class Call:
     target: str | Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    training: Training | None = None
 
     @classmethod
     def of(cls, node: fx.Node) -> "Call":
@@ -61,22 +74,32 @@ class Call:
         elif isinstance(target, torch._ops.OpOverload):
             target = str(target)
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: Ref(arg.name))  # type: ignore[arg-type,return-value]
-        return cls(node.name, target, args, dict(kwargs))
+        return cls(node.name, target, args, dict(kwargs), node.meta.get("training"))
 
     @property
     def reads(self) -> list[str]:
         return keys_in((self.args, self.kwargs))
 
+    def trains(self, mode: Mode) -> bool:
+        if self.training is None or self.training.module not in mode.modules:
+            return False
+        return mode.statistics or not str(self.target).startswith(_NORMS)
+
     def __call__(self, values: Values, mode: Mode = EVAL) -> Any:
         args, kwargs = fill((list(self.args), self.kwargs), values)
-        if not isinstance(self.target, str):
-            return self.target(*args, **kwargs)
-        name = self.target.removeprefix("aten.").partition(".")[0].rstrip("_")
-        if mode.dropout and name in DROPOUTS:
-            args[2] = True
-        if mode.statistics and name == "batch_norm":
-            args[5] = True
-        return _operator(self.target)(*args, **kwargs)
+        if self.training is not None and self.trains(mode):
+            local = {Training.INPUT: args[0]}
+            for call in self.training.calls:
+                local[call.key] = call(local)
+            if self.training.calls:
+                return local[self.training.calls[-1].key]
+            for position, name, value in self.training.arguments:
+                if position < len(args):
+                    args[position] = value
+                else:
+                    kwargs[name] = value
+        function = _operator(self.target) if isinstance(self.target, str) else self.target
+        return function(*args, **kwargs)
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class Op:
     operands: dict[str, Operand] = field(default_factory=dict)
     table: Table | None = None
     dropout: Call | None = None  # What an identity does in training.
-    momentum: float | None = None  # Of a batch norm whose statistics training updates.
+    norm: Call | None = None  # Of a batch norm with statistics, which training may update.
     name: str = ""
     inputs: tuple[int, ...] = ()
 

@@ -124,7 +124,7 @@ def _batch_norm(site: Site) -> list[Piece]:
     operands = site.operands(
         weights="weight", bias="bias", mean="running_mean", variance="running_var"
     )
-    op = Op("batch_norm", {"epsilon": site["eps"]}, operands, momentum=site["momentum"])
+    op = Op("batch_norm", {"epsilon": site["eps"]}, operands, norm=Call.of(site.node))
     return [Piece(op, (site.x,))]
 
 
