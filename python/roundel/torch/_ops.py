@@ -13,6 +13,7 @@ from torch.autograd.function import _SingleLevelFunction
 from roundel import _core, _cuda
 from roundel._scheme import Scheme, resolve
 from roundel._tensors import SEED_LIMIT, check_floats, check_seed, to_host
+from roundel.torch import _loss_scale
 from roundel.torch._onnx.exporters import make_exportable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -129,7 +130,11 @@ def _no_mask(x: Tensor) -> Tensor:
 def _round_kernel(
     x: Tensor, text: str, seed: Tensor | None = None, stream: int = 0, offset: int = 0
 ) -> Tensor:
-    return round_anywhere(x, resolve(text, None), seed, stream % 2**64, offset % 2**64, False)[0]
+    scheme = resolve(text, None)
+    # In a compiled backward pass, this call is all that is left of a Quantizer.
+    shows = stream == BACKWARD_STREAM and _loss_scale.must_show_overflow(scheme)
+    rounded, clipped = round_anywhere(x, scheme, seed, stream % 2**64, offset % 2**64, shows)
+    return _loss_scale.show_overflow(rounded, clipped) if shows else rounded
 
 
 def _quantizer_kernel(

@@ -12,6 +12,7 @@ from roundel._cuda import Seed, draw_seed
 from roundel._round import round
 from roundel._scheme import Scheme
 from roundel._tensors import check_floats, is_eager, refuse_script
+from roundel.torch import _loss_scale
 from roundel.torch._ops import (
     BACKWARD_STREAM,
     FORWARD_STREAM,
@@ -35,7 +36,8 @@ class Quantizer(torch.nn.Module):
 
     The output is always a new tensor. The gradient goes through the hooks, is rounded, and is then
     zeroed where the input was clipped. If either scheme is stochastic, each call takes one seed
-    from torch's generator, which serves both directions.
+    from torch's generator, which serves both directions. Under GradScaler, a gradient that
+    overflows a scheme with no computed scale becomes infinite, so that the scaler backs off.
 
     Args:
         forward: The scheme for the values, or None to leave them as they are.
@@ -73,6 +75,8 @@ class Quantizer(torch.nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("forward_scheme", "backward_scheme") and value is not None:
             value = Scheme(value)
+            if name == "backward_scheme" and _loss_scale.depends_on_scale(value):
+                _loss_scale.follow_scalers()
         super().__setattr__(name, value)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -143,6 +147,10 @@ class Quantizer(torch.nn.Module):
         state.pop("_observers", None)
         return state
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self.backward_scheme = self.backward_scheme  # This process too must follow GradScaler.
+
 
 @_disable_dynamo
 def _call_outside_graph(quantizer: Quantizer, x: Tensor) -> Tensor:
@@ -177,9 +185,13 @@ class _Direct(torch.autograd.Function):
         gradient = _run_hooks(hooks, gradients[0]) if hooks else gradients[0]
         if scheme is not None:
             observer = None if observers is None else observers.get("backward")
-            if observer is not None and is_eager(gradient) and torch._C._has_storage(gradient):
-                round_with_mask(gradient, scheme, seed, BACKWARD_STREAM, observer)
+            shows, overflowed = _loss_scale.must_show_overflow(scheme), None
+            wanted = shows or observer is not None
+            if wanted and is_eager(gradient) and torch._C._has_storage(gradient):
+                overflowed = round_with_mask(gradient, scheme, seed, BACKWARD_STREAM, observer)[1]
             gradient = round(gradient, scheme, seed=seed, stream=BACKWARD_STREAM)
+            if shows and overflowed is not None:
+                gradient = _loss_scale.show_overflow(gradient, overflowed)
         if masked:
             gradient = torch.where(ctx.saved_tensors[0], 0.0, gradient)
         return gradient, None, None

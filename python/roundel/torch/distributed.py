@@ -3,7 +3,7 @@
 # DDP compares a hook's annotations with its own types, so they must not become strings here.
 import operator
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,9 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from roundel import _cuda
 from roundel._scheme import Scheme, resolve
+from roundel.torch import _loss_scale
 from roundel.torch._average import GRAIN, Average, Keys
 from roundel.torch._collectives import together
-from roundel.torch._messages import Form, fill_if, has_special
+from roundel.torch._messages import Form, has_special
 
 __all__ = ["CompressionState", "compression_hook"]
 
@@ -24,6 +25,16 @@ _STATE_VERSION = 1
 # A stream is this bit, the step and the rank: far from the small numbers that other callers use.
 _STREAMS, _RANK_BITS = 1 << 63, 24
 _STEPS = _STREAMS >> _RANK_BITS
+
+
+class _Pending(NamedTuple):
+    """A bucket on its way. Its errors replace its residuals once they are known to count."""
+
+    average: Average
+    future: Future[Tensor]
+    residual: Tensor | None
+    errors: Tensor | None
+    unused: list[tuple[Any, slice, Tensor]]  # Each with its place and the gradient that it had.
 
 
 class CompressionState:
@@ -74,8 +85,16 @@ class CompressionState:
         # By parameter, so that they outlast DDP's buckets; mostly views of `_joined`.
         self._residuals: dict[str, Tensor] = {}
         self._joined: dict[tuple[str, ...], Tensor] = {}
-        self._pending: list[tuple[Average, Future[Tensor]]] = []
+        self._pending: list[_Pending] = []
         self._reduced = self._offset = 0
+        self._scale: Tensor | None = None  # The loss scale that the residuals have.
+        self._used: set[Tensor] | None = None
+        if self._error_feedback:
+            _loss_scale.follow_scalers()
+            if model.find_unused_parameters:
+                self._used = set()
+                for parameter in self._names:
+                    parameter.register_post_accumulate_grad_hook(self._used.add)  # type: ignore[no-untyped-call]
 
     @property
     def scheme(self) -> Scheme:
@@ -119,6 +138,7 @@ class CompressionState:
                     )
                 residuals[name] = value.detach().to(parameter.device, torch.float32, copy=True)
         self.step, self._seed, self._residuals, self._joined = step, seed, residuals, {}
+        self._scale = None
 
     def __getstate__(self) -> object:
         raise TypeError("a CompressionState holds a process group: save its state_dict() instead")
@@ -150,6 +170,7 @@ class CompressionState:
         """
         if bucket.index() == 0:
             self._pending, self._reduced, self._offset = [], 0, 0
+            self._follow_scale()
         gradients = bucket.buffer()
         future: Future[Tensor] = Future(devices=None if gradients.is_cpu else [gradients.device])
         self._reduce()
@@ -161,31 +182,72 @@ class CompressionState:
             stream = _STREAMS | self.step % _STEPS << _RANK_BITS | self._rank
             keys = Keys(self._seed, stream, self._offset)
             self._offset += gradients.numel()
-            average = Average(gradients, residual, self._scheme, keys, self._group)
+            errors = None if residual is None else residual.clone()
+            unused = self._unused_in(bucket.parameters(), gradients)
+            average = Average(gradients, errors, self._scheme, keys, self._group)
             self.bytes_sent += average.scatter()
-            self._pending.append((average, future))
+            self._pending.append(_Pending(average, future, residual, errors, unused))
         if bucket.is_last():
             self._finish()
         return future
 
+    def _follow_scale(self) -> None:
+        if (scale := _loss_scale.current_scale()) is None:
+            return
+        if self._scale is not None and self._residuals:
+            factor = scale / self._scale
+            if not factor.is_cpu or factor != 1:
+                torch._foreach_mul_(list(self._residuals.values()), factor)
+        self._scale = scale
+
+    def _unused_in(
+        self, parameters: list[Any], gradients: Tensor
+    ) -> list[tuple[Any, slice, Tensor]]:
+        found, end = [], 0
+        for parameter in parameters if self._used is not None else ():
+            place = slice(end, end := end + _count(parameter))
+            if parameter not in (self._used or ()):
+                found.append((parameter, place, gradients[place].clone()))
+        return found
+
     def _reduce(self) -> None:
-        for average, _ in self._pending[self._reduced :]:
-            self.bytes_sent += average.reduce()
+        for each in self._pending[self._reduced :]:
+            self.bytes_sent += each.average.reduce()
         self._reduced = len(self._pending)
 
     def _finish(self) -> None:
         self._reduce()
         pending, self._pending = self._pending, []
-        for average, _ in pending:
-            average.finish()
+        for each in pending:
+            each.average.finish()
         if self._error_feedback and pending:
-            # Such a step is skipped, and even its finite errors may be huge.
-            spoiled = torch.stack([has_special(average.gradients) for average, _ in pending]).any()
-            for residual in self._joined.values():
-                fill_if(spoiled, residual, 0)
-        for average, future in pending:
-            future.set_result(average.gradients[0])
+            self._keep_errors(pending)
+        for each in pending:
+            each.future.set_result(each.average.gradients[0])
         self.step += 1
+
+    def _keep_errors(self, pending: list[_Pending]) -> None:
+        """The residuals stay as they were wherever the mean reaches no optimizer."""
+        idle = self._unused_by_all()
+        spoiled = torch.stack([has_special(each.average.gradients) for each in pending]).any()
+        for average, _, residual, errors, unused in pending:
+            assert residual is not None
+            assert errors is not None
+            for parameter, place, gradient in unused:
+                if parameter in idle:
+                    errors[place], average.gradients[0, place] = residual[place], gradient
+            torch.where(spoiled, residual, errors, out=residual)
+
+    def _unused_by_all(self) -> set[Any]:
+        """DDP finds these too, but only after the hook, and then drops their mean."""
+        if self._used is None:
+            return set()
+        device = next(iter(self._names)).device
+        flags = [parameter in self._used for parameter in self._names]
+        used = torch.tensor(flags, dtype=torch.uint8, device=device)
+        dist.all_reduce(used, dist.ReduceOp.MAX, self._group)
+        self._used.clear()
+        return {p for p, flag in zip(self._names, used.tolist(), strict=True) if not flag}
 
 
 def compression_hook(state: CompressionState, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]

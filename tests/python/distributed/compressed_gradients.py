@@ -144,6 +144,48 @@ def scenario_error_feedback_loses_nothing_when_buckets_change(world):
         torch.testing.assert_close(kept / world.size, owed, rtol=0, atol=1e-5)
 
 
+def scenario_error_feedback_loses_nothing_of_a_parameter_that_rests(world):
+    class Sometimes(Given):
+        def forward(self, gradients, used):
+            pieces = zip(self.parts, gradients.split(SIZES), used, strict=True)
+            return sum((part * piece).sum() for part, piece, use in pieces if use)
+
+    for as_view in (False, True):
+        options = {"find_unused_parameters": True, "gradient_as_bucket_view": as_view}
+        model = DistributedDataParallel(Sometimes(SIZES, torch.float32), **options)
+        state = CompressionState(model, "uint3:group=64", error_feedback=True)
+        model.register_comm_hook(state, compression_hook)
+        owed = torch.zeros(sum(SIZES))
+        for step in range(4):
+            # By all ranks, by one or none, by all or none, and so on.
+            uses = [[1, rank == step - 2, step % 2, step == 0, 1] for rank in range(world.size)]
+            given = drawn(step, world.size)
+            model.zero_grad(set_to_none=not as_view)
+            model(given[world.rank], uses[world.rank]).backward()
+            mask = torch.tensor(uses).repeat_interleave(torch.tensor(SIZES), 1)
+            found = [0 * p.detach() if p.grad is None else p.grad for p in model.parameters()]
+            owed += (given * mask).mean(0) - torch.cat(found)
+            kept = residuals(state)
+            dist.all_reduce(kept)
+            # Only the float32 sums of a few values near 1 differ.
+            torch.testing.assert_close(kept / world.size, owed, rtol=0, atol=1e-5)
+
+
+def scenario_residuals_outlast_a_skipped_step_and_follow_the_loss_scale(world):
+    (model, state), (twin, plain) = (hooked("int3:group=64", error_feedback=True) for _ in range(2))
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024, growth_interval=1, growth_factor=4)
+    for step in range(5):
+        given, scale = drawn(step, world.size)[world.rank], scaler.get_scale()
+        model.zero_grad()
+        scaler.scale(model(given * (math.inf if step == 2 else 1))).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        if step != 2:
+            assert torch.equal(gradients_of(model), exchange(twin, given))
+        assert torch.equal(residuals(state) / scale, residuals(plain))
+
+
 def scenario_a_scaler_skips_the_same_steps_on_every_rank(world):
     for scheme, feedback in (("int8:scale=1", False), ("e2m1", True), ("int8:group=128", True)):
         model, state = hooked(scheme, error_feedback=feedback)

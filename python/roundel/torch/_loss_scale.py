@@ -1,0 +1,81 @@
+"""Whether the running backward pass carries GradScaler's scale.
+
+The scaler looks only for infinities in the parameters' gradients, and tells no one what it scales.
+So once something needs to know, `GradScaler.scale` is wrapped to put a hook on its result.
+"""
+
+import functools
+import math
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.amp.grad_scaler import GradScaler
+from torch.utils import _pytree as pytree
+
+from roundel._scheme import Scheme
+
+
+class _Pass:
+    """Only autograd holds it, so it also ends with a backward pass that raises."""
+
+    def __init__(self, scale: Tensor) -> None:
+        self.scale = scale
+        _running.add(self)
+
+    def end(self) -> None:
+        _running.discard(self)
+
+
+_running: weakref.WeakSet[_Pass] = weakref.WeakSet()
+
+
+@functools.cache
+def follow_scalers() -> None:
+    """Have `current_scale` answer from now on."""
+    original = GradScaler.scale
+
+    @functools.wraps(original)
+    def scale(self: GradScaler, outputs: Any) -> Any:
+        scaled = original(self, outputs)
+        if self.is_enabled():
+            _mark(self, scaled)
+        return scaled
+
+    GradScaler.scale = scale  # type: ignore[method-assign]
+
+
+@_disable_dynamo
+def _mark(scaler: GradScaler, scaled: Any) -> None:
+    if scaler._scale is None:
+        return
+    scale = scaler._scale.clone()
+
+    def begin(_: Tensor) -> None:
+        torch.autograd.Variable._execution_engine.queue_callback(_Pass(scale).end)
+
+    for each in pytree.tree_leaves(scaled):
+        if isinstance(each, Tensor) and each.requires_grad:
+            each.register_hook(begin)  # type: ignore[no-untyped-call]
+
+
+def current_scale() -> Tensor | None:
+    """The scale of the backward pass that this is called in, if GradScaler gave it one."""
+    if not _running or torch._C._current_graph_task_id() == -1:
+        return None
+    return next((each.scale for each in _running), None)
+
+
+def depends_on_scale(scheme: Scheme) -> bool:
+    """Whether a lower loss scale would clip less. Under a computed scale it would not."""
+    return scheme.scale_format is None
+
+
+def must_show_overflow(scheme: Scheme) -> bool:
+    return current_scale() is not None and depends_on_scale(scheme)
+
+
+def show_overflow(rounded: Tensor, clipped: Tensor) -> Tensor:
+    return rounded.masked_fill_(clipped, math.inf)
