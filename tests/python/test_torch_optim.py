@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn, optim
 
+from roundel.torch import lower
 from roundel.torch.optim import LowPrecision
 
 STOCHASTIC = "e5m2:rounding=stochastic"
@@ -270,6 +271,38 @@ def test_an_overflow_skips_the_step_and_lowers_the_scale(rule, gradient, clip):
     assert scaler.get_scale() == 512.0
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_grad_scaler_sees_errors_saturate(compiled):
+    layer = lower(nn.Linear(2, 1), errors="e4m3")
+    model = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
+    optimizer, start = optim.SGD(layer.parameters(), lr=1.0), layer.bias.item()
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+    for scale, moved in ((512, 0), (256, 0), (256, 1)):  # The largest e4m3 is 448.
+        optimizer.zero_grad()
+        scaler.scale(model(torch.ones(2)).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert (scaler.get_scale(), round(start - layer.bias.item(), 5)) == (scale, moved)
+
+    def fail(_):
+        raise MemoryError
+
+    (y := model(torch.ones(2))).register_hook(fail)
+    with pytest.raises(MemoryError):
+        scaler.scale(y.sum()).backward()
+    optimizer.zero_grad()
+    (1024 * model(torch.ones(2)).sum()).backward()
+    assert layer.bias.grad == 448
+
+
+@pytest.mark.parametrize("scheme", ["e4m3", "e2m1", "int8", "mxfp4", "nf4", "fixed:wl=8,fl=4"])
+def test_a_nan_gradient_shows(scheme):
+    parameter, optimizer = descend([0.5, 1.0], [torch.nan, 0.5], **dict.fromkeys(NOISY, scheme))
+    optimizer.step()
+    assert parameter[0].isnan()
+
+
 def test_clipping_under_a_computed_scale_is_no_overflow():
     parameter, optimizer = descend([0.0], [0.0], gradients="mxfp4")
     scaled_step(torch.amp.GradScaler("cpu"), optimizer, parameter, [7.5])
@@ -311,6 +344,22 @@ def test_weights_loaded_before_the_first_step_reach_the_masters():
     parameter.data.fill_(2.0)
     optimizer.step()
     assert parameter.item() == 2.0
+
+
+@pytest.mark.parametrize("rule", ["e5m2", STOCHASTIC, cast, None])
+@pytest.mark.parametrize("when", ["running", "before saving", "after loading"])
+def test_an_edited_weight_survives_and_the_others_keep_their_masters(rule, when):
+    parameter, optimizer = descend([1.0, 1.0], [2.0**-6] * 2, weights=rule, master="fp32")
+    optimizer.step()
+    if when == "after loading":
+        optimizer.load_state_dict(optimizer.state_dict())
+    parameter.data[0] = 3.0
+    if when == "before saving":
+        optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.step()
+    masters = optimizer.state_dict()["low_precision"]["masters"]
+    assert masters[0].tolist() == [3 - 2**-6, 1 - 2**-5]
+    assert parameter[0] >= 2.5
 
 
 @pytest.mark.parametrize("kind", [functools.partial(optim.SGD, momentum=0.5), optim.SparseAdam])

@@ -15,8 +15,9 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 
-from roundel._scheme import Scheme
+from roundel._scheme import Scheme, resolve
 from roundel._tensors import draw_seed
+from roundel.torch._loss_scale import depends_on_scale
 from roundel.torch._rounding import Observer, round_in_place
 from roundel.torch.optim import _masters, _ranks, _scaler, _wrapper_checkpoints
 from roundel.torch.optim._rules import (
@@ -35,6 +36,7 @@ _Given = str | Scheme | Callable[[Tensor], Tensor] | None
 
 _KEY = "low_precision"  # Of a group's own rules.
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # Odd, and far from zero: nearby seeds share no step's key.
+_TRIALS = 4
 
 
 class Slot(NamedTuple):
@@ -83,6 +85,7 @@ class LowPrecision(Optimizer):
     _rules: Rules
     _seed: int
     _steps: int
+    _written: dict[Tensor, Tensor]  # This rank's weights, as each master left them.
     _seed_is_drawn = False
     _first_versions: Mapping[Tensor, int] = MappingProxyType({})
     _step_supports_amp_scaling = True
@@ -208,13 +211,59 @@ class LowPrecision(Optimizer):
     def _masters_of(self, slots: list[Slot]) -> dict[Tensor, Tensor]:
         """The master copies. Each is made late, so that weights loaded meanwhile are not lost."""
         masters = {}
-        for parameter, _, rules in slots:
-            if rules["master"] is not None:
-                if parameter not in self._masters:
-                    self._masters[parameter] = _masters.master_of(self._unrounded(parameter))
-                    _masters.widen_state(self.state.get(parameter, {}))
-                masters[parameter] = self._masters[parameter]
+        for slot in slots:
+            parameter = slot.parameter
+            if slot.rules["master"] is None:
+                continue
+            if parameter in self._masters:
+                self._take_edits(slot)
+            else:
+                self._masters[parameter] = _masters.master_of(self._unrounded(parameter))
+                _masters.widen_state(self.state.get(parameter, {}))
+                self._note_written(parameter)
+            masters[parameter] = self._masters[parameter]
         return masters
+
+    def _note_written(self, parameter: Tensor) -> None:
+        self._written[parameter] = _ranks.local(parameter).detach().clone()
+
+    @torch.no_grad()
+    def _take_edits(self, slot: Slot) -> None:
+        """By value, since a write through `.data` leaves no other sign."""
+        parameter, master = slot.parameter, self._masters[slot.parameter]
+        weights = _ranks.local(parameter).detach()
+        if parameter in self._written:
+            low = high = self._written[parameter].to(weights)
+        else:
+            low, high = (bound.to(weights) for bound in self._roundings_of(master, slot))
+        if _masters.take_edits(_ranks.local(master), weights, low, high):
+            self._note_written(parameter)
+
+    def _roundings_of(self, master: Tensor, slot: Slot) -> tuple[Tensor, Tensor]:
+        """Bounds on the weights that a loaded master may have made. No checkpoint holds those."""
+        rule, own = slot.rules["weights"], _ranks.local(master)
+        if rule is None:
+            return own, own
+        tried = [rule]
+        if not isinstance(rule, Scheme):
+            tried *= _TRIALS
+        elif rule._stochastic:
+            tried += [resolve(rule, "down"), resolve(rule, "up")]
+        seed, stream = self._keys(slot, "weights", 0, self._steps)
+        low, high = own.clone(), own.clone()
+        with _ranks.generators_at(0, own.device):
+            for each in tried:
+                trial = master.clone()
+                with values_to_round(trial, each) as (values, offset):
+                    if isinstance(each, Scheme):
+                        round_in_place(values, each, seed, stream, None, offset)
+                    else:
+                        apply_function(each, values, "weights")
+                low, high = low.fmin(_ranks.local(trial)), high.fmax(_ranks.local(trial))
+        if isinstance(rule, Scheme) or not own.numel():
+            return low, high
+        reach = 2 * (high - low).max()  # The function may round at random.
+        return own - reach, own + reach
 
     def _prepare_gradients(
         self, slots: list[Slot], masters: dict[Tensor, Tensor], evaluation: int = 0
@@ -243,8 +292,7 @@ class LowPrecision(Optimizer):
     ) -> None:
         for slot in slots:
             if (rule := slot.rules["gradients"]) is not None:
-                # Clipping under a computed scale does not depend on the loss scale.
-                fixed = isinstance(rule, Scheme) and watch and rule.scale_format is None
+                fixed = isinstance(rule, Scheme) and watch and depends_on_scale(rule)
                 gradient = _gradient(slot.parameter)
                 self._round(gradient, rule, slot, "gradients", evaluation, watch if fixed else None)
 
@@ -318,6 +366,7 @@ class LowPrecision(Optimizer):
             self._round(values, rule, slot, "weights", evaluation)
         if values is not parameter:
             parameter.copy_(values)
+        self._note_written(parameter)
 
     def _round_state(self, slots: list[Slot]) -> None:
         state = self.state
@@ -345,8 +394,7 @@ class LowPrecision(Optimizer):
             return
         if self._observe is not None and isinstance(rule, Scheme):
             watch = _both(self._observe(role, slot.parameter, rule), watch)
-        seed = (self._seed + self._steps * _SEED_STRIDE) % 2**64
-        stream = slot.position << 32 | _role_code(role, evaluation)
+        seed, stream = self._keys(slot, role, evaluation, self._steps)
         with values_to_round(tensor, rule) as (values, offset):
             if isinstance(rule, Scheme):
                 rounder = round_divisor if role in DIVISORS else round_in_place
@@ -357,6 +405,10 @@ class LowPrecision(Optimizer):
             with shared if _ranks.in_job() else contextlib.nullcontext():
                 apply_function(rule, values, role)
 
+    def _keys(self, slot: Slot, role: str, evaluation: int, step: int) -> tuple[int, int]:
+        seed = (self._seed + step * _SEED_STRIDE) % 2**64
+        return seed, slot.position << 32 | _role_code(role, evaluation)
+
     # Saving and copying.
 
     def state_dict(self) -> dict[str, Any]:
@@ -364,6 +416,9 @@ class LowPrecision(Optimizer):
         for before in self._optimizer_state_dict_pre_hooks.values():
             before(self)
         self._agree_on_seed()
+        for slot in self._slots():
+            if slot.parameter in self._written and slot.parameter in self._masters:
+                self._take_edits(slot)
         saved = self.optimizer.state_dict()
         # Rules come from the code that builds the optimizer: a function could not be loaded.
         saved["param_groups"] = [
@@ -401,7 +456,7 @@ class LowPrecision(Optimizer):
         for group, override in zip(self.param_groups, overrides, strict=True):
             if override is not None:
                 group[_KEY] = override
-        self._masters = masters
+        self._masters, self._written = masters, {}
         if own is not None:
             self._seed, self._steps = own["seed"], own["steps"]
             self._seed_is_drawn = False
@@ -419,6 +474,10 @@ class LowPrecision(Optimizer):
             for name, value in vars(self).items()
             if name not in ("step", "_observe") and not name.endswith("_hooks")
         }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        vars(self).setdefault("_written", {})
 
     def __repr__(self) -> str:
         rules = [f"{role}={rule!r}" for role, rule in self._rules.items() if rule is not None]

@@ -14,6 +14,14 @@ def master_of(weights: Tensor) -> Tensor:
     return weights.detach().to(torch.promote_types(weights.dtype, torch.float32), copy=True)
 
 
+def take_edits(master: Tensor, weights: Tensor, low: Tensor, high: Tensor) -> bool:
+    """Give `master` each weight outside the bounds, which the user wrote. False if none is."""
+    if low is high and weights.is_cpu and torch.equal(weights, low):
+        return False
+    torch.where((low <= weights) & (weights <= high), master, weights.to(master), out=master)
+    return True
+
+
 def widen_state(state: dict[str, object]) -> None:
     """State made before its parameter had a master, as Adagrad's is, takes the master's dtype."""
     for key, value in state.items():
