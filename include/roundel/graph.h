@@ -9,6 +9,7 @@
 
 #define RDL_GRAPH_MAX_RANK 6 /* With the batch. */
 #define RDL_GRAPH_MAX_NODES 65536
+#define RDL_GRAPH_MAX_INSTRUCTIONS 65536
 #define RDL_GRAPH_MAX_SAMPLE 0x7FFFFFFF /* Values in one sample of a tensor, and in a weight. */
 
 /* Nodes are numbered from 0, and each makes one tensor from earlier ones. Axis 0 of every tensor is
@@ -51,6 +52,39 @@ typedef struct rdl_grid {
 
 /* Replaces each value by the function's. Returns false to fail the conversion. */
 typedef bool (*rdl_table_function)(void *user, float *values, size_t count);
+
+typedef enum rdl_primitive {
+    RDL_PRIMITIVE_ARGUMENT = 0,
+    RDL_PRIMITIVE_CONSTANT = 1,
+    /* Of two operands. */
+    RDL_PRIMITIVE_ADD = 2,
+    RDL_PRIMITIVE_SUBTRACT = 3,
+    RDL_PRIMITIVE_MULTIPLY = 4,
+    RDL_PRIMITIVE_DIVIDE = 5,
+    RDL_PRIMITIVE_POWER = 6,
+    RDL_PRIMITIVE_MIN = 7,
+    RDL_PRIMITIVE_MAX = 8,
+    RDL_PRIMITIVE_GREATER = 9, /* 1 or 0. */
+    /* Of one. */
+    RDL_PRIMITIVE_FLOOR = 10,
+    RDL_PRIMITIVE_ROUND = 11,
+    RDL_PRIMITIVE_SQRT = 12,
+    RDL_PRIMITIVE_EXP = 13,
+    RDL_PRIMITIVE_LOG = 14,
+    RDL_PRIMITIVE_TANH = 15,
+    RDL_PRIMITIVE_ERF = 16,
+    RDL_PRIMITIVE_SOFTPLUS = 17,
+    RDL_PRIMITIVE_SIN = 18,
+    RDL_PRIMITIVE_COS = 19,
+    RDL_PRIMITIVE_ATAN = 20
+} rdl_primitive;
+
+/* One float32 value of a formula. The last instruction's is the result. */
+typedef struct rdl_instruction {
+    rdl_primitive primitive;
+    int32_t operands[2]; /* Earlier instructions; 0 where the primitive reads none. */
+    float constant;
+} rdl_instruction;
 
 /* A field that the operator does not read is zero. */
 typedef struct rdl_node {
@@ -103,6 +137,10 @@ typedef struct rdl_node {
      * residual. */
     float input_multipliers[2];
     const uint8_t *table; /* 256 codes, by the input's code as a byte. */
+
+    /* Given for a table in place of `evaluate`: a formula, which can also run on floats. */
+    const rdl_instruction *instructions;
+    int32_t instruction_count;
 } rdl_node;
 
 /* Free every graph with rdl_graph_free(), which ignores NULL. Any number of threads may read one.
@@ -120,6 +158,7 @@ RDL_API rdl_status rdl_graph_node(const rdl_graph *graph, int32_t index, rdl_nod
 
 /* "convolution" and so on; NULL past the last. */
 RDL_API const char *rdl_operator_name(rdl_operator op);
+RDL_API const char *rdl_primitive_name(rdl_primitive primitive);
 
 /* NULL means all zeros. */
 typedef struct rdl_graph_options {
@@ -139,6 +178,20 @@ RDL_API rdl_status rdl_graph_prepare(const rdl_graph *graph, const rdl_graph_opt
  * gave every grid. */
 RDL_API rdl_status rdl_graph_convert(const rdl_graph *prepared, const rdl_range *ranges,
                                      rdl_graph **converted);
+
+typedef enum rdl_precision {
+    RDL_PRECISION_INT8 = 0,
+    /* A convolution or linear node multiplies codes, but adds its residual and gives its output in
+     * floats. For any other node this is the same as the next. */
+    RDL_PRECISION_FLOAT_OUTPUT = 1,
+    RDL_PRECISION_FLOAT = 2 /* It reads and makes floats, and keeps any weights as floats. */
+} rdl_precision;
+
+/* The same, with a precision for each node of `prepared`; NULL means int8 for all. Quantize and
+ * dequantize nodes are put where codes and floats meet. A node that has a grid is still rounded to
+ * it. A float tensor needs a range only if it is read as codes. */
+RDL_API rdl_status rdl_graph_convert_mixed(const rdl_graph *prepared, const rdl_range *ranges,
+                                           const rdl_precision *precisions, rdl_graph **converted);
 
 /* A converted graph as bytes. Sets `*size`; unless `bytes` is NULL, also fills it, which takes a
  * `capacity` of at least that. */

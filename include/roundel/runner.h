@@ -27,7 +27,8 @@ typedef struct rdl_run {
 } rdl_run;
 
 /* Allocates nothing, though the library's pool starts its threads when it first needs them. Fails
- * with RDL_UNREPRESENTABLE, naming the index, if an input holds a NaN. */
+ * with RDL_UNREPRESENTABLE, naming the index, if an input holds a NaN; or naming the node, if a
+ * float tensor that is to be quantized does. */
 RDL_API rdl_status rdl_runner_run(rdl_runner *runner, const rdl_run *run);
 
 #endif

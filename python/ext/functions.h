@@ -40,9 +40,9 @@ core_function core_matmul, core_rounded_matmul;
 core_function core_optimizer_step, core_optimizer_measure, core_cuda_optimizer_step;
 
 /* graph.c */
-core_function core_operator_names, core_graph_create, core_graph_add, core_graph_size,
-    core_graph_node, core_graph_array, core_graph_prepare, core_graph_convert, core_graph_save,
-    core_graph_load;
+core_function core_operator_names, core_primitive_names, core_graph_create, core_graph_add,
+    core_graph_size, core_graph_node, core_graph_array, core_graph_prepare, core_graph_convert,
+    core_graph_save, core_graph_load;
 
 /* runner.c */
 core_function core_runner_threads, core_runner_create, core_runner_run;

@@ -38,6 +38,13 @@ PyObject *core_operator_names(PyObject *Py_UNUSED(module), PyObject *const *Py_U
     return expect_count(count, 0) ? list_names(operator_at) : NULL;
 }
 
+static const char *primitive_at(size_t index) { return rdl_primitive_name((rdl_primitive)index); }
+
+PyObject *core_primitive_names(PyObject *Py_UNUSED(module), PyObject *const *Py_UNUSED(arguments),
+                               Py_ssize_t count) {
+    return expect_count(count, 0) ? list_names(primitive_at) : NULL;
+}
+
 PyObject *core_graph_create(PyObject *Py_UNUSED(module), PyObject *const *Py_UNUSED(arguments),
                             Py_ssize_t count) {
     if (!expect_count(count, 0)) return NULL;
@@ -103,16 +110,20 @@ PyObject *core_graph_convert(PyObject *Py_UNUSED(module), PyObject *const *argum
                              Py_ssize_t count) {
     rdl_graph *prepared = NULL, *converted = NULL;
     int32_t nodes = 0;
-    char *ranges = NULL;
-    Py_ssize_t size = 0;
-    if (!expect_count(count, 2) || !read_graph(arguments[0], &prepared) ||
+    char *ranges = NULL, *precisions = NULL;
+    Py_ssize_t size = 0, precisions_size = 0;
+    if (!expect_count(count, 3) || !read_graph(arguments[0], &prepared) ||
         !succeeded(rdl_graph_node_count(prepared, &nodes)) ||
-        PyBytes_AsStringAndSize(arguments[1], &ranges, &size))
+        PyBytes_AsStringAndSize(arguments[1], &ranges, &size) ||
+        PyBytes_AsStringAndSize(arguments[2], &precisions, &precisions_size))
         return NULL;
-    if ((size_t)size != (size_t)nodes * sizeof(rdl_range))
-        return PyErr_Format(PyExc_ValueError, "expected a range for each of %d nodes", nodes);
+    if ((size_t)size != (size_t)nodes * sizeof(rdl_range) ||
+        (size_t)precisions_size != (size_t)nodes * sizeof(rdl_precision))
+        return PyErr_Format(PyExc_ValueError,
+                            "expected a range and a precision for each of %d nodes", nodes);
     PyThreadState *state = PyEval_SaveThread();
-    const rdl_status status = rdl_graph_convert(prepared, (const void *)ranges, &converted);
+    const rdl_status status = rdl_graph_convert_mixed(prepared, (const void *)ranges,
+                                                      (const void *)precisions, &converted);
     resume_interpreter(state);
     return new_graph_handle(status, converted);
 }

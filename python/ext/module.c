@@ -45,6 +45,7 @@ static PyMethodDef functions[] = {
     FUNCTION(cuda_optimizer_step),
     FUNCTION(mean),
     FUNCTION(operator_names),
+    FUNCTION(primitive_names),
     FUNCTION(graph_create),
     FUNCTION(graph_add),
     FUNCTION(graph_size),

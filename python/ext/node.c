@@ -155,10 +155,22 @@ static bool read_the_rest(PyObject *fields, rdl_node *node) {
                        &node->grid.max);
 }
 
+static bool read_formula(PyObject *fields, rdl_node *node) {
+    PyObject *formula = item(fields, "formula");
+    char *bytes = NULL;
+    Py_ssize_t size = 0;
+    if (!formula || PyBytes_AsStringAndSize(formula, &bytes, &size)) return false;
+    const size_t count = (size_t)size / sizeof *node->instructions;
+    node->instruction_count = count < INT32_MAX ? (int32_t)count : INT32_MAX;
+    node->instructions = count ? (const void *)bytes : NULL;
+    return true;
+}
+
 bool borrow_node(PyObject *fields, borrowed_node *node) {
     node->view.struct_size = sizeof node->view;
     return read_integers(fields, &node->view) && read_inputs(fields, node) &&
-           read_arrays(fields, node) && read_the_rest(fields, &node->view);
+           read_arrays(fields, node) && read_formula(fields, &node->view) &&
+           read_the_rest(fields, &node->view);
 }
 
 void release_node(borrowed_node *node) {
@@ -202,10 +214,12 @@ PyObject *describe_node(const rdl_node *node) {
     const rdl_grid grid = node->grid;
     /* clang-format off */
     PyObject *fields = Py_BuildValue(
-        "{sN sN sN sN sN sd sd s(diii) s(dd) sO}",
+        "{sN sN sN sN sN sN sd sd s(diii) s(dd) sO}",
         "name", PyUnicode_DecodeUTF8(name, (Py_ssize_t)strlen(name), "replace"),
         "inputs", load_integers(node->inputs, sizeof *node->inputs, node->input_count),
         "fused", load_integers(node->fused, sizeof *node->fused, node->fused_count),
+        "formula", PyBytes_FromStringAndSize((const char *)node->instructions,
+            node->instruction_count * (Py_ssize_t)sizeof *node->instructions),
         "count_padding", PyBool_FromLong(node->count_padding),
         "non_negative", PyBool_FromLong(node->non_negative),
         "factor", (double)node->factor,

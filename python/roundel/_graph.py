@@ -2,9 +2,11 @@
 
 import math
 import operator
+import struct
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -24,6 +26,7 @@ _ARRAYS: dict[str, type[np.generic]] = {
     "multipliers": np.float32,
     "table": np.uint8,
 }
+_INSTRUCTION = struct.Struct("iiif")
 
 
 class Grid(NamedTuple):
@@ -38,6 +41,33 @@ class Grid(NamedTuple):
     def dtype(self) -> np.dtype[Any]:
         """That of the codes."""
         return np.dtype(np.int8 if self.min < 0 else np.uint8)
+
+
+class Precision(IntEnum):
+    """An rdl_precision."""
+
+    INT8 = 0
+    FLOAT_OUTPUT = 1
+    FLOAT = 2
+
+
+class Instruction(NamedTuple):
+    """An rdl_instruction: a primitive, of the values of the earlier instructions `a` and `b`."""
+
+    primitive: str
+    a: int = 0
+    b: int = 0
+    constant: float = 0.0
+
+
+def _packed(formula: Sequence[Instruction]) -> bytes:
+    names = _core.primitive_names() if formula else []
+    return b"".join(_INSTRUCTION.pack(names.index(name), *rest) for name, *rest in formula)
+
+
+def _unpacked(formula: bytes) -> tuple[Instruction, ...]:
+    names = _core.primitive_names() if formula else []
+    return tuple(Instruction(names[at], *rest) for at, *rest in _INSTRUCTION.iter_unpack(formula))
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +99,7 @@ class Node:
     order: tuple[int, ...] = ()
     factor: float = 0.0
     evaluate: Callable[[Array], Array] | None = None
+    formula: tuple[Instruction, ...] = ()
 
     weights: Array | None = None
     bias: Array | None = None
@@ -155,6 +186,7 @@ class Graph:
         self._check_sizes(node)
         table = None if node.evaluate is None else _Table(node.evaluate)
         given = {"op": operators.index(op), "evaluate": table, "grid": node.grid or (0, 0, 0, 0)}
+        given["formula"] = _packed(node.formula)
         index = _core.graph_add(self._handle, vars(node) | given)
         if table is not None:
             self._tables.append(table)
@@ -213,6 +245,7 @@ class Graph:
         fields["function"] = _FUNCTIONS[fields["function"]]
         fields["grid"] = Grid(*fields["grid"]) if fields["grid"][0] else None
         fields["evaluate"] = fields["evaluate"] and fields["evaluate"].evaluate
+        fields["formula"] = _unpacked(fields["formula"])
         return Node(**fields)
 
     def _with_arrays(self, node: Node, index: int) -> Node:
@@ -229,14 +262,23 @@ class Graph:
         """A new graph, fused, in which each node's output is to be quantized."""
         return Graph._adopt(_core.graph_prepare(self._handle, keep_grids), self._tables)
 
-    def convert(self, ranges: Mapping[int, tuple[float, float]] | None = None) -> "Graph":
-        """A new graph that runs on integers, from a prepared one and its nodes' (min, max)."""
+    def convert(
+        self,
+        ranges: Mapping[int, tuple[float, float]] | None = None,
+        precisions: Sequence[Precision] | None = None,
+    ) -> "Graph":
+        """A new graph that can run, from a prepared one and its nodes' (min, max).
+
+        It is all integers, unless `precisions`, one for each node, asks for floats.
+        """
         table = np.full((len(self), 2), np.nan, np.float32)
         for index, bounds in (ranges or {}).items():
             if not 0 <= index < len(table):
                 raise ValueError(f"a range is for node {index}, but the graph has {len(table)}")
             table[index] = bounds
-        return Graph._adopt(_core.graph_convert(self._handle, table.tobytes()), self._tables)
+        chosen = np.array(precisions or [Precision.INT8] * len(table), np.intc)
+        handle = _core.graph_convert(self._handle, table.tobytes(), chosen.tobytes())
+        return Graph._adopt(handle, self._tables)
 
     def to_bytes(self) -> bytes:
         """A converted graph as it is stored."""

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from roundel import _core
+from roundel._agreement import MIN_SQNR, Agreement
 from roundel._arrays import Array, as_floats, is_tensor
 from roundel._graph import Graph, Node
 from roundel._text import printable
@@ -61,11 +62,14 @@ def _like(inputs: Sequence[object], array: Array) -> Any:
 
 
 class Int8Model:
-    """A network that runs on integers, with float inputs and outputs.
+    """A network whose heavy layers run on integers, with float inputs and outputs.
 
     Get one from `load`, `from_onnx` or `roundel.torch.convert`. It never changes, any number of
     threads may call it at once, and it can be pickled.
     """
+
+    agreement: Agreement | None = None
+    """From `from_onnx`: how closely it follows the float model. It is not saved."""
 
     _graph: Graph
     _nodes: list[Node]  # Without their arrays.
@@ -105,7 +109,10 @@ class Int8Model:
             ", ".join(f"{self._names[index]} {shape_text(self._nodes[index])}" for index in ports)
             for ports in (self._inputs, self._outputs)
         )
-        return printable(f"<Int8Model of {len(self._nodes)} nodes: {inputs} -> {outputs}>")
+        measured = f"; {self.agreement}" if self.agreement else ""
+        return printable(
+            f"<Int8Model of {len(self._nodes)} nodes: {inputs} -> {outputs}{measured}>"
+        )
 
     @property
     def input_names(self) -> tuple[str, ...]:
@@ -127,7 +134,7 @@ class Int8Model:
         return outputs[0] if len(outputs) == 1 else outputs
 
     def codes(self, *inputs: object) -> dict[str, Any]:
-        """Run a batch, and give the int8 or uint8 codes of every tensor on the way, by name."""
+        """Run a batch, and give the int8 or uint8 codes of every tensor that has them, by name."""
         return {self._names[index]: codes for index, codes in self._codes(*inputs).items()}
 
     def _codes(self, *inputs: object) -> dict[int, Any]:
@@ -242,10 +249,24 @@ class Int8Model:
         *,
         method: str = "minmax",
         keep_grids: bool = False,
+        all_integer: bool = False,
+        min_sqnr: float = MIN_SQNR,
     ) -> Self:
-        """Convert an ONNX model: a QDQ one as it is, or a float one with `calibration` inputs."""
+        """Convert an ONNX model: a QDQ one as it is, or a float one with `calibration` inputs.
+
+        What 8 bits cannot hold stays in floats, unless `all_integer`. The result is compared with
+        the float model on those inputs, and refused if it scores under `min_sqnr` decibels.
+        """
         from roundel import _onnx_graph
 
-        return cls._from_graph(
-            _onnx_graph.import_onnx(path, calibration, method=method, keep_grids=keep_grids)
+        converted = _onnx_graph.import_onnx(
+            path,
+            calibration,
+            method=method,
+            keep_grids=keep_grids,
+            all_integer=all_integer,
+            min_sqnr=min_sqnr,
         )
+        model = cls._from_graph(converted._graph)
+        model.agreement = converted.agreement
+        return model

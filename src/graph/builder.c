@@ -5,6 +5,7 @@
 
 #include "core/float_env.h"
 #include "core/status.h"
+#include "graph/formula.h"
 #include "graph/graph.h"
 #include "graph/grid.h"
 #include "graph/operators.h"
@@ -28,13 +29,15 @@ static rdl_node fields_read(const rdl_node *given) {
     if (op == RDL_OP_TABLE) {
         node.evaluate = given->evaluate;
         node.user = given->user;
+        node.instructions = given->instructions;
+        node.instruction_count = given->instruction_count;
     }
     if (op == RDL_OP_FAKE_QUANTIZE) node.grid = given->grid;
     if (op == RDL_OP_INPUT || op == RDL_OP_TABLE) node.non_negative = given->non_negative;
     return node;
 }
 
-static rdl_status check_array(const char *name, const float *values, int64_t count, bool required) {
+rdl_status rdl_check_array(const char *name, const float *values, int64_t count, bool required) {
     if (!values) return required ? RDL_INVALID("%s must not be NULL", name) : RDL_OK;
     for (int64_t i = 0; i < count; i++) {
         if (!isfinite(values[i]))
@@ -48,14 +51,14 @@ static rdl_status check_arrays(const rdl_graph *graph, const rdl_node *node) {
     const int64_t channels = rdl_node_channels(node);
     const bool norm = node->op == RDL_OP_BATCH_NORM;
     rdl_status status =
-        check_array("weights", node->weights, channels * rdl_node_depth(graph, node),
-                    norm || rdl_is(node, RDL_WEIGHTED));
+        rdl_check_array("weights", node->weights, channels * rdl_node_depth(graph, node),
+                        norm || rdl_is(node, RDL_WEIGHTED));
     if (status == RDL_OK)
-        status = check_array("bias", node->bias, channels, node->op == RDL_OP_BIAS);
-    if (status == RDL_OK) status = check_array("mean", node->mean, channels, norm);
-    if (status == RDL_OK) status = check_array("variance", node->variance, channels, norm);
+        status = rdl_check_array("bias", node->bias, channels, node->op == RDL_OP_BIAS);
+    if (status == RDL_OK) status = rdl_check_array("mean", node->mean, channels, norm);
+    if (status == RDL_OK) status = rdl_check_array("variance", node->variance, channels, norm);
     if (status == RDL_OK)
-        status = check_array("weight_scales", node->weight_scales, channels, false);
+        status = rdl_check_array("weight_scales", node->weight_scales, channels, false);
     for (int64_t i = 0; status == RDL_OK && i < channels; i++) {
         if (node->weight_scales && node->weight_scales[i] < 0)
             return RDL_INVALID("weight_scales[%" PRId64 "] is %g, but must not be negative", i,
@@ -77,12 +80,15 @@ static rdl_status add(rdl_graph *graph, const rdl_node *given) {
         return RDL_INVALID("the library sets function; add a relu or relu6 node instead");
     if (given->op != RDL_OP_FAKE_QUANTIZE && rdl_grid_is_set(given->grid))
         return RDL_INVALID("it takes no grid; add a fake_quantize node instead");
-    if (given->op == RDL_OP_TABLE && !given->evaluate)
-        return RDL_INVALID("evaluate must not be NULL");
+    const bool has_formula = given->instructions || given->instruction_count != 0;
+    if (given->op == RDL_OP_TABLE && has_formula == (given->evaluate != NULL))
+        return RDL_INVALID("it needs either evaluate or instructions");
     rdl_node node = fields_read(given);
     node.origin = node.leader = graph->count;
     rdl_status status = rdl_node_infer(graph, &node);
     if (status == RDL_OK) status = check_arrays(graph, &node);
+    if (status == RDL_OK && node.op == RDL_OP_TABLE && has_formula)
+        status = rdl_formula_check(node.instructions, node.instruction_count);
     if (status == RDL_OK && node.op == RDL_OP_FAKE_QUANTIZE) status = rdl_grid_check(node.grid);
     return status == RDL_OK ? rdl_graph_append(graph, &node) : status;
 }

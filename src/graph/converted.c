@@ -1,10 +1,12 @@
 #include "graph/converted.h"
 
+#include <float.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 
 #include "core/status.h"
+#include "graph/formula.h"
 #include "graph/grid.h"
 #include "graph/operators.h"
 
@@ -15,11 +17,16 @@ bool rdl_sum_fits(double bias, const int8_t *codes, int64_t depth) {
     return fabs(bias) + (double)(UINT8_MAX * sum) < 0x1p31;
 }
 
+bool rdl_reads_floats(const rdl_node *node, int input) {
+    if (node->op == RDL_OP_QUANTIZE || node->op == RDL_OP_DEQUANTIZE)
+        return node->op == RDL_OP_QUANTIZE;
+    return !rdl_grid_is_set(node->grid) && (input > 0 || !node->weight_codes);
+}
+
 static rdl_status check_links(const rdl_graph *graph, const rdl_node *node) {
     for (int i = 0; i < node->input_count; i++) {
         const rdl_node *input = rdl_input_of(graph, node, i);
-        if ((input->op == RDL_OP_INPUT) != (node->op == RDL_OP_QUANTIZE) ||
-            (input->op == RDL_OP_DEQUANTIZE) != (node->op == RDL_OP_OUTPUT))
+        if (rdl_reads_floats(node, i) == rdl_grid_is_set(input->grid))
             return RDL_INVALID("it cannot read node %d (%s)", node->inputs[i],
                                rdl_operator_name(input->op));
         if (rdl_is(node, RDL_MOVES) && !rdl_grid_equal(input->grid, node->grid))
@@ -44,6 +51,14 @@ static rdl_status check_numbers(const rdl_graph *graph, const rdl_node *node) {
     if ((unsigned)node->function > most)
         return RDL_INVALID("it cannot have function %d", (int)node->function);
     const int64_t depth = rdl_node_depth(graph, node);
+    if (node->weights) {
+        const rdl_status status =
+            rdl_check_array("weights", node->weights, node->channels * depth, true);
+        return status == RDL_OK ? rdl_check_array("bias", node->bias, node->channels, true)
+                                : status;
+    }
+    if (node->op == RDL_OP_TABLE && !node->table)
+        return rdl_formula_check(node->instructions, node->instruction_count);
     for (int64_t c = 0; c < node->channels; c++) {
         if (!(node->weight_scales[c] > 0) || !isfinite(node->weight_scales[c]))
             return RDL_INVALID("weight_scales[%" PRId64 "] is %g, but must be positive and finite",
@@ -73,6 +88,12 @@ static float constant(double value) { return (float)fmax(-0x1p64, fmin(value, 0x
 
 static void set_multipliers(const rdl_graph *graph, rdl_node *node, float *multipliers) {
     const double y = node->grid.scale, x = rdl_input_of(graph, node, 0)->grid.scale;
+    if (!rdl_grid_is_set(node->grid)) {
+        for (int64_t c = 0; c < node->channels; c++)
+            multipliers[c] = (float)fmin(x * node->weight_scales[c], FLT_MAX);
+        node->multipliers = multipliers;
+        return;
+    }
     const double other = node->input_count > 1 ? rdl_input_of(graph, node, 1)->grid.scale : 0;
     float *own = node->input_multipliers;
     switch (node->op) {
@@ -113,17 +134,18 @@ static void set_multipliers(const rdl_graph *graph, rdl_node *node, float *multi
 
 rdl_status rdl_converted_append(rdl_graph *graph, const rdl_node *node) {
     if (rdl_is(node, RDL_FLOAT_ONLY)) return RDL_INVALID("no converted graph holds this operator");
-    const bool makes_codes = !rdl_is(node, RDL_NO_CODES);
+    const bool makes_codes =
+        node->op == RDL_OP_QUANTIZE || !rdl_grid_equal(node->grid, (rdl_grid){0});
     rdl_status status = makes_codes ? rdl_grid_check(node->grid) : RDL_OK;
     if (status == RDL_OK) status = check_links(graph, node);
     if (status == RDL_OK) status = check_numbers(graph, node);
     if (status != RDL_OK) return status;
-    if (!makes_codes) return rdl_graph_append(graph, node);
+    if (!makes_codes && !node->weight_codes) return rdl_graph_append(graph, node);
     rdl_heap heap = {0};
     float *multipliers = rdl_heap_take(&heap, (size_t)node->channels, sizeof *multipliers);
     if (!multipliers) return RDL_OUT_OF_MEMORY;
     rdl_node whole = *node;
-    set_clamp(&whole);
+    if (makes_codes) set_clamp(&whole);
     set_multipliers(graph, &whole, multipliers);
     status = rdl_graph_append(graph, &whole);
     rdl_heap_free(&heap);

@@ -8,6 +8,9 @@
  * rdl_node_infer() does not, and works out the clamp and the multipliers. */
 rdl_status rdl_converted_append(rdl_graph *graph, const rdl_node *node);
 
+/* Whether the node takes that input as floats, or else as codes. */
+bool rdl_reads_floats(const rdl_node *node, int input);
+
 /* Whether no input can overflow a channel's sum. */
 bool rdl_sum_fits(double bias, const int8_t *codes, int64_t depth);
 

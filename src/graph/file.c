@@ -6,9 +6,10 @@
 #include "core/float_env.h"
 #include "core/status.h"
 #include "graph/converted.h"
+#include "graph/grid.h"
 #include "graph/operators.h"
 
-enum { VERSION = 1, HEADER_SIZE = 24, CHECKSUM_SIZE = 4 };
+enum { VERSION = 2, HEADER_SIZE = 24, CHECKSUM_SIZE = 4 };
 static const char MAGIC[8] = {'\x89', 'R', 'D', 'L', 'I', '8', '\r', '\n'};
 
 /* Reads if it has a source, writes if it has a target, and else only counts. After a failure
@@ -114,11 +115,26 @@ static void walk_fields(stream *s, rdl_node *node) {
     NUMBER(s, node->grid.max);
 }
 
+static void walk_formula(stream *s, rdl_node *node) {
+    enum { WORDS = sizeof(rdl_instruction) / 4 };
+    _Static_assert(WORDS == 4, "an instruction is four numbers of 32 bits");
+    NUMBER(s, node->instruction_count);
+    node->instructions =
+        array(s, node->instructions, (size_t)(uint32_t)node->instruction_count * WORDS, 4);
+}
+
 /* Their sizes follow from fields that have been checked. */
 static void walk_arrays(stream *s, const rdl_graph *graph, rdl_node *node) {
-    if (node->op == RDL_OP_TABLE) node->table = array(s, node->table, 256, 1);
+    const bool makes_codes = rdl_grid_is_set(node->grid);
+    if (node->op == RDL_OP_TABLE && makes_codes) node->table = array(s, node->table, 256, 1);
+    if (node->op == RDL_OP_TABLE && !makes_codes) walk_formula(s, node);
     if (!rdl_is(node, RDL_WEIGHTED)) return;
     const size_t channels = (size_t)node->channels, depth = (size_t)rdl_node_depth(graph, node);
+    if (!makes_codes && !rdl_grid_is_set(rdl_input_of(graph, node, 0)->grid)) {
+        node->bias = array(s, node->bias, channels, sizeof(float));
+        node->weights = array(s, node->weights, channels * depth, sizeof(float));
+        return;
+    }
     node->weight_scales = array(s, node->weight_scales, channels, sizeof(float));
     node->bias_codes = array(s, node->bias_codes, channels, sizeof(int32_t));
     node->weight_codes = array(s, node->weight_codes, channels * depth, 1);
@@ -171,9 +187,9 @@ static rdl_status read_header(stream *s, header *h) {
     if (s->size < HEADER_SIZE + CHECKSUM_SIZE)
         return RDL_INVALID("the model is cut short: it has only %zu bytes", s->size);
     walk_header(s, h);
-    if (h->version != VERSION)
+    if (h->version < 1 || h->version > VERSION)
         return RDL_INVALID("the model's format is version %" PRIu32 ", but Roundel %s reads only "
-                           "version %d",
+                           "versions 1 to %d",
                            h->version, RDL_VERSION, VERSION);
     if (h->size != s->size)
         return RDL_INVALID("the model %s: it has %zu bytes, but its header says %" PRIu64,

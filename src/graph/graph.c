@@ -126,6 +126,7 @@ rdl_status rdl_graph_append(rdl_graph *graph, const rdl_node *node) {
     KEEP(bias_codes, channels);
     KEEP(multipliers, channels);
     KEEP(table, 256);
+    KEEP(instructions, own.instruction_count);
 #undef KEEP
     if (status == RDL_OK) graph->nodes[graph->count++] = own;
     return status;

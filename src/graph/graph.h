@@ -46,6 +46,9 @@ static inline const rdl_node *rdl_input_of(const rdl_graph *graph, const rdl_nod
 /* Checks the name, inputs and attributes of the graph's next node, and fills in its shape. */
 rdl_status rdl_node_infer(const rdl_graph *graph, rdl_node *node);
 
+/* Refuses values that are not finite. */
+rdl_status rdl_check_array(const char *name, const float *values, int64_t count, bool required);
+
 /* The product of the sizes of axes [first, end). */
 int64_t rdl_node_span(const rdl_node *node, int first, int end);
 

@@ -1,6 +1,8 @@
 /* The steps that take one value at a time. */
+#include <math.h>
 #include <string.h>
 
+#include "graph/formula.h"
 #include "graph/steps.h"
 
 enum { OUTPUT = 2, ARRAYS = 3 };
@@ -85,6 +87,14 @@ static void copy_line(const rdl_step_task *task, const int64_t places[ARRAYS],
         target[i * to] = source[i * from] ^ flip;
 }
 
+static void copy_floats(const rdl_step_task *task, const int64_t places[ARRAYS],
+                        const int64_t strides[ARRAYS], int64_t count) {
+    const float *source = rdl_float_input(task, 0) + places[0];
+    float *restrict target = rdl_float_output(task) + places[OUTPUT];
+    for (int64_t i = 0; i < count; i++)
+        target[i * strides[OUTPUT]] = source[i * strides[0]];
+}
+
 void rdl_run_copy(const rdl_step_task *task) {
     enum { SHORT_LINE = 16 };
     walk w = walk_of(task);
@@ -95,7 +105,7 @@ void rdl_run_copy(const rdl_step_task *task) {
             memcpy(w.strides[axis], before.strides[1 - axis], sizeof w.strides[axis]);
         }
     }
-    walk_share(task, &w, copy_line);
+    walk_share(task, &w, rdl_holds_floats(&task->step->output) ? copy_floats : copy_line);
 }
 
 static void combine_line(const rdl_step_task *task, const int64_t places[ARRAYS],
@@ -110,9 +120,32 @@ static void combine_line(const rdl_step_task *task, const int64_t places[ARRAYS]
                                   task->output + places[OUTPUT]);
 }
 
+void rdl_apply_function(rdl_activation_function function, float *values, int64_t count) {
+    if (function == RDL_FUNCTION_NONE) return;
+    const float high = function == RDL_FUNCTION_RELU6 ? 6 : INFINITY;
+    for (int64_t i = 0; i < count; i++) {
+        const float value = values[i] < 0 ? 0 : values[i];
+        values[i] = value > high ? high : value;
+    }
+}
+
+static void combine_floats(const rdl_step_task *task, const int64_t places[ARRAYS],
+                           const int64_t strides[ARRAYS], int64_t count) {
+    const rdl_step *step = task->step;
+    const float *a = rdl_float_input(task, 0) + places[0];
+    const float *b =
+        step->input_count > 1 ? rdl_float_input(task, 1) + places[1] : step->multipliers;
+    float *restrict target = rdl_float_output(task) + places[OUTPUT];
+    for (int64_t i = 0; i < count; i++) {
+        const float x = a[i * strides[0]], y = b[i * strides[1]];
+        target[i] = step->combination == RDL_COMBINE_ADD ? x + y : x * y;
+    }
+    rdl_apply_function(step->function, target, count);
+}
+
 void rdl_run_combine(const rdl_step_task *task) {
     const walk w = walk_of(task);
-    walk_share(task, &w, combine_line);
+    walk_share(task, &w, rdl_holds_floats(&task->step->output) ? combine_floats : combine_line);
 }
 
 static int64_t share_of_values(const rdl_step_task *task, int next) {
@@ -127,7 +160,26 @@ static void run_table(const rdl_step_task *task) {
         target[i] = table[source[i]];
 }
 
+static void run_formula(const rdl_step_task *task) {
+    const int64_t begin = share_of_values(task, 0);
+    rdl_formula_evaluate(task->step->memory, task->step->instruction_count,
+                         rdl_float_input(task, 0) + begin, share_of_values(task, 1) - begin,
+                         (float *)(void *)task->room, rdl_float_output(task) + begin);
+}
+
+static rdl_status step_formula(const rdl_node *node, rdl_step *step) {
+    const int64_t size = node->instruction_count * (int64_t)sizeof *node->instructions;
+    const rdl_status status = rdl_allocate(size, 1, &step->memory);
+    if (status == RDL_OK) memcpy(step->memory, node->instructions, (size_t)size);
+    step->run = run_formula;
+    step->instruction_count = node->instruction_count;
+    step->room = node->instruction_count * (int64_t)sizeof(float[RDL_FORMULA_ROOM]);
+    step->work *= 4 * (int64_t)node->instruction_count;
+    return status;
+}
+
 rdl_status rdl_step_table(const rdl_node *node, rdl_step *step) {
+    if (node->instructions) return step_formula(node, step);
     const rdl_status status = rdl_allocate(256, 1, &step->memory);
     uint8_t *table = step->memory;
     for (int code = 0; status == RDL_OK && code < 256; code++) {
@@ -140,18 +192,33 @@ rdl_status rdl_step_table(const rdl_node *node, rdl_step *step) {
 
 void rdl_run_quantize(const rdl_step_task *task) {
     const int64_t begin = share_of_values(task, 0);
-    task->kernels->layers.quantize(task->floats + begin, share_of_values(task, 1) - begin,
+    const float *values = task->floats ? task->floats : rdl_float_input(task, 0);
+    task->kernels->layers.quantize(values + begin, share_of_values(task, 1) - begin,
                                    task->step->output.grid.scale, task->step->levels,
                                    task->output + begin);
 }
 
 void rdl_run_dequantize(const rdl_step_task *task) {
-    const rdl_grid grid = task->step->output.grid;
+    const rdl_grid grid = task->step->inputs[0].grid;
     const int32_t zero = rdl_zero_level(grid);
     const uint8_t *restrict source = task->inputs[0];
-    float *restrict target = task->floats;
+    float *restrict target = task->floats ? task->floats : rdl_float_output(task);
     for (int64_t i = share_of_values(task, 0), end = share_of_values(task, 1); i < end; i++)
         target[i] = (float)(source[i] - zero) * grid.scale;
+}
+
+void rdl_run_load(const rdl_step_task *task) {
+    const int64_t begin = share_of_values(task, 0);
+    memcpy(rdl_float_output(task) + begin, task->floats + begin,
+           (size_t)(share_of_values(task, 1) - begin) * sizeof(float));
+}
+
+/* Processors differ in the NaNs that they make. */
+void rdl_run_store(const rdl_step_task *task) {
+    const float *source = rdl_float_input(task, 0);
+    float *restrict target = task->floats;
+    for (int64_t i = share_of_values(task, 0), end = share_of_values(task, 1); i < end; i++)
+        target[i] = isnan(source[i]) ? NAN : source[i];
 }
 
 void rdl_run_resize(const rdl_step_task *task) {
@@ -165,7 +232,8 @@ void rdl_run_resize(const rdl_step_task *task) {
             place += rest % output->sizes[axis] * input->sizes[axis] / output->sizes[axis] *
                      input->strides[axis];
         }
-        memcpy(task->output + pixel * channels, task->inputs[0] + rest * input->count + place,
-               (size_t)channels);
+        const int64_t size = rdl_value_size(output);
+        memcpy(task->output + pixel * channels * size,
+               task->inputs[0] + (rest * input->count + place) * size, (size_t)(channels * size));
     }
 }

@@ -28,21 +28,32 @@ static rdl_requantizer requantizer_at(const rdl_step_task *task, int64_t pixel, 
     return out;
 }
 
-static int64_t tap_offset(const rdl_geometry *g, int64_t y, int64_t x) {
-    return (y * g->dilation[0] * g->input[1] + x * g->dilation[1]) * g->channels;
-}
-
 static bool is_inside(const rdl_pixel_run *run, int axis, int64_t tap) {
     return tap >= run->first[axis] && tap < run->end[axis];
 }
 
 static float average_multiplier(const rdl_step *step, const rdl_pixel_run *run) {
-    const rdl_geometry *g = &step->geometry;
-    const int64_t inside = (run->end[0] - run->first[0]) * (run->end[1] - run->first[1]);
-    const int64_t count = g->count_padding ? g->window[0] * g->window[1] : rdl_max(1, inside);
+    const int64_t count = rdl_divisor(&step->geometry, run);
     const double exact =
         step->inputs[0].grid.scale / ((double)step->output.grid.scale * (double)count);
     return exact < 0x1p64 ? (float)exact : 0x1p64F;
+}
+
+/* A pool gets only the taps inside the image, however large its window is. */
+static int64_t list_taps(const rdl_step_task *task, const rdl_pixel_run *run,
+                         const uint8_t **taps) {
+    const rdl_geometry *g = &task->step->geometry;
+    const rdl_pixel_run whole = {.end = {g->window[0], g->window[1]}};
+    const rdl_pixel_run *listed = task->step->window_kind == RDL_WINDOW_WEIGHTS ? &whole : run;
+    int64_t count = 0;
+    for (int64_t y = listed->first[0]; y < listed->end[0]; y++) {
+        for (int64_t x = listed->first[1]; x < listed->end[1]; x++) {
+            const bool inside = is_inside(run, 0, y) && is_inside(run, 1, x);
+            taps[count++] =
+                inside ? task->inputs[0] + (run->origin + rdl_tap_offset(g, y, x)) : g->padding;
+        }
+    }
+    return count;
 }
 
 void rdl_run_window(const rdl_step_task *task) {
@@ -51,25 +62,19 @@ void rdl_run_window(const rdl_step_task *task) {
     const uint8_t **taps = (const uint8_t **)(void *)task->room;
     rdl_window window = {step->window_kind,
                          taps,
-                         g->window[0] * g->window[1],
+                         0,
                          g->stride[1] * g->channels,
                          (const uint32_t *)(const void *)step->filter.weights,
                          step->filter.strip_stride / 4,
                          .multiplier = 1};
     const bool sums = window.kind == RDL_WINDOW_SUM;
-    window.offset =
-        -(int32_t)((sums ? window.tap_count : 1) * rdl_zero_level(step->inputs[0].grid));
+    const int32_t zero = rdl_zero_level(step->inputs[0].grid);
     const int64_t pixels = task->samples * g->output[0] * g->output[1];
     const int64_t end = rdl_share_start(pixels, 1, task->worker + 1, task->workers);
     for (int64_t pixel = rdl_share_start(pixels, 1, task->worker, task->workers); pixel < end;) {
         const rdl_pixel_run run = rdl_pixel_run_at(g, pixel, end);
-        for (int64_t y = 0, tap = 0; y < g->window[0]; y++) {
-            for (int64_t x = 0; x < g->window[1]; x++, tap++) {
-                const bool inside = is_inside(&run, 0, y) && is_inside(&run, 1, x);
-                taps[tap] =
-                    inside ? task->inputs[0] + (run.origin + tap_offset(g, y, x)) : g->padding;
-            }
-        }
+        window.tap_count = list_taps(task, &run, taps);
+        window.offset = -(int32_t)((sums ? window.tap_count : 1) * zero);
         if (sums) window.multiplier = average_multiplier(step, &run);
         const rdl_requantizer out = requantizer_at(task, pixel, run.count, 0, g->channels);
         task->kernels->layers.window(&window, &out);
@@ -124,7 +129,7 @@ static void gather_windows(const convolution *c) {
                 next = x < run.first[1] ? run.first[1] : g->window[1];
                 if (inside) next = adjoining ? run.end[1] : x + 1;
                 const rdl_rows rows = {
-                    &format, inside ? image + (run.origin + tap_offset(g, y, x)) : g->padding,
+                    &format, inside ? image + (run.origin + rdl_tap_offset(g, y, x)) : g->padding,
                     inside ? g->stride[1] * g->channels : 0, .count = run.count};
                 copy_levels(c, rows, (next - x) * channels, row, (y * g->window[1] + x) * channels);
             }
@@ -157,8 +162,14 @@ static void multiply_windows(const convolution *c, int64_t first, int64_t channe
         product.ahead_size = product.strip_count * product.steps * 4 * lanes;
         kernels->multiply_tile(&product);
     }
-    const rdl_requantizer out =
-        requantizer_at(c->task, c->pixel, c->count, c->group * filter->channels + first, channels);
+    const int64_t channel = c->group * filter->channels + first;
+    if (rdl_holds_floats(&c->task->step->output)) {
+        for (int64_t row = 0; row < c->count; row++)
+            rdl_sums_to_floats(c->task, c->sums + row * BLOCK_CHANNELS, c->pixel + row, channel,
+                               channels);
+        return;
+    }
+    const rdl_requantizer out = requantizer_at(c->task, c->pixel, c->count, channel, channels);
     kernels->layers.requantize(c->sums, BLOCK_CHANNELS, &out);
 }
 

@@ -94,7 +94,7 @@ typedef struct pass {
 
 static uint8_t *address_of(const rdl_runner *runner, const rdl_array *array) {
     return runner->memory + runner->schedule.buffers[array->buffer].place * runner->samples +
-           array->offset;
+           array->offset * rdl_value_size(array);
 }
 
 static void step_worker(void *argument, int worker) {
@@ -140,18 +140,34 @@ static double seconds_now(void) {
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
-static void run_pass(pass *p) {
+/* Whether the step would quantize a NaN that float nodes have made. */
+static bool meets_nan(const pass *p, const rdl_step *step) {
+    if (step->run != rdl_run_quantize || step->input_count == 0) return false;
+    rdl_executor executor;
+    (void)rdl_executor_get(p->runner->context, &executor);
+    return rdl_kernels_for(executor.backend)
+               .narrow->values.find(address_of(p->runner, &step->inputs[0]), RDL_FLOAT32,
+                                    p->samples * step->output.count, true, false) >= 0;
+}
+
+static rdl_status run_pass(pass *p) {
     const rdl_schedule *schedule = &p->runner->schedule;
     const rdl_run *run = p->run;
     for (const rdl_step *step = schedule->steps; step < schedule->steps + schedule->step_count;
          step++) {
-        if (rdl_should_stop(p->watch)) return;
+        if (rdl_should_stop(p->watch)) break;
         const double start = run->seconds ? seconds_now() : 0;
+        if (meets_nan(p, step))
+            return RDL_FAIL(
+                RDL_UNREPRESENTABLE,
+                "on these inputs the model computes a NaN, which node %d cannot quantize",
+                step->node);
         if (step->run) run_step(p, step);
         if (run->seconds) run->seconds[step->node] += seconds_now() - start;
         if (step->completes && run->codes && run->codes[step->node])
             copy_codes(p, &step->result, run->codes[step->node]);
     }
+    return RDL_OK;
 }
 
 static rdl_status run_passes(const rdl_runner *runner, const rdl_run *run) {
@@ -163,11 +179,13 @@ static rdl_status run_passes(const rdl_runner *runner, const rdl_run *run) {
     work = rdl_min(work, INT32_MAX) * rdl_min(run->batch, INT32_MAX);
     rdl_watch watch;
     pass p = {runner, run, .watch = rdl_watch_start(&executor, work, &watch)};
-    for (; p.first < run->batch && !rdl_should_stop(p.watch); p.first += p.samples) {
+    rdl_status status = RDL_OK;
+    for (; status == RDL_OK && p.first < run->batch && !rdl_should_stop(p.watch);
+         p.first += p.samples) {
         p.samples = rdl_min(runner->samples, run->batch - p.first);
-        run_pass(&p);
+        status = run_pass(&p);
     }
-    return rdl_watch_end(p.watch, RDL_OK);
+    return rdl_watch_end(p.watch, status);
 }
 
 static rdl_status check_port(const rdl_runner *runner, const rdl_run *run, const rdl_step *step) {

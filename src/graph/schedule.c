@@ -4,13 +4,17 @@
 #include <string.h>
 
 #include "core/status.h"
+#include "graph/operators.h"
 #include "graph/steps.h"
 
 typedef struct scheduler {
     rdl_schedule *schedule;
     const rdl_product_kernels *kernels;
     rdl_array (*arrays)[2]; /* For each node: its own, then any copy in the other order. */
-    int32_t *ports;
+    int32_t *ports;         /* For each node: which of the run's inputs it is, or -1. */
+    /* For each node: whether its floats need a buffer. An input is quantized straight from the
+     * caller's array, and an output dequantized straight into one. */
+    bool *buffered;
     int32_t index;
     rdl_node node;
 } scheduler;
@@ -38,8 +42,8 @@ static rdl_array in_new_buffer(scheduler *s, rdl_array array, bool channels_last
     array = rdl_array_dense(array, channels_last);
     array.offset = 0;
     array.buffer = schedule->buffer_count++;
-    schedule->buffers[array.buffer] =
-        (rdl_buffer_use){.size = array.count, .first_step = schedule->step_count};
+    schedule->buffers[array.buffer] = (rdl_buffer_use){.size = array.count * rdl_value_size(&array),
+                                                       .first_step = schedule->step_count};
     return array;
 }
 
@@ -63,6 +67,10 @@ static rdl_step *add_step(scheduler *s, rdl_step_function *run, int input_count,
                        .levels = {rdl_zero_level(node->grid), rdl_level_of(node->grid, node->low),
                                   rdl_level_of(node->grid, node->high)},
                        .multipliers = {node->input_multipliers[0], node->input_multipliers[1]}};
+    if (rdl_holds_floats(&output)) {
+        step->function = node->function ? node->function : rdl_operator_info_of(node->op)->function;
+        step->multipliers[0] = node->op == RDL_OP_SCALE ? node->factor : 1;
+    }
     for (int i = 0; i < input_count; i++) {
         step->inputs[i] = inputs[i];
         schedule->buffers[inputs[i].buffer].last_step = schedule->step_count;
@@ -153,7 +161,7 @@ static rdl_status add_computation(scheduler *s) {
                                add_ordered(s, NULL, node->op == RDL_OP_CONVOLUTION));
     case RDL_OP_MAX_POOL:
     case RDL_OP_AVERAGE_POOL:
-    case RDL_OP_GLOBAL_POOL: return rdl_step_pool(node, add_ordered(s, rdl_run_window, true));
+    case RDL_OP_GLOBAL_POOL: rdl_step_pool(node, add_ordered(s, NULL, true)); break;
     case RDL_OP_TABLE: return rdl_step_table(node, add_ordered(s, NULL, prefers_channels_last(s)));
     case RDL_OP_ADD:
     case RDL_OP_MULTIPLY:
@@ -168,13 +176,17 @@ static rdl_status add_computation(scheduler *s) {
     case RDL_OP_RESHAPE: add_reshape(s); break;
     case RDL_OP_TRANSPOSE:
     case RDL_OP_SLICE: add_view(s); break;
+    case RDL_OP_DEQUANTIZE: add_ordered(s, rdl_run_dequantize, prefers_channels_last(s)); break;
     case RDL_OP_QUANTIZE:
+        if (s->ports[node->inputs[0]] < 0) {
+            add_ordered(s, rdl_run_quantize, prefers_channels_last(s));
+            break;
+        }
         add_step(s, rdl_run_quantize, 0, NULL, in_new_buffer(s, own_shape(s), false))->port =
             s->ports[node->inputs[0]];
         break;
-    case RDL_OP_INPUT: /* add_node() takes these four. */
+    case RDL_OP_INPUT: /* add_node() takes these three. */
     case RDL_OP_OUTPUT:
-    case RDL_OP_DEQUANTIZE:
     case RDL_OP_CONCAT:
     case RDL_OP_BATCH_NORM:
     case RDL_OP_BIAS:
@@ -189,20 +201,24 @@ static rdl_status add_node(scheduler *s) {
     rdl_schedule *schedule = s->schedule;
     const rdl_node *node = &s->node;
     rdl_array *own = &s->arrays[s->index][0];
+    s->ports[s->index] = node->op == RDL_OP_INPUT ? schedule->input_count++ : -1;
     if (node->op == RDL_OP_INPUT) {
-        s->ports[s->index] = schedule->input_count++;
-    } else if (node->op == RDL_OP_DEQUANTIZE) {
+        if (!s->buffered[s->index]) return RDL_OK;
+        *own = in_new_buffer(s, own_shape(s), false);
+        add_step(s, rdl_run_load, 0, NULL, *own)->port = s->ports[s->index];
+    } else if (node->op == RDL_OP_DEQUANTIZE && !s->buffered[s->index]) {
         *own = in_order(s, 0, false);
     } else if (node->op == RDL_OP_OUTPUT) {
-        add_step(s, rdl_run_dequantize, 1, given(s, 0), *given(s, 0))->port =
-            schedule->output_count++;
+        const rdl_array array = in_order(s, 0, false);
+        add_step(s, rdl_holds_floats(&array) ? rdl_run_store : rdl_run_dequantize, 1, &array, array)
+            ->port = schedule->output_count++;
     } else {
         if (node->op == RDL_OP_CONCAT) *own = add_concat(s);
         const rdl_status status = node->op == RDL_OP_CONCAT ? RDL_OK : add_computation(s);
         if (status != RDL_OK) return status;
         rdl_step *last = &schedule->steps[schedule->step_count - 1];
         if (node->op != RDL_OP_CONCAT) *own = last->output;
-        last->completes = true;
+        last->completes = !rdl_holds_floats(own);
         last->result = *own;
     }
     return RDL_OK;
@@ -212,6 +228,16 @@ static rdl_node node_at(const rdl_graph *graph, int32_t index) {
     rdl_node node = {.struct_size = sizeof node};
     (void)rdl_graph_node(graph, index, &node);
     return node;
+}
+
+static void find_buffered(const rdl_graph *graph, int32_t count, bool *buffered) {
+    for (int32_t index = 0; index < count; index++) {
+        const rdl_node node = node_at(graph, index);
+        for (int i = 0; i < node.input_count; i++) {
+            const bool from_port = node_at(graph, node.inputs[i]).op == RDL_OP_INPUT;
+            buffered[node.inputs[i]] |= node.op != (from_port ? RDL_OP_QUANTIZE : RDL_OP_OUTPUT);
+        }
+    }
 }
 
 rdl_status rdl_schedule_make(const rdl_graph *graph, const rdl_product_kernels *kernels,
@@ -224,18 +250,21 @@ rdl_status rdl_schedule_make(const rdl_graph *graph, const rdl_product_kernels *
     for (int32_t i = 0; i < schedule->node_count; i++)
         most += (size_t)node_at(graph, i).input_count;
     scheduler s = {schedule, kernels, calloc(nodes, sizeof *s.arrays),
-                   .ports = calloc(nodes, sizeof *s.ports)};
+                   .ports = calloc(nodes, sizeof *s.ports),
+                   .buffered = calloc(nodes, sizeof *s.buffered)};
     schedule->steps = calloc(most, sizeof *schedule->steps);
     schedule->buffers = calloc(most, sizeof *schedule->buffers);
-    if (!s.arrays || !s.ports || !schedule->steps || !schedule->buffers) {
+    if (!s.arrays || !s.ports || !s.buffered || !schedule->steps || !schedule->buffers) {
         status = RDL_FAIL(RDL_OUT_OF_MEMORY, "out of memory for %zu steps", most);
     }
+    if (status == RDL_OK) find_buffered(graph, schedule->node_count, s.buffered);
     for (; status == RDL_OK && s.index < schedule->node_count; s.index++) {
         s.node = node_at(graph, s.index);
         status = add_node(&s);
     }
     free((void *)s.arrays);
     free(s.ports);
+    free(s.buffered);
     return status == RDL_OK ? rdl_memory_plan(schedule) : status;
 }
 

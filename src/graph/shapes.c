@@ -145,13 +145,20 @@ static rdl_status infer_window_axis(rdl_node *node, int axis) {
 
 static rdl_status infer_window(rdl_node *node) {
     rdl_status status = within("the input's rank", node->rank, 3, 4);
-    for (int axis = 0; status == RDL_OK && axis < node->rank - 2; axis++)
+    int64_t values = 1;
+    for (int axis = 0; status == RDL_OK && axis < node->rank - 2; axis++) {
+        /* A pool reads only the part of its window that is inside the input. */
+        const int64_t size = node->shape[2 + axis];
+        const bool clipped = node->op != RDL_OP_CONVOLUTION && size < node->window[axis];
         status = infer_window_axis(node, axis);
+        if (status == RDL_OK) values *= clipped ? size : node->window[axis];
+    }
     if (status != RDL_OK) return status;
-    if (node->rank == 4) return check_window_size(node->window[0] * node->window[1]);
-    node->window[1] = node->stride[1] = node->dilation[1] = 0;
-    node->pad_before[1] = node->pad_after[1] = 0;
-    return check_window_size(node->window[0]);
+    if (node->rank == 3) {
+        node->window[1] = node->stride[1] = node->dilation[1] = 0;
+        node->pad_before[1] = node->pad_after[1] = 0;
+    }
+    return check_window_size(values);
 }
 
 static rdl_status infer_filter(const rdl_graph *graph, rdl_node *node) {

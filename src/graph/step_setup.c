@@ -52,16 +52,45 @@ rdl_pixel_run rdl_pixel_run_at(const rdl_geometry *g, int64_t pixel, int64_t end
     return run;
 }
 
-rdl_status rdl_step_pool(const rdl_node *node, rdl_step *step) {
+void rdl_step_pool(const rdl_node *node, rdl_step *step) {
     rdl_geometry *g = &step->geometry;
     *g = geometry_of(node, step);
     step->window_kind = node->op == RDL_OP_MAX_POOL ? RDL_WINDOW_MAX : RDL_WINDOW_SUM;
-    step->room = g->window[0] * g->window[1] * (int64_t)sizeof(void *);
-    step->work = step->output.count * g->window[0] * g->window[1] / 4;
-    const rdl_status status = rdl_allocate(padding_size(g), 1, &step->memory);
+    const int64_t taps = rdl_min(g->window[0], g->input[0]) * rdl_min(g->window[1], g->input[1]);
+    const bool floats = rdl_holds_floats(&step->output);
+    step->run = floats ? rdl_run_float_pool : rdl_run_window;
+    step->room = floats ? g->channels * (int64_t)sizeof(double) : taps * (int64_t)sizeof(void *);
+    step->work = step->output.count * taps / (floats ? 1 : 4);
+}
+
+/* For the loops of run_floats.c: [tap][input channel][channel], then the biases and multipliers. */
+static rdl_status pack_plainly(const rdl_node *node, rdl_step *step) {
+    rdl_filter *filter = &step->filter;
+    const int64_t channels = node->channels, inputs = step->geometry.channels / filter->groups;
+    const int64_t taps = filter->depth / inputs, size = rdl_value_size(&step->inputs[0]);
+    const int64_t bytes = rdl_round_up(channels * filter->depth * size, 64);
+    const rdl_status status = rdl_allocate(bytes + 8 * channels, 1, &step->memory);
     if (status != RDL_OK) return status;
-    const int outside = node->op == RDL_OP_MAX_POOL ? 0 : rdl_zero_level(step->inputs[0].grid);
-    g->padding = memset(step->memory, outside, (size_t)padding_size(g));
+    char *memory = step->memory;
+    for (int64_t i = 0, to = 0; i < filter->depth; i++) {
+        const int64_t first = i % inputs * taps + i / inputs;
+        for (int64_t from = first; from < channels * filter->depth; from += filter->depth, to++) {
+            if (node->weights) memcpy(memory + 4 * to, node->weights + from, 4);
+            if (!node->weights) memory[to] = (char)node->weight_codes[from];
+        }
+    }
+    filter->weights = memory;
+    step->work = step->output.count * (1 + filter->depth / 2);
+    if (node->weights) {
+        filter->bias = memcpy(memory + bytes, node->bias, 4 * (size_t)channels);
+        step->run = rdl_run_float_filter;
+        return RDL_OK;
+    }
+    filter->offsets = memcpy(memory + bytes, node->bias_codes, 4 * (size_t)channels);
+    filter->multipliers =
+        memcpy(memory + bytes + 4 * channels, node->multipliers, 4 * (size_t)channels);
+    step->run = rdl_run_depthwise_to_floats;
+    step->room = 4 * channels;
     return RDL_OK;
 }
 
@@ -110,6 +139,8 @@ rdl_status rdl_step_filter(const rdl_node *node, const rdl_product_kernels *kern
     const int size = kernels->level_size, zero = rdl_zero_level(step->inputs[0].grid);
     const bool depthwise = groups > 1 && inputs == 1 && groups == node->channels;
     *filter = (rdl_filter){groups, node->channels / groups, .depth = taps * inputs};
+    if (node->weights || (depthwise && rdl_holds_floats(&step->output)))
+        return pack_plainly(node, step);
     const int64_t group_strips = rdl_ceil_div(filter->channels, lanes);
     const int64_t strips = depthwise ? taps : groups * group_strips;
     filter->strip_stride = depthwise ? 4 * rdl_round_up(groups, lanes)

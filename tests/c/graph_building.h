@@ -84,12 +84,18 @@ static inline void convert(const rdl_range *ranges) {
 }
 
 /* One sample through a graph with one input. */
-static inline void run_once(const rdl_graph *converted, const float *x, float *const *outputs) {
+static inline rdl_status try_run(const rdl_graph *converted, const float *x,
+                                 float *const *outputs) {
     rdl_runner *runner = NULL;
     EXPECT_OK(rdl_runner_create(NULL, converted, &runner));
     const rdl_run run = {.struct_size = sizeof run, .batch = 1, .inputs = &x, .outputs = outputs};
-    EXPECT_OK(rdl_runner_run(runner, &run));
+    const rdl_status status = rdl_runner_run(runner, &run);
     rdl_runner_free(runner);
+    return status;
+}
+
+static inline void run_once(const rdl_graph *converted, const float *x, float *const *outputs) {
+    EXPECT_OK(try_run(converted, x, outputs));
 }
 
 #endif

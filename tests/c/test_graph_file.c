@@ -1,5 +1,7 @@
 /* Converted graphs as bytes. */
 
+#include <string.h>
+
 #include "graph_building.h"
 
 typedef struct file {
@@ -61,10 +63,13 @@ static void test_layout(void) {
     prepare(false);
     convert(NULL);
     const file ours = saved(graph);
+    EXPECT_OK(try_load(&f, f.size));
+    f.bytes[8] = 2;
+    mend_checksum(&f);
     EXPECT(ours.size == f.size && same_bytes(ours.bytes, f.bytes, f.size));
 
     EXPECT_INVALID(load_edited(f, 0, 'P'), "not an int8 model");
-    EXPECT_INVALID(load_edited(f, 8, 2), "version 2");
+    EXPECT_INVALID(load_edited(f, 8, 3), "version 3");
     EXPECT_INVALID(load_edited(f, 12, 4), "after its last node");
     EXPECT_INVALID(load_edited(f, 12, 6), "node 5: it runs past the end");
     EXPECT_INVALID(load_edited(f, 15, 1), "at most 262144");
@@ -89,7 +94,7 @@ static bool negate(void *user, float *values, size_t count) {
     return true;
 }
 
-static void convert_every_operator(void) {
+static void convert_every_operator(rdl_precision precision) {
     int32_t x = relu(sum(conv(start_graph("every operator")), 0));
     x = ADD(AVERAGE_POOL, FROM(concat(pool(x), 0)), .window = {3}, .pad_before = {1},
             .count_padding = true);
@@ -97,6 +102,9 @@ static void convert_every_operator(void) {
     x = ADD(SLICE, FROM(x), .axis = 2, .start = 1, .stop = 6, .step = 2);
     x = ADD(RESIZE, FROM(x), .rank = 3, .shape = {1, 2, 4});
     x = ADD(TABLE, FROM(ADD(TRANSPOSE, FROM(x), .order = {0, 2, 1})), .evaluate = negate);
+    const rdl_instruction formula[] = {
+        {0}, {RDL_PRIMITIVE_TANH, {0, 0}, 0}, {RDL_PRIMITIVE_ADD, {0, 1}, 0}};
+    x = ADD(TABLE, FROM(x), .instructions = formula, .instruction_count = 3);
     x = ADD(LINEAR, FROM(x), .channels = 2, .weights = FLOATS(-1, 0.1f, 0.3f, -0.5f));
     x = fake(fake(ADD(SCALE, FROM(x), .factor = 0.5f), signed_grid(0.1f)), unsigned_grid(0.07f));
     output(ADD(RESHAPE, FROM(sum(x, unary(RDL_OP_RELU6, x))), .rank = 2, .shape = {1, 8}));
@@ -104,13 +112,18 @@ static void convert_every_operator(void) {
     rdl_range ranges[32];
     for (size_t i = 0; i < COUNT(ranges); i++)
         ranges[i] = (rdl_range){0, 10 + (float)i};
-    convert(ranges);
+    rdl_precision precisions[32] = {0};
+    for (int32_t i = 0; i < size_of(graph); i++)
+        precisions[i] = node_at(graph, i).evaluate ? RDL_PRECISION_INT8 : precision;
+    rdl_graph *converted = NULL;
+    EXPECT_OK(rdl_graph_convert_mixed(graph, ranges, precisions, &converted));
+    replace_graph(converted);
 }
 
 static const float sample[8] = {1, -2, 0.5f, 3, -1, 2, -3, 0};
 
-static void test_round_trip(void) {
-    convert_every_operator();
+static void test_round_trip(rdl_precision precision) {
+    convert_every_operator(precision);
     const file f = saved(graph);
     float before[8], after[8];
     run_once(graph, sample, (float *[]){before});
@@ -124,8 +137,8 @@ static void test_round_trip(void) {
 }
 
 /* What passes the checksum is either refused or runs; the sanitizers watch both. */
-static void test_damage(void) {
-    convert_every_operator();
+static void test_damage(rdl_precision precision) {
+    convert_every_operator(precision);
     const file whole = saved(graph);
     EXPECT_INVALID(try_load(&whole, whole.size + 1), "too long");
     uint64_t random = 1;
@@ -141,7 +154,10 @@ static void test_damage(void) {
             if (rdl_graph_load(f.bytes, f.size, &loaded) != RDL_OK) continue;
             /* The last reshape pins the size of the output, but not of the input. */
             float y[8];
-            if (node_at(loaded, 0).shape[2] == 4) run_once(loaded, sample, (float *[]){y});
+            if (node_at(loaded, 0).shape[2] == 4 &&
+                try_run(loaded, sample, (float *[]){y}) != RDL_OK)
+                EXPECT(precision != RDL_PRECISION_INT8 &&
+                       strstr(rdl_last_error(), "computes a NaN"));
             ran++;
             rdl_graph_free(loaded);
         }
@@ -151,8 +167,10 @@ static void test_damage(void) {
 
 int main(void) {
     test_layout();
-    test_round_trip();
-    test_damage();
+    for (rdl_precision precision = 0; precision <= RDL_PRECISION_FLOAT; precision++) {
+        test_round_trip(precision);
+        test_damage(precision);
+    }
     rdl_graph_free(graph);
     return 0;
 }

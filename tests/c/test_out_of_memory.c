@@ -234,6 +234,7 @@ static void build_graph(void) {
     y = add(NODE(RELU, FROM(y)));
     y = add(NODE(BIAS, FROM(y), .axis = 2, .bias = four));
     y = add(NODE(TABLE, FROM(y), .evaluate = halve));
+    y = add(NODE(TABLE, FROM(y), .instructions = &(rdl_instruction){0}, .instruction_count = 1));
     y = add(NODE(MAX_POOL, FROM(y), .window = {1}));
     y = add(NODE(AVERAGE_POOL, FROM(y), .window = {1}));
     y = add(NODE(FAKE_QUANTIZE, FROM(y), .grid = signed_grid(0.5F)));
@@ -246,7 +247,9 @@ static void build_graph(void) {
     add(NODE(OUTPUT, FROM(y)));
 }
 
-static void use_graphs(void) {
+/* In floats, all but the table that has no formula. */
+static void use_graph(bool floats) {
+    rdl_precision precisions[32] = {0};
     static uint8_t bytes[1 << 13];
     rdl_graph *prepared = NULL, *converted = NULL, *loaded = NULL;
     rdl_runner *runner = NULL;
@@ -259,10 +262,12 @@ static void use_graphs(void) {
     watch_handle(&prepared);
     SURVIVES(rdl_graph_prepare(graph, NULL, &prepared));
     EXPECT(size_of(prepared) <= (int32_t)COUNT(ranges));
-    for (int32_t i = 0; i < size_of(prepared); i++)
+    for (int32_t i = 0; i < size_of(prepared); i++) {
         ranges[i] = (rdl_range){node_at(prepared, i).non_negative ? 0 : -8, 8};
+        if (floats && !node_at(prepared, i).evaluate) precisions[i] = RDL_PRECISION_FLOAT;
+    }
     watch_handle(&converted);
-    SURVIVES(rdl_graph_convert(prepared, ranges, &converted));
+    SURVIVES(rdl_graph_convert_mixed(prepared, ranges, precisions, &converted));
     watch(memset(bytes, 0, sizeof bytes), sizeof bytes);
     SURVIVES(rdl_graph_save(converted, bytes, sizeof bytes, &size));
     watch_handle(&loaded);
@@ -277,6 +282,11 @@ static void use_graphs(void) {
     rdl_graph_free(converted);
     rdl_graph_free(prepared);
     rdl_graph_free(graph);
+}
+
+static void use_graphs(void) {
+    use_graph(false);
+    use_graph(true);
 }
 
 /* These turns reach into the first cases of both backends. The rest only repeat the calls above. */

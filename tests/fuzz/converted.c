@@ -60,8 +60,11 @@ static void run_everywhere(const rdl_graph *graph, const rdl_graph *loaded, int3
         const ports outputs = make_ports(graph, count, RDL_OP_OUTPUT, batch);
         const rdl_run run = {sizeof run, batch, (const float *const *)inputs.arrays,
                              .outputs = outputs.arrays};
-        EXPECT_OK(rdl_runner_run(runner, &run));
+        const rdl_status ran = rdl_runner_run(runner, &run);
         rdl_runner_free(runner);
+        /* Float nodes may make a NaN for a quantize node, but then on every backend. */
+        if (i == 0 && ran == RDL_UNREPRESENTABLE) return;
+        EXPECT_OK(ran);
         if (i == 0) first = outputs;
         for (size_t port = 0; port < outputs.count; port++)
             EXPECT(same_bytes(outputs.arrays[port], first.arrays[port], outputs.sizes[port]));

@@ -91,6 +91,19 @@ static void take_grid(rdl_node *node) {
     node->grid.max = (int32_t)rarely_wild(node->grid.max);
 }
 
+static void take_formula(rdl_node *node) {
+    const int32_t count = (int32_t)take(1, 4);
+    rdl_instruction *own = block((size_t)count * sizeof *own);
+    for (int32_t i = 0; i < count; i++) {
+        const int64_t primitive = rarely_wild(take(0, i ? RDL_PRIMITIVE_ATAN : 0));
+        own[i] = (rdl_instruction){(rdl_primitive)primitive, .constant = rarely_wild_float(2)};
+        if (i > 0 && primitive >= RDL_PRIMITIVE_ADD)
+            own[i].operands[0] = (int32_t)rarely_wild(i - 1);
+    }
+    node->instructions = own;
+    node->instruction_count = count;
+}
+
 static bool take_attributes(rdl_node *node, const rdl_node *x) {
     node->axis = (int32_t)rarely_wild(take(1, x->rank - 1));
     switch (node->op) {
@@ -117,8 +130,12 @@ static bool take_attributes(rdl_node *node, const rdl_node *x) {
         break;
     case RDL_OP_SCALE: node->factor = rarely_wild_float((float)take(-8, 8) / 4); break;
     case RDL_OP_TABLE:
-        node->evaluate = evaluate;
-        node->user = take_floats(1, -1);
+        if (one_in(2)) {
+            node->evaluate = evaluate;
+            node->user = take_floats(1, -1);
+        } else {
+            take_formula(node);
+        }
         node->non_negative = one_in(4);
         break;
     case RDL_OP_FAKE_QUANTIZE: take_grid(node); break;
@@ -155,14 +172,17 @@ static rdl_graph *convert(const rdl_graph *prepared) {
     int32_t count;
     EXPECT_OK(rdl_graph_node_count(prepared, &count));
     rdl_range *ranges = block((size_t)count * sizeof *ranges);
+    rdl_precision *precisions = block((size_t)count * sizeof *precisions);
+    const int64_t most = one_in(2) ? RDL_PRECISION_FLOAT : RDL_PRECISION_INT8;
     for (int32_t i = 0; i < count; i++) {
         ranges[i].max = rarely_wild_float((float)take(1, 6));
         ranges[i].min = node_of(prepared, i).non_negative ? 0 : -ranges[i].max;
+        precisions[i] = (rdl_precision)take(0, most);
         if (one_in(16)) ranges[i].min = rarely_wild_float(-1);
     }
     rdl_graph *converted = NULL;
-    const bool accepted =
-        ACCEPTED(rdl_graph_convert(prepared, one_in(64) ? NULL : ranges, &converted));
+    const bool accepted = ACCEPTED(
+        rdl_graph_convert_mixed(prepared, one_in(64) ? NULL : ranges, precisions, &converted));
     EXPECT(accepted == (converted != NULL));
     return converted;
 }

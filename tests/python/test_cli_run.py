@@ -64,7 +64,7 @@ def test_profile(run):
         ("run net.rdl x.npy -o x.npy -f", 2, "would replace x.npy"),
         ("run pair.rdl pair.npz -o y.npy", 2, "2 outputs"),
         ("run net.rdl x.npy -o one.npy", 1, "pass --force"),
-        ("run pair.rdl x.npz -o y.npz", 1, "no array for the input 'a'; it has 'arr_0'"),
+        ("run pair.rdl x.npz -o y.npz", 1, "of shape (N, 2) as 'a'"),
         ("run net.rdl bytes.npy -o y.npy", 1, "is uint8, but must be float32"),
         ("run net.rdl nan.npy -o one.npy -f", 1, "nan.npy: the value at index"),
         ("run net.rdl one.npy --profile", 1, "one.npy: input 'image' has shape (3, 6, 5)"),

@@ -236,7 +236,7 @@ def test_forms_of_calibration_data_agree(rng):
         (np.zeros((0, 4)), "no sample"),
         (np.zeros((2, 5)), r"shape \(2, 5\), but must have \(N, 4\)"),
         (np.full((2, 4), np.nan), "NaN"),
-        ({"y": np.zeros((2, 4)), "z": None}, r"inputs are \['x'\]"),
+        ({"y": np.ones((2, 5)), "z": None}, r"inputs are \['x'\]"),
     ],
 )
 def test_bad_calibration_data(rng, data, message):

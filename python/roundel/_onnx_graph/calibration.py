@@ -1,111 +1,141 @@
 """The ranges of a model's tensors, from sample inputs that onnxruntime runs a few at a time."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 
 import roundel
-from roundel._arrays import Array, as_floats, is_tensor
-from roundel._graph import Graph, Observer
+from roundel._arrays import Array
+from roundel._graph import Node, Observer
 from roundel._onnx_graph.runtime import Session
 from roundel._onnx_graph.values import Translation
-
-Batch = dict[str, Array]
+from roundel._samples import Batch, shape_text
 
 _RUN_BYTES = 64 << 20  # Of watched tensors in one run, unless a single sample takes more.
+_KEPT_BYTES = 32 << 20  # Of the inputs and outputs on which conversions are judged.
+_KEPT_SAMPLES = 4096
 
 
-def batches(calibration: Any, names: Sequence[str]) -> tuple[Batch, Iterator[Batch]]:
-    """The first batch, and all of them. An iterable is read once."""
-    is_one = isinstance(calibration, np.ndarray | Mapping) or is_tensor(calibration)
-    if is_one or (isinstance(calibration, tuple) and len(names) > 1):
-        calibration = [calibration]
-    if isinstance(calibration, str | bytes) or not isinstance(calibration, Iterable):
-        raise TypeError(
-            "calibration must be an array, a mapping of names to arrays, or an iterable of "
-            f"those, not {type(calibration).__name__}"
-        )
-    filled = (batch for given in calibration if (batch := _named(given, names)))
-    if (first := next(filled, None)) is None:
-        raise ValueError("the calibration data holds no sample")
-    return first, chain([first], filled)
+class FloatModel:
+    """The ONNX model as it is written, with the values behind a prepared graph's nodes."""
 
+    def __init__(
+        self, model: onnx.ModelProto, translation: Translation, nodes: Sequence[Node]
+    ) -> None:
+        """Adds to the nodes of `model`, and replaces its outputs."""
+        self.nodes = nodes
+        self.shapes = {name: translation.shapes[at] for name, at in translation.inputs.items()}
+        self.outputs = [value.name for value in model.graph.output]
+        self.tensors = {
+            index: translation.tensors[node.origin]
+            for index, node in enumerate(nodes)
+            if node.op != "output" and node.origin in translation.tensors
+        }
+        self._fixed = translation.batches[0] if len(translation.batches) == 1 else 0
+        sample_bytes = sum(4 * math.prod(nodes[index].shape) for index in self.tensors)
+        self._size = max(_RUN_BYTES // max(sample_bytes, 1), 1)
+        self._names = sorted({*self.tensors.values(), *self.outputs} - set(self.shapes))
+        model.graph.node.extend(translation.derived)
+        del model.graph.output[:]
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._names)
+        self._session = Session(model, roundel.get_num_threads()) if self._names else None
 
-def _named(given: Any, names: Sequence[str]) -> Batch:
-    """A batch by input name, without the labels that may follow; empty if it has no samples."""
-    if isinstance(given, Mapping):
-        keys = list(given) if len(given) == len(names) == 1 else names
-        if any(key not in given for key in keys):
-            raise ValueError(
-                f"the calibration data has {list(given)}, but the model's inputs are {list(names)}"
-            )
-        given = [given[key] for key in keys]
-    elif not isinstance(given, tuple | list):
-        given = [given]
-    if len(given) < len(names):
-        raise ValueError(
-            f"a calibration batch has {len(given)} arrays, but the model's inputs are {list(names)}"
-        )
-    batch = {name: as_floats(x, "calibration") for name, x in zip(names, given, strict=False)}
-    counts = {name: len(x) if x.ndim else None for name, x in batch.items()}
-    if None in counts.values() or len(set(counts.values())) > 1:
-        raise ValueError(f"calibration arrays must share axis 0, but its sizes are {counts}")
-    return batch if any(counts.values()) else {}
+    def pieces(self, batch: Batch) -> Iterator[Batch]:
+        """A batch as float32, in parts that are small enough to run."""
+        for name, x in batch.items():
+            if x.shape[1:] != self.shapes[name][1:]:
+                advice = ": add the batch axis" if x.shape == self.shapes[name][1:] else ""
+                raise ValueError(
+                    f"the calibration data for {name!r} has shape {x.shape}, "
+                    f"but must have {shape_text(self.shapes[name])}{advice}"
+                )
+        size = max(self._size - self._size % (self._fixed or 1), self._fixed)
+        for start in range(0, _count(batch), size):
+            with np.errstate(over="ignore"):
+                piece = {
+                    name: x[start : start + size].astype("f4", "C") for name, x in batch.items()
+                }
+            for name, x in piece.items():
+                if not np.isfinite(x).all():
+                    raise ValueError(f"the calibration data for {name!r} holds NaN or an infinity")
+            yield piece
 
-
-def _pieces(batch: Batch, shapes: Mapping[str, tuple[int, ...]], size: int) -> Iterator[Batch]:
-    for name, x in batch.items():
-        if x.shape[1:] != shapes[name][1:]:
-            raise ValueError(
-                f"the calibration data for {name!r} has shape {x.shape}, "
-                f"but must have (N, {', '.join(map(str, shapes[name][1:]))})"
-            )
-    for start in range(0, len(next(iter(batch.values()))), size):
-        with np.errstate(over="ignore"):
-            piece = {name: x[start : start + size].astype("f4", "C") for name, x in batch.items()}
-        for name, x in piece.items():
-            if not np.isfinite(x).all():
-                raise ValueError(f"the calibration data for {name!r} holds NaN or an infinity")
-        yield piece
-
-
-def ranges(
-    model: onnx.ModelProto,
-    translation: Translation,
-    prepared: Graph,
-    data: Iterable[Batch],
-    method: str,
-) -> dict[int, tuple[float, float]]:
-    """The range of each node of `prepared`. Replaces the outputs of `model`."""
-    watched, sample_bytes = {}, 0
-    for index in range(len(prepared)):
-        node = prepared.outline(index)
-        tensor = translation.tensors.get(node.origin)
-        if node.op != "output" and node.grid is None and tensor is not None:
-            watched[index] = tensor, Observer(method), node.non_negative
-            sample_bytes += 4 * math.prod(node.shape)
-    shapes = {name: translation.shapes[index] for name, index in translation.inputs.items()}
-    names = sorted({tensor for tensor, _, _ in watched.values()} - set(shapes))
-    del model.graph.output[:]
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    session = Session(model, roundel.get_num_threads()) if names else None
-    fixed = translation.batches[0] if len(translation.batches) == 1 else 0
-    for batch in data:
-        for piece in _pieces(batch, shapes, fixed or max(_RUN_BYTES // max(sample_bytes, 1), 1)):
-            count = len(next(iter(piece.values())))
-            # A model with a fixed batch gets repeats to fill it, which are not observed.
+    def run(self, piece: Batch) -> Batch:
+        """The inputs, the outputs and all of `tensors`, by name."""
+        if self._session is None:
+            return piece
+        count, runs = _count(piece), []
+        size = self._fixed or count
+        for start in range(0, count, size):
+            # A model with a fixed batch gets repeats to fill it, which are dropped again.
             feeds = {
-                name: np.resize(x, (fixed or count, *x.shape[1:])) for name, x in piece.items()
+                name: np.resize(x[start : start + size], (size, *x.shape[1:]))
+                for name, x in piece.items()
             }
-            if session is not None:
-                feeds.update(zip(names, session.run(names, feeds), strict=True))
-            for tensor, observer, _ in watched.values():
+            runs.append(self._session.run(self._names, feeds))
+        joined = runs[0] if len(runs) == 1 else map(np.concatenate, zip(*runs, strict=True))
+        return piece | {name: x[:count] for name, x in zip(self._names, joined, strict=True)}
+
+
+def _count(batch: Batch) -> int:
+    return len(next(iter(batch.values())))
+
+
+class Calibration(NamedTuple):
+    """What is left of the data."""
+
+    ranges: dict[int, tuple[float, float]]
+    """By node of the prepared graph."""
+    inputs: Batch
+    """All samples or, if they are many, some at even distances."""
+    outputs: list[Array]
+    """The float model's for those."""
+
+
+class _Sampler:
+    """Keeps every n-th sample of a stream, and doubles n whenever they are too many."""
+
+    def __init__(self) -> None:
+        self.rows: list[list[Array]] = []
+        self._seen, self._stride = 0, 1
+
+    def add(self, arrays: Sequence[Array]) -> None:
+        most = max(min(_KEPT_BYTES // sum(x[0].nbytes for x in arrays), _KEPT_SAMPLES), 1)
+        end = self._seen + len(arrays[0])
+        while (at := len(self.rows) * self._stride) < end:
+            self.rows.append([x[at - self._seen].copy() for x in arrays])
+            if len(self.rows) > most:
+                self.rows, self._stride = self.rows[::2], 2 * self._stride
+        self._seen = end
+
+
+def calibrate(model: FloatModel, data: Iterable[Batch], method: str) -> Calibration:
+    """Run all the data once."""
+    nodes, sampler = model.nodes, _Sampler()
+    observers = {index: Observer(method) for index in model.tensors if nodes[index].grid is None}
+    read = {index for node in nodes for index in node.inputs}
+    blank = {model.tensors[at] for at in read if nodes[at].op == "input"}
+    for batch in data:
+        for piece in model.pieces(batch):
+            blank = {name for name in blank if not piece[name].any()}
+            values = model.run(piece)
+            for index, observer in observers.items():
                 try:
-                    observer.observe(feeds[tensor][:count])
+                    observer.observe(values[model.tensors[index]])
                 except ValueError as error:
-                    raise ValueError(f"tensor {tensor!r}: {error}") from error
-    return {index: seen.range(positive) for index, (_, seen, positive) in watched.items()}
+                    raise ValueError(f"tensor {model.tensors[index]!r}: {error}") from error
+            sampler.add([values[name] for name in (*model.shapes, *model.outputs)])
+    if blank:
+        raise ValueError(
+            f"the calibration data for {min(blank)!r} is all zeros, which sets no range; "
+            "calibrate on inputs like those that the model will get"
+        )
+    kept = [np.stack(rows) for rows in zip(*sampler.rows, strict=True)]
+    return Calibration(
+        {index: seen.range(nodes[index].non_negative) for index, seen in observers.items()},
+        dict(zip(model.shapes, kept, strict=False)),
+        kept[len(model.shapes) :],
+    )

@@ -17,7 +17,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 import roundel
 from roundel._graph import Graph, Node
+from roundel._onnx_graph import formulas
 from roundel._onnx_graph.runtime import serialized
+from roundel._onnx_graph.values import Names
 from roundel.io import atomic
 
 _OPSET = 19  # The first with dilated average pools.
@@ -62,32 +64,34 @@ class _Writer:
         self.written: list[onnx.NodeProto] = []
         self.constants: list[TensorProto] = []
         self.codes: dict[int, _Codes] = {}
-        self.taken: set[str] = set()
+        self.floats: dict[int, str] = {}
+        self.names = Names()
         self.stem = ""
         self.ports = {"input": self._ports("input", inputs)}
         self.ports["output"] = self._ports("output", outputs)
 
     def _ports(self, op: str, names: Sequence[str]) -> dict[int, str]:
         indices = [index for index, node in enumerate(self.nodes) if node.op == op]
-        return {index: self._unique(name) for index, name in zip(indices, names, strict=True)}
-
-    def _unique(self, wanted: str) -> str:
-        name, count = wanted, 1
-        while name in self.taken:
-            count += 1
-            name = f"{wanted}_{count}"
-        self.taken.add(name)
-        return name
+        return {index: self.names.unique(name) for index, name in zip(indices, names, strict=True)}
 
     def model(self) -> onnx.ModelProto:
         for index, node in enumerate(self.nodes):
             self.stem = node.name or f"{node.op}_{index}"
             if node.op == "output":
-                codes = self.codes[self.nodes[node.inputs[0]].inputs[0]]
-                name = self.ports["output"][index]
-                self.written.append(helper.make_node("DequantizeLinear", codes, [name], name))
-            elif node.op not in ("input", "dequantize"):
+                name, (source,) = self.ports["output"][index], node.inputs
+                op, read = "DequantizeLinear", self.codes.get(source, ())
+                if source in self.floats:
+                    op, read = "Identity", (self.floats[source],)
+                self.written.append(helper.make_node(op, read, [name], name))
+            elif node.op == "input":
+                self.floats[index] = self.ports["input"][index]
+            elif node.op == "dequantize":
+                self.codes[index] = self.codes[node.inputs[0]]
+            elif node.grid:
                 self.codes[index] = self._finish(node, _OPERATORS[node.op](self, node))
+            else:
+                values = _FLOAT_OPERATORS[node.op](self, node)
+                self.floats[index] = _with_function(self, node.function, values)
         inputs, outputs = (
             [
                 helper.make_tensor_value_info(
@@ -106,12 +110,12 @@ class _Writer:
         )
 
     def emit(self, op: str, *inputs: str, **attributes: Any) -> str:
-        name = self._unique(f"{self.stem}/{op}")
+        name = self.names.unique(f"{self.stem}/{op}")
         self.written.append(helper.make_node(op, inputs, [name], name, **attributes))
         return name
 
     def constant(self, role: str, values: Any, dtype: Any = np.int64) -> str:
-        name = self._unique(f"{self.stem}/{role}")
+        name = self.names.unique(f"{self.stem}/{role}")
         self.constants.append(numpy_helper.from_array(np.asarray(values, dtype), name))
         return name
 
@@ -127,7 +131,7 @@ class _Writer:
 
     def read(self, index: int) -> str:
         """A node's values. Each reader gets its own DequantizeLinear, to fuse with."""
-        return self.emit("DequantizeLinear", *self.codes[index])
+        return self.floats.get(index) or self.emit("DequantizeLinear", *self.codes[index])
 
     def rounded(self, values: str, grid: Sequence[str]) -> str:
         return self.emit("DequantizeLinear", self.emit("QuantizeLinear", values, *grid), *grid)
@@ -144,6 +148,8 @@ class _Writer:
 
 
 def _parameters(writer: _Writer, node: Node, window: tuple[int, ...] = ()) -> list[str]:
+    if node.weights is not None:
+        return [writer.constant(key, getattr(node, key), np.float32) for key in ("weights", "bias")]
     assert node.weight_codes is not None
     assert node.weight_scales is not None
     scales = node.weight_scales
@@ -176,7 +182,8 @@ def _product_grid(writer: _Writer, node: Node) -> tuple[str, str]:
 def _with_residual(writer: _Writer, node: Node, product: str) -> str:
     if len(node.inputs) == 1:
         return product
-    product = writer.rounded(product, _product_grid(writer, node))
+    if node.grid:
+        product = writer.rounded(product, _product_grid(writer, node))
     return writer.emit("Add", product, writer.read(node.inputs[1]))
 
 
@@ -203,6 +210,10 @@ def _linear(writer: _Writer, node: Node) -> str:
     if len(node.shape) == 2:
         product = writer.emit("Gemm", x, *_parameters(writer, node), transB=1)
         return _with_residual(writer, node, product)
+    if node.grid is None:
+        weights, bias = _parameters(writer, node)
+        product = writer.emit("MatMul", x, writer.emit("Transpose", weights))
+        return _with_residual(writer, node, writer.emit("Add", product, bias))
     # MatMul has no bias, and an Add after it would round once more; so this is a 1-D convolution.
     before, after = writer.codes[node.inputs[0]][1:], _product_grid(writer, node)
     rows = writer.constant("shape", [0, -1, writer.nodes[node.inputs[0]].shape[-1]])
@@ -227,7 +238,8 @@ def _pool(writer: _Writer, node: Node) -> str:
             )
         widths = writer.constant("pads", [0, 0, *pads[:axes], 0, 0, *pads[axes:]])
         # Not -inf, which no code stands for.
-        fill = _span(writer.nodes[node.inputs[0]])[0] - _scale(node) if is_max else 0
+        least = _span(writer.nodes[node.inputs[0]])[0] - _scale(node) if node.grid else -np.inf
+        fill = least if is_max else 0
         x = writer.emit("Pad", x, widths, writer.constant("fill", fill, np.float32))
         del window["pads"]
     if is_max:
@@ -251,7 +263,7 @@ def _resize(writer: _Writer, node: Node) -> str:
     for axis in changed:
         old, new = sizes[axis]
         x = writer.emit("Gather", x, writer.constant("at", np.arange(new) * old // new), axis=axis)
-        if axis != changed[-1]:
+        if node.grid and axis != changed[-1]:
             x = writer.rounded(x, writer.grid_of(node))
     return x
 
@@ -282,6 +294,32 @@ def _table(writer: _Writer, node: Node) -> str:
     return writer.emit("Gather", values, at)
 
 
+def _with_function(writer: _Writer, function: str | None, x: str) -> str:
+    if function == "relu6":
+        limits = writer.constant("low", 0, np.float32), writer.constant("high", 6, np.float32)
+        return writer.emit("Clip", x, *limits)
+    return writer.emit("Relu", x) if function else x
+
+
+def _formula(writer: _Writer, node: Node) -> str:
+    values: list[str] = []
+    for primitive, a, b, constant in node.formula:
+        if primitive == "argument":
+            value = writer.read(node.inputs[0])
+        elif primitive == "constant":
+            value = writer.constant("number", constant, np.float32)
+        elif primitive == "greater":
+            is_greater = writer.emit("Greater", values[a], values[b])
+            value = writer.emit("Cast", is_greater, to=TensorProto.FLOAT)
+        else:
+            op = _PRIMITIVES[primitive]
+            value = writer.emit(op, values[a], *([values[b]] if op in formulas.BINARY else []))
+        values.append(value)
+    return values[-1]
+
+
+_PRIMITIVES = {primitive: op for op, primitive in (formulas.UNARY | formulas.BINARY).items()}
+
 _Operator = Callable[[_Writer, Node], str]
 
 
@@ -296,7 +334,7 @@ def _plain(op: str, **fields: str) -> _Operator:
 
 
 _OPERATORS: dict[str, _Operator] = {
-    "quantize": lambda writer, node: writer.ports["input"][node.inputs[0]],
+    "quantize": lambda writer, node: writer.read(node.inputs[0]),
     "convolution": _convolution,
     "linear": _linear,
     "add": _plain("Add"),
@@ -318,6 +356,17 @@ _OPERATORS: dict[str, _Operator] = {
     "relu6": _rescale,
     "requantize": _rescale,
     "table": _table,
+}
+
+_FLOAT_OPERATORS: dict[str, _Operator] = {
+    **_OPERATORS,
+    "scale": lambda writer, node: writer.emit(
+        "Mul", writer.read(node.inputs[0]), writer.constant("factor", node.factor, np.float32)
+    ),
+    "relu": _plain("Relu"),
+    "relu6": lambda writer, node: _with_function(writer, "relu6", writer.read(node.inputs[0])),
+    "requantize": _plain("Identity"),
+    "table": _formula,
 }
 
 # These only give codes that were already clamped.

@@ -1,5 +1,6 @@
 """An ONNX model, float or QDQ, as a converted graph."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,10 +13,13 @@ import onnx.inliner
 import onnx.version_converter
 from onnx import TensorProto, numpy_helper
 
+from roundel import _samples
 from roundel._graph import Graph, Observer
+from roundel._int8_model import Int8Model
 from roundel._onnx_graph import (
     calibration,
     external_data,
+    precisions,
     read_constants,
     read_layers,
     read_layout,
@@ -43,25 +47,41 @@ _OLDEST_OPSET = 11  # Older models are upgraded first.
 _TRIAL_BATCHES = (2, 3)
 
 
-def import_onnx(path: str | os.PathLike[str], data: Any, *, method: str, keep_grids: bool) -> Graph:
+def import_onnx(
+    path: str | os.PathLike[str],
+    data: Any,
+    *,
+    method: str,
+    keep_grids: bool,
+    all_integer: bool,
+    min_sqnr: float,
+) -> Int8Model:
     """Read a model, and convert it under its own grids and the ranges that `data` gives."""
     Observer(method)  # Refuses a wrong name before any work.
+    if math.isnan(min_sqnr):
+        raise ValueError("min_sqnr must be a number of decibels, not NaN")
     with naming(os.fspath(path)):
-        return _convert(_load(os.fspath(path)), data, method, keep_grids)
+        model = _load(os.fspath(path))
+        stored = {tensor.name for tensor in model.graph.initializer}
+        inputs = [value for value in model.graph.input if value.name not in stored]
+        if not inputs or not model.graph.output:
+            raise ValueError("is not an ONNX model with inputs and outputs")
+        shapes = {value.name: _sizes(value) for value in inputs}
+        first, batches = ({}, None) if data is None else _samples.batches(data, shapes)
+        translation = _translate(model, inputs, first)
+        translation.values.clear()  # The graph has its own copy of the weights.
+        prepared = translation.graph.prepare(keep_grids=keep_grids)
+        if batches is None:
+            return Int8Model._from_graph(_as_it_is(prepared, translation))
+        nodes = [prepared.outline(index) for index in range(len(prepared))]
+        reference = calibration.FloatModel(model, translation, nodes)
+        measured = calibration.calibrate(reference, batches, method)
+        return precisions.convert(
+            prepared, reference, measured, all_integer=all_integer, min_sqnr=min_sqnr
+        )
 
 
-def _convert(model: onnx.ModelProto, data: Any, method: str, keep_grids: bool) -> Graph:
-    stored = {tensor.name for tensor in model.graph.initializer}
-    inputs = [value for value in model.graph.input if value.name not in stored]
-    if not inputs or not model.graph.output:
-        raise ValueError("is not an ONNX model with inputs and outputs")
-    names = [value.name for value in inputs]
-    first, batches = ({}, None) if data is None else calibration.batches(data, names)
-    translation = _translate(model, inputs, first)
-    translation.values.clear()  # The graph has its own copy of the weights.
-    prepared = translation.graph.prepare(keep_grids=keep_grids)
-    if batches is not None:
-        return prepared.convert(calibration.ranges(model, translation, prepared, batches, method))
+def _as_it_is(prepared: Graph, translation: Translation) -> Graph:
     if not translation.quantizers:
         raise ValueError("the model has no quantized activations, so it needs calibration data")
     try:
@@ -98,7 +118,7 @@ def _sizes(value: onnx.ValueInfoProto) -> list[int]:
     return [max(dim.dim_value, 0) for dim in value.type.tensor_type.shape.dim]
 
 
-def _input_shape(value: onnx.ValueInfoProto, first: calibration.Batch) -> tuple[int, ...]:
+def _input_shape(value: onnx.ValueInfoProto, first: _samples.Batch) -> tuple[int, ...]:
     if (dtype := value.type.tensor_type.elem_type) != TensorProto.FLOAT:
         raise ValueError(f"it is {TensorProto.DataType.Name(dtype).lower()}, but must be float32")
     sizes = _sizes(value)
@@ -143,13 +163,14 @@ def _read(site: Site) -> list[Value]:
 
 
 def _translate(
-    model: onnx.ModelProto, inputs: Sequence[onnx.ValueInfoProto], first: calibration.Batch
+    model: onnx.ModelProto, inputs: Sequence[onnx.ValueInfoProto], first: _samples.Batch
 ) -> Translation:
     fixed = {size for value in inputs for size in _sizes(value)[:1] if size}
     if len(fixed) > 1:
         raise ValueError(f"axis 0 of every input must be the batch, but its sizes are {fixed}")
     translation = Translation(_opset(model), tuple(fixed) or _TRIAL_BATCHES)
-    translation.names.update(value.name for value in (*inputs, *model.graph.output))
+    for name in {value.name for value in (*inputs, *model.graph.output)}:
+        translation.names.unique(name)
     wanted = {value.name for value in model.graph.output}
     nodes = list(_needed(model.graph, wanted))[::-1]
     for tensor in model.graph.initializer:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import accumulate
 
 import numpy as np
 
@@ -101,9 +102,9 @@ def _split(site: Site) -> list[Value]:
     axis, count = site.axis(site.attribute("axis", 0)), len(site.node.output)
     whole = range(site.shape()[axis])
     sizes = site.integers("split", 1) or [-(-len(whole) // count)] * count
+    ends = [0, *accumulate(sizes)]
     return [
-        _part(site, site.tensor(), axis, whole[sum(sizes[:at]) : sum(sizes[: at + 1])], at)
-        for at in range(count)
+        _part(site, site.tensor(), axis, whole[ends[at] : ends[at + 1]], at) for at in range(count)
     ]
 
 

@@ -1,6 +1,5 @@
 """Arithmetic and activations. Any expression in one tensor and single numbers is one table."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -8,18 +7,23 @@ import numpy as np
 
 from roundel._arrays import Array
 from roundel._graph import Grid
-from roundel._onnx_graph.runtime import run_node
+from roundel._onnx_graph import formulas
+from roundel._onnx_graph.formulas import ARGUMENT, Term
 from roundel._onnx_graph.values import Constant, Deferred, Reader, Site, Tensor, Value
 
 _NEVER_NEGATIVE = {"Relu", "Sigmoid", "HardSigmoid", "Softplus", "Exp", "Abs", "Sqrt"}
 _KEEPING_SIGN = {"Add", "Sum", "Mul", "Div", "Min", "Max", "Pow", "Tanh"}
-_FUNCTIONS = {
-    *_NEVER_NEGATIVE,
-    *_KEEPING_SIGN,
-    *("HardSwish", "Swish", "Gelu", "Mish", "LeakyRelu", "PRelu", "Elu", "Selu", "Celu", "Erf"),
-    *("Softsign", "ThresholdedRelu", "Shrink", "Neg", "Sign", "Log", "Reciprocal", "Floor"),
-    *("Ceil", "Round", "Sin", "Cos", "Tan", "Atan", "Sinh", "Cosh", "Asinh"),
-}
+_LONG = 512  # Primitives in a row.
+
+
+def _is_cut(site: Site, name: str, function: Term) -> bool:
+    """Whether a long expression ends here, so that no formula grows with the whole model."""
+    computed = {
+        each
+        for each in site.node.input
+        if each and not isinstance(site.translation.value(each), Constant)
+    }
+    return function.depth > _LONG and (name in site.translation.built or len(computed) == 1)
 
 
 def _operands(site: Site) -> dict[str, Array | Deferred] | None:
@@ -31,10 +35,14 @@ def _operands(site: Site) -> dict[str, Array | Deferred] | None:
         value = site.value(at)
         if isinstance(value, Constant):
             operands[name] = site.constant(at)
-        elif isinstance(value, Deferred) and value.function is not None:
+        elif (
+            isinstance(value, Deferred)
+            and value.function
+            and not _is_cut(site, name, value.function)
+        ):
             operands[name] = value
         else:
-            operands[name] = Deferred(site.floats(at), site.shape(at), "", {}, name, lambda x: x)
+            operands[name] = Deferred(site.floats(at), site.shape(at), "", {}, name, ARGUMENT)
     computed = [value for value in operands.values() if isinstance(value, Deferred)]
     numbers = [value for value in operands.values() if not isinstance(value, Deferred)]
     if len({value.source for value in computed}) > 1:
@@ -58,34 +66,22 @@ def _is_non_negative(site: Site, operands: dict[str, Array | Deferred]) -> bool:
     return site.op in _NEVER_NEGATIVE or is_square or keeps
 
 
-def _table(site: Site, source: int, function: Callable[[Array], Array], positive: bool) -> Deferred:
-    fields = {"evaluate": function, "non_negative": positive}
-    shape = site.translation.shapes[source]
-    return Deferred(source, shape, "table", fields, site.name, function, positive)
-
-
 def _function(site: Site) -> Deferred:
     operands = _operands(site)
     if operands is None:
         raise ValueError("its inputs must be functions of one tensor, or single numbers")
-    node, opset = site.node, site.translation.opset
-    latest: list[Array] = []
-
-    def evaluate(x: Array) -> Array:
-        # A term that several others read would otherwise be worked out once for each path to it.
-        if not (latest and np.array_equal(latest[0], x)):
-            feeds = {
-                name: value.function(x)  # type: ignore[misc]
-                if isinstance(value, Deferred)
-                else value.reshape(())
-                for name, value in operands.items()
-            }
-            latest[:] = x.copy(), run_node(node, feeds, opset)[0]
-        return latest[1]
-
-    evaluate(np.zeros(1, np.float32))  # So that a fault is reported under this node's name.
-    source = next(value.source for value in operands.values() if isinstance(value, Deferred))
-    return _table(site, source, evaluate, _is_non_negative(site, operands))
+    terms = [
+        value.function or ARGUMENT if isinstance(value, Deferred) else formulas.number(value.item())
+        for value in (operands[name] for name in site.node.input if name)
+    ]
+    if site.op in ("Relu", "Clip"):
+        function = formulas.clipped(terms[0], *_limits(site))
+    else:
+        function = formulas.apply(site.op, terms, site.attribute)
+    x = next(value for value in operands.values() if isinstance(value, Deferred))
+    return Deferred(
+        x.source, x.shape, "table", {}, site.name, function, _is_non_negative(site, operands)
+    )
 
 
 def look_up(site: Site) -> Value:
@@ -100,7 +96,7 @@ def look_up(site: Site) -> Value:
         return np.asarray(table[at.astype(np.int64)])
 
     source = site.translation.rounded(codes, site.name)
-    return _table(site, source, evaluate, bool(table.min() >= 0))
+    return site.add("table", [source], evaluate=evaluate, non_negative=bool(table.min() >= 0))
 
 
 def _is_function(value: Value) -> bool:
@@ -170,19 +166,27 @@ def _with_constant(site: Site, position: int) -> Value:
     raise ValueError(f"its constant has shape {constant.shape}, but must lie along one axis")
 
 
+def _inverse(site: Site) -> int:
+    """A node for the negative or the reciprocal of input 1."""
+    if site.op == "Sub":
+        return site.derive("scale", "Neg", factor=-1)
+    return site.derive("table", "Reciprocal", formula=(formulas.number(1) / ARGUMENT).formula())
+
+
 def _arithmetic(site: Site) -> Value:
     if len(site.node.input) != 2:
         return _function(site)
     for position in (0, 1):
         if isinstance(site.value(1 - position), Constant):
             return _with_constant(site, position)
-    if site.op in ("Sub", "Div") or _operands(site) is not None:
+    if _operands(site) is not None:
         return _function(site)
-    return site.add("multiply" if site.op == "Mul" else "add", [site.floats(0), site.floats(1)])
+    terms = [site.floats(0), _inverse(site) if site.op in ("Sub", "Div") else site.floats(1)]
+    return site.add("multiply" if site.op in ("Mul", "Div") else "add", terms)
 
 
 READERS: dict[str, Reader] = {
-    **dict.fromkeys(_FUNCTIONS, _function),
+    **dict.fromkeys(formulas.OPERATORS, _function),
     **dict.fromkeys(("Relu", "Clip"), _clip),
     **dict.fromkeys(("Add", "Sum", "Sub", "Mul", "Div"), _arithmetic),
 }

@@ -9,6 +9,7 @@ import onnx
 
 from roundel._arrays import Array
 from roundel._graph import Graph, Grid
+from roundel._onnx_graph.formulas import Term
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Deferred:
     op: str
     fields: dict[str, Any]
     name: str
-    function: Callable[[Array], Array] | None = None  # If it is a function of one value.
+    function: Term | None = None  # If it is a function of one value.
     non_negative: bool = False
 
 
@@ -55,6 +56,22 @@ class UnknownInputError(Exception):
     """A node reads something that a refused node would have made."""
 
 
+class Names:
+    """Makes names unique by numbering them."""
+
+    def __init__(self) -> None:
+        self._counts: dict[str, int] = {}
+
+    def unique(self, wanted: str) -> str:
+        """`wanted`, or else that with the next free number. It is taken from then on."""
+        name = wanted
+        while name in self._counts:
+            self._counts[wanted] += 1
+            name = f"{wanted}_{self._counts[wanted]}"
+        self._counts[name] = 1
+        return name
+
+
 @dataclass
 class Translation:
     """A float graph in the making."""
@@ -67,19 +84,17 @@ class Translation:
     shapes: list[tuple[int, ...]] = field(default_factory=list)
     # For each node, an ONNX tensor that holds the same values.
     tensors: dict[int, str] = field(default_factory=dict)
-    names: set[str] = field(default_factory=set)
+    names: Names = field(default_factory=Names)
     built: dict[str, int] = field(default_factory=dict)
     quantizers: dict[Tensor, int] = field(default_factory=dict)
     inputs: dict[str, int] = field(default_factory=dict)
+    derived: list[onnx.NodeProto] = field(default_factory=list)
 
     def add(self, op: str, inputs: list[int], name: str, tensor: str | None, **fields: Any) -> int:
         """Add a node. Inputs and outputs keep their names, and the rest give way."""
-        wanted, count = name, 1
-        while name in self.names and op not in ("input", "output"):
-            count += 1
-            name = f"{wanted}_{count}"
+        if op not in ("input", "output"):
+            name = self.names.unique(name)
         index = self.graph.add(op, inputs, name=name, **fields)
-        self.names.add(name)
         self.shapes.append(self.graph.outline(index).shape)
         if tensor is not None:
             self.tensors[index] = tensor
@@ -108,7 +123,10 @@ class Translation:
         if isinstance(value, Tensor):
             return value
         if name not in self.built:
-            self.built[name] = self.add(value.op, [value.source], value.name, name, **value.fields)
+            fields = value.fields
+            if value.op == "table" and value.function is not None:
+                fields = {"formula": value.function.formula(), "non_negative": value.non_negative}
+            self.built[name] = self.add(value.op, [value.source], value.name, name, **fields)
         return Tensor(self.built[name])
 
     def floats(self, name: str) -> int:
@@ -198,6 +216,13 @@ class Site:
     def add(self, op: str, inputs: list[int], **fields: Any) -> Tensor:
         """Add a node that holds the values of this one's output."""
         return Tensor(self.translation.add(op, inputs, self.name, self.node.output[0], **fields))
+
+    def derive(self, op: str, onnx_op: str, **fields: Any) -> int:
+        """Add a node on input 1 that the model lacks, and an `onnx_op` to calibrate it with."""
+        translation = self.translation
+        tensor = f"{self.node.output[0]}/roundel.{onnx_op}"
+        translation.derived.append(onnx.helper.make_node(onnx_op, [self.node.input[1]], [tensor]))
+        return translation.add(op, [self.floats(1)], f"{self.name}/{onnx_op}", tensor, **fields)
 
     def move(self, op: str, *sources: Tensor, output: int = 0, **fields: Any) -> Tensor:
         """Add a node that works on values and on codes alike."""

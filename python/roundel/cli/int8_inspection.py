@@ -9,7 +9,7 @@ from roundel.cli.terminal import print_json, print_table, say
 
 def show(name: str, model: Int8Model, file_size: int, *, json: bool) -> None:
     """Print a row for each node, or JSON."""
-    weights = [0 if node.weight_codes is None else node.weight_codes.size for node in model._graph]
+    weights = [_weight_count(node) for node in model._graph]
     if json:
         print_json(
             {
@@ -31,6 +31,10 @@ def show(name: str, model: Int8Model, file_size: int, *, json: bool) -> None:
         f"An int8 model of {counted(len(weights), 'node')}: "
         f"{counted(sum(weights), 'weight')}, {byte_size(file_size)}"
     )
+
+
+def _weight_count(node: Node) -> int:
+    return sum(array.size for array in (node.weight_codes, node.weights) if array is not None)
 
 
 def _has_residual(node: Node) -> bool:

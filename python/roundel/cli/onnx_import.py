@@ -5,14 +5,17 @@ from pathlib import Path
 
 import numpy as np
 
-from roundel import _core
-from roundel._arrays import DTYPE_CODES, FLOAT_NAMES, Array
+from roundel import Int8Model, _core
+from roundel._agreement import MIN_SQNR
+from roundel._arrays import Array
 from roundel._text import byte_size, counted
 from roundel.cli import arguments
 from roundel.cli.failures import UsageError
 from roundel.cli.terminal import say
 from roundel.io import atomic
 from roundel.io.reading import open_path
+
+_MOST_NAMED = 8
 
 
 def register(commands: arguments.Commands) -> None:
@@ -23,7 +26,8 @@ def register(commands: arguments.Commands) -> None:
         _convert,
         summary="turn an ONNX model into one that runs in int8",
         details="A float model needs --calibrate. A QDQ model brings its own scales, and needs "
-        "it only for tensors that it leaves in float.",
+        "it only for tensors that it leaves in float. What 8 bits cannot hold stays in floats, "
+        "and the result is compared with the float model on the samples.",
         examples=["float.onnx --calibrate images.npz -o model.rdl", "qdq.onnx -o qdq.rdl"],
     )
     parser.add_argument("model", metavar="MODEL", type=Path, help="an .onnx file")
@@ -46,6 +50,16 @@ def register(commands: arguments.Commands) -> None:
         action="store_true",
         help="keep a QDQ model's signed grids on tensors that cannot be negative",
     )
+    parser.add_argument(
+        "--all-integer", action="store_true", help="keep no tensor in floats, whatever that costs"
+    )
+    parser.add_argument(
+        "--min-sqnr",
+        metavar="DB",
+        type=float,
+        default=MIN_SQNR,
+        help=f"the least agreement with the float model to accept (default: {MIN_SQNR:g})",
+    )
     arguments.add_force(parser)
 
 
@@ -64,16 +78,34 @@ def _convert(options: Namespace) -> None:
         raise ValueError(str(error)) from error
     with atomic.new_file(out, replace=options.force) as file:
         data = None if options.calibrate is None else _samples(options.calibrate)
-        method = options.method or "minmax"
-        graph = import_onnx(options.model, data, method=method, keep_grids=options.keep_grids)
-        size = file.write(graph.to_bytes())
-    layers = sum(graph.outline(at).op in ("convolution", "linear") for at in range(len(graph)))
-    say(f"Wrote {out}: {byte_size(size)}, with {counted(layers, 'layer')} of int8 weights.")
+        model = import_onnx(
+            options.model,
+            data,
+            method=options.method or "minmax",
+            keep_grids=options.keep_grids,
+            all_integer=options.all_integer,
+            min_sqnr=options.min_sqnr,
+        )
+        size = file.write(model._graph.to_bytes())
+    _report(model, f"Wrote {out}: {byte_size(size)}")
+
+
+def _report(model: Int8Model, start: str) -> None:
+    nodes, integer, floats = model._nodes, 0, []
+    for name, node in zip(model._names, nodes, strict=True):
+        if node.op in ("convolution", "linear") and nodes[node.inputs[0]].grid:
+            integer += 1
+        elif node.grid is None and node.op not in ("input", "dequantize", "output"):
+            floats.append(name)
+    say(f"{start}, with {counted(integer, 'layer')} of int8 weights.")
+    if floats:
+        more = f" and {len(floats) - _MOST_NAMED} more" * (len(floats) > _MOST_NAMED)
+        say(f"Kept in floats: {', '.join(floats[:_MOST_NAMED])}{more}.")
+    if model.agreement:
+        say(f"Agreement with the float model on the samples: {model.agreement}")
 
 
 def _samples(path: Path) -> dict[str, Array]:
-    """The float arrays of a file; labels beside them are passed over."""
-    entries = [e for e in open_path(path).entries if not e.quantized and e.dtype in DTYPE_CODES]
-    if not entries:
-        raise ValueError(f"{path} holds no array of {FLOAT_NAMES}")
-    return {entry.name: np.asarray(entry.read()) for entry in entries}
+    """All the arrays of a file. The model's inputs decide which of them are meant."""
+    entries = open_path(path).entries
+    return {entry.name: np.asarray(entry.read()) for entry in entries if not entry.quantized}

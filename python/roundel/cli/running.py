@@ -4,6 +4,7 @@ import statistics
 import zipfile
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 from typing import BinaryIO
@@ -13,6 +14,7 @@ import numpy as np
 from roundel import Int8Model
 from roundel._arrays import DTYPE_CODES, FLOAT_NAMES, Array
 from roundel._int8_model import shape_text
+from roundel._samples import in_mapping
 from roundel._text import counted
 from roundel.cli import arguments
 from roundel.cli.failures import UsageError
@@ -60,7 +62,7 @@ def _run(options: Namespace) -> None:
     if options.model.suffix.lower() == ".onnx":
         raise UsageError(f"{options.model} must go through 'roundel convert' first")
     model = Int8Model.load(options.model)
-    inputs = _read_inputs(options.input, model.input_names)
+    inputs = _read_inputs(options.input, model)
     if out is not None:
         _save_outputs(model, inputs, out, options)
     if options.profile:
@@ -68,21 +70,18 @@ def _run(options: Namespace) -> None:
             _print_profile(model, inputs)
 
 
-def _read_inputs(path: Path, names: Sequence[str]) -> list[Array]:
+def _read_inputs(path: Path, model: Int8Model) -> list[Array]:
     entries = {entry.name: entry for entry in open_path(path).entries}
-    floats = [each for each in entries.values() if not each.quantized and each.dtype in DTYPE_CODES]
-    candidates = floats or list(entries.values())  # Labels may lie beside the only input.
-    if len(candidates) == len(names) == 1:
-        entries.setdefault(names[0], candidates[0])
-    for name in names:
-        if name not in entries:
-            held = ", ".join(map(repr, entries)) or "none"
-            raise ValueError(f"{path} has no array for the input {name!r}; it has {held:.200}")
-        entry = entries[name]
+    shapes = {model._names[index]: model._nodes[index].shape for index in model._inputs}
+    with naming(path):
+        series = list(zip(*in_mapping(entries, shapes), strict=True))
+    for entry in chain.from_iterable(series):
         if entry.quantized or entry.dtype not in DTYPE_CODES:
             kind = "quantized" if entry.quantized else entry.dtype.name
             raise ValueError(f"{path}: {entry.name!r} is {kind}, but must be {FLOAT_NAMES}")
-    return [np.asarray(entries[name].read()) for name in names]
+    arrays = [[np.asarray(entry.read()) for entry in batches] for batches in series]
+    with naming(path):
+        return [batches[0] if len(batches) == 1 else np.concatenate(batches) for batches in arrays]
 
 
 def _save_outputs(model: Int8Model, inputs: Sequence[Array], out: Path, options: Namespace) -> None:

@@ -12,7 +12,8 @@ import numpy as np
 
 import roundel
 from oracle.precision import BFLOAT16
-from roundel._graph import Graph, Observer
+from roundel import _core
+from roundel._graph import Graph, Instruction, Observer, Precision
 from small_int8 import convert
 
 from .inputs import values
@@ -134,17 +135,38 @@ def _network():
     return convert(graph)
 
 
+def _float_network():
+    """Float weights, a formula with each primitive, and an int8 layer that gives floats."""
+    formula = [Instruction("argument"), Instruction("constant", constant=1.5)]
+    total = 0
+    for name in _core.primitive_names()[2:21]:
+        is_binary = _core.primitive_names().index(name) < 10
+        formula += [Instruction(name, 0, int(is_binary)), Instruction("add", total, len(formula))]
+        total = len(formula) - 1
+    graph = Graph()
+    x = graph.add("input", name="image", shape=(1, 2, 4, 4))
+    y = graph.add("convolution", [x], weights=values((2, 2, 3, 3), 14) / 16, bias=np.full(2, 2))
+    y = graph.add("table", [graph.add("relu", [y])], formula=tuple(formula))
+    graph.add("output", [graph.add("linear", [y], weights=values((5, 2), 16))], name="y")
+    precisions = [Precision.FLOAT] * 3 + [Precision.FLOAT_OUTPUT] * 2
+    return roundel.Int8Model._from_graph(graph.prepare().convert({2: (-99, 99)}, precisions))
+
+
 def _run_network(model):
     return {"names": model.input_names + model.output_names, "y": model(values((4, 2, 4, 4), 17))}
 
 
 def _write_network(folder):
     (model := _network()).save(folder / "model.rdl")
-    return _run_network(model)
+    (floats := _float_network()).save(folder / "floats.rdl")
+    return _run_network(model) | {"floats": _run_network(floats)}
 
 
 def _read_network(folder):
-    return _run_network(roundel.Int8Model.load(folder / "model.rdl"))
+    found = _run_network(roundel.Int8Model.load(folder / "model.rdl"))
+    if (folder / "floats.rdl").exists():  # From version 2.
+        found["floats"] = _run_network(roundel.Int8Model.load(folder / "floats.rdl"))
+    return found
 
 
 def newer_graph(version):

@@ -1,0 +1,16 @@
+/* A table's function as a list of instructions. docs/int8-formulas.md has the primitives. */
+#ifndef RDL_GRAPH_FORMULA_H
+#define RDL_GRAPH_FORMULA_H
+
+#include <roundel/graph.h>
+
+/* The floats of room that each instruction needs. */
+enum { RDL_FORMULA_ROOM = 64 };
+
+rdl_status rdl_formula_check(const rdl_instruction *instructions, int32_t count);
+
+/* `results` may be `arguments`. */
+void rdl_formula_evaluate(const rdl_instruction *instructions, int32_t count,
+                          const float *arguments, int64_t length, float *room, float *results);
+
+#endif
