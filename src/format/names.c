@@ -110,6 +110,25 @@ const char *rdl_name_definition(rdl_text name) {
     return definition ? definition : find_definition(aliases, name);
 }
 
+/* What people call formats and methods, where the nearest name would have another width. */
+static const rdl_name nicknames[] = {
+    {"fp8", "e4m3 or mxfp8"},
+    {"float8", "e4m3 or mxfp8"},
+    {"bf8", "e5m2"},
+    {"fp6", "e3m2 or mxfp6"},
+    {"float6", "e3m2 or mxfp6"},
+    {"fp4", "mxfp4, nvfp4 or bnb_fp4"},
+    {"float4", "mxfp4, nvfp4 or bnb_fp4"},
+    {"bfloat", "bf16"},
+    {"w4a16", "int4:group=128"},
+    {"w8a16", "int8:group=row"},
+    {"gptq", "int4:group=128, which has its size but is not calibrated"},
+    {"awq", "uint4:group=128, which has its size but is not calibrated"},
+    {NULL, NULL},
+};
+
+const char *rdl_names_meant(rdl_text typed) { return find_definition(nicknames, typed); }
+
 const char *rdl_nearest_name(rdl_text typed) {
     rdl_suggestion suggestion = {.typed = typed};
     for (const rdl_name *row = rdl_names; row->name; row++)
@@ -120,7 +139,7 @@ const char *rdl_nearest_name(rdl_text typed) {
     for (int family = 0; family < RDL_FAMILY_INT; family++) {
         rdl_suggest(&suggestion, rdl_family_words[family]);
     }
-    return suggestion.word;
+    return (size_t)suggestion.edits * 3 <= typed.length ? suggestion.word : NULL;
 }
 
 const char *rdl_scheme_name(size_t index) {

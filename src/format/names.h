@@ -71,6 +71,10 @@ extern const rdl_name rdl_names[];
 /* The text that a name or an alias stands for, or NULL. */
 const char *rdl_name_definition(rdl_text name);
 
+/* What to write for a name such as fp8, which is no one format; or NULL. */
+const char *rdl_names_meant(rdl_text typed);
+
+/* NULL unless the text could be a slip for one. */
 const char *rdl_nearest_name(rdl_text typed);
 
 #endif

@@ -65,8 +65,12 @@ static rdl_status read_family(rdl_text name, rdl_settings *settings) {
                            "mantissa bits",
                            rdl_text_quote(name).text);
     }
-    return RDL_INVALID("format %s is not supported; did you mean '%s'?", rdl_text_quote(name).text,
-                       rdl_nearest_name(name));
+    const rdl_quoted typed = rdl_text_quote(name);
+    const char *meant = rdl_names_meant(name), *nearest = rdl_nearest_name(name);
+    if (!meant && nearest)
+        return RDL_INVALID("format %s is not supported; did you mean '%s'?", typed.text, nearest);
+    return RDL_INVALID("format %s is not supported; use %s", typed.text,
+                       meant ? meant : "a name such as int8, e4m3, nf4, mxfp4 or q4_0");
 }
 
 static rdl_status read_name(rdl_text name, rdl_settings *settings) {

@@ -41,7 +41,9 @@ static const char *const refusals[][2] = {
     {"int8:scale_format=(codebook:table=(-1,0))", "must have a positive value"},
     /* Unknown words */
     {"mxpf4", "format 'mxpf4' is not supported; did you mean 'mxfp4'?"},
-    {"bfloat", "did you mean 'float'?"},
+    {"bfloat", "use bf16"},
+    {"FP8", "format 'fp8' is not supported; use e4m3 or mxfp8"},
+    {"fp64", "use a name such as int8"},
     {"float8_e4m3nf", "did you mean 'float8_e4m3fn'?"},
     {"int", "did you mean 'int8'?"},
     {"int8:grop=32", "key 'grop' is not supported; did you mean 'group'?"},
