@@ -15,6 +15,8 @@ _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 _RESERVED = re.compile(r"(rdl|roundel)(_.*)?", re.IGNORECASE)
 _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_./:- ")
 
+_SIGNATURE = b"/* An int8 model, exported by Roundel."
+
 _HEADER = Template("""\
 /* An int8 model, exported by Roundel. Compile $name.c and link it with libroundel.
  * Each function returns NULL, or a message that lasts until the thread's next call. */
@@ -160,9 +162,22 @@ def write(model: Int8Model, directory: Path, name: str) -> None:
         raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(directory))
     directory.mkdir(parents=True, exist_ok=True)
     paths = [directory / f"{name}.{suffix}" for suffix in contents]
+    for path, start in zip(paths, (_SIGNATURE, _SIGNATURE, contents["rdl"][:8]), strict=True):
+        _check_exported(path, start)
     with atomic.new_files(paths, replace=True) as files:
         for file, content in zip(files, contents.values(), strict=True):
             file.write(content)
+
+
+def _check_exported(path: Path, start: bytes) -> None:
+    """The caller names only the directory, which may hold a model.c of its own."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(start)) not in (start, b""):
+                raise ValueError(
+                    f"{path} is not from an earlier export, and would be lost; choose another "
+                    "name or directory"
+                )
 
 
 def _fields(model: Int8Model, name: str) -> dict[str, str]:

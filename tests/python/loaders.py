@@ -274,8 +274,6 @@ def npz(folder):
 def torch_checkpoint(folder):
     import torch
 
-    from torch_features import reads_old_checkpoints
-
     weight = torch.from_numpy(values(2, 3))
     state = {"w": weight, "t": weight.T, "h": weight.bfloat16(), "n": torch.tensor(3)}
     content = {"state_dict": state, "epoch": 1}
@@ -287,7 +285,7 @@ def torch_checkpoint(folder):
     torch.save(content, new := folder / "new.pt")
     torch.save(state, old := folder / "old.bin", _use_new_zipfile_serialization=False)
     trials = [(new, new, [damage.zip_member(bytewise), other_content])]
-    return tensor_trial(trials + [(old, old, [])] * reads_old_checkpoints())
+    return tensor_trial([*trials, (old, old, [])])
 
 
 def use_graph(model):

@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 from pathlib import Path
+from unittest.mock import ANY
 
 import ml_dtypes
 import numpy as np
@@ -177,7 +178,7 @@ def test_quantize_then_dequantize(run, tensors):
         assert (back[name].dtype, back[name].shape) == (array.dtype, array.shape)
         assert back[name].tobytes() == expected.tobytes()
     with safetensors.safe_open("back.safetensors", "numpy") as file:
-        assert file.metadata() == {"format": "pt", "author": "é"}
+        assert file.metadata() == {"format": "pt", "author": "é", "roundel.checksums": ANY}
 
 
 def test_dequantize_to_another_dtype(run):

@@ -122,6 +122,13 @@ def test_a_damaged_file_is_made_again(finish):
     assert finish() == 3
 
 
+def test_a_file_with_changed_data_is_made_again(finish):
+    cut_short()
+    part = next(Path().glob(".roundel-*/*.part"))
+    part.write_bytes(part.read_bytes()[:-8] + bytes(8))
+    assert finish() == 3
+
+
 def test_a_full_disk_keeps_the_finished_files_and_says_where(finish, monkeypatch, capsys):
     def full():
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

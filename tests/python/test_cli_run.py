@@ -61,7 +61,7 @@ def test_profile(run):
         ("run net.onnx x.npy -o y.npy", 2, "'roundel convert' first"),
         ("run net.rdl x.npy", 2, "give -o OUT, --profile or both"),
         ("run net.rdl x.npy -o y.txt", 2, "must end in .npy or .npz"),
-        ("run net.rdl x.npy -o x.npy -f", 2, "would replace x.npy"),
+        ("run net.rdl x.npy -o x.npy -f", 1, "x.npy is the input"),
         ("run pair.rdl pair.npz -o y.npy", 2, "2 outputs"),
         ("run net.rdl x.npy -o one.npy", 1, "pass --force"),
         ("run pair.rdl x.npz -o y.npz", 1, "of shape (N, 2) as 'a'"),

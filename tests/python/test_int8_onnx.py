@@ -281,7 +281,7 @@ def test_command(rng, tmp_path, capsys):
         (line, "pass --force"),
         ("convert float.onnx -o model.rdl --force", "needs calibration data"),
         ("convert float.onnx --method kl -o new", "needs --calibrate"),
-        ("convert float.onnx --calibrate data.npz -o data.npz -f", "would replace"),
+        ("convert float.onnx --calibrate data.npz -o data.npz -f", "is the input"),
         ("convert data.npz -o new", "not an ONNX model"),
         ("convert empty -o new", "is empty"),
         ("convert missing.onnx -o new", "No such file"),

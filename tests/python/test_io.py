@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import zlib
 
 import ml_dtypes
 import numpy as np
@@ -88,6 +89,11 @@ def test_the_stored_form_is_the_documented_one(path):
             "layout": "native",
         }
     }
+    sums = {
+        name: f"{zlib.crc32(bytes(np.ravel(each).tolist())):08x}" for name, each in stored.items()
+    }
+    expected = {"version": 1, "by_command": False, "crc32": sums}
+    assert json.loads(metadata.pop("roundel.checksums")) == expected
     assert metadata == {"roundel.version": "1", "note": "é\n"}
 
 
@@ -118,7 +124,7 @@ def test_odd_shapes_and_names_survive(path):
         "broadcast": np.broadcast_to(np.float16(1), (2, 2)),
     }
     roundel.save(path, tensors)
-    assert metadata_of(path) is None
+    assert metadata_of(path).keys() == {"format", "roundel.checksums"}
     for loaded in (roundel.load(path), safetensors.numpy.load_file(path)):
         assert loaded.keys() == tensors.keys()
         for name, array in tensors.items():

@@ -6,6 +6,7 @@ import os
 import re
 import resource
 import signal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from processes import contents, in_child, signalled_in_a_long_call
 from roundel import _core
 from roundel._plan import guard
 from roundel.cli import main
-from roundel.io import atomic
+from roundel.io import atomic, outputs
 from small_int8 import classifier, images
 
 
@@ -34,7 +35,7 @@ def export_onnx(path):
     classifier().export_onnx(path)
 
 
-# Each writes the path that names it, where these old files are.
+# Each writes the path that names it.
 WRITERS = {
     "saved.safetensors": lambda path: roundel.save(path, {"x": np.ones(10_000)}),
     "model.rdl": lambda path: classifier().save(path),
@@ -48,11 +49,6 @@ WRITERS = {
     "logits.npy": "run ../in/model.rdl ../in/x.npy -f -o",
     "logits.npz": "run ../in/model.rdl ../in/x.npy -f -o",
     "plot.png": "compare ../in/model -s int8 -f --plot",
-}
-OLD_FILES = {
-    "c": ["model.h", "model.c", "model.rdl"],
-    "packed": ["model.safetensors", "config.json"],
-    "shards": ["model.safetensors", "config.json"],
 }
 
 
@@ -77,11 +73,7 @@ def _beside_the_inputs(inputs, tmp_path, monkeypatch):
 
 @pytest.fixture(params=WRITERS)
 def output(request):
-    path = Path(request.param)
-    for file in [path / name for name in OLD_FILES.get(path.name, [])] or [path]:
-        file.parent.mkdir(exist_ok=True)
-        file.write_bytes(b"old")
-    return path.name
+    return request.param
 
 
 @pytest.fixture
@@ -89,7 +81,8 @@ def write(output, capsys, monkeypatch):
     """Write the output, and return the complaint, if any."""
     if output == "plot.png":  # Drawing is slow, and only the writing is at stake.
         figure = pytest.importorskip("matplotlib.figure").Figure(figsize=(2, 2))
-        monkeypatch.setattr("roundel.cli.plot.draw", lambda *given: figure.savefig(given[2]))
+        save = partial(figure.savefig, metadata={"Creator": outputs.SIGNATURE})
+        monkeypatch.setattr("roundel.cli.plot.draw", lambda *given: save(given[2]))
 
     def attempt():
         if isinstance(writer := WRITERS[output], str):
@@ -102,6 +95,11 @@ def write(output, capsys, monkeypatch):
             return f"{error.filename}: {error.strerror}"
         return ""
 
+    # An earlier output, which differs from the next and is still known as ours.
+    assert not attempt()
+    for file in [Path(output), *Path(output).glob("*")]:
+        if file.is_file() and file.suffix not in (".json", ".npz"):
+            file.write_bytes(file.read_bytes()[:-3] + b"old")
     return attempt
 
 
@@ -114,8 +112,6 @@ def test_a_limit_on_size(output, write, monkeypatch, nameless):
     if not nameless:
         monkeypatch.setattr(atomic, "_DESCRIPTORS", Path("absent"))
     old, limits = contents(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    if output == "packed":
-        save_model("../warm")  # Importing may write files too.
     resource.setrlimit(resource.RLIMIT_FSIZE, (300, limits[1]))
     try:
         complaint = write()
@@ -142,7 +138,28 @@ def test_a_disk_that_proves_full_at_each_flush_in_turn(output, write, monkeypatc
         assert without_resume(contents()) == old
     assert allowed
     assert os.listdir() == [output]
-    assert b"old" not in contents().values()
+    assert not any(data.endswith(b"old") for data in filter(None, contents().values()))
+
+
+def test_a_write_protected_file_is_kept(output, write):
+    files = sorted(Path(output).glob("*.*")) or [Path(output)]
+    files[0].chmod(0o444)
+    old = contents()
+    assert re.search(f"{files[0]}: is write-protected", write())
+    assert contents() == old
+    files[0].chmod(0o644)
+    assert not write()
+
+
+@pytest.mark.parametrize("name", [name for name, how in WRITERS.items() if isinstance(how, str)])
+def test_force_keeps_a_file_that_the_command_did_not_make(capsys, name):
+    file = Path(name, "config.json") if name == "shards" else Path(name)
+    file.parent.mkdir(exist_ok=True)
+    file.write_text("years of work")
+    old = contents()
+    assert main([*WRITERS[name].split(), name]) == 1
+    assert "choose another" in capsys.readouterr().err
+    assert contents() == old
 
 
 def test_a_kill_before_the_last_step(output, write):

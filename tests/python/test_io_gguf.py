@@ -127,6 +127,7 @@ def test_requantize(run, scheme, kind, file_type, had_file_type):
     old, new = pairs_of("m.gguf"), pairs_of("out.gguf")
     for pairs in old, new:
         pairs.pop("general.file_type", None)
+        pairs.pop("roundel.checksums", None)
         pairs.pop("general.quantization_version", None)
     assert list(new.items()) == list(old.items())
 
@@ -213,3 +214,49 @@ def test_a_missing_package_is_named(run, monkeypatch):
     write("m.gguf", FLOATS)
     monkeypatch.setitem(sys.modules, "gguf", None)
     assert "pip install 'roundel[gguf]'" in run("inspect m.gguf", 1)
+
+
+def write_split():
+    rng, writer = np.random.default_rng(0), gguf.GGUFWriter("m.gguf", "llama", split_max_tensors=2)
+    writer.add_token_list([b"a"])
+    values = {f"blk.{i}.ffn_up.weight": rng.standard_normal((2, 32), np.float32) for i in range(5)}
+    for name, array in values.items():
+        writer.add_tensor(name, array)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return values, sorted(Path().glob("m-*"))
+
+
+@pytest.mark.parametrize("part", [0, 2])
+def test_a_part_of_a_split_file_stands_for_the_model(run, part):
+    values, parts = write_split()
+    assert "Left out" not in run(f"quantize {parts[part]} -s q8_0 -o out.gguf")
+    expected = {name: gguf.quantize(x, Type.Q8_0).tobytes() for name, x in values.items()}
+    assert {name: t.data.tobytes() for name, t in tensors_of("out.gguf").items()} == expected
+    assert "tokenizer.ggml.tokens" in pairs_of("out.gguf")
+    assert not [key for key in pairs_of("out.gguf") if key.startswith("split.")]
+    assert "is the input" in run(f"quantize {parts[part]} -s q8_0 -f -o {parts[1]}", 1)
+    assert "Left out: tokenizer.ggml.tokens" in run(f"quantize {parts[part]} -s nf4 -o out")
+
+
+def test_a_split_file_must_be_whole(run):
+    _, parts = write_split()
+    parts[1].write_bytes(parts[2].read_bytes())
+    assert f"{parts[1]}: is not part 2" in run(f"inspect {parts[0]}", 1)
+    parts[1].unlink()
+    assert f"{parts[1]}: No such file" in run(f"inspect {parts[0]}", 1)
+    assert "NAME-00001-of-00003.gguf" in run(f"inspect {parts[0].rename('m.gguf')}", 1)
+
+
+def test_changed_data_is_noticed_unless_it_has_another_type(run):
+    write("m.gguf", FLOATS)
+    run("quantize m.gguf -s q8_0 -o q.gguf")
+    run("dequantize q.gguf -o d.gguf")
+    tensor = gguf.GGUFReader("d.gguf", "r+").tensors[1]
+    tensor.data[0, 0] += 1
+    with pytest.raises(ValueError, match=r"d\.gguf is damaged: 'blk\.0\.attn_q\.weight'"):
+        roundel.load("d.gguf")
+    tensor.field.parts[4][0] = Type.I32  # As another tool leaves it, that copies all metadata.
+    assert roundel.load("d.gguf")[tensor.name].dtype == np.int32

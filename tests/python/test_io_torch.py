@@ -1,5 +1,9 @@
 """PyTorch's checkpoints are read, and nothing in a model is run."""
 
+import argparse
+import collections
+import datetime
+import enum
 import io
 import json
 import sys
@@ -11,12 +15,12 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.utils.serialization import config
 
 import roundel
 import roundel.torch
 from roundel.cli import main
 from roundel.io.reading import open_path
-from torch_features import reads_old_checkpoints
 
 W = np.arange(64, dtype=np.float32).reshape(2, 32)
 EXPECTED = {
@@ -75,11 +79,7 @@ def test_checkpoints_are_read(name, wrapper):
 def test_old_and_compressed_checkpoints_are_read():
     old = {name: tensor for name, tensor in state().items() if name != "fp8"}
     torch.save(old, "old.bin", _use_new_zipfile_serialization=False)
-    if reads_old_checkpoints():
-        assert_holds("old.bin", {name: EXPECTED[name] for name in old})
-    else:
-        with pytest.raises(ValueError, match=r"old\.bin: .* before 1\.6, .* under torch 2\.13"):
-            roundel.load("old.bin")
+    assert_holds("old.bin", {name: EXPECTED[name] for name in old})
     torch.save(state(), "new.pt")
     rezip("new.pt", compression=zipfile.ZIP_DEFLATED)
     assert_holds("new.pt")
@@ -142,6 +142,8 @@ def nest(depth):
     ("content", "message"),
     [
         (lambda: torch.nn.Linear(1, 1), "pickled torch.nn.modules.linear.Linear.*state_dict alone"),
+        (lambda: {"model": torch.nn.Linear(1, 1), "step": torch.ones(1)}, "state_dict alone"),
+        (lambda: {"w": roundel.quantize(W, "int8"), "b": torch.ones(1)}, "pickled roundel"),
         (lambda: {"w": torch.eye(2).to_sparse()}, "'w': it is sparse"),
         (lambda: {"w": torch.ones(1, device="meta")}, "meta device"),
         (lambda: {"w": torch.ones(1, dtype=torch.complex128)}, "complex128"),
@@ -170,17 +172,86 @@ def test_a_checkpoint_that_changes_is_refused():
     entries[0].read()
     Path("a.pt").write_bytes(b"")
     with pytest.raises(ValueError, match="changed while"):
-        entries[1].read()
+        entries[-1].read()
 
 
-def test_a_missing_or_unsafe_torch_is_named(monkeypatch):
+def test_torch_is_not_needed(monkeypatch):
     torch.save(state(), "a.pt")
-    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1"))
-    with pytest.raises(ValueError, match=r"needs torch 2\.10"):
-        roundel.load("a.pt")
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(ValueError, match="pip install torch"):
-        roundel.load("a.pt")
+    assert_holds("a.pt")
+
+
+class Settings(dict):
+    pass
+
+
+class Stage(enum.Enum):
+    FIT = 1
+
+
+def metadata():
+    settings = Settings(lr=0.1)
+    settings.parent = settings
+    return [
+        argparse.Namespace(lr=0.1, stage=Stage.FIT),
+        settings,
+        collections.defaultdict(list, {Stage.FIT: [1]}),
+        collections.deque([0.5]),
+        datetime.datetime(2026, 1, 1, tzinfo=datetime.UTC),
+        (np.float64(0.93), np.zeros(3), {1, 2}, Path("runs"), range(3), 10**30, b"\xff"),
+        (torch.__version__, torch.device("cpu"), torch.bfloat16, torch.nn.functional.relu),
+        Trap(),
+    ]
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+@pytest.mark.parametrize("archive", [False, True])
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_metadata_is_passed_over_and_never_run(protocol, archive, wrapped):
+    weights = collections.OrderedDict(w=torch.from_numpy(W))
+    content = ({"model": weights} if wrapped else weights) | {"extra": metadata()}
+    torch.save(content, "a.pt", pickle_protocol=protocol, _use_new_zipfile_serialization=archive)
+    assert_holds("a.pt", {"w": W})
+    assert not Path("sprung").exists()
+
+
+def test_the_parts_that_are_not_read_are_named(run):
+    weights = {"a.weight": torch.from_numpy(W), "table": np.ones(3)}
+    others = {"ema": {"a.weight": torch.ones(2)}, "teacher": torch.nn.Linear(1, 1), "epoch": 3}
+    torch.save({"model": weights, **others}, "a.pt")
+    assert run("quantize a.pt -s int8 -o q.safetensors").endswith("Left out: ema, teacher, table\n")
+    assert run("inspect a.pt").endswith("not read: ema, teacher, table\n")
+
+
+@pytest.mark.parametrize("archive", [False, True])
+def test_views_have_the_values_that_torch_gives(rng, archive):
+    whole = torch.from_numpy(rng.standard_normal((4, 5, 6), np.float32))
+    pairs = torch.view_as_complex(whole[..., :2].clone())
+    marked = whole[1].clone()
+    marked.note = "an attribute"
+    views = [whole[2], whole[1:, 3], whole.permute(2, 0, 1)[1::2], whole[3, 4, 5], whole[:, :1, 2:]]
+    views += [whole[0, 0].unfold(0, 3, 1), pairs.conj(), pairs.clone().conj().imag, marked]
+    torch.save(views, "a.pt", _use_new_zipfile_serialization=archive)
+    assert_holds("a.pt", {str(at): view.numpy(force=True) for at, view in enumerate(views)})
+
+
+def test_a_big_endian_checkpoint_is_swapped():
+    torch.save({"w": torch.from_numpy(W.byteswap())}, "a.pt")
+    rezip("a.pt", lambda name, data: b"big" if name.endswith("byteorder") else data)
+    assert_holds("a.pt", {"w": W})
+
+
+def test_a_checkpoint_without_crcs_is_read():
+    with config.patch("save.compute_crc32", False):
+        torch.save(state(), "a.pt")
+    assert_holds("a.pt")
+
+
+def test_the_pickle_is_read_once(monkeypatch):
+    torch.save(state(), "a.pt")
+    entries = open_path(Path("a.pt")).entries
+    monkeypatch.delattr("roundel.io.pickles.load")
+    assert [entry.read().shape for entry in entries] == [EXPECTED[e.name].shape for e in entries]
 
 
 class Trap:

@@ -78,7 +78,9 @@ def add_seed(parser: Parser) -> None:
 
 def add_force(parser: Parser) -> None:
     """Add --force."""
-    parser.add_argument("-f", "--force", action="store_true", help="replace an existing output")
+    parser.add_argument(
+        "-f", "--force", action="store_true", help="replace an earlier output of this command"
+    )
 
 
 def add_json(parser: Parser) -> None:

@@ -141,6 +141,7 @@ def _plan(options: Namespace) -> planning.Planned:
     model = _open(options)
     patterns = options.include, options.exclude
     if options.layout == "gguf" or gguf_files.is_named(output):
+        gguf_files.source_of(model)
         if options.layout not in (None, "gguf") or not (
             options.plan or gguf_files.is_named(output)
         ):
@@ -192,11 +193,12 @@ def _dequantizing(options: Namespace) -> _Job:
 
 def _open(options: Namespace) -> Model:
     one_file = options.output is None or writing.names_file(Path(options.output))
-    model = open_path(hub.locate(options.model, companions=not one_file))
+    path, listed = hub.find(options.model, companions=not one_file)
+    model = open_path(path)
     # A Path drops the slash, and would name a file where the user asked for a directory.
     if (options.output or "").endswith("/") and (one_file or not model.path.is_dir()):
         raise ValueError(f"{options.output} names a directory, but the output is one file")
-    return model
+    return replace(model, on_hub=listed)
 
 
 def _folded(entry: Entry, choice: Choice) -> Entry:
@@ -246,6 +248,8 @@ def _write(job: _Job, options: Namespace, team: ranks.Ranks) -> list[str]:
     ]
     if resumed:
         lines.append(f"An earlier run had finished {resumed:,} of {counted(len(sizes), 'file')}.")
+    if lacking := writing.left_out(model, output.path):
+        lines.append(f"Left out: {', '.join(lacking)}")
     return lines
 
 

@@ -48,6 +48,8 @@ def _run(options: Namespace) -> None:
     )
     for key, value in sorted({item for shard in model.shards for item in shard.metadata.items()}):
         say(f"metadata {key}: {value}")
+    if others := [name for shard in model.shards for name in shard.left_out]:
+        say(f"not read: {', '.join(others)}")
 
 
 def _row(entry: Entry) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import roundel
-from roundel.io import directory
+from roundel.io import container, directory
 from roundel.io.reading import open_path
 from roundel.io.transformers_view import check_weights, view
 from roundel.torch import quantize_model
@@ -19,13 +19,14 @@ _library: Any = transformers  # Its loaders are not typed.
 
 
 class Source:
-    """A model's directory. All that can be refused without reading its weights is refused first."""
+    """A model's directory. All that can be refused without building the model is refused first."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         if directory.read_config(path) is None:
             raise ValueError(f"{path} is not a model directory with a config.json")
-        entries = open_path(path).entries
+        model = open_path(path)
+        entries = model.entries
         check_weights(path)
         self._config = config = self._read("configuration", _library.AutoConfig)
         if hasattr(config, "quantization_config") or any(e.scheme is not None for e in entries):
@@ -39,6 +40,9 @@ class Source:
         self._tokenizer = self._read("tokenizer", _library.AutoTokenizer)
         if len(self._tokenizer) <= len(self._tokenizer.all_special_ids):
             raise ValueError(f"{path} holds no tokenizer files")
+        for file in model.files:
+            if file.suffix == directory.WEIGHTS_SUFFIX:
+                container.verify(file)
 
     def _read(self, what: str, loader: Any, **options: object) -> Any:
         with view(self._path, tokenizer=True) as path:

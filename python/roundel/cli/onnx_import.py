@@ -12,8 +12,8 @@ from roundel._text import byte_size, counted
 from roundel.cli import arguments
 from roundel.cli.failures import UsageError
 from roundel.cli.terminal import say
-from roundel.io import atomic
-from roundel.io.reading import open_path
+from roundel.io import outputs
+from roundel.io.reading import is_int8_model, open_path
 
 _MOST_NAMED = 8
 
@@ -69,14 +69,12 @@ def _convert(options: Namespace) -> None:
         raise UsageError("--method needs --calibrate (see 'roundel convert --help')")
     if out.suffix.lower() == ".onnx":
         raise UsageError(f"OUT is in Roundel's own format, so it cannot be named {out}")
-    for source in filter(None, (options.model, options.calibrate)):
-        if out.exists() and out.samefile(source):
-            raise UsageError(f"OUT would replace {source}, which the command reads")
     try:
         from roundel._onnx_graph import import_onnx
     except ModuleNotFoundError as error:
         raise ValueError(str(error)) from error
-    with atomic.new_file(out, replace=options.force) as file:
+    sources = filter(None, (options.model, options.calibrate))
+    with outputs.new_file(out, is_int8_model, force=options.force, inputs=sources) as file:
         data = None if options.calibrate is None else _samples(options.calibrate)
         model = import_onnx(
             options.model,

@@ -11,7 +11,7 @@ from roundel._fold import Fold
 from roundel._plan import roles
 from roundel._plan.plan import Member, Plan, make_plan
 from roundel._plan.rules import Rule
-from roundel.cli.selection import check_patterns, floats_of
+from roundel.cli.selection import DEQUANTIZE_FIRST, check_patterns, floats_of
 from roundel.io import directory, own_config
 from roundel.io.entries import Entry, Model, total_bytes
 from roundel.io.notes import Notes, with_notes
@@ -116,8 +116,11 @@ def _build(model: Model) -> tuple[Any, list[str]]:
 def _members_by_name(model: Model) -> list[Member]:
     entries = model.entries
     members, context = [], roles.in_context(entry.name for entry in entries)
+    # Where no name follows torch's habit, as in an .npz file, every matrix is a layer's weight.
+    is_bare = len(entries) > 1 and not any(entry.name.endswith("weight") for entry in entries)
     for entry in entries:
-        role, fold = roles.of_name(entry.name, entry.shape), None
+        name = f"{entry.name}.weight" if is_bare and len(entry.shape) == 2 else entry.name
+        role, fold = roles.of_name(name, entry.shape), None
         if role.is_weight:
             axes = tuple(range(1, len(entry.shape)))
             fold = Fold(entry.shape, axes[-1:] if role is roles.EXPERTS else axes)
@@ -186,7 +189,7 @@ def _plan(
     if exclude and make_plan(members, taken).quantized:
         raise ValueError("--exclude leaves no tensor")
     if any(member.role is roles.PACKED for member in members):
-        raise ValueError(f"{model.path} is quantized already; run roundel dequantize on it first")
+        raise ValueError(f"{model.path} is quantized already; {DEQUANTIZE_FIRST}")
     example = next(choice for choice in plan.values() if choice.member.can_be_forced)
     raise ValueError(
         f"{model.path} holds no weight to quantize ({example.name!r}: {example.reason}); "

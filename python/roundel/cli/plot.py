@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from roundel._text import abridged, printable
 from roundel.cli.measure import Result
+from roundel.io.outputs import SIGNATURE
 
 _FORMATS = ("png", "svg", "pdf")
 _MARKERS = "osD^vPX"  # A count prime to the ten colours, so that no pair repeats early.
@@ -43,7 +44,8 @@ def draw(results: Sequence[Result], title: str, file: BinaryIO, image_format: st
         axes.set_ylabel("SQNR in dB (higher is less error)")
         axes.grid(alpha=0.3)
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-        figure.savefig(file, format=image_format, dpi=150, bbox_inches="tight")
+        signed = {"Creator": SIGNATURE}
+        figure.savefig(file, format=image_format, dpi=150, bbox_inches="tight", metadata=signed)
 
 
 def _figures(result: Result) -> str:

@@ -19,7 +19,7 @@ from roundel._text import counted
 from roundel.cli import arguments
 from roundel.cli.failures import UsageError
 from roundel.cli.terminal import print_table, say
-from roundel.io import atomic
+from roundel.io import outputs
 from roundel.io.entries import naming
 from roundel.io.reading import open_path
 
@@ -89,10 +89,8 @@ def _save_outputs(model: Int8Model, inputs: Sequence[Array], out: Path, options:
     single = out.suffix.lower() == ".npy"
     if single and len(names) > 1:
         raise UsageError(f"the model has {len(names)} outputs, so OUT must end in .npz")
-    for source in (options.model, options.input):
-        if out.exists() and out.samefile(source):
-            raise UsageError(f"OUT would replace {source}, which the command reads")
-    with atomic.new_file(out, replace=options.force) as file:
+    sources = options.model, options.input
+    with outputs.new_file(out, outputs.is_results, force=options.force, inputs=sources) as file:
         with naming(options.input):
             result = model(*inputs)
         if single:
@@ -106,6 +104,7 @@ def _save_outputs(model: Int8Model, inputs: Sequence[Array], out: Path, options:
 def _write_npz(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
     """np.savez takes names as keywords, so it cannot store one such as "file"."""
     with zipfile.ZipFile(file, "w") as archive:
+        archive.comment = outputs.SIGNATURE.encode()
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array)

@@ -8,6 +8,8 @@ from roundel._text import counted
 from roundel.io.entries import FLOAT_DTYPES, Entry, Model
 from roundel.io.foreign import readers
 
+DEQUANTIZE_FIRST = "run roundel dequantize on it first"
+
 
 def select(model: Model, include: Sequence[str] = (), exclude: Sequence[str] = ()) -> list[Entry]:
     """Choose the tensors to measure. A pattern or a choice that comes to nothing is an error."""
@@ -22,9 +24,10 @@ def select(model: Model, include: Sequence[str] = (), exclude: Sequence[str] = (
         # Biases and norms are small and sensitive, but a file's only tensor is surely meant.
         chosen = [entry for entry in floats if len(entry.shape) >= 2 or len(entries) == 1]
         if not chosen:
+            is_packed = any(entry.quantized for entry in entries)
+            advice = DEQUANTIZE_FIRST if is_packed else "--include '*' takes those of any rank"
             raise ValueError(
-                f"{model.path} holds no unquantized float tensor of rank 2 or more; "
-                "--include '*' takes those of any rank"
+                f"{model.path} holds no unquantized float tensor of rank 2 or more; {advice}"
             )
     chosen = [entry for entry in chosen if not excluded.covering([entry.name])]
     if not chosen:
@@ -37,7 +40,7 @@ def floats_of(model: Model) -> list[Entry]:
     readers.check_not_foreign(model)
     if not (floats := [entry for entry in model.entries if _has_floats(entry)]):
         raise ValueError(
-            f"{model.path} is already quantized"
+            f"{model.path} is already quantized; {DEQUANTIZE_FIRST}"
             if any(entry.quantized for entry in model.entries)
             else f"{model.path} holds no values of dtype {', '.join(FLOAT_DTYPES)}"
         )

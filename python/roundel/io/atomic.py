@@ -5,10 +5,10 @@ import errno
 import os
 import secrets
 import shutil
-import stat
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -95,14 +95,14 @@ def new_files(paths: Sequence[Path], *, replace: bool) -> Iterator[list[BinaryIO
 
 @contextmanager
 def new_directory(
-    path: Path, *, replace: bool, is_superseded: Callable[[str], bool], within: Path | None = None
+    path: Path, *, check: Callable[[], None] | None = None, within: Path | None = None
 ) -> Iterator[Path]:
     """Yield an empty directory, beside `path` or `within` another, that becomes `path`.
 
-    An existing directory is replaced only if each file in it `is_superseded`, going by its
-    relative name, so that a slip in `path` cannot delete other work.
+    `check` refuses a directory there that must not be replaced. By default none may be.
     """
-    check_directory(path, replace, is_superseded)
+    check = check or partial(check_directory, path, replace=False)
+    check()
     target = destination(path)
     with blaming(path), _staging(within or target.parent) as staged:
         with _renaming:
@@ -110,7 +110,7 @@ def new_directory(
         _keep_permissions(target, staged)
         yield staged
         _sync_directory(staged)
-        check_directory(path, replace, is_superseded)
+        check()
         with _renaming:
             if not target.exists():
                 staged.rename(target)
@@ -129,13 +129,14 @@ def check_file(path: Path, replace: bool) -> None:
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
     if path.exists() and not path.is_file():
         raise OccupiedError(f"{path} is not a regular file, so it cannot be replaced")
+    check_unprotected(path)
     if os.path.lexists(path) and not replace:
         raise _exists(path)
     _check_parent(path)
 
 
-def check_directory(path: Path, replace: bool, is_superseded: Callable[[str], bool]) -> None:
-    """Refuse a `path` that `new_directory` would."""
+def check_directory(path: Path, replace: bool) -> None:
+    """Refuse a `path` that no new directory can take the place of."""
     if not os.path.lexists(path):
         _check_parent(path)
         return
@@ -147,14 +148,17 @@ def check_directory(path: Path, replace: bool, is_superseded: Callable[[str], bo
         raise OccupiedError(
             f"{path} is a mount point, so it cannot be replaced; name a folder in it"
         )
-    for file in path.rglob("*"):
-        name = file.relative_to(path).as_posix()
-        if not file.is_dir() and not is_superseded(name):
-            raise OccupiedError(
-                f"{path} holds {name}, which would be lost; choose another directory"
-            )
+    check_unprotected(path)
     if not replace and any(path.iterdir()):
         raise _exists(path)
+
+
+def check_unprotected(path: Path) -> None:
+    """A rename asks only the directory, so the wish of the file's owner is looked up here."""
+    # The system lets root write anything.
+    if path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
+        cause = "is write-protected; choose another output, or make it writable"
+        raise PermissionError(errno.EACCES, cause, str(path))
 
 
 @contextmanager
@@ -172,8 +176,6 @@ def blaming(path: Path) -> Iterator[None]:
 def remove(path: Path) -> None:
     """Delete a file or a whole directory, if it is there."""
     if path.is_dir() and not path.is_symlink():
-        with suppress(OSError):  # An old output may have been read-only.
-            path.chmod(stat.S_IRWXU)
         shutil.rmtree(path, ignore_errors=True)
     elif os.path.lexists(path):
         path.unlink(missing_ok=True)
@@ -187,7 +189,7 @@ def _check_parent(path: Path) -> None:
 def _keep_permissions(old: Path, staged: Path | int) -> None:
     """Keep private output private. There may be no old one, and some file systems have no modes."""
     with suppress(OSError):
-        os.chmod(staged, old.stat().st_mode & 0o777 | stat.S_IWUSR)
+        os.chmod(staged, old.stat().st_mode & 0o777)
 
 
 def _exists(path: Path) -> FileExistsError:

@@ -6,7 +6,6 @@ or with a repeatable header, nor hand FP8 to NumPy, so the bytes of tensors are 
 
 import json
 import math
-import os
 import zipfile
 from collections.abc import Mapping
 from functools import partial
@@ -17,6 +16,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from roundel.io import checksums, extents
+from roundel.io.checksums import Checksums
 from roundel.io.entries import Entry, Shard, naming
 
 MAX_RANK = 64
@@ -65,10 +66,19 @@ class Slot(NamedTuple):
     shape: tuple[int, ...]
 
 
-def read(path: Path) -> Shard:
-    """Validate the header of a file and describe its arrays, in order of name."""
+class Header(NamedTuple):
+    """The slots are in the order of their bytes, which begin at `offset`."""
+
+    identity: tuple[int, ...]
+    metadata: dict[str, str]
+    slots: dict[str, Slot]
+    offset: int
+
+
+def read_header(path: Path) -> Header:
+    """Validate the header of a file."""
     with path.open("rb") as file:
-        identity = identify(file)
+        identity = extents.identify(file)
         length = file.read(_LENGTH_BYTES)
     offset = _LENGTH_BYTES + int.from_bytes(length, "little")
     # The package would map the whole file first.
@@ -85,17 +95,30 @@ def read(path: Path) -> Shard:
     except SafetensorError as error:
         known = (cause for words, cause in _CAUSES.items() if words in str(error))
         raise ValueError(next(known, f"not a valid safetensors file ({error})")) from error
+    return Header(identity, metadata, slots, offset)
 
+
+def read(path: Path) -> Shard:
+    """Describe the arrays of a file, in order of name. Each is checked as it is read."""
+    identity, metadata, slots, offset = read_header(path)
+    sums = Checksums.of(metadata).crc32
+    metadata.pop(checksums.KEY, None)
     # A valid file has no gaps, so each array starts where the one before it ends.
     entries = []
-    for name, slot in slots.items():
-        entry = Entry(
-            name, slot.shape, slot.dtype, partial(read_array, path, identity, offset, slot)
-        )
-        entries.append(entry)
-        offset += entry.nbytes
+    for name, (dtype, shape) in slots.items():
+        extent = extents.Extent(path, identity, name, offset, sums.get(name))
+        entries.append(Entry(name, shape, dtype, partial(extent.read, shape, dtype)))
+        offset += entries[-1].nbytes
     entries.sort(key=lambda entry: entry.name)
     return Shard(path.name, entries, dict(sorted(metadata.items())))
+
+
+def verify(path: Path) -> None:
+    """Check the data of a file that is to be used without being read here."""
+    with naming(path):
+        entries = read(path).entries if checksums.KEY in read_header(path).metadata else []
+    for entry in entries:
+        entry.read()
 
 
 def _slot(name: str, view: Any) -> Slot:
@@ -125,38 +148,27 @@ def check_inflation(member: zipfile.ZipInfo, path: Path) -> None:
         raise ValueError(f"damaged: {member.filename!r} cannot hold {member.file_size:,} bytes")
 
 
-def identify(file: BinaryIO) -> tuple[int, ...]:
-    """Return what changes when a file is written to or replaced."""
-    status = os.fstat(file.fileno())
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def read_array(path: Path, identity: tuple[int, ...], offset: int, slot: Slot) -> NDArray[Any]:
-    """Read one array, unless the file has changed."""
-    # A mapping would kill the process if the file shrank, and its pages would stay resident.
-    array = np.empty(slot.shape, slot.dtype)
-    with path.open("rb") as file:
-        file.seek(offset)
-        if file.readinto(_bytes(array)) != array.nbytes or identify(file) != identity:
-            raise ValueError(f"{path} changed while it was being read")
-    return array
-
-
-def _bytes(array: NDArray[Any]) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data
-
-
 class Writer:
-    """Writes the header at once, and then takes each array in any order."""
+    """Takes each array in any order, and then writes the header, with their checksums."""
 
-    def __init__(self, file: BinaryIO, slots: Mapping[str, Slot], metadata: Mapping[str, str]):
+    def __init__(
+        self,
+        file: BinaryIO,
+        slots: Mapping[str, Slot],
+        metadata: Mapping[str, str],
+        *,
+        by_command: bool,
+    ) -> None:
         """Lay out `slots` in an empty, seekable file."""
         if _METADATA_KEY in slots:
             raise ValueError(f"safetensors reserves the tensor name {_METADATA_KEY!r}")
         self._file = file
         self._slots = slots
         self._offsets: dict[str, int] = {}
-        header: dict[str, object] = {_METADATA_KEY: dict(metadata)} if metadata else {}
+        # Some loaders take a file with no metadata to be torch's, but refuse any without a format.
+        self._metadata = metadata or {"format": "pt"}
+        self._sums = Checksums(dict.fromkeys(slots, 0), by_command)
+        self._header: dict[str, object] = {}
         end = 0
         # With the widest dtypes first, every array is aligned for readers that map the file.
         for name in sorted(slots, key=lambda name: (-slots[name].dtype.itemsize, name)):
@@ -165,9 +177,9 @@ class Writer:
                 raise ValueError(f"tensor {name!r} has dtype {dtype}, which safetensors lacks")
             start, end = end, end + math.prod(shape) * dtype.itemsize
             code = _DTYPE_CODES[dtype.name]
-            header[name] = {"dtype": code, "shape": shape, "data_offsets": (start, end)}
+            self._header[name] = {"dtype": code, "shape": shape, "data_offsets": (start, end)}
             self._offsets[name] = start
-        self._data_start = file.write(_encode(header))
+        self._data_start = len(self._encode_header())
 
     def put(self, name: str, array: NDArray[Any]) -> None:
         """Store the array that was announced under `name`."""
@@ -175,7 +187,16 @@ class Writer:
         if array.shape != slot.shape:
             raise ValueError(f"tensor {name!r} changed shape from {slot.shape} to {array.shape}")
         self._file.seek(self._data_start + self._offsets[name])
-        self._file.write(_bytes(np.ascontiguousarray(array, slot.dtype)))
+        self._sums.crc32[name] = extents.write(self._file, np.ascontiguousarray(array, slot.dtype))
+
+    def finish(self) -> None:
+        """Write the header, once every array is there."""
+        self._file.seek(0)
+        self._file.write(self._encode_header())
+
+    def _encode_header(self) -> bytes:
+        metadata = {**self._metadata, checksums.KEY: self._sums.as_text()}
+        return _encode({**self._header, _METADATA_KEY: metadata})
 
 
 def _encode(header: Mapping[str, object]) -> bytes:

@@ -2,8 +2,9 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from roundel.io import json_files
@@ -25,21 +26,22 @@ TORCH_WEIGHTS = "pytorch_model.bin"
 TORCH_INDEX = TORCH_WEIGHTS + ".index.json"
 USUAL_FILES = (USUAL_WEIGHTS, USUAL_INDEX, TORCH_WEIGHTS, TORCH_INDEX)  # In transformers' order.
 
-_COMPANION = re.compile(
-    r"[^.].*\.(json|txt|md|ya?ml|py|jinja|model|spm|tiktoken|vocab|codes)|(LICEN[CS]E|NOTICE).*"
-)
-_MODULE_FOLDER = re.compile(r"\d+_\w+")  # As sentence-transformers names them: 1_Pooling.
+MODULE_FOLDER = re.compile(r"[1-9]?\d_[A-Z]\w*")  # As sentence-transformers names them: 1_Pooling.
+TEMPLATES_FOLDER = "additional_chat_templates"
+
 _NUMBERED_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.safetensors")
 
 
 def list_files(directory: Path) -> list[str]:
-    """List a directory and its module folders, as the hub would: relative, with slashes."""
+    """List a directory as the hub would. Other folders than a model's end in a slash."""
     names = []
     for path in directory.iterdir():
         if not path.is_dir():
             names.append(path.name)
-        elif _MODULE_FOLDER.fullmatch(path.name):
-            names += [f"{path.name}/{inner.name}" for inner in path.iterdir() if inner.is_file()]
+        elif MODULE_FOLDER.fullmatch(path.name) or path.name == TEMPLATES_FOLDER:
+            names += [f"{path.name}/{each.name}{'/' * each.is_dir()}" for each in path.iterdir()]
+        else:
+            names.append(f"{path.name}/")
     return sorted(names)
 
 
@@ -69,22 +71,11 @@ def find_weights(names: Collection[str]) -> list[str]:
         pickles = _top_level(names, PICKLE_SUFFIXES)
         hint = f"; to read a file such as {pickles[0]}, give its own path" if pickles else ""
         raise ValueError(f"holds no {WEIGHTS_SUFFIX} file and no {TORCH_WEIGHTS}{hint}")
-    for match in filter(None, map(_NUMBERED_SHARD.fullmatch, weights)):
-        found = sum(name.startswith(f"{match[1]}-") for name in weights)
-        if found < int(match[2]):
-            raise ValueError(f"holds only {found} of the {int(match[2])} shards of {match[1]!r}")
+    shards = filter(None, map(_NUMBERED_SHARD.fullmatch, weights))
+    for (stem, count), found in Counter(match.groups() for match in shards).items():
+        if found < int(count):
+            raise ValueError(f"holds only {found} of the {int(count)} shards of {stem!r}")
     return weights
-
-
-def find_companions(names: Iterable[str]) -> list[str]:
-    """Choose what a model needs besides its weights: configuration, tokenizer and licence."""
-    return [name for name in names if _is_companion(PurePosixPath(name))]
-
-
-def _is_companion(path: PurePosixPath) -> bool:
-    if len(path.parts) == 1:
-        return bool(_COMPANION.fullmatch(path.name)) and not path.name.endswith(".index.json")
-    return len(path.parts) == 2 and bool(_MODULE_FOLDER.fullmatch(path.parts[0]))
 
 
 def _top_level(names: Iterable[str], suffix: str | tuple[str, ...]) -> list[str]:

@@ -124,6 +124,8 @@ class Shard:
     file_name: str
     entries: Sequence[Entry]
     metadata: Mapping[str, str] = field(default_factory=dict)
+    left_out: Sequence[str] = ()  # What else the file holds that may be weights.
+    other_parts: Sequence[Path] = ()  # The files that were read with it, as one.
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,8 @@ class Model:
     index: Index | None = None
     config: Mapping[str, Any] | None = None  # What config.json must hold, if not what it does.
     activations: Mapping[str, Scheme] = field(default_factory=dict)  # Of inputs, by layer.
+    files: Sequence[Path] = ()  # Those that the tensors were read from.
+    on_hub: Sequence[str] = ()  # The names of all files, if only some were downloaded.
 
     @property
     def entries(self) -> list[Entry]:

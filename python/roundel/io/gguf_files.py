@@ -4,9 +4,10 @@ Its writer encodes each value anew and needs a path of its own, so a new file is
 bytes of the old metadata, then the tensors one by one.
 """
 
+import re
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -17,8 +18,10 @@ from numpy.typing import NDArray
 from roundel._quantized import Quantized, buffer_shapes
 from roundel._scheme import Scheme
 from roundel._text import abridged
-from roundel.io import container
+from roundel.io import checksums, container, extents
+from roundel.io.checksums import Checksums
 from roundel.io.entries import FLOAT_DTYPES, Encoding, Entry, Model, Shard, naming
+from roundel.io.strangers import first_bytes
 
 if TYPE_CHECKING:
     import gguf
@@ -27,6 +30,9 @@ MAGIC = b"GGUF"
 SUFFIX = ".gguf"
 
 _BLOCK = 32
+_ARRAY_TEXT = "[array of "
+_SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
+_PART = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)", re.IGNORECASE | re.DOTALL)
 _SCHEMES = {"Q8_0": "q8_0", "Q4_0": "q4_0", "MXFP4": "mxfp4"}
 _DTYPES: dict[str, np.dtype[Any]] = {
     "F64": FLOAT_DTYPES["float64"],
@@ -56,15 +62,12 @@ _FLOAT_ONLY = (
 class _Stored:
     """Where a tensor's bytes are, and the name of their ggml type."""
 
-    path: Path
-    identity: tuple[int, ...]
+    extent: extents.Extent
     kind: str
-    offset: int
     size: int
 
     def read(self) -> NDArray[np.uint8]:
-        slot = container.Slot(np.dtype(np.uint8), (self.size,))
-        return container.read_array(self.path, self.identity, self.offset, slot)
+        return self.extent.read((self.size,), np.dtype(np.uint8))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +76,7 @@ class _File(Shard):
 
     pairs: Mapping[str, bytes]
     alignment: int
+    sums: Checksums
 
 
 def is_named(path: Path) -> bool:
@@ -80,23 +84,81 @@ def is_named(path: Path) -> bool:
     return path.suffix.lower() == SUFFIX
 
 
+def is_by_command(path: Path) -> bool:
+    """Whether the `roundel` command wrote a file."""
+    file = _read_part(path)
+    return file.sums.by_command and _count_parts(file) < 2
+
+
 def read(path: Path) -> Shard:
-    """Describe the tensors of a GGUF file, and its metadata as text."""
+    """Describe the tensors of a GGUF file, and its metadata as text. A part stands for them all."""
+    given = _read_part(path)
+    if (count := _count_parts(given)) < 2:
+        return given
+    if not (named := _PART.fullmatch(path.name)):
+        raise ValueError(
+            f"is one of {count:,} parts, which must lie side by side as NAME-00001-of-"
+            f"{count:05}.gguf and so on"
+        )
+    paths: list[Path] = []
+    parts: list[_File] = []
+    for at in range(count):
+        paths.append(path.with_name(f"{named[1]}-{at + 1:05}-of-{count:05}{named[2]}"))
+        with naming(paths[-1].name):
+            first_bytes(paths[-1])
+            parts.append(part := _read_part(paths[-1], parts[0].sums if parts else None))
+            expected = str(at), str(count), given.metadata.get(_SPLIT_KEYS[2])
+            if tuple(map(part.metadata.get, _SPLIT_KEYS)) != expected:
+                raise ValueError(f"is not part {at + 1} of the same model")
+    entries = [entry for part in parts for entry in part.entries]
+    distinct, stated = len({entry.name for entry in entries}), expected[2]
+    if distinct != len(entries) or stated not in (None, str(distinct)):
+        raise ValueError(f"its parts hold {distinct:,} different tensors, but must hold {stated}")
+    first = parts[0]
+    return replace(
+        first,
+        entries=entries,
+        metadata={key: text for key, text in first.metadata.items() if key not in _SPLIT_KEYS},
+        pairs={key: data for key, data in first.pairs.items() if key not in _SPLIT_KEYS},
+        other_parts=[each for each in paths if each != path],
+    )
+
+
+def _count_parts(file: _File) -> int:
+    text = file.metadata.get(_SPLIT_KEYS[1], "1")
+    if not (text.isdecimal() and len(text) <= 5):
+        raise ValueError(f"damaged: {_SPLIT_KEYS[1]} is {text!r:.30}, not a number of files")
+    return int(text)
+
+
+def _read_part(path: Path, sums: Checksums | None = None) -> _File:
+    """Only the first part of a split file has the metadata, and so the `sums`."""
     with path.open("rb") as file:
-        identity = container.identify(file)
+        identity = extents.identify(file)
     reader = _parse(path)
     fields = list(reader.fields.values())[3:]  # The package lists the version and two counts first.
     pairs = {field.name: _bytes_of_pair(reader, field) for field in fields}
+    metadata = {field.name: _as_text(field) for field in fields}
+    sums = sums or Checksums.of(metadata)
+    metadata.pop(checksums.KEY, None)
+    pairs.pop(checksums.KEY, None)
     entries = []
     for tensor in reader.tensors:
         kind = tensor.tensor_type.name
-        place = _Stored(path, identity, kind, tensor.data_offset, int(tensor.n_bytes))
+        crc32 = sums.crc32.get(_summed_as(tensor.name, kind))
+        extent = extents.Extent(path, identity, tensor.name, tensor.data_offset, crc32)
+        place = _Stored(extent, kind, int(tensor.n_bytes))
         shape = tuple(reversed(tensor.shape.tolist()))
         with naming(f"tensor {tensor.name!r}"):
             entries.append(entry := _describe(tensor.name, shape, place))
             container.check_shape(shape, entry.dtype)
-    metadata = {field.name: _as_text(field) for field in fields}
-    return _File(path.name, entries, metadata, pairs=pairs, alignment=int(reader.alignment))
+    alignment = int(reader.alignment)
+    return _File(path.name, entries, metadata, pairs=pairs, alignment=alignment, sums=sums)
+
+
+def _summed_as(name: str, kind: str) -> str:
+    """llama-quantize copies all metadata, so a sum must lapse when its tensor gets another type."""
+    return f"{kind} {name}"
 
 
 def _parse(path: Path) -> "gguf.GGUFReader":
@@ -123,7 +185,7 @@ def _bytes_of_pair(reader: "gguf.GGUFReader", field: "gguf.ReaderField") -> byte
 def _as_text(field: "gguf.ReaderField") -> str:
     kind = field.types[0].name
     if kind == "ARRAY":
-        return f"[array of {int(field.parts[4][0]):,}]"
+        return f"{_ARRAY_TEXT}{int(field.parts[4][0]):,}]"
     value = field.parts[-1]
     return value.tobytes().decode(errors="replace") if kind == "STRING" else str(value[0])
 
@@ -156,8 +218,8 @@ def _decode(name: str, shape: tuple[int, ...], place: _Stored) -> NDArray[Any]:
         return values.reshape(shape)
     except NotImplementedError as error:
         raise ValueError(
-            f"{place.path}: tensor {name!r} has type {place.kind}, which the gguf package cannot "
-            "decode"
+            f"{place.extent.path}: tensor {name!r} has type {place.kind}, which the gguf package "
+            "cannot decode"
         ) from error
 
 
@@ -174,7 +236,7 @@ def _block_type(scheme: Scheme) -> str:
 
 def packable(model: Model, chosen: Sequence[Entry], scheme: Scheme) -> list[Entry]:
     """Those of `chosen` that llama.cpp takes in blocks."""
-    _source(model)
+    source_of(model)
     _block_type(scheme)
     result = [
         entry
@@ -192,7 +254,8 @@ def packable(model: Model, chosen: Sequence[Entry], scheme: Scheme) -> list[Entr
     return result
 
 
-def _source(model: Model) -> _File:
+def source_of(model: Model) -> _File:
+    """The file whose metadata a GGUF output takes."""
     if len(model.shards) != 1 or not isinstance(shard := model.shards[0], _File):
         raise ValueError(
             f"{model.path} is not a GGUF file, so it lacks the metadata for a GGUF output"
@@ -204,26 +267,43 @@ def write(file: BinaryIO, model: Model) -> None:
     """Write a model that was read from a GGUF file, with that file's metadata."""
     import gguf
 
-    source = _source(model)
+    source = source_of(model)
     entries = source.entries
     kinds = [_type_of(entry) for entry in entries]
     pairs = {**source.pairs, **_describing_pairs(entries, kinds)}
-    header = [MAGIC, struct.pack("<IQQ", gguf.GGUF_VERSION, len(entries), len(pairs))]
-    header += pairs.values()
+    records = []
     offset = 0
     for entry, kind in zip(entries, kinds, strict=True):
         rank, code = len(entry.shape), gguf.GGMLQuantizationType[kind]
         record = struct.pack(f"<I{rank}QIQ", rank, *reversed(entry.shape), code, offset)
-        header.append(_string(entry.name) + record)
+        records.append(_string(entry.name) + record)
         offset += entry.nbytes + -entry.nbytes % source.alignment
 
-    def put(data: NDArray[np.uint8]) -> None:
-        file.write(data.data)
-        file.write(bytes(-data.size % source.alignment))
+    keys = [_summed_as(entry.name, kind) for entry, kind in zip(entries, kinds, strict=True)]
+    sums = Checksums(dict.fromkeys(keys, 0), by_command=True)
 
-    put(np.frombuffer(b"".join(header), np.uint8))
-    for entry in entries:
-        put(_bytes_of(entry) if entry.encoding is None else entry.encoding.read())
+    def put(data: NDArray[np.uint8]) -> int:
+        crc32 = extents.write(file, data)
+        file.write(bytes(-data.size % source.alignment))
+        return crc32
+
+    def put_header() -> None:
+        start = MAGIC + struct.pack("<IQQ", gguf.GGUF_VERSION, len(entries), len(pairs) + 1)
+        text = struct.pack("<I", gguf.GGUFValueType.STRING) + _string(sums.as_text())
+        header = [start, *pairs.values(), _string(checksums.KEY), text, *records]
+        file.seek(0)
+        put(np.frombuffer(b"".join(header), np.uint8))
+
+    put_header()
+    for key, entry in zip(keys, entries, strict=True):
+        sums.crc32[key] = put(_bytes_of(entry) if entry.encoding is None else entry.encoding.read())
+    put_header()
+
+
+def arrays_of(model: Model) -> list[str]:
+    """The keys of the arrays in the metadata, such as the tokenizer's, which only GGUF holds."""
+    texts = [shard.metadata for shard in model.shards if isinstance(shard, _File)]
+    return [key for each in texts for key, text in each.items() if text.startswith(_ARRAY_TEXT)]
 
 
 def _type_of(entry: Entry) -> str:

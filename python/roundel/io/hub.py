@@ -4,9 +4,11 @@ import errno
 import logging
 import os
 import re
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 
+from roundel.io import companions as companion_files
 from roundel.io import directory
 from roundel.io.entries import naming
 
@@ -35,11 +37,16 @@ def locate(name: str, *, companions: bool = False) -> Path:
 
     With `companions`, a download includes the configuration and tokenizer files.
     """
+    return find(name, companions=companions)[0]
+
+
+def find(name: str, *, companions: bool) -> tuple[Path, list[str]]:
+    """Likewise, with the names of all the files that the hub has, if it was asked."""
     if not name:
         raise ValueError("the model's name is empty")
     path = Path(os.path.expanduser(name))  # Path's own method raises on an unknown user.
     if os.path.lexists(path):
-        return path
+        return path, []
     is_file_name = name.lower().endswith(_FILE_SUFFIXES + directory.PICKLE_SUFFIXES)
     if is_file_name or not _REPOSITORY.fullmatch(name):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
@@ -52,7 +59,7 @@ def locate(name: str, *, companions: bool = False) -> Path:
         raise
 
 
-def _fetch(repository: str, companions: bool) -> Path:
+def _fetch(repository: str, companions: bool) -> tuple[Path, list[str]]:
     try:
         names = _list_files(repository)
     except HubUnreachableError as error:
@@ -60,7 +67,7 @@ def _fetch(repository: str, companions: bool) -> Path:
         if cached is None:
             raise
         _log.warning("%s: %s; using its cached files", repository, error.reason)
-        return cached
+        return cached, []
 
     with naming(repository):
         index = directory.find_index(names)
@@ -70,9 +77,9 @@ def _fetch(repository: str, companions: bool) -> Path:
         wanted = sorted(set(weight_map.values()))
     # These say what the model is, and how foreign weights are packed.
     settings = [name for name in (directory.CONFIG, *directory.SETTINGS_FILES) if name in names]
-    extras = directory.find_companions(names) if companions else settings
-    paths = [_download(repository, name) for name in wanted + extras]
-    return paths[0].parent
+    extras = companion_files.find(names, partial(_download, repository)) if companions else []
+    paths = [_download(repository, name) for name in dict.fromkeys(wanted + settings + extras)]
+    return paths[0].parent, names
 
 
 def _list_files(repository: str) -> list[str]:

@@ -12,7 +12,7 @@ import numpy as np
 from roundel._fold import Fold
 from roundel._quantized import Quantized, buffer_shapes
 from roundel._scheme import Scheme
-from roundel.io import container
+from roundel.io import checksums, container
 from roundel.io.container import Slot
 from roundel.io.entries import FLOAT_DTYPES, Entry, Shard, naming
 
@@ -21,7 +21,7 @@ FORMAT_VERSION = 2
 
 _RESERVED_PREFIX = "roundel."
 _VERSION_KEY = "roundel.version"
-_TENSORS_KEY = "roundel.tensors"
+TENSORS_KEY = "roundel.tensors"
 _FIELD_TYPES = {"scheme": str, "shape": list, "dtype": str, "layout": str}
 _FOLD_FIELDS = {"transposed", "model_shape", "summed"}
 _BYTE = np.dtype(np.uint8)
@@ -46,16 +46,25 @@ def slots(entries: Iterable[Entry]) -> dict[str, Slot]:
     return result
 
 
-def write(file: BinaryIO, entries: Sequence[Entry], metadata: Mapping[str, str]) -> None:
+def write(
+    file: BinaryIO,
+    entries: Sequence[Entry],
+    metadata: Mapping[str, str],
+    *,
+    by_command: bool = False,
+) -> None:
     """Read `entries` one at a time into an empty file."""
     for key, value in metadata.items():
         if not (isinstance(key, str) and isinstance(value, str)):
             raise TypeError(f"metadata must map text to text, not {key!r} to {value!r}")
-        if key.startswith(_RESERVED_PREFIX):
+        # Metadata that is passed on from another file has that file's checksums, which give way.
+        if key.startswith(_RESERVED_PREFIX) and key != checksums.KEY:
             raise ValueError(f"metadata key {key!r} begins {_RESERVED_PREFIX!r}, which is reserved")
-    writer = container.Writer(file, slots(entries), {**metadata, **describe(entries)})
+    described = {**metadata, **describe(entries)}
+    writer = container.Writer(file, slots(entries), described, by_command=by_command)
     for entry in entries:
         _put(writer, entry)
+    writer.finish()
 
 
 def part_name(name: str, buffer: str) -> str:
@@ -76,12 +85,11 @@ def describe(entries: Iterable[Entry], *, scattered: bool = False) -> dict[str, 
         for entry in entries
         if entry.scheme is not None
     }
-    # Some loaders reject metadata that they do not know, so a file of plain arrays gets none.
     if not described:
         return {}
     is_newer = scattered or any("summed" in fields for fields in described.values())
     text = json.dumps(described, sort_keys=True, separators=(",", ":"))
-    return {_VERSION_KEY: str(FORMAT_VERSION if is_newer else 1), _TENSORS_KEY: text}
+    return {_VERSION_KEY: str(FORMAT_VERSION if is_newer else 1), TENSORS_KEY: text}
 
 
 def _fold_fields(fold: Fold | None) -> dict[str, object]:
@@ -116,7 +124,7 @@ def gather(folder: Path, shards: Sequence[Shard]) -> list[Shard]:
     arrays = {entry.name: entry for shard in shards for entry in shard.entries}
     packed: dict[str, Entry] = {}
     # save_pretrained gives every shard the same text, which is read once.
-    stating = {tuple(map(s.metadata.get, (_VERSION_KEY, _TENSORS_KEY))): s for s in shards}
+    stating = {tuple(map(s.metadata.get, (_VERSION_KEY, TENSORS_KEY))): s for s in shards}
     for shard in stating.values():
         with naming(folder / shard.file_name):
             for name, fields in _descriptions(shard.metadata).items():
@@ -141,7 +149,7 @@ def gather(folder: Path, shards: Sequence[Shard]) -> list[Shard]:
 
 
 def _descriptions(metadata: Mapping[str, str]) -> dict[str, Any]:
-    if _VERSION_KEY not in metadata and _TENSORS_KEY not in metadata:
+    if _VERSION_KEY not in metadata and TENSORS_KEY not in metadata:
         return {}
     version = metadata.get(_VERSION_KEY, "")
     if not (version.isdecimal() and len(version) < 10 and int(version) > 0):
@@ -152,11 +160,11 @@ def _descriptions(metadata: Mapping[str, str]) -> dict[str, Any]:
             "Roundel reads; upgrade Roundel"
         )
     try:
-        described = json.loads(metadata.get(_TENSORS_KEY, ""))
+        described = json.loads(metadata.get(TENSORS_KEY, ""))
     except (ValueError, RecursionError):
         described = None
     if not isinstance(described, dict):
-        raise ValueError(f"inconsistent metadata: {_TENSORS_KEY} must be a JSON object")
+        raise ValueError(f"inconsistent metadata: {TENSORS_KEY} must be a JSON object")
     return described
 
 

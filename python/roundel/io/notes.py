@@ -9,7 +9,7 @@ from roundel.io.entries import Model
 
 NOTES_VERSION = 1
 
-_NOTES_KEY = "roundel_model"
+NOTES_KEY = "roundel_model"
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Notes:
     @classmethod
     def of(cls, stored: Model) -> Self | None:
         """The notes of a file, if it has any."""
-        texts = [shard.metadata.get(_NOTES_KEY) for shard in stored.shards]
+        texts = [shard.metadata.get(NOTES_KEY) for shard in stored.shards]
         if (text := next(filter(None, texts), None)) is None:
             return None
         try:
@@ -39,7 +39,7 @@ class Notes:
                     return notes
                 raise TypeError(names)
         except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
-            raise ValueError(f"its metadata {_NOTES_KEY!r} is damaged") from error
+            raise ValueError(f"its metadata {NOTES_KEY!r} is damaged") from error
         raise ValueError(
             f"it was saved in version {version!r:.20} of the model format, but this Roundel reads "
             f"version {NOTES_VERSION}: upgrade it"
@@ -47,14 +47,14 @@ class Notes:
 
     def as_metadata(self) -> dict[str, str]:
         """The pair that `of` reads."""
-        return {_NOTES_KEY: json.dumps({"version": NOTES_VERSION} | asdict(self))}
+        return {NOTES_KEY: json.dumps({"version": NOTES_VERSION} | asdict(self))}
 
 
 def with_notes(stored: Model, notes: Notes | None) -> Model:
     """Give every shard these notes, or none."""
     pair = {} if notes is None else notes.as_metadata()
     shards = [
-        replace(shard, metadata={k: v for k, v in shard.metadata.items() if k != _NOTES_KEY} | pair)
+        replace(shard, metadata={k: v for k, v in shard.metadata.items() if k != NOTES_KEY} | pair)
         for shard in stored.shards
     ]
     return replace(stored, shards=shards)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tokenize import TokenError
+from types import SimpleNamespace
 from typing import IO, Any
 
 import numpy as np
@@ -109,7 +110,9 @@ def _describe(path: Path, name: str, opener: Callable[[], IO[bytes]], length: in
 
 def _array(path: Path, opener: Callable[[], IO[bytes]]) -> NDArray[Any]:
     with naming(path), _reporting_damage(), opener() as file:
-        array: NDArray[Any] = npy.read_array(file, allow_pickle=False)
+        # Given a real file, NumPy reads it in one call, which Ctrl-C cannot end.
+        reader: Any = SimpleNamespace(read=file.read)
+        array: NDArray[Any] = npy.read_array(reader, allow_pickle=False)
     if array.dtype.isnative:
         return array
     return array.byteswap(inplace=True).view(np.dtype(native_order(array.dtype)))

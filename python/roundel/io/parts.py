@@ -36,9 +36,9 @@ def path_of(folder: Path, origin: str, file_name: str) -> Path:
 
 
 def is_finished(part: Path) -> bool:
-    """Whether a part is there, with the size that its header gives."""
+    """Whether a part is there, with the data that its header vouches for."""
     try:
-        container.read(part)
+        container.verify(part)
     except (ValueError, FileNotFoundError):
         return False
     return True

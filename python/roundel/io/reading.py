@@ -3,6 +3,7 @@
 import errno
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from roundel.io import container, directory, foreign, gguf_files, native, numpy_files, torch_files
@@ -11,13 +12,16 @@ from roundel.io.strangers import first_bytes
 
 _INT8_MODEL = b"\x89RDLI8\r\n"
 _ZIP = b"PK\x03\x04"
+NPY = b"\x93NUMPY"
 
 
 def open_path(path: Path) -> Model:
     """Read and check the headers of a model, and none of its data."""
     if path.is_dir():
-        return foreign.decode(_open_directory(path))
-    return Model(path, open_files([path]))
+        model = _open_directory(path)
+        return foreign.decode(replace(model, files=[path / s.file_name for s in model.shards]))
+    (shard,) = open_files([path])
+    return Model(path, [shard], files=[path, *shard.other_parts])
 
 
 def open_files(paths: Sequence[Path]) -> list[Shard]:
@@ -55,7 +59,7 @@ def _choose_reader(start: bytes, suffix: str) -> Callable[[Path], Shard]:
         raise ValueError("is an int8 model, which is for 'roundel run' and Int8Model.load")
     if start.startswith(gguf_files.MAGIC):
         return gguf_files.read
-    if start.startswith(b"\x93NUMPY"):
+    if start.startswith(NPY):
         return numpy_files.read_npy
     if suffix in directory.PICKLE_SUFFIXES and start[8:9] != b"{":
         return torch_files.read

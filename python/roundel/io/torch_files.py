@@ -1,30 +1,37 @@
-"""PyTorch's checkpoints, read with weights_only=True, which builds tensors and runs no code."""
+"""PyTorch's checkpoints, read as data.
 
-import re
-import warnings
+torch.load either runs what a file names, or refuses the whole file for a date or a Namespace that
+lies beside the weights. It also holds or maps all tensors at once.
+"""
+
+import io
+import struct
 import zipfile
+import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from roundel._arrays import as_array
-from roundel.io import container, json_files
+from roundel.io import container, extents, json_files, pickles
 from roundel.io.entries import Entry, Shard, naming
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from roundel.io.pickles import Persistent, Record
+from roundel.io.torch_tensors import Storage, View, describe, is_tensor
 
 MAX_PICKLE_BYTES = 100_000_000
-MAX_REPEATED_BYTES = 2**26
 
-_OLDEST_TORCH = "2.10"  # Before it, a crafted file could get past weights_only.
 _WRAPPERS = ("state_dict", "model_state_dict", "model")
-_MOST_MAPPED_BYTES = 2**26
+_NAMESPACES = ("argparse.Namespace", "types.SimpleNamespace")
 _ZIP = b"PK"
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_OLD_MAGIC = 0x1950A86A20F9469CFC6C
+_OLD_COUNT_BYTES = 8
+_ADVICE = "which Roundel never loads; save the state_dict alone"
 
 
 def is_checkpoint(archive: zipfile.ZipFile) -> bool:
@@ -34,148 +41,192 @@ def is_checkpoint(archive: zipfile.ZipFile) -> bool:
 
 def read(path: Path) -> Shard:
     """Describe the tensors of a checkpoint, in order of name."""
-    # transformers looks for this metadata in the safetensors file that the shard may become.
-    return Shard(path.name, _Checkpoint(path).describe(), {"format": "pt"})
-
-
-class _Checkpoint:
-    """Holds a file's tensors only while they are being read, so that memory stays bounded."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        with path.open("rb") as file:
-            self._identity = container.identify(file)
-            is_archive = file.read(len(_ZIP)) == _ZIP
-        self._sizes = _record_sizes(path) if is_archive else None
-        self._tensors: dict[str, Tensor] = {}
-        self._allowance = 0
-
-    def describe(self) -> list[Entry]:
-        entries = []
-        for name, tensor in sorted(self._load().items()):
+    checkpoint = _Checkpoint(path)
+    content, left_out = _choose(checkpoint.content)
+    views: dict[str, View] = {}
+    seen: set[int] = set()
+    objects: list[str] = []
+    for keys, record in _walk(content, (), set()):
+        name = ".".join(keys) if keys else path.stem
+        if not is_tensor(record):
+            objects.append(record.kind)
+            if _holds_weights(record, seen):
+                raise ValueError(f"holds a pickled {record.kind:.100}, {_ADVICE}")
+            if record.kind.endswith(("multiarray._reconstruct", "numeric._frombuffer")):
+                left_out.append(name)
+        elif name in views:
+            raise ValueError(f"holds two tensors named {name!r}")
+        else:
             with naming(f"tensor {name!r}"):
-                dtype = _check(tensor, self._sizes)
-            entries.append(Entry(name, tuple(tensor.shape), dtype, partial(self._read, name)))
-        return entries
-
-    def _read(self, name: str) -> NDArray[Any]:
-        with naming(self._path):
-            with self._path.open("rb") as file:
-                if container.identify(file) != self._identity:
-                    raise ValueError("changed while it was being read")
-            if not (tensors := self._tensors):
-                tensors = self._tensors = self._load()
-                whole = sum(tensor.nbytes for tensor in tensors.values())
-                self._allowance = whole if self._sizes is None else min(whole, _MOST_MAPPED_BYTES)
-        array = np.array(as_array(tensors[name].detach(), name), order="C")
-        self._allowance -= array.nbytes
-        if self._allowance <= 0:  # The pages of a mapping stay resident until it is closed.
-            self._tensors = {}
-        return array
-
-    def _load(self) -> dict[str, "Tensor"]:
-        content = _unpack(self._path, mapped=self._sizes is not None)
-        if isinstance(content, Mapping):
-            inner = (content.get(key) for key in _WRAPPERS)
-            content = next((each for each in inner if isinstance(each, Mapping)), content)
-        tensors: dict[str, Tensor] = {}
-        for keys, tensor in _walk(content, (), set()):
-            name = ".".join(keys) if keys else self._path.stem
-            if name in tensors:
-                raise ValueError(f"holds two tensors named {name!r}")
-            tensors[name] = tensor
-        if not tensors:
-            raise ValueError("holds no tensor")
-        return tensors
-
-
-def _record_sizes(path: Path) -> set[int] | None:
-    """The sizes of an archive's members, or None if they are compressed and cannot be mapped."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = archive.infolist()
-    except (zipfile.BadZipFile, NotImplementedError, UnicodeError) as error:
-        raise ValueError(f"truncated or damaged ({error})") from error
-    for member in members:
-        if member.filename.endswith(".pkl") and member.file_size > MAX_PICKLE_BYTES:
-            raise ValueError(f"its list of tensors may take at most {MAX_PICKLE_BYTES:,} bytes")
-        container.check_inflation(member, path)
-    if any(member.compress_type != zipfile.ZIP_STORED for member in members):
-        return None
-    return {member.file_size for member in members}
-
-
-def _unpack(path: Path, *, mapped: bool) -> object:
-    try:
-        import torch
-    except ImportError as error:
-        raise ValueError("a PyTorch checkpoint needs torch: pip install torch") from error
-    if torch.__version__ < _OLDEST_TORCH:
-        raise ValueError(f"reading a checkpoint safely needs torch {_OLDEST_TORCH} or later")
-    try:
-        with warnings.catch_warnings(action="ignore"):  # About pickle protocols and old classes.
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
-    except Exception as error:  # An unpickler raises whatever the damage leads it to.
-        if isinstance(error, OSError) and error.filename is not None:
-            raise
-        raise ValueError(_explain(str(error) or type(error).__name__)) from error
-
-
-def _explain(message: str) -> str:
-    """torch's own words advise turning the protection off."""
-    advice = "which Roundel never loads; save the state_dict alone"
-    if found := re.search(r"GLOBAL (\S+)", message):
-        return f"holds a pickled {found[1]:.100}, {advice}"
-    if "TorchScript" in message:
-        return f"holds a TorchScript program, {advice}"
-    if "not in the zipfile format" in message:
-        return (
-            "is damaged, or is a bare pickle as torch wrote before 1.6, which this torch cannot "
-            "read safely and Roundel never loads otherwise; convert it under torch 2.13"
+                views[name] = describe(record)
+                checkpoint.claim(views[name].storage)
+    if not views:
+        instead = f", but a pickled {objects[0]:.100}, which Roundel never loads" if objects else ""
+        raise ValueError(f"holds no tensor{instead}")
+    entries = [
+        Entry(
+            name, view.shape, view.dtype, partial(view.array, partial(checkpoint.read, name, view))
         )
-    reason = message.rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
-    if reason.startswith("Unsupported operand"):
-        return f"is damaged, or is a pickle that torch.save's defaults do not give, {advice}"
-    if "weights_only" in reason:
-        return "truncated, damaged, or not a checkpoint of tensors"
-    return f"truncated, damaged, or not a checkpoint of tensors ({reason:.200})"
+        for name, view in sorted(views.items())
+    ]
+    # transformers looks for this metadata in the safetensors file that the shard may become.
+    return Shard(path.name, entries, {"format": "pt"}, left_out)
+
+
+def _choose(content: object) -> tuple[object, list[str]]:
+    """The model's part of a training checkpoint, and the keys of the other parts with tensors."""
+    parts = _items(content) or {}
+    wrapper = next((key for key in _WRAPPERS if _items(parts.get(key))), None)
+    if wrapper is None:
+        return content, []
+    seen = {id(content), id(parts)}
+    others = [_text(k) for k, part in parts.items() if k != wrapper and _holds_weights(part, seen)]
+    return parts[wrapper], others
+
+
+def _items(value: object) -> Mapping[Any, Any] | None:
+    """What a dictionary of any class holds, or a namespace."""
+    match value:
+        case dict():
+            return value
+        case Record(state=dict(state)) if value.kind in _NAMESPACES:
+            return state
+        case Record(items=items) if items:
+            return items
+        case Record(kind="collections.OrderedDict", arguments=[list(pairs)]):  # From Python 2.
+            named = (pair for pair in pairs if isinstance(pair, list | tuple) and len(pair) == 2)
+            return {_text(key): item for key, item in named}
+    return None
+
+
+def _text(key: object) -> str:
+    if isinstance(key, tuple):  # Its own text could be of any length.
+        return str(tuple(each for each in key if isinstance(each, str | int | float)))
+    return str(key) if isinstance(key, str | int | float | bytes | Record | None) else "?"
+
+
+def _holds_weights(value: object, seen: set[int]) -> bool:
+    records = pickles.records_in(value, seen)
+    return any(is_tensor(each) or each.kind.startswith("roundel.") for each in records)
 
 
 def _walk(
     value: object, keys: tuple[str, ...], seen: set[int]
-) -> Iterator[tuple[tuple[str, ...], "Tensor"]]:
-    from torch import Tensor
-
-    if isinstance(value, Tensor):
+) -> Iterator[tuple[tuple[str, ...], Record]]:
+    """The tensors and other objects in nested dictionaries and lists."""
+    if isinstance(value, Record) and (is_tensor(value) or not (value.elements or _items(value))):
         yield keys, value
-    elif isinstance(value, Mapping | list | tuple) and id(value) not in seen:
+    elif isinstance(value, Record | dict | list | tuple) and id(value) not in seen:
         if len(keys) >= json_files.MAX_DEPTH:
             raise ValueError(f"a checkpoint may nest at most {json_files.MAX_DEPTH} levels deep")
         seen.add(id(value))  # A pickle's containers may hold each other.
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _walk(item, (*keys, str(key)), seen)
+        listed = value.elements if isinstance(value, Record) else value
+        for key, item in (_items(value) or dict(enumerate(listed))).items():
+            yield from _walk(item, (*keys, _text(key)), seen)
 
 
-def _check(tensor: "Tensor", sizes: set[int] | None) -> np.dtype[Any]:
-    """Return the dtype of a tensor that can be read."""
-    import torch
+@contextmanager
+def _unzipping() -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, RuntimeError) as error:
+        raise ValueError(f"truncated or damaged ({error})") from error
 
-    if tensor.is_meta:
-        raise ValueError("it was saved from the meta device, with no values")
-    dense = tensor.layout == torch.strided and not tensor.is_nested
-    if not dense or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-        raise ValueError("it is sparse, nested or of a subclass, but must be a plain tensor")
-    dtype = container.DTYPES.get(str(tensor.dtype).removeprefix("torch."))
-    if dtype is None:
-        raise ValueError(f"it has dtype {tensor.dtype}, which safetensors lacks")
-    container.check_shape(tuple(tensor.shape), dtype)
-    stored = tensor.untyped_storage().nbytes()
-    # torch maps as many bytes as the pickle asks for, even if they run into the next member.
-    if sizes is not None and stored not in sizes:
-        raise ValueError(f"damaged: no member of the archive has its {stored:,} bytes")
-    if tensor.numel() * dtype.itemsize > max(stored, MAX_REPEATED_BYTES):
-        raise ValueError(
-            f"it repeats {stored:,} bytes to fill shape {list(tensor.shape)}; such a view may "
-            f"take at most {MAX_REPEATED_BYTES:,} bytes"
-        )
-    return dtype
+
+class _Checkpoint:
+    """A file's pickle, and the places of its storages."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._sizes: dict[str, int] = {}
+        self._offsets: dict[str, int] = {}
+        self._deflated: dict[str, zipfile.ZipInfo] = {}
+        self._inflated: dict[str, bytes] = {}  # Those that several tensors share.
+        self._users: Counter[str] = Counter()
+        self._is_big_endian = False
+        with path.open("rb") as file, _unzipping():
+            self._identity = extents.identify(file)
+            self._end = self._identity[1]
+            is_archive = file.read(len(_ZIP)) == _ZIP
+            self.content = self._open_archive(file) if is_archive else self._open_old(file)
+
+    def _open_archive(self, file: BinaryIO) -> object:
+        # The entries share the open archive, which closes when the last of them is dropped.
+        self._archive = zipfile.ZipFile(self._path)
+        for member in self._archive.infolist():
+            name = member.filename.partition("/")[2]
+            if not name.startswith("data/") and member.file_size > MAX_PICKLE_BYTES:
+                raise ValueError(f"its list of tensors may take at most {MAX_PICKLE_BYTES:,} bytes")
+            container.check_inflation(member, self._path)
+            if not 0 <= member.header_offset < self._end:
+                raise ValueError(f"damaged: {member.filename!r} lies outside the file")
+            self._sizes[name] = member.file_size
+            if member.compress_type != zipfile.ZIP_STORED:
+                self._deflated[name] = member
+                continue
+            # zipfile cannot seek in a member, and insists on a CRC that torch may leave out.
+            file.seek(member.header_offset)
+            magic, *lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+            self._offsets[name] = file.tell() + sum(lengths)
+            if magic != b"PK\x03\x04" or self._offsets[name] + member.file_size > self._end:
+                raise ValueError(f"damaged: {member.filename!r} is not where the archive says")
+        if "constants.pkl" in self._sizes:
+            raise ValueError(f"holds a TorchScript program, {_ADVICE}")
+        if "data.pkl" not in self._sizes:
+            raise ValueError("is an archive, but not a checkpoint: it has no data.pkl")
+        self._is_big_endian = "byteorder" in self._sizes and self._member("byteorder") == b"big"
+        return pickles.load(io.BytesIO(self._member("data.pkl")))
+
+    def _member(self, name: str) -> bytes:
+        if name not in self._deflated:
+            extent = extents.Extent(self._path, self._identity, name, self._offsets[name])
+            return extent.read((self._sizes[name],), np.dtype(np.uint8)).tobytes()
+        if len(data := self._archive.read(self._deflated[name])) != self._sizes[name]:
+            raise ValueError(f"damaged: {name!r} is shorter than the archive says")
+        return data
+
+    def _open_old(self, file: BinaryIO) -> object:
+        """Before 1.6: five pickles, the last of keys, and then each key's length and values."""
+        file.seek(0)
+        stream = io.BytesIO(file.read(min(MAX_PICKLE_BYTES, self._end)))
+        if pickles.load(stream) != _OLD_MAGIC:
+            raise ValueError(f"is a pickle that torch.save did not write, {_ADVICE}")
+        _, _, content, keys = (pickles.load(stream) for _ in range(4))
+        references = (each for each in pickles.records_in(content, set()) if _is_storage(each))
+        sizes = {storage.key: storage.nbytes for storage in map(Storage.of, references)}
+        at = stream.tell()
+        for key in keys if isinstance(keys, list) else ():
+            if not (isinstance(key, str) and key in sizes):
+                raise ValueError("damaged: it lists a storage that no tensor has")
+            at += _OLD_COUNT_BYTES
+            self._offsets[f"data/{key}"], self._sizes[f"data/{key}"] = at, sizes[key]
+            at += sizes[key]
+        if at > self._end:
+            raise ValueError(f"truncated: it has {self._end:,} of its {at:,} bytes")
+        return content
+
+    def claim(self, storage: Storage) -> None:
+        """Check that the file has a storage that one more tensor needs."""
+        if self._sizes.get(name := f"data/{storage.key}") != storage.nbytes:
+            raise ValueError(f"damaged: the file lacks the {storage.nbytes:,} bytes of its storage")
+        self._users[name] += 1
+
+    def read(self, tensor: str, view: View, start: int, shape: tuple[int, ...]) -> NDArray[Any]:
+        """The values of `shape` that begin at byte `start` of a tensor's storage."""
+        if (name := f"data/{view.storage.key}") in self._deflated:
+            with naming(self._path), _unzipping():
+                data = self._inflated.get(name) or self._member(name)
+            if self._users[name] > 1:
+                self._inflated[name] = data
+            array: NDArray[Any] = np.ndarray(shape, view.dtype, data, start).copy()
+        else:
+            extent = extents.Extent(self._path, self._identity, tensor, self._offsets[name] + start)
+            array = extent.read(shape, view.dtype)
+        return array.byteswap(inplace=True) if self._is_big_endian else array
+
+
+def _is_storage(record: Record) -> bool:
+    match record:
+        case Persistent(arguments=[("storage", *_)]):
+            return True
+    return False

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from roundel import _core
-from roundel.io import atomic, directory, gguf_files, native, parts
+from roundel.io import atomic, companions, directory, gguf_files, native, outputs, parts
 from roundel.io.entries import Index, Model, Shard, total_bytes
 from roundel.io.ranks import RankLostError, Ranks
 
@@ -83,8 +83,6 @@ def _check(model: Model, output: Output, as_directory: bool) -> None:
     path = output.path
     if path.suffix.lower() in _OTHER_FORMATS:
         raise ValueError(f"{path}: the output is safetensors, so its name cannot end {path.suffix}")
-    if path.exists() and any(map(path.samefile, [model.path, *_sources(model)])):
-        raise ValueError(f"{path} is the input; choose another output")
     if as_directory:
         names = [_saved_name(shard) for shard in model.shards]
         if twice := [name for name, count in Counter(names).items() if count > 1]:
@@ -92,11 +90,12 @@ def _check(model: Model, output: Output, as_directory: bool) -> None:
         if len(names) > 1 and directory.USUAL_WEIGHTS in names:
             raise ValueError(
                 f"{model.path}: a shard would be saved as {directory.USUAL_WEIGHTS}, and so hide "
-                "the other shards; rename it"
+                "the other shards; rename it, and change its name in the index"
             )
-        atomic.check_directory(path, output.replace, partial(_is_superseded, _companions(model)))
+        _check_directory(model, output)
     else:
-        atomic.check_file(path, output.replace)
+        inputs = [model.path, *_sources(model)]
+        outputs.check_file(path, outputs.is_weights, force=output.replace, inputs=inputs)
     if not gguf_files.is_named(path):
         native.slots(model.entries)  # Names must not clash between shards either.
         if not as_directory:
@@ -116,7 +115,7 @@ def _write_parts(
     for at in mine:
         try:
             with atomic.new_file(files[at], replace=True) as file:
-                native.write(file, shards[at].entries, shards[at].metadata)
+                native.write(file, shards[at].entries, shards[at].metadata, by_command=True)
         except OSError as error:
             if ranks.leads or files[at].parent.is_dir():
                 raise
@@ -138,19 +137,13 @@ def _write_file(model: Model, output: Output) -> None:
         if gguf_files.is_named(output.path):
             gguf_files.write(file, model)
         else:
-            native.write(file, model.entries, _merged_metadata(model))
+            native.write(file, model.entries, _merged_metadata(model), by_command=True)
 
 
 def _sources(model: Model) -> list[Path]:
     """The files that the tensors, and how they are packed, are read from."""
-    if not model.path.is_dir():
-        return [model.path]
-    names = {directory.CONFIG, *(shard.file_name for shard in model.shards)}
-    return [
-        model.path / name
-        for name in directory.list_files(model.path)
-        if name in names and (model.path / name).is_file()
-    ]
+    config = model.path / directory.CONFIG
+    return [*model.files, *([config] if config.is_file() else [])]
 
 
 def _stamps(model: Model) -> list[tuple[object, ...]]:
@@ -184,25 +177,42 @@ def _merged_metadata(model: Model) -> dict[str, str]:
     return merged
 
 
+def left_out(model: Model, path: Path) -> list[str]:
+    """The names of all that the model's source has, and the output at `path` lacks."""
+    names = [name for shard in model.shards for name in shard.left_out]
+    if not gguf_files.is_named(path):
+        names += gguf_files.arrays_of(model)
+    return [*dict.fromkeys(names), *(_files_left_out(model, path) if model.path.is_dir() else ())]
+
+
+def _files_left_out(model: Model, path: Path) -> list[str]:
+    taken = {file.name for file in model.files} | {model.index.file_name if model.index else ""}
+    if not names_file(path):
+        taken.update(_companions(model))
+    if path.parent.samefile(model.path):
+        taken |= {path.name, f"{path.name}/"}
+    names = set(model.on_hub or directory.list_files(model.path)) - taken
+    return sorted(name for name in names if not name.startswith(".") and "/." not in name)
+
+
 def _companions(model: Model) -> list[str]:
-    names = directory.find_companions(directory.list_files(model.path))
-    return [name for name in names if name not in directory.SETTINGS_FILES]  # They no longer hold.
+    return companions.find(directory.list_files(model.path), model.path.joinpath)
 
 
-def _is_superseded(companions: Sequence[str], name: str) -> bool:
-    weights = name.endswith((directory.WEIGHTS_SUFFIX, directory.INDEX_SUFFIX))
-    return name in companions or (weights and "/" not in name)
+def _check_directory(model: Model, output: Output) -> None:
+    copied = _companions(model)
+    outputs.check_directory(
+        output.path,
+        force=output.replace,
+        inputs=[model.path, *model.files, *map(model.path.joinpath, copied)],
+        names=[*copied, *map(_saved_name, model.shards)],
+    )
 
 
 def _write_directory(model: Model, output: Output, files: Sequence[Path]) -> None:
-    companions = _companions(model)
-    with atomic.new_directory(
-        output.path,
-        replace=output.replace,
-        is_superseded=partial(_is_superseded, companions),
-        within=files[0].parent,
-    ) as staged:
-        for name in companions:
+    check = partial(_check_directory, model, output)
+    with atomic.new_directory(output.path, check=check, within=files[0].parent) as staged:
+        for name in _companions(model):
             (staged / name).parent.mkdir(exist_ok=True)
             with _open_companion(model, name) as source, atomic.durable_file(staged / name) as to:
                 shutil.copyfileobj(source, to)

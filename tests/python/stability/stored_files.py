@@ -54,6 +54,11 @@ def newer_native(folder, version):
     substitute(sorted(folder.glob("*.safetensors"))[-1], *texts)
 
 
+def _newer_checksums(folder, version):
+    texts = (rb"\"version\":%d}" % number for number in (version, version + 1))
+    substitute(folder / "tensors.safetensors", *texts)
+
+
 def _write_directory(scheme, layout, folder):
     """Two shards of a model, through `roundel quantize`."""
     layer, config = "up", {"model_type": "llama"}
@@ -213,6 +218,14 @@ FORMATS = [
         lambda folder: roundel.load(folder / "tensors.safetensors"),
         same_bytes=True,
         until=1,
+    ),
+    Format(
+        "checksums",
+        "python/roundel/io/checksums.py:CHECKSUMS_VERSION",
+        _write_tensors,
+        lambda folder: roundel.load(folder / "tensors.safetensors"),
+        _newer_checksums,
+        same_bytes=True,
     ),
     Format(
         "shards",

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from roundel.io import atomic, directory, native, own_config, writing
 from roundel.io.entries import Entry
 from roundel.io.notes import Notes
+from roundel.io.reading import open_path
 from roundel.torch._inference import entries, state
 from roundel.torch._inference.survey import Slot, check_module, is_pretrained, slots_of
 from roundel.torch._inference.tensor import QuantizedTensor
@@ -26,7 +27,8 @@ def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
     Raises:
         OSError: The path cannot be written.
-        TypeError, ValueError: The model holds something that a file cannot.
+        TypeError, ValueError: The model holds something that a file cannot, or `path` is the
+            directory of the float model that it was quantized from.
     """
     check_module(model)
     model, path = unwrap(model), Path(path).expanduser()
@@ -53,10 +55,25 @@ def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
     if one_file:
         write(path)
     elif path.is_dir():
+        _check_not_source(model, path)
         write(path / directory.USUAL_WEIGHTS)
     else:
-        with atomic.new_directory(path, replace=False, is_superseded=lambda _: False) as staged:
+        with atomic.new_directory(path) as staged:
             write(staged / directory.USUAL_WEIGHTS)
+
+
+def _check_not_source(model: Any, path: Path) -> None:
+    """Packed weights must not take the place of the floats that they were made from."""
+    source = getattr(model, "name_or_path", None)
+    if not (source and os.path.isdir(source) and path.samefile(source)):
+        return
+    is_packed = any(isinstance(each, QuantizedTensor) for each in model.parameters())
+    has_weights = any((path / name).exists() for name in directory.USUAL_FILES)
+    if is_packed and has_weights and not any(each.quantized for each in open_path(path).entries):
+        raise ValueError(
+            f"{path} holds the float model that this one was loaded from, which would be lost; "
+            "choose another directory"
+        )
 
 
 def unwrap(model: nn.Module) -> nn.Module:

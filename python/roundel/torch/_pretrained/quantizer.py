@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ from transformers.quantizers.base import HfQuantizer
 from roundel._plan import roles, rules
 from roundel._plan.plan import Choice, Plan, plan_weights
 from roundel._storage import PARTS
+from roundel._tensors import to_array
 from roundel._text import naming
-from roundel.io import native, own_config
+from roundel.io import checksums, container, native, own_config
 from roundel.io.entries import Entry, Model
 from roundel.io.foreign import readers
 from roundel.io.notes import Notes
@@ -49,8 +51,13 @@ class _Loading:
         if paths := [Path(name) for name in files or () if name.endswith(".safetensors")]:
             stored = Model(paths[0].parent, open_files(paths))
             readers.check_not_foreign(stored)
+            for path in paths:
+                container.verify(path)
             self.entries = {entry.name: entry for entry in stored.entries}
             self.notes = Notes.of(stored)
+        self.aliases: dict[str, list[str]] = defaultdict(list)
+        for alias, first in self.notes.aliases.items() if self.notes else ():
+            self.aliases[first].append(alias)
         self.is_packed = any(entry.scheme is not None for entry in self.entries.values())
         self.members = [member for member, _ in survey(model, model.all_tied_weights_keys)]
         self.ties = {name: member for member in self.members for name in member.names}
@@ -106,10 +113,8 @@ class _Loading:
         if self.notes is None:
             return None
         stored = self.sources[name].name
-        names = [stored, *(alias for alias, first in self.notes.aliases.items() if first == stored)]
-        return next(
-            filter(None, (self.notes.activations.get(Notes.layer_of(n)) for n in names)), None
-        )
+        layers = map(Notes.layer_of, [stored, *self.aliases[stored]])
+        return next(filter(None, map(self.notes.activations.get, layers)), None)
 
     def quantize(self, _: str, given: dict[str, Any]) -> dict[str, Tensor]:
         """Pack what transformers has read, and made into the model's tensors."""
@@ -275,12 +280,22 @@ class RoundelQuantizer(HfQuantizer):
                 part = (part if is_own else part.clone()).view(entry.buffer_shapes[key])
                 state[native.part_name(entry.name, key)] = part
         metadata = native.describe(described, scattered=True) | notes.as_metadata()
-        return {name: tensor.detach() for name, tensor in state.items()}, metadata
+        state = {name: tensor.detach() for name, tensor in state.items()}
+        return state, metadata | {checksums.KEY: _checksums(model, state).as_text()}
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         placing.release(model)
         marks.unmark(model)
         return model if dtype is None else model.to(dtype)
+
+
+def _checksums(model: Any, state: dict[str, Tensor]) -> checksums.Checksums:
+    sums = checksums.Checksums()
+    for name, held in state.items():
+        tensor = load_offloaded_parameter(model, name) if held.is_meta else held
+        if type(tensor.data) is Tensor:  # No rank has all of a sharded one.
+            sums.crc32[name] = checksums.of_array(to_array(tensor, f"tensor {name!r}"))
+    return sums
 
 
 def mark(model: Any, settings: RoundelConfig) -> None:
