@@ -21,8 +21,8 @@ typedef enum rdl_update_rule {
 /* "SGD", "Adam" and so on; NULL past the last. */
 RDL_API const char *rdl_update_rule_name(rdl_update_rule rule);
 
-/* Numbers are finite and not negative, and zero means zero. Setting a field that the rule does not
- * read is an error. */
+/* Numbers are finite, and zero means zero. Only the learning rate can be negative, as a schedule
+ * may overshoot. Setting a field that the rule does not read is an error. */
 typedef struct rdl_optimizer {
     size_t struct_size;
     rdl_update_rule rule;
@@ -67,8 +67,9 @@ typedef struct rdl_parameter {
  * state may overlap any other buffer of the call, nor a gradient any weight. Parameters whose
  * weights overlap may share states, and are updated in turn, after all norms have been taken.
  *
- * A value whose gradient, new state or new weight is not finite keeps its weight and its state.
- * Unless `skipped` is NULL, it gets the number of such values. */
+ * A gradient that is not finite makes its own weight NaN or infinite, and no other. A value whose
+ * new state or weight is not finite keeps its old state. Unless `skipped` is NULL, it gets the
+ * number of such values. */
 RDL_API rdl_status rdl_optimizer_step(rdl_context *context, const rdl_optimizer *optimizer,
                                       const rdl_parameter *parameters, size_t count,
                                       int64_t *skipped);

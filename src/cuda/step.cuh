@@ -55,7 +55,7 @@ DEVICE int update_unit(const step_tile &tile, step_values &values, narrow::unit 
     const rdl_cuda_step_job &job = tile.job;
     const update_recipe recipe = update_recipe_of(&job.update);
     update_constants constants;
-    update_prepare(&constants, &job.update, tile.parameter.weight_dtype);
+    update_prepare(&constants, &job.update);
     if (tile.parameter.trusted && !job.measuring) {
         constants.rate = tile.parameter.trusted->rate;
         constants.gradient_scale = tile.parameter.trusted->gradient_scale;
@@ -68,7 +68,7 @@ DEVICE int update_unit(const step_tile &tile, step_values &values, narrow::unit 
         update_values next = update_step(&constants, recipe, &old, gradient.values[k]);
         gradient.values[k] = inside ? next.direction : 0;
         if (job.measuring) continue;
-        skipped += update_skip(&constants, &old, &next) != 0 && inside;
+        skipped += update_skip(&old, &next) != 0 && inside;
         values.rows[WEIGHTS][k] = next.weight;
         UNROLLED for (int i = 0; i < RDL_MOMENTS; i++) {
             values.rows[i][k] = inside ? next.moments[i] : 0;

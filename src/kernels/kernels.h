@@ -195,14 +195,16 @@ typedef struct rdl_update_span {
 
 enum { RDL_FUSED_MOMENTS = 2 };
 
-/* A saturating 8-bit element that reaches 1, whose quotient divides by a float32 absmax scale. */
+/* A saturating 8-bit element with a float32 scale. Either that is absmax and divides, and the
+ * element reaches 1; or it is pow2_ceil, the element reaches 4, and scale_min is a normal power of
+ * two up to 1. */
 typedef struct rdl_fused_moment {
     const rdl_scheme *scheme;
     uint8_t *codes, *scales;
 } rdl_fused_moment;
 
-/* Adam's step on packed moments, from the start of a group. Their schemes have the same groups, and
- * both round to nearest or stochastically with 16 bits. */
+/* Adam's step on packed moments, from the start of a group. Their schemes have the same groups and
+ * rule, and both round to nearest or stochastically with 16 bits. */
 typedef struct rdl_fused_span {
     rdl_update_span values; /* Without `moments`. */
     rdl_fused_moment moments[RDL_FUSED_MOMENTS];

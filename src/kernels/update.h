@@ -49,7 +49,7 @@ static __attribute__((noinline)) int64_t update_carefully(const rdl_update_span 
         if (span->directions) {
             v_store((char *)span->target + 4 * (index + k * LANES), next[k].direction);
         } else {
-            v_store_bits(skipped + k * LANES, update_skip(constants, &old[k], &next[k]) & 1);
+            v_store_bits(skipped + k * LANES, update_skip(&old[k], &next[k]) & 1);
         }
     }
     if (span->directions) return 0;
@@ -72,7 +72,6 @@ LANE_INLINE int64_t update_loop(const rdl_update_span *shared, const update_cons
         UNROLLED for (int k = 0; k < UNROLL; k++) {
             next[k] = update_step(constants, recipe, &old[k], gradient[k]);
             probe[k] = update_probe(recipe, &next[k]);
-            if (dtype != RDL_FLOAT32) probe[k] += next[k].weight * constants->headroom;
         }
         if (RARELY(may_hold_special(probe))) {
             skipped += update_carefully(shared, constants, index, CHUNK);
@@ -125,7 +124,7 @@ static void *update_stage(vreal chunk[UNROLL], const void *values, rdl_dtype dty
 
 static int64_t kernel_update(const rdl_update_span *span) {
     update_constants constants;
-    update_prepare(&constants, span->update, span->weight_dtype);
+    update_prepare(&constants, span->update);
     const int64_t rest = span->count % CHUNK, whole = span->count - rest;
     int64_t skipped = update_chunks(span, &constants, whole);
     if (rest == 0) return skipped;

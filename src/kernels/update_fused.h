@@ -53,16 +53,31 @@ LANE_INLINE float largest_lane(vbits magnitudes) {
     return x;
 }
 
-/* Stores a group's absmax scale, and returns its divisor. */
-LANE_INLINE vreal fused_rescale(const rdl_fused_moment *moment, int64_t group, vbits magnitudes) {
+/* The pow2_ceil scale, or a number that is below every normal one. */
+LANE_INLINE float fused_power(float largest, const rdl_element *element) {
+    const float ends[2] = {largest, (float)element->top_binade};
+    word bits[2];
+    memcpy(bits, ends, sizeof bits);
+    const word ceiling = (bits[0] + (EXPONENT_ONE - 1)) & EXPONENT_BITS;
+    const word shift = bits[1] - (FLT_MAX_EXP - 1) * EXPONENT_ONE;
+    const word power = ceiling > shift ? ceiling - shift : 0;
+    float scale;
+    memcpy(&scale, &power, sizeof scale);
+    return scale;
+}
+
+/* Stores a group's scale, and returns its divisor, or for `powers` the exact reciprocal. */
+LANE_INLINE vreal fused_rescale(const rdl_fused_moment *moment, bool powers, int64_t group,
+                                vbits magnitudes) {
     const rdl_scheme *scheme = moment->scheme;
     const float largest = largest_lane(magnitudes);
     const float least = scheme->scale_min > 0 ? scheme->scale_min : FLT_TRUE_MIN;
-    const float raw = largest / (float)scheme->cast.element.max;
+    const rdl_element *element = &scheme->cast.element;
+    const float raw = powers ? fused_power(largest, element) : largest / (float)element->max;
     const float divisor = raw > least ? raw : least;
     const float scale = largest == 0 ? scheme->scale_min : divisor;
     memcpy(moment->scales + 4 * group, &scale, sizeof scale);
-    return v_splat(divisor);
+    return v_splat(powers ? 1 / divisor : divisor);
 }
 
 /* Redoes a chunk that is not all finite, from its old moments in `pending`. */
@@ -78,12 +93,13 @@ fused_carefully(const rdl_update_span *values, fused_state *state, int64_t index
 }
 
 LANE_INLINE void fused_encode(const rdl_fused_span *span, const fused_state *state, int kept,
-                              const vreal divisors[RDL_FUSED_MOMENTS], int64_t index,
+                              bool powers, const vreal divisors[RDL_FUSED_MOMENTS], int64_t index,
                               int64_t place) {
     UNROLLED for (int i = 0; i < RDL_FUSED_MOMENTS; i++) {
         vbits codes[UNROLL];
         UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
-            const vreal x = v_load(state->pending[i] + place + k * LANES) / divisors[i];
+            const vreal value = v_load(state->pending[i] + place + k * LANES);
+            const vreal x = powers ? value * divisors[i] : value / divisors[i];
             const vbits random = short_random(span->random, kept, index + k * LANES);
             codes[k] = short_encode(&state->formats[i], fused_shape(i), kept, x, random);
         }
@@ -117,7 +133,6 @@ LANE_INLINE int64_t fused_update(const rdl_fused_span *span, const rdl_update_sp
         }
         weight[k] = next.weight;
         probe[k] = update_probe(recipe, &next);
-        if (values->weight_dtype != RDL_FLOAT32) probe[k] += next.weight * state->update.headroom;
     }
     if (!RARELY(may_hold_special(probe))) {
         char *target = (char *)values->target + index * rdl_dtype_size(values->target_dtype);
@@ -145,7 +160,7 @@ LANE_INLINE void fused_prefetch(const rdl_fused_span *span, int64_t index) {
 }
 
 LANE_INLINE int64_t fused_loop(const rdl_fused_span *shared, fused_state *state,
-                               update_recipe recipe, bool single, int kept) {
+                               update_recipe recipe, bool single, int kept, bool powers) {
     rdl_fused_span span = *shared;
     rdl_update_span *values = &span.values;
     if (single) values->weight_dtype = values->gradient_dtype = values->target_dtype = RDL_FLOAT32;
@@ -161,7 +176,7 @@ LANE_INLINE int64_t fused_loop(const rdl_fused_span *shared, fused_state *state,
         for (int64_t place = 0; place < length; place += CHUNK) {
             fused_prefetch(&span, first + place);
             if (group > 0)
-                fused_encode(&span, state, kept, divisors, first + place - length, place);
+                fused_encode(&span, state, kept, powers, divisors, first + place - length, place);
             skipped +=
                 fused_update(&span, &shared->values, state, recipe, scales, first + place, place);
             UNROLLED for (int64_t k = 0; k < CHUNK; k += LANES) {
@@ -172,11 +187,11 @@ LANE_INLINE int64_t fused_loop(const rdl_fused_span *shared, fused_state *state,
             }
         }
         UNROLLED for (int i = 0; i < RDL_FUSED_MOMENTS; i++) {
-            divisors[i] = fused_rescale(&span.moments[i], group, largest[i]);
+            divisors[i] = fused_rescale(&span.moments[i], powers, group, largest[i]);
         }
     }
     for (int64_t place = 0; place < length; place += CHUNK)
-        fused_encode(&span, state, kept, divisors, first + place - length, place);
+        fused_encode(&span, state, kept, powers, divisors, first + place - length, place);
     return skipped;
 }
 
@@ -194,16 +209,18 @@ static int64_t kernel_update_fused(const rdl_fused_span *span) {
             return -1;
         state.formats[i] = short_prepare(element, kept);
     }
-    update_prepare(&state.update, values->update, values->weight_dtype);
+    update_prepare(&state.update, values->update);
     update_recipe recipe = update_recipe_of(values->update);
     recipe.rule = RDL_UPDATE_ADAM;
     const bool single =
         values->weight_dtype == RDL_FLOAT32 && values->gradient_dtype == RDL_FLOAT32;
-    if (single && kept && !recipe.coupled && !recipe.maximize) {
-        return fused_loop(span, &state, (update_recipe){.rule = RDL_UPDATE_ADAM}, true,
-                          SHORT_RANDOM_BITS);
-    }
-    return fused_loop(span, &state, recipe, false, kept);
+    const bool powers = span->moments[0].scheme->scale == RDL_SCALE_POW2_CEIL;
+    if (!kept || recipe.coupled || recipe.maximize || (!single && !powers))
+        return fused_loop(span, &state, recipe, false, kept, powers);
+    recipe = (update_recipe){.rule = RDL_UPDATE_ADAM};
+    if (!single) return fused_loop(span, &state, recipe, false, SHORT_RANDOM_BITS, true);
+    if (powers) return fused_loop(span, &state, recipe, true, SHORT_RANDOM_BITS, true);
+    return fused_loop(span, &state, recipe, true, SHORT_RANDOM_BITS, false);
 }
 
 #endif

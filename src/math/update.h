@@ -2,8 +2,6 @@
 #ifndef RDL_MATH_UPDATE_H
 #define RDL_MATH_UPDATE_H
 
-#include <float.h>
-
 #include "format/update.h"
 #include "math/common.h"
 
@@ -12,8 +10,6 @@ typedef struct update_constants {
     vreal blend_keep, blend_take;
     vreal first_correction, second_correction, epsilon, alpha;
     vreal weight_decay, gradient_scale, look_ahead, decay, rate;
-    vreal weight_limit; /* The largest value of the weight's dtype. */
-    vreal headroom;     /* Makes a weight past that limit overflow. */
 } update_constants;
 
 /* The choices that shape the arithmetic, which a loop passes as constants where it can. */
@@ -32,10 +28,7 @@ LANE_INLINE update_recipe update_recipe_of(const rdl_update *update) {
                            update->maximize};
 }
 
-LANE_INLINE void update_prepare(update_constants *c, const rdl_update *update, rdl_dtype weight) {
-    const bool half = weight == RDL_FLOAT16;
-    c->weight_limit = v_splat(half ? 65504 : weight == RDL_BFLOAT16 ? 0x1.FEp127f : FLT_MAX);
-    c->headroom = v_splat(half ? 0x1p113f : 2);
+LANE_INLINE void update_prepare(update_constants *c, const rdl_update *update) {
     for (int i = 0; i < RDL_MOMENTS; i++) {
         c->keep[i] = v_splat(update->keep[i]);
         c->take[i] = v_splat(update->take[i]);
@@ -115,13 +108,13 @@ LANE_INLINE vreal update_probe(update_recipe recipe, const update_values *next) 
     return next->weight + next->moments[RDL_SECOND_MOMENT];
 }
 
-/* Puts the old values back in the lanes where a new one is out of range, and returns those lanes.
- */
-LANE_INLINE vbits update_skip(const update_constants *c, const update_values *old,
-                              update_values *next) {
-    vbits skipped = ~V_MASK(v_abs(next->weight) <= c->weight_limit);
+/* Puts the old moments back in the lanes where a result is not finite, and returns those lanes: a
+ * stored one would spoil the scale of its group. The weight shows the fault, even under Lion. */
+LANE_INLINE vbits update_skip(const update_values *old, update_values *next) {
+    vbits skipped = v_is_special(next->weight);
+    const vbits hidden = v_is_special(next->moments[RDL_MOMENTUM]) & ~skipped;
+    next->weight = v_select(hidden, v_nan(), v_canonical(next->weight));
     UNROLLED for (int i = 0; i < RDL_MOMENTS; i++) skipped |= v_is_special(next->moments[i]);
-    next->weight = v_select(skipped, v_canonical(old->weight), next->weight);
     UNROLLED for (int i = 0; i < RDL_MOMENTS; i++) {
         next->moments[i] = v_select(skipped, old->moments[i], next->moments[i]);
     }

@@ -1,6 +1,8 @@
 #include "ops/moment.h"
 
+#include <float.h>
 #include <inttypes.h>
+#include <math.h>
 
 #include "core/status.h"
 #include "ops/scales.h"
@@ -91,17 +93,24 @@ rdl_status rdl_moment_open(const rdl_team *team, rdl_moment moment, const rdl_qu
                          &stored->plan);
 }
 
+static bool scale_fuses(const rdl_scheme *scheme) {
+    const double max = scheme->cast.element.max;
+    if (scheme->scale == RDL_SCALE_ABSMAX) return !scheme->reciprocal && max >= 1;
+    int exponent;
+    return scheme->scale == RDL_SCALE_POW2_CEIL && max >= 4 && scheme->scale_min >= FLT_MIN &&
+           scheme->scale_min <= 1 && frexpf(scheme->scale_min, &exponent) == 0.5f;
+}
+
 static bool fuses(const rdl_scheme *scheme) {
     const rdl_cast *cast = &scheme->cast;
-    return scheme->scale == RDL_SCALE_ABSMAX && !scheme->reciprocal &&
-           is_float32(scheme->scale_format) && cast->element.bits == 8 && cast->element.max >= 1 &&
+    return scale_fuses(scheme) && is_float32(scheme->scale_format) && cast->element.bits == 8 &&
            (cast->rounding == RDL_ROUND_NEAREST || cast->random_bits == 16);
 }
 
 bool rdl_moments_fuse(const rdl_stored_moment moments[RDL_FUSED_MOMENTS]) {
     const rdl_scheme *first = &moments[0].scheme, *second = &moments[1].scheme;
     return fuses(first) && fuses(second) && first->group.length == second->group.length &&
-           first->cast.rounding == second->cast.rounding;
+           first->scale == second->scale && first->cast.rounding == second->cast.rounding;
 }
 
 rdl_fused_moment rdl_moment_fused_at(const rdl_stored_moment *stored, int64_t begin) {

@@ -84,8 +84,11 @@ rdl_status rdl_optimizer_read(const rdl_optimizer *theirs, rdl_optimizer *o) {
     if (status != RDL_OK) return status;
     const char *rule = rdl_update_rule_name(o->rule);
     if (!rule) return RDL_INVALID("rule is %d, which is not an rdl_update_rule", (int)o->rule);
+    if (!(fabs(o->learning_rate) <= 0x1p127)) {
+        return RDL_INVALID("learning_rate is %g; it must be between -2^127 and 2^127",
+                           o->learning_rate);
+    }
     const setting settings[] = {
-        {"learning_rate", o->learning_rate, true, false},
         {"beta1", o->beta1, has(o, BETA1), has(o, AVERAGED)},
         {"beta2", o->beta2, has(o, BETA2), true},
         {"beta3", o->beta3, has(o, SLOW), true},

@@ -133,6 +133,24 @@ def test_a_resumed_or_copied_run_has_the_same_bits():
     assert_same(resumed, weight)
 
 
+def test_16_bit_weights_resume_with_the_rounding_that_they_had():
+    def resumed(saved):
+        weight = torch.nn.Parameter(torch.ones(4096, dtype=torch.bfloat16))
+        optimizer = bnb.optim.Adam8bit([weight], lr=1e-4)
+        if saved:
+            optimizer.load_state_dict(saved)
+        run(weight, optimizer, [1])
+        return bool((weight != 1).any()), through_a_file(optimizer)
+
+    moved, saved = resumed(None)
+    assert moved
+    assert resumed(saved)[0]
+    del saved["param_groups"][0]["weight_rounding"]  # As bitsandbytes and earlier releases save it.
+    moved, saved = resumed(saved)
+    assert not moved
+    assert not resumed(saved)[0]
+
+
 def test_a_weight_without_gradient_stays():
     weight = torch.nn.Parameter(torch.ones(4096))
     optimizer = bnb.optim.Adam8bit([weight])
@@ -198,12 +216,12 @@ def test_a_refusal_changes_nothing():
     saved["state"][0][WRAPPED]["absmax2"] = torch.ones(3)
     with pytest.raises(ValueError, match="absmax2 of the state of parameter 0"):
         optimizer.load_state_dict(saved)
-    sparse = torch.nn.Parameter(torch.ones(3))
+    wide = torch.nn.Parameter(torch.ones(3).double())
     with pytest.raises(NotImplementedError, match="momentum"):
-        optimizer.add_param_group({"params": [sparse], "momentum": 0.5})
-    optimizer.add_param_group({"params": [sparse]})
-    sparse.grad = torch.ones(3).to_sparse()
-    with pytest.raises(TypeError, match="sparse"):
+        optimizer.add_param_group({"params": [wide], "momentum": 0.5})
+    optimizer.add_param_group({"params": [wide]})
+    wide.grad = torch.ones(3).double()
+    with pytest.raises(TypeError, match="float64"):
         optimizer.step()
     assert_same(weight, before)
     assert (optimizer.state[weight]["step"], optimizer.param_groups[0]["lr"]) == (1, 0.01)

@@ -24,6 +24,7 @@ from roundel.torch import optim
         ("SGD", {"differentiable": True}, NotImplementedError, "differentiable"),
         ("RMSprop", {"centered": True}, NotImplementedError, "centered"),
         ("Adam", {"lr": -1}, ValueError, "lr is -1"),
+        ("Adam", {"lr": math.inf}, ValueError, "lr is inf"),
         ("Adam", {"lr": "0.1"}, TypeError, "lr is '0.1'"),
         ("Adam", {"lr": torch.ones(2)}, TypeError, "lr is tensor"),
         ("Adam", {"eps": math.nan}, ValueError, "eps is nan"),
@@ -65,10 +66,6 @@ def test_options_of_other_optimizers_are_refused():
         optim.Adam([{"params": parameters(), "nesterov": True}])
 
 
-def sparse(p):
-    p.grad = p.grad.to_sparse()
-
-
 def widened(p):
     p.data, p.grad.data = p.data.double(), p.grad.double()
 
@@ -89,7 +86,6 @@ def grown(p):
 @pytest.mark.parametrize(
     ("spoil", "error", "message"),
     [
-        (sparse, TypeError, "parameter 1's gradient .* sparse gradients"),
         (widened, TypeError, "parameter 1 has dtype torch.float64"),
         (aliased, ValueError, "gradient overlaps weight"),
         (reshaped, ValueError, "gradient has shape"),

@@ -39,7 +39,7 @@ NOISY = {"seed": SEED, "stochastic_weights": True}
 # Rules share the code that stores states, so only Adam meets every format.
 _PAIRS = [
     *itertools.product(["adam"], FORMATS),
-    *itertools.product(PLAIN, ["fp8"]),
+    *itertools.product(PLAIN, ["fp8", "fp8_e6"]),
     *zip(itertools.cycle(reversed(PLAIN)), FORMATS),
 ]
 rules_and_formats = pytest.mark.parametrize(("rule", "name"), list(dict.fromkeys(_PAIRS)))
@@ -204,7 +204,7 @@ def test_extreme_gradients(rng, rule, name):
 
 
 @pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
-@pytest.mark.parametrize("name", ["fp8", "bfloat16", "dynamic8"])
+@pytest.mark.parametrize("name", ["fp8", "fp8_e6", "bfloat16", "dynamic8"])
 @pytest.mark.parametrize("variant", ["adam, decoupled", "lion, plain"])
 def test_the_usual_states_at_every_magnitude(rng, variant, name, rounding):
     optimizer = VARIANTS[variant].but(seed=SEED)
@@ -230,7 +230,8 @@ def _scramble(rng, twin, name):
 
 
 @pytest.mark.parametrize("group", [64, 128, 256, 512, 1024, 2048])
-def test_adam_on_whole_groups_of_fp8(rng, group):
+@pytest.mark.parametrize("name", ["fp8", "fp8_e6"])
+def test_adam_on_whole_groups_of_fp8(rng, name, group):
     """These take a kernel of their own, which must hand back what it cannot do."""
     for variant, dtype in zip(["plain", "decay", "maximize"], rng.permutation(3), strict=True):
         optimizer = VARIANTS[f"adam, {variant}"].but(seed=SEED, stochastic_weights=group % 3 == 1)
@@ -240,7 +241,7 @@ def test_adam_on_whole_groups_of_fp8(rng, group):
             ("nearest", 2.0**-100),
             ("stochastic", 0.0),
         ]:
-            pair = [r.but(group=f"flat{group}", scale_min=least) for r in formats("fp8", rounding)]
+            pair = [r.but(group=f"flat{group}", scale_min=least) for r in formats(name, rounding)]
             twins.append(Twin(optimizer, spread(rng, 6144, DTYPES[dtype]), pair))
         check_steps(rng, optimizer, twins, 2)
         for twin in twins:
@@ -268,10 +269,10 @@ def check_backend():
     for name, rule in zip(FORMATS, itertools.cycle(PLAIN)):
         test_extreme_gradients(rng, rule, name)
     test_every_dtype_of_weight_and_gradient(rng, "ademamix", stochastic=True)
-    for group in (64, 256, 2048):
-        test_adam_on_whole_groups_of_fp8(rng, group)
+    for name, group in ("fp8", 64), ("fp8", 256), ("fp8_e6", 256), ("fp8_e6", 2048):
+        test_adam_on_whole_groups_of_fp8(rng, name, group)
     for name, rounding in itertools.product(
-        ["fp8", "bfloat16", "dynamic8"], ["nearest", "stochastic"]
+        ["fp8", "fp8_e6", "bfloat16", "dynamic8"], ["nearest", "stochastic"]
     ):
         test_the_usual_states_at_every_magnitude(rng, "adam, decoupled", name, rounding)
 

@@ -22,7 +22,7 @@ RULES = {
     "LARS": {"momentum": 0.9},
 }
 ADAPTIVE = ["Adam", "AdamW", "RMSprop", "Adagrad", "AdEMAMix", "LAMB"]
-EIGHT_BITS = ["fp8", "dynamic8", "uint8"]
+EIGHT_BITS = ["fp8_e6", "fp8_e5", "fp8", "dynamic8", "uint8"]
 STATES = ["float32", "bfloat16", *EIGHT_BITS, "int4:group=32"]
 ROUNDINGS = ["stochastic", "nearest"]
 
@@ -31,7 +31,7 @@ every_rule = pytest.mark.parametrize("rule", RULES)
 
 def pairs(rules, states):
     """Adam with every state, and each other rule with the default and one more."""
-    chosen = [*product(["Adam"], states), *product(rules, ["fp8"]), *zip(rules, cycle(states))]
+    chosen = [*product(["Adam"], states), *product(rules, [None]), *zip(rules, cycle(states))]
     return pytest.mark.parametrize(("rule", "state"), list(dict.fromkeys(chosen)))
 
 
@@ -82,21 +82,21 @@ def test_a_weight_whose_gradient_is_always_zero_never_moves(rule, state, roundin
 
 @pairs(RULES, STATES)
 @pytest.mark.parametrize("bad", [math.inf, -math.inf, math.nan])
-def test_one_bad_gradient_harms_nothing(rule, state, bad):
+def test_one_bad_gradient_shows_in_its_weight_and_harms_no_other(rule, state, bad):
     run, gradient = Run(rule, state, lr=0.1), sample(SIZE, seed=1)
     run.step(gradient)
     before = run.states
     gradient[7] = bad
     moved = run.step(gradient)
     assert run.optimizer.skipped == 1
-    assert moved[7] == 0
-    assert moved.isfinite().all()
+    assert (~moved.isfinite()).nonzero().tolist() == [[7]]
     assert (moved > 0).sum() > 0.9 * SIZE
     for key, values in run.states.items():
         assert values.isfinite().all()
         # A new scale may round the old value once more: by a seventh of the largest, in int4.
         slack = 0 if state in ("float32", "bfloat16") else values.abs().max() / 7
         assert abs(values[7] - before[key][7]) <= slack
+    run.weight[7] = 1
     assert run.step(sample(SIZE, seed=1))[7] > 0
     assert run.optimizer.skipped == 1
 
@@ -111,11 +111,10 @@ def test_a_gradient_whose_square_overflows_is_skipped(rule, state):
 
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
-def test_a_float16_weight_never_becomes_infinite(rounding):
+def test_a_float16_weight_overflows_as_in_torch(rounding):
     weight = torch.full((SIZE,), 65504, dtype=torch.float16)
-    run = Run("SGD", "float32", weight, lr=1, weight_rounding=rounding)
-    run.step(-ones_but_even(100))
-    assert (weight == 65504).all()
+    Run("SGD", "float32", weight, lr=1, weight_rounding=rounding).step(-100 * ones_but_even(0))
+    assert weight[:2].tolist() == [65504, math.inf]
 
 
 @pairs(ADAPTIVE, [*STATES, "e4m3:scale=none", "float16"])

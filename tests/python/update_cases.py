@@ -57,6 +57,7 @@ def _variants():
 VARIANTS = dict(_variants())
 
 _BLOCKS = {"scale": "absmax", "group": "flat256", "scale_min": 2.0**-100}
+_POWERS = {"scale": "pow2_ceil", "group": "flat256", "quotient": "reciprocal"}
 _ZERO_POINT = Recipe(Integer(8, signed=False), scale="minmax", group="2048")
 _FIXED = Recipe(Integer(12), scale=2.0**-9, zero_point=-100)
 # The recipes of the momenta and of the second moment.
@@ -64,6 +65,10 @@ FORMATS = {
     "float32": (NAMED["fp32"], NAMED["fp32"]),
     "bfloat16": (NAMED["bf16"], NAMED["bf16"]),
     "fp8": (NAMED["e4m3"].but(**_BLOCKS), Recipe(Float(5, 3, 15, "fnu"), **_BLOCKS)),
+    "fp8_e6": (
+        Recipe(Float(6, 1, 31, "fn"), **_POWERS, scale_min=2.0**-90),
+        Recipe(Float(7, 1, 63, "fnu"), **_POWERS, scale_min=2.0**-60),
+    ),
     "dynamic8": (CODEBOOKS["dynamic8"], CODEBOOKS["udynamic8"]),
     "small tables": (CODEBOOKS["bnb_fp4"], CODEBOOKS["nf4"]),
     "4 bits": (

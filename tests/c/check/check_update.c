@@ -66,8 +66,7 @@ static bool expect_value(const rdl_update_span *span, int64_t i) {
     for (int moment = 0; moment < RDL_MOMENTS; moment++)
         old.moments[moment] = (float)reference_value(RDL_FLOAT32, moments[moment][i]);
     const float gradient = (float)reference_value(span->gradient_dtype, gradients[i]);
-    const reference_step_result next =
-        reference_update(span->update, span->weight_dtype, old, gradient);
+    const reference_step_result next = reference_update(span->update, old, gradient);
     if (span->directions) {
         expect_real("direction", i, buffer_real(span->target, i, RDL_FLOAT32), next.direction);
         return false;

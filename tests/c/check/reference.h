@@ -113,8 +113,8 @@ typedef struct reference_step_result {
 } reference_step_result;
 
 bool reference_keeps(const rdl_update *update, rdl_moment moment);
-reference_step_result reference_update(const rdl_update *update, rdl_dtype weight_dtype,
-                                       reference_state old, float gradient);
+reference_step_result reference_update(const rdl_update *update, reference_state old,
+                                       float gradient);
 double reference_squares(const uint64_t *values, rdl_dtype dtype, int64_t count);
 
 /* reference_compare.c */

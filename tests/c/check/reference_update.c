@@ -38,8 +38,8 @@ static float direction_of(const rdl_update *c, const reference_state *old, float
     }
 }
 
-reference_step_result reference_update(const rdl_update *update, rdl_dtype weight_dtype,
-                                       reference_state old, float gradient) {
+reference_step_result reference_update(const rdl_update *update, reference_state old,
+                                       float gradient) {
     float g = update->maximize ? -gradient : gradient;
     if (update->coupled) g = g + update->weight_decay * old.weight;
     if (update->rule == RDL_UPDATE_LARS) g = update->gradient_scale * g;
@@ -47,11 +47,14 @@ reference_step_result reference_update(const rdl_update *update, rdl_dtype weigh
     reference_step_result result;
     result.direction = direction_of(update, &old, g, result.state.moments);
     result.state.weight = old.weight * update->decay - update->rate * result.direction;
-    result.skipped = !(fabsf(result.state.weight) <= rdl_dtype_max(weight_dtype));
+    result.skipped = !isfinite(result.state.weight);
+    if (update->rule == RDL_UPDATE_LION && !result.skipped && !isfinite(result.state.moments[0]))
+        result.state.weight = NAN;
     for (rdl_moment moment = 0; moment < RDL_MOMENTS; moment++) {
         result.skipped |=
             reference_keeps(update, moment) && !isfinite(result.state.moments[moment]);
     }
+    old.weight = result.state.weight;
     if (result.skipped) result.state = old;
     return result;
 }

@@ -111,6 +111,29 @@ def scenario_state_resumes_under_tensor_parallelism(world):
     check_resuming(world, "adam", make, tensor_parallel, targets, build)
 
 
+def scenario_the_bitsandbytes_classes_resume_on_any_ranks(world):
+    for cls in bnb.AdamW8bit, bnb.AdEMAMix8bit:
+
+        def make(_, cls=cls):
+            return functools.partial(cls, lr=0.01, min_8bit_size=512)
+
+        targets = [on(world, 3), (1, lambda model: model)]
+        check_resuming(world, cls.__name__, make, on(world, 4)[1], targets)
+
+
+def scenario_the_bitsandbytes_classes_resume_from_shards_that_split_blocks(world):
+    model = sharded(new_model((100, 10, 300, 2)), world.mesh(4))
+    first, second = (bnb.AdEMAMix8bit(model.parameters(), min_8bit_size=512) for _ in range(2))
+    take_steps(model, first, range(2))
+    second.load_state_dict(first.state_dict())
+    for p in model.parameters():
+        for key, saved in first.state[p].items():
+            # Two more roundings move a code or a scale a little, and never to another's place.
+            slack = {"state1": 12, "state2": 12}.get(key, 0.02) if p.ndim == 2 else 0
+            ours, theirs = (torch.as_tensor(x).float() for x in (second.state[p][key], saved))
+            torch.testing.assert_close(ours, theirs, atol=slack, rtol=0)
+
+
 def scenario_the_bitsandbytes_classes_resume_under_ddp(world):
     def make(_):
         return functools.partial(bnb.AdamW8bit, lr=0.01, min_8bit_size=512)

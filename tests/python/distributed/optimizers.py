@@ -1,5 +1,7 @@
 """The optimizers and LowPrecision under DDP and FSDP2. The oracle is one process."""
 
+import functools
+
 import pytest
 import torch
 from _training import (
@@ -18,7 +20,7 @@ from _training import (
     wrapped,
 )
 from torch import nn
-from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial
 from torch.nn.parallel import DistributedDataParallel
 
 from roundel.compat.bitsandbytes import optim as bnb
@@ -77,6 +79,50 @@ def scenario_replicas_stay_identical_whatever_their_seeds(world):
                 optimizer.zero_grad()
             world.assert_same(flat(model.parameters()))
             assert not torch.equal(flat(model.parameters()), start), case
+
+
+def scenario_replicas_take_the_seed_of_their_first_rank(world):
+    def train(seed, size, group):
+        model = new_model(dtype=torch.bfloat16)
+        optimizer = fused(optim.AdamW, seed=seed)(model.parameters())
+        replica = DistributedDataParallel(model, process_group=group)
+        for step in range(3):
+            backward(replica, 10 * step + world.rank)
+            optimizer.step()
+            optimizer.zero_grad()
+        world.assert_same(flat(model.parameters()), size)
+        return flat(model.parameters())
+
+    by_rank = train(40 + world.rank, 4, None)
+    assert torch.equal(by_rank, train(40, 4, None))
+    assert not torch.equal(by_rank, train(41, 4, None))
+    # Ranks that have built different numbers of optimizers still agree.
+    if world.rank < 2:
+        train(50 + world.rank, 2, world.group(2))
+    train(60 + world.rank, 4, None)
+
+
+def scenario_a_mesh_takes_the_seed_of_its_first_rank(world):
+    model, twin = sharded(layers(dtype=torch.bfloat16), square_mesh()), layers(dtype=torch.bfloat16)
+    take_steps(model, fused(optim.Lion, seed=7 + world.rank)(model.parameters()), range(2))
+    take_steps(twin, fused(optim.Lion, seed=7)(twin.parameters()), range(2))
+    assert_same_bits(model.parameters(), twin.parameters())
+
+
+def scenario_the_bitsandbytes_classes_have_the_bits_of_one_process(world):
+    makers = [
+        bnb.AdamW8bit,
+        bnb.AdEMAMix8bit,
+        bnb.RMSprop8bit,
+        functools.partial(bnb.LAMB8bit, max_unorm=0.1),
+    ]
+    for case, cls in enumerate(makers):
+        check_against_one_process(
+            functools.partial(cls, lr=0.01, min_8bit_size=512),
+            lambda model: sharded(model, world.mesh(4)),
+            functools.partial(layers, dtype=torch.float32 if case else torch.bfloat16),
+            case,
+        )
 
 
 def scenario_every_rule_has_the_bits_of_one_process(world):
@@ -162,11 +208,17 @@ def scenario_rows_that_are_cut_twice_have_the_bits_of_one_process(world):
     )
 
 
+def scenario_the_default_state_does_not_depend_on_where_blocks_begin(world):
+    check_against_one_process(
+        fused(optim.AdamW), lambda m: sharded(m, world.mesh(4)), lambda: layers([(100, 10)])
+    )
+
+
 def scenario_a_shard_that_splits_a_block_starts_its_own(world):
     """Its state is that of one process that has the shard alone."""
     model = sharded(layers([(100, 10)]), world.mesh(4))
     alone = nn.Parameter(model[0].weight.to_local().detach().clone())
-    make = fused(optim.AdamW, state_rounding="nearest")
+    make = fused(optim.AdamW, state="fp8", state_rounding="nearest")
     optimizer, its = make([model[0].weight]), make([alone], min_state_size=0)
     for step in range(3):
         give_gradients(model, step)
@@ -191,15 +243,9 @@ def scenario_an_overflow_on_one_rank_skips_the_step_on_all(world):
 
 
 def scenario_what_cannot_be_sharded_is_refused(world):
-    mesh = world.mesh(4)
-    partial = nn.Parameter(DTensor.from_local(torch.ones(4), mesh, [Partial()]))
-    rows = nn.Parameter(distribute_tensor(torch.ones(8), mesh, [Shard(0)], src_data_rank=None))
-    cases = [
-        (optim.AdamW, partial, NotImplementedError, "placement Partial"),
-        (bnb.AdamW8bit, rows, TypeError, "wrapper tensor"),
-    ]
-    for cls, parameter, error, message in cases:
+    for cls in optim.AdamW, bnb.AdamW8bit:
+        parameter = nn.Parameter(DTensor.from_local(torch.ones(4), world.mesh(4), [Partial()]))
         parameter.grad = parameter.detach().clone()
-        with pytest.raises(error, match=message):
+        with pytest.raises(NotImplementedError, match="placement Partial"):
             cls([parameter]).step()
         assert (parameter.to_local() == 1).all()

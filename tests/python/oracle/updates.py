@@ -9,7 +9,7 @@ from .elements import quiet
 from .formats import NAMED
 from .layout import group_numbers
 from .philox import draw
-from .precision import BFLOAT16, largest, narrow, widen
+from .precision import BFLOAT16, narrow, widen
 from .schemes import quantize
 
 single = np.float32
@@ -214,7 +214,9 @@ def step(o, weight, gradient, states, t, key=0, offset=0):
     w = weight.astype(single).ravel()
     old = {name: parts.values(single) for name, parts in states.items()}
     moved, new = advance(o, t, w, gradient.astype(single).ravel(), old)
-    good = np.abs(moved) <= largest(weight.dtype)
+    good = np.isfinite(moved)
+    if o.rule == "lion":
+        moved = np.where(good & ~np.isfinite(new["momentum"]), single(np.nan), moved)
     for values in new.values():
         good &= np.isfinite(values)
 
@@ -229,5 +231,5 @@ def step(o, weight, gradient, states, t, key=0, offset=0):
         )
         for name, values in new.items()
     }
-    moved = _store_weight(o, np.where(good, moved, w), weight.dtype, **stream)
+    moved = _store_weight(o, moved, weight.dtype, **stream)
     return moved.reshape(weight.shape), stored, int((~good).sum())

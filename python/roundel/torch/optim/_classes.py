@@ -51,12 +51,14 @@ class Adam(FusedOptimizer):
     Every optimizer here takes these keyword-only arguments. A group can override all but `seed`.
 
     Args:
-        state: How moments are stored: "fp8" (the default), "dynamic8", "bfloat16", "float32", a
-            scheme, or a pair of these for the momentum and the second moment.
+        state: How moments are stored: "fp8_e6", "fp8_e5", "fp8", "dynamic8", "bfloat16",
+            "float32", a scheme, or a pair of these for the momentum and the second moment. The
+            default is "fp8_e6" for a rule with a second moment, and "fp8_e5" for the others.
         state_rounding: Their rounding mode, "stochastic" by default. None keeps each scheme's own.
-        weight_rounding: "nearest" (the default) or "stochastic", for 16-bit parameters.
+        weight_rounding: "stochastic" (the default) or "nearest", for 16-bit parameters.
         min_state_size: A parameter with fewer values, by default 4096, keeps float32 state.
-        seed: Keys stochastic rounding. None draws it from torch's generator.
+        seed: Keys stochastic rounding. None draws it from torch's generator. Replicas in a
+            distributed job agree on one.
     """
 
     __module__ = _MODULE

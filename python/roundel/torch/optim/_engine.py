@@ -89,6 +89,14 @@ class Gpus:
         return sum(map(int, self._counters.values()))
 
 
+def is_stochastic(weight_rounding: object) -> bool:
+    if weight_rounding not in ("nearest", "stochastic"):
+        raise ValueError(
+            f"weight_rounding is {weight_rounding!r:.60}, but must be 'nearest' or 'stochastic'"
+        )
+    return weight_rounding == "stochastic"
+
+
 def home(weight: Tensor) -> torch.device:
     """Where the steps of `weight` run, and so where its state belongs."""
     return weight.device if _cuda.serves(weight.device) else _HOST
@@ -148,10 +156,9 @@ def _step_on_gpu(groups: Sequence[Group], gpus: Gpus | None) -> None:
 def check_tensors(weight: Tensor, gradient: Tensor, key: int) -> None:
     """Refuse by name what no step can take."""
     for tensor, name in (weight, f"parameter {key}"), (gradient, f"parameter {key}'s gradient"):
-        if tensor.layout != torch.strided:
+        if tensor is weight and tensor.layout != torch.strided:
             raise TypeError(
-                f"{name} has layout {tensor.layout}, but sparse gradients and parameters are not "
-                "implemented: use dense ones, such as an Embedding with sparse=False"
+                f"{name} has layout {tensor.layout}, but must be dense: make it from to_dense()"
             )
         if tensor.dtype not in _DTYPES:
             raise TypeError(
@@ -196,7 +203,7 @@ class _Copies:
 
         return parameter._replace(
             weight=self._writable(parameter.weight, name, device),
-            gradient=_placed(parameter.gradient, f"{name}'s gradient", device),
+            gradient=_placed(parameter.gradient.to_dense(), f"{name}'s gradient", device),
             momentum=state(parameter.momentum),
             second_moment=state(parameter.second_moment),
             slow_momentum=state(parameter.slow_momentum),

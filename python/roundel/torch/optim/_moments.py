@@ -19,7 +19,10 @@ from roundel.torch.optim._stepper import at_home
 
 StateFormat: TypeAlias = str | Scheme | tuple[str | Scheme, str | Scheme]
 
-# The schemes of the momentum and of the second moment.
+# A power of two leaves the grid where it is, so a value's neighbours do not change how it rounds.
+_POWERS = "group=flat256,scale=pow2_ceil,quotient=reciprocal"
+
+# The schemes of the momentum and of the second moment. Each scale_min keeps the least value normal.
 FORMATS = {
     "float32": ("fp32", "fp32"),
     "bfloat16": ("bf16", "bf16"),
@@ -27,6 +30,14 @@ FORMATS = {
     "fp8": (
         "e4m3:group=flat256,scale_min=2^-100",
         "float:exp=5,man=3,specials=fnu,group=flat256,scale_min=2^-100",
+    ),
+    "fp8_e5": (
+        f"e5m2:{_POWERS},scale_min=2^-100",
+        f"float:exp=6,man=2,specials=fnu,{_POWERS},scale_min=2^-90",
+    ),
+    "fp8_e6": (
+        f"float:exp=6,man=1,specials=fn,{_POWERS},scale_min=2^-90",
+        f"float:exp=7,man=1,specials=fnu,{_POWERS},scale_min=2^-60",
     ),
 }
 _FLOAT32 = Scheme("fp32")

@@ -1,8 +1,10 @@
 """What the fused optimizers share: groups, the step, and the state_dict."""
 
+import contextlib
 import math
 import numbers
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, TypeAlias, TypedDict
 
 import torch
@@ -12,7 +14,7 @@ from torch.nn import Parameter
 from torch.optim.optimizer import ParamsT
 
 from roundel._tensors import draw_seed
-from roundel.torch.optim import _checkpoints, _engine, _moments, _ranks, _sharded
+from roundel.torch.optim import _checkpoints, _engine, _moments, _ranks, _seeds, _sharded
 from roundel.torch.optim._engine import Settings
 from roundel.torch.optim._moments import Moments, Names, StateFormat
 from roundel.torch.optim._stepper import Stepper
@@ -26,7 +28,7 @@ _OF_SOME_RULES = ("nesterov", "decoupled_weight_decay")
 class StateOptions(TypedDict, total=False):
     """The keyword-only arguments that torch's optimizers lack."""
 
-    state: StateFormat
+    state: StateFormat | None
     state_rounding: str | None
     weight_rounding: str
     min_state_size: int
@@ -56,7 +58,7 @@ class Plan(NamedTuple):
         return self.small if parameter.numel() < self.min_state_size else self.large
 
 
-def number(value: Any, name: str) -> float:
+def number(value: Any, name: str, signed: bool = False) -> float:
     """A setting that is a number, or a tensor of one."""
     if type(value) is not float:
         if isinstance(value, Tensor) and value.numel() == 1:
@@ -67,9 +69,19 @@ def number(value: Any, name: str) -> float:
             float(value)
         except OverflowError:
             raise ValueError(f"{name} is too large for a float, but must be finite") from None
-    if not 0 <= value < math.inf:
-        raise ValueError(f"{name} is {value}, but must be finite and not negative")
+    if not 0 <= (abs(value) if signed else value) < math.inf:
+        raise ValueError(
+            f"{name} is {value}, but must be finite{' and not negative' * (not signed)}"
+        )
     return float(value)
+
+
+def learning_rate(group: Mapping[str, Any], defaults: Mapping[str, Any]) -> float:
+    """A schedule may overshoot 0, as torch's do by rounding. A rate as far below is a mistake."""
+    rate = number(group["lr"], "lr", signed=True)
+    if rate < 0 and -rate >= float(group.get("initial_lr", defaults["lr"])):
+        raise ValueError(f"lr is {rate}, but must not be negative, unless a schedule overshoots")
+    return rate
 
 
 class FusedOptimizer(Stepper):
@@ -78,15 +90,17 @@ class FusedOptimizer(Stepper):
     _names: ClassVar[Names]
     _momentum_is_optional: ClassVar[bool] = False
     _seed_is_drawn = False
+    _agreement: _seeds.Agreement | None = None
+    _places: Mapping[int, tuple[int, int]] = MappingProxyType({})
 
     def __init__(
         self,
         params: ParamsT,
         defaults: Group,
         *,
-        state: StateFormat = "fp8",
+        state: StateFormat | None = None,
         state_rounding: str | None = "stochastic",
-        weight_rounding: str = "nearest",
+        weight_rounding: str = "stochastic",
         min_state_size: int = 4096,
         seed: int | None = None,
         maximize: bool = False,
@@ -95,6 +109,8 @@ class FusedOptimizer(Stepper):
         capturable: bool = False,
         differentiable: bool = False,
     ) -> None:
+        if state is None:
+            state = "fp8_e6" if self._names.second_moment else "fp8_e5"
         defaults = defaults | {
             "state": state,
             "state_rounding": state_rounding,
@@ -113,6 +129,8 @@ class FusedOptimizer(Stepper):
         if seed is None:
             self._seed, self._seed_is_drawn = draw_seed(), True
             self._agree_on_seed()
+        else:
+            self._agreement = _seeds.Agreement(self, self.param_groups, self._seed)
 
     def _agree_on_seed(self) -> None:
         if self._seed_is_drawn and _ranks.in_job():
@@ -139,15 +157,11 @@ class FusedOptimizer(Stepper):
                 )
         if "seed" in group:
             raise ValueError("a group has a seed, but that is an argument of the whole optimizer")
-        if (rounding := group["weight_rounding"]) not in ("nearest", "stochastic"):
-            raise ValueError(
-                f"weight_rounding is {rounding!r:.60}, but must be 'nearest' or 'stochastic'"
-            )
         settings = self._settings(group)._replace(
-            learning_rate=number(group["lr"], "lr"),
+            learning_rate=learning_rate(group, self.defaults),
             weight_decay=number(group["weight_decay"], "weight_decay"),
             maximize=group["maximize"],
-            stochastic_weights=rounding == "stochastic",
+            stochastic_weights=_engine.is_stochastic(group["weight_rounding"]),
             seed=self._seed,
         )
         names = self._names
@@ -190,6 +204,11 @@ class FusedOptimizer(Stepper):
         shards: dict[int, _ranks.Shard] = {}
         first_key, gathered = 0, False
         self._agree_on_seed()
+        if (
+            self._agreement
+            and (seed := self._agreement.settle(self.param_groups, self._seed)) is not None
+        ):
+            self._seed, self._agreement = seed, None
         try:
             for group in self.param_groups:
                 plan, parameters = self._plan(group), group["params"]
@@ -231,10 +250,8 @@ class FusedOptimizer(Stepper):
             m, v, n = small if (count := p.numel()) < least else large
             weight, offset = p, 0
             if type(p) is not Parameter and _ranks.is_distributed(p):
-                shards[key] = shard = _ranks.Shard(p)
-                weight, gradient = _ranks.local(p), _ranks.local(_ranks.settled_gradient(p))
-                count, offset = weight.numel(), shard.offset
-                torch.autograd.graph.increment_version(p)
+                weight, gradient, offset = _sharded.local_part(p, key, shards)
+                count = weight.numel()
             if not (state := states.get(p)):
                 _engine.check_tensors(weight, gradient, key)
                 state = states[p]
@@ -256,9 +273,22 @@ class FusedOptimizer(Stepper):
         values = (value for state in self.state.values() for value in state.values())
         return sum(value.nbytes for value in values if isinstance(value, Tensor))
 
+    def _holds(self, parameter: Tensor) -> bool:
+        """In constant time. Users edit the groups, so a remembered place may be stale."""
+        with contextlib.suppress(LookupError):
+            group, index = self._places[id(parameter)]
+            if self.param_groups[group]["params"][index] is parameter:
+                return True
+        self._places = {
+            id(p): (group, index)
+            for group, entries in enumerate(self.param_groups)
+            for index, p in enumerate(entries["params"])
+        }
+        return id(parameter) in self._places
+
     def decoded_state(self, parameter: Tensor) -> dict[str, Tensor]:
         """Copies of a parameter's moments in float32, with its shape and under torch's names."""
-        if not any(parameter is p for group in self.param_groups for p in group["params"]):
+        if not self._holds(parameter):
             raise ValueError("the tensor is not one of this optimizer's parameters")
         state = self.state.get(parameter, {})
         moments = {

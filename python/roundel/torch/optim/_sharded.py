@@ -16,6 +16,14 @@ from roundel.torch.optim._ranks import Shard
 _LARGEST_BLOCK = 2048
 
 
+def local_part(parameter: Any, key: int, shards: dict[int, Shard]) -> tuple[Tensor, Tensor, int]:
+    """The weight, gradient and offset that this rank is about to step. Adds to `shards`."""
+    shards[key] = shard = Shard(parameter)
+    gradient = _ranks.settled_gradient(parameter)
+    torch.autograd.graph.increment_version(parameter)
+    return _ranks.local(parameter), _ranks.local(gradient), shard.offset
+
+
 def with_whole_norms(group: _engine.Group, shards: Mapping[int, Shard]) -> _engine.Group:
     """Give each parameter whose key is in `shards` the sums of squares of the whole tensor."""
     settings, given = group

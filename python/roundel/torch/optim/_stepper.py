@@ -17,7 +17,7 @@ class Stepper(Optimizer):
 
     @property
     def skipped(self) -> int:
-        """How many updates of a value were left out so far, because they were not finite.
+        """How many updates of a value were not finite so far, and so left its state as it was.
 
         Reading it waits for the steps that a GPU has yet to finish.
         """

@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from roundel.torch.optim._engine import Settings
+from roundel.torch.optim._engine import Settings, is_stochastic
+from roundel.torch.optim._optimizer import learning_rate
 
 # Its LAMB and LARS are Adam and SGD with a cap on the update's norm, not the published rules.
 RULES = {
@@ -33,8 +34,10 @@ def check_momentum(momentum: float, dampening: float, nesterov: bool) -> None:
         raise ValueError(f"nesterov needs a dampening of 0, not {dampening}")
 
 
-def check(rule: str, config: Mapping[str, Any]) -> None:
-    for key in "lr", "eps", "weight_decay", "max_unorm", "min_8bit_size":
+def check(rule: str, config: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    learning_rate(config, defaults)
+    is_stochastic(config["weight_rounding"])
+    for key in "eps", "weight_decay", "max_unorm", "min_8bit_size":
         if not 0 <= config[key] < math.inf:
             raise ValueError(f"{key} is {config[key]!r}, but must be finite and not negative")
     betas, count = config["betas"], 3 if rule == "ademamix" else 2
@@ -53,6 +56,7 @@ def settings(rule: str, config: Mapping[str, Any], step: int) -> Settings:
         float(config["lr"]),
         weight_decay=float(config["weight_decay"]),
         max_update_ratio=ratio,
+        stochastic_weights=is_stochastic(config["weight_rounding"]),
     )
     if rule == "sgd":
         return common._replace(beta1=first, dampening=second, nesterov=config["nesterov"])

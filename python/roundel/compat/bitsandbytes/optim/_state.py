@@ -9,6 +9,7 @@ from torch import Tensor
 from roundel._scheme import Scheme
 from roundel.compat.bitsandbytes import _blocks
 from roundel.compat.bitsandbytes._maps import SIZE, create_dynamic_map
+from roundel.torch.optim import _ranks
 from roundel.torch.optim._engine import StateFields
 
 State: TypeAlias = dict[str, Any]
@@ -37,8 +38,9 @@ def _forms(
     return forms
 
 
-def new(rule: str, parameter: Tensor, config: Mapping[str, Any]) -> State:
-    narrow = config["optim_bits"] == 8 and parameter.numel() >= config["min_8bit_size"]
+def new(rule: str, parameter: Tensor, whole_size: int, config: Mapping[str, Any]) -> State:
+    """The state of a parameter, or of a shard of one that has `whole_size` values."""
+    narrow = config["optim_bits"] == 8 and whole_size >= config["min_8bit_size"]
     state: State = {"step": 0}
     for key, (shape, dtype) in _forms(rule, parameter, narrow).items():
         if key.startswith("qmap"):
@@ -58,7 +60,7 @@ def saved(state: State) -> State:
 def loaded(rule: str, parameter: Tensor, given: Mapping[str, Any], name: str, move: bool) -> State:
     """A checked copy of a saved state, wrapped or flat."""
     state = {**given, **given.get(WRAPPED, {})}
-    state.pop(WRAPPED, None)
+    state = {key: _ranks.whole(state[key]) for key in sorted(state, key=str) if key != WRAPPED}
     if not state:
         return state
     forms = _forms(rule, parameter, getattr(state.get("state1"), "dtype", None) == torch.uint8)

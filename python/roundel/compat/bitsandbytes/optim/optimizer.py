@@ -8,9 +8,9 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
-from roundel.compat.bitsandbytes.optim import _rules, _state
+from roundel.compat.bitsandbytes.optim import _rules, _shards, _state
 from roundel.compat.bitsandbytes.optim._manager import ARGS_KEYS, GlobalOptimManager
-from roundel.torch.optim import _engine
+from roundel.torch.optim import _engine, _ranks, _sharded
 from roundel.torch.optim._stepper import Stepper
 
 __all__ = ["GlobalOptimManager", "Optimizer1State", "Optimizer2State", "Optimizer8bit"]
@@ -22,6 +22,10 @@ _UNREAD = ("momentum", "dampening", "amsgrad", "centered", "maximize", "lr_decay
 _Stepped: TypeAlias = dict[torch.Tensor, tuple[_state.State, int]]
 
 
+def _has_16_bits(group: dict[str, Any]) -> bool:
+    return any(parameter.element_size() == 2 for parameter in group["params"])
+
+
 class _Sealed:
     """Hides a state from torch's loader, which would cast it to the parameter's dtype."""
 
@@ -30,7 +34,7 @@ class _Sealed:
 
 
 class Optimizer8bit(Stepper):
-    """Steps, saves and loads. `skipped` counts the values that were not finite and stayed put."""
+    """Steps, saves and loads. `skipped` counts the updates of a value that were not finite."""
 
     optimizer_name: str
     args: Any
@@ -57,13 +61,15 @@ class Optimizer8bit(Stepper):
 
     def _config(self, group: dict[str, Any]) -> dict[str, Any]:
         own = {key: getattr(self.args, key) for key in ARGS_KEYS}
-        return {"nesterov": self.nesterov, "adam_w_mode": self.adam_w_mode, **own, **group}
+        own |= {"nesterov": self.nesterov, "adam_w_mode": self.adam_w_mode}
+        return {"weight_rounding": "stochastic", **own, **group}
 
     def _check_group(self, group: dict[str, Any]) -> None:
         for key in _UNREAD:
             if group.get(key):
                 raise NotImplementedError(f"{key}={group[key]!r} in a group is not implemented")
-        _rules.check(_rules.RULES[self.optimizer_name], self._config({**self.defaults, **group}))
+        config = self._config({**self.defaults, **group})
+        _rules.check(_rules.RULES[self.optimizer_name], config, self.defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._check_group(param_group)
@@ -88,6 +94,7 @@ class Optimizer8bit(Stepper):
         # Parameters share settings if they have one group and step, and no override.
         work: dict[tuple[int, int], tuple[_engine.Settings, list[_engine.ParameterFields]]] = {}
         states: _Stepped = {}
+        shards: dict[int, _ranks.Shard] = {}
         key = -1
         for group in self.param_groups:
             shared = self._config(group)
@@ -98,26 +105,39 @@ class Optimizer8bit(Stepper):
                 own = overrides.get(id(parameter))
                 config = shared | own if own else shared
                 state, taken = states.get(parameter) or (self.state.get(parameter), 0)
+                weight, offset = parameter, 0
+                if _ranks.is_distributed(parameter):
+                    weight, gradient, offset = _sharded.local_part(parameter, key, shards)
                 if not state:
-                    _engine.check_tensors(parameter, gradient, key)
-                    state = _state.new(rule, parameter, config)
+                    _engine.check_tensors(weight, gradient, key)
+                    state = _state.new(rule, weight, parameter.numel(), config)
                 step = (taken or state["step"]) + 1
                 place = id(own or group), step
                 if place not in work:
-                    _rules.check(rule, config)
+                    _rules.check(rule, config, self.defaults)
                     work[place] = _rules.settings(rule, config, step), []
                 settings, parameters = work[place]
                 moments = self._schemes.moments(rule, state)
                 if rule == "sgd" and settings.beta1 == 0:
                     moments = None, None, None
-                parameters.append((parameter, gradient, step, key, *moments, 0))
+                parameters.append((weight, gradient, step, key, *moments, offset))
                 states[parameter] = state, step
-        return list(work.values()), states
+        calls: list[_engine.Group] = list(work.values())
+        if shards:
+            calls = [_sharded.with_whole_norms(call, shards) for call in calls]
+        return calls, states
 
     def state_dict(self) -> dict[str, Any]:
         """In the form that bitsandbytes writes and reads."""
         saved = super().state_dict()
-        return saved | {"state": {key: _state.saved(s) for key, s in saved["state"].items()}}
+        rule, states = _rules.RULES[self.optimizer_name], dict(saved["state"])
+        for theirs, ours in zip(saved["param_groups"], self.param_groups, strict=True):
+            if _has_16_bits(ours):
+                theirs["weight_rounding"] = self._config(ours)["weight_rounding"]
+            for key, parameter in zip(theirs["params"], ours["params"], strict=True):
+                if _ranks.is_distributed(parameter) and states.get(key):
+                    states[key] = _shards.saved(rule, self.state[parameter], parameter)
+        return saved | {"state": {key: _state.saved(state) for key, state in states.items()}}
 
     def load_state_dict(self, state_dict: dict[str, Any], move_to_device: bool = True) -> None:
         """Load a checkpoint of this class or of bitsandbytes'. A bad one changes nothing."""
@@ -130,11 +150,15 @@ class Optimizer8bit(Stepper):
             for key, parameter in zip(saved["params"], group["params"], strict=True):
                 if given := state_dict["state"].get(key):
                     name = f"the state of parameter {key}"
-                    states[key] = _Sealed(
-                        _state.loaded(rule, parameter, given, name, move_to_device)
-                    )
+                    state = _state.loaded(rule, parameter, given, name, move_to_device)
+                    if _ranks.is_distributed(parameter) and state:
+                        state = _shards.loaded(rule, state, parameter)
+                    states[key] = _Sealed(state)
             self._check_group(saved)
         groups = [self.defaults | group for group in groups]
+        for saved, group in zip(groups, self.param_groups, strict=True):
+            if states and _has_16_bits(group):  # A run that does not say has rounded to nearest.
+                saved.setdefault("weight_rounding", "nearest")
         super().load_state_dict(state_dict | {"state": states, "param_groups": groups})
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,0 +1,90 @@
+"""Replicas round alike only under one seed, whatever seed each rank was given.
+
+They agree through the job's store. A collective would hang a rank whose optimizer has no peers.
+"""
+
+import hashlib
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from roundel.torch.optim import _ranks
+
+_SAMPLE = 1024
+_PATIENCE = (
+    10.0  # Seconds. A replica has just summed its gradients with rank 0, so is not far ahead.
+)
+_DONE = "done"
+_WITHOUT_A_STORE = ("mpi", "fake")
+
+
+def _has_peers() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def _store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def _next_key(*facts: object) -> str:
+    """The same on all ranks for their first call with these facts, for their second, and so on."""
+    key = f"roundel/seed/{hashlib.sha256(repr(facts).encode()).hexdigest()}"
+    return f"{key}/{_store().add(f'{key}/calls/{dist.get_rank()}', 1)}"
+
+
+def _parameters(groups: Iterable[dict[str, Any]]) -> list[Tensor]:
+    return [p for group in groups for p in group["params"]]
+
+
+class Agreement:
+    """Replicas know each other by their first gradients, and take the seed of the first to step.
+
+    So that a run repeats, they let rank 0 go first if it has an optimizer like theirs.
+    """
+
+    def __init__(self, owner: object, groups: Sequence[dict[str, Any]], seed: int) -> None:
+        self._owner, self._key = type(owner).__name__, None
+        if _has_peers() and dist.get_backend() not in _WITHOUT_A_STORE:
+            self._key = _next_key(self._owner, [p.shape for p in _parameters(groups)])
+            self._announce(str(seed))
+
+    def _announce(self, news: str) -> None:
+        if self._key is not None and dist.get_rank() == 0:
+            _store().set(self._key, news)
+
+    def _wait_for_rank_0(self, seed: int) -> None:
+        if self._key is None or dist.get_rank() == 0 or not _store().check([self._key]):
+            return
+        end = time.monotonic() + _PATIENCE
+        while _store().get(self._key).decode() not in (str(seed), _DONE) and time.monotonic() < end:
+            time.sleep(0.01)
+
+    def settle(self, groups: Sequence[dict[str, Any]], seed: int) -> int | None:
+        """The seed to step with, or None while there is no gradient."""
+        parameters = _parameters(groups)
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        if not gradients:
+            return None
+        if not _has_peers():
+            return seed
+        if dist.get_backend() in _WITHOUT_A_STORE:
+            return _ranks.JOB_SEED
+        sample = _ranks.local(gradients[-1]).to_dense().flatten()[:_SAMPLE].tolist()
+        self._wait_for_rank_0(seed)
+        seed = int(_store().compare_set(_next_key(self._owner, sample), "", str(seed)))
+        self._announce(_DONE)
+        return _of_the_first_rank(seed, parameters)
+
+
+def _of_the_first_rank(seed: int, parameters: Sequence[Tensor]) -> int:
+    """The ranks of a mesh have unlike gradients, but may share some values, and step together."""
+    for mesh in dict.fromkeys(p.device_mesh for p in parameters if _ranks.is_distributed(p)):
+        digits = torch.tensor(list(seed.to_bytes(8)), device=mesh.device_type)
+        for axis in range(mesh.ndim):
+            dist.broadcast(digits, group=mesh.get_group(axis), group_src=0)
+        seed = int.from_bytes(digits.tolist())
+    return seed
