@@ -101,6 +101,71 @@ def test_another_path_is_refused_in_training_alone(step, cause):
     assert sqnr(expected, prepare(model, x).train()(x)) > CLOSE
 
 
+class Times(torch.autograd.Function):
+    """Doubles, and multiplies the gradient by `factor`."""
+
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.factor * gradient, None
+
+
+def hooked(m, x):
+    (y := 2 * x).register_hook(torch.neg)
+    return y
+
+
+@pytest.mark.parametrize("step", [hooked, lambda m, x: Times.apply(x, -1)])
+def test_a_gradient_that_the_trace_would_lose_is_refused(step):
+    model, x = around(step), torch.randn(32, 3, 4)
+    prepared = calibrate(prepare(model, x), x)
+    with pytest.raises(RuntimeError, match=r"gradient of 'first\.weight' needs a backward hook"):
+        prepared(x)
+    assert sqnr(model(x), convert(prepared)(x)) > CLOSE
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda m, x: Times.apply(x, 2),
+        lambda m, x: checkpoint(torch.sin, x, use_reentrant=True) if m.training else x.sin(),
+    ],
+)
+def test_a_function_with_the_usual_gradient_trains(step):
+    model, x = around(step), torch.randn(32, 3, 4)
+    prepared = prepare(model, x)
+    assert all(parameter.grad is None for parameter in prepared.parameters())
+    for each in (model, prepared):
+        each(x).square().sum().backward()
+    assert sqnr(model.first.weight.grad, prepared.layers.first.weight.grad) > CLOSE
+
+
+@pytest.mark.parametrize("skip", [(), "1"])
+def test_torchs_tools_find_the_batch_norms(skip):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, momentum=None, affine=False))
+    batches = [factor * torch.randn(64, 4) for factor in (1, 2, 4)]
+    prepared = prepare(model, batches[0], skip=skip)
+
+    def freeze(each):
+        each.apply(lambda m: isinstance(m, nn.BatchNorm1d) and m.eval())(9 * batches[0])
+
+    for action in (
+        lambda each: [each(x) for x in batches],
+        lambda each: torch.optim.swa_utils.update_bn(batches[:2], each),
+        freeze,
+    ):
+        action(model), action(prepared)
+        found = prepared.layers.get_submodule("1").state_dict()
+        torch.testing.assert_close(found, model[1].state_dict(), rtol=0.02, atol=0.01)  # Noise.
+    state = prepared.state_dict()
+    del state["layers.1.num_batches_tracked"], state["loose"]
+    prepared.load_state_dict(dict(state))  # As version 1 had it.
+
+
 def test_results_that_only_training_has_are_refused():
     model = Net(lambda m, x: (m.a(x), m.b(x)) if m.training else m.a(x), a=nn.Linear(2, 2))
     model.b = nn.Linear(2, 2)

@@ -86,6 +86,13 @@ def scenario_training_a_prepared_model_keeps_replicas_the_same(world):
             world.assert_same(value)
 
 
+def scenario_a_prepared_model_refuses_to_pretend_to_share_statistics(world):
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(prepared())
+    with pytest.raises(RuntimeError, match="'1' is a SyncBatchNorm"):
+        model(batch(0))
+    assert model.freeze(scales=False)(batch(0)).isfinite().all()
+
+
 def scenario_fsdp_trains_a_prepared_model_as_replicas_would(world):
     """On two ranks, whose mean has only one order."""
     if not (mesh := world.mesh(2)):

@@ -7,17 +7,18 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import CheckpointFunction
 
 from roundel.torch._int8.mutation import remove_mutation
 from roundel.torch._int8.program import Input, Ref, Signature, Values, fill
 
 _PREFIX = "layers."
-_DEFAULT_MOMENTUM = 0.1
 _AMPLE_BATCH = 1024  # torch may itself bound the batch, far above this, to pick a kernel.
 _PLAIN = (type(None), bool, int, float, str, torch.dtype)
 
@@ -165,7 +166,7 @@ def copy_of(model: nn.Module) -> nn.Module:
     model.eval()
     for module in model.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.momentum is None:
-            module.momentum = _DEFAULT_MOMENTUM
+            module.momentum = 0.1  # A trace cannot read the count. Each pass gives the true one.
     return model
 
 
@@ -176,8 +177,10 @@ def _export(
     batched = {name for name, each in inputs.items() if None in each.shape}
     tensors = {name: x[[0, -1]] if name in batched else x for name, x in examples.items()}
     shapes = {name: {0: torch.export.Dim.AUTO} if name in batched else None for name in tensors}
+    # A reentrant checkpoint would be traced as a block with no gradient.
+    plainly = mock.patch.object(CheckpointFunction, "apply", lambda run, _, *args: run(*args))
     try:
-        with warnings.catch_warnings(), torch.enable_grad():
+        with warnings.catch_warnings(), torch.enable_grad(), plainly:
             warnings.simplefilter("ignore", FutureWarning)  # torch's use of its own pytrees.
             return torch.export.export(flat, (tensors,), dynamic_shapes=(shapes,), strict=False)
     except Exception as error:

@@ -50,7 +50,7 @@ def _apply(op: Op, xs: list[Tensor], values: Values, round_weights: bool, mode: 
             mean, variance, epsilon = tensors["mean"], tensors["variance"], op.fields["epsilon"]
             weights, bias = tensors["weights"], tensors["bias"]
             trains = op.norm is not None and op.norm.trains(mode)
-            momentum = op.norm.args[6] if op.norm is not None else 0.0
+            momentum = op.norm.momentum(mode) if op.norm is not None else 0.0
             return functional.batch_norm(
                 x, mean, variance, weights, bias, trains, momentum, epsilon
             )

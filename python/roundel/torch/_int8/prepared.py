@@ -209,7 +209,7 @@ class PreparedModel(Int8Module):
 
     def _train(self, inputs: Values) -> Any:
         self._check_whole()
-        mode = Mode(self._modes.training(self.layers), statistics=not self.statistics_frozen)
+        mode = self._modes.begin_pass(self.layers, statistics=not self.statistics_frozen)
         if (used := self._passes.repeat(inputs)) is not None:
             thresholds = iter(used)
             return self._run_rounded(inputs, mode, lambda *_: next(thresholds))

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -33,10 +34,12 @@ class Mode(NamedTuple):
 
     modules: frozenset[str] = frozenset()  # The paths of those in training mode.
     statistics: bool = False
+    momenta: Mapping[str, float] = MappingProxyType({})  # Of the batch norms, by path.
 
 
 EVAL = Mode()
 DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+_MOMENTUM = 6  # Its position among the arguments of a batch norm.
 _NORMS = ("aten.batch_norm", "aten.instance_norm")
 
 
@@ -85,6 +88,11 @@ class Call:
             return False
         return mode.statistics or not str(self.target).startswith(_NORMS)
 
+    def momentum(self, mode: Mode) -> float:
+        """Of a batch norm."""
+        traced: float = self.args[_MOMENTUM]
+        return traced if self.training is None else mode.momenta.get(self.training.module, traced)
+
     def __call__(self, values: Values, mode: Mode = EVAL) -> Any:
         args, kwargs = fill((list(self.args), self.kwargs), values)
         if self.training is not None and self.trains(mode):
@@ -93,6 +101,8 @@ class Call:
                 local[call.key] = call(local)
             if self.training.calls:
                 return local[self.training.calls[-1].key]
+            if self.target == "aten.batch_norm.default":
+                args[_MOMENTUM] = self.momentum(mode)
             for position, name, value in self.training.arguments:
                 if position < len(args):
                     args[position] = value
