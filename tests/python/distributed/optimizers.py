@@ -102,6 +102,20 @@ def scenario_replicas_take_the_seed_of_their_first_rank(world):
     train(60 + world.rank, 4, None)
 
 
+def scenario_wrapped_replicas_take_the_seed_of_their_first_rank(world):
+    def train(seed, wrap, master):
+        model = wrap(layers())
+        make = wrapped(plain_sgd, seed=seed, **ALL_ROLES | {"master": master})
+        optimizer = make(model.parameters())
+        torch.distributed.barrier()  # As a backward pass would be.
+        take_steps(model, optimizer, range(2))
+        return model.parameters()
+
+    for master in (None, "fp32"):
+        for wrap in (DistributedDataParallel, lambda model: sharded(model, square_mesh())):
+            assert_same_bits(train(7 + world.rank, wrap, master), train(7, lambda x: x, master))
+
+
 def scenario_a_mesh_takes_the_seed_of_its_first_rank(world):
     model, twin = sharded(layers(dtype=torch.bfloat16), square_mesh()), layers(dtype=torch.bfloat16)
     take_steps(model, fused(optim.Lion, seed=7 + world.rank)(model.parameters()), range(2))

@@ -19,7 +19,7 @@ from roundel._scheme import Scheme, resolve
 from roundel._tensors import draw_seed
 from roundel.torch._loss_scale import depends_on_scale
 from roundel.torch._rounding import Observer, round_in_place
-from roundel.torch.optim import _masters, _ranks, _scaler, _wrapper_checkpoints
+from roundel.torch.optim import _masters, _ranks, _scaler, _seeds, _wrapper_checkpoints
 from roundel.torch.optim._rules import (
     DIVISORS,
     Rule,
@@ -87,6 +87,7 @@ class LowPrecision(Optimizer):
     _steps: int
     _written: dict[Tensor, Tensor]  # This rank's weights, as each master left them.
     _seed_is_drawn = False
+    _agreement: _seeds.Agreement | None = None
     _first_versions: Mapping[Tensor, int] = MappingProxyType({})
     _step_supports_amp_scaling = True
     _observe: Callable[[str, Tensor, Scheme], Observer] | None = None
@@ -123,10 +124,25 @@ class LowPrecision(Optimizer):
         # Optimizer.__init__ would make groups and state of its own; this sets up only the hooks.
         self.__setstate__({})
         self._adopt(self._slots())
+        if seed is not None:
+            self._agreement = _seeds.Agreement(self, self.param_groups, self._seed)
 
     def _agree_on_seed(self) -> None:
         if self._seed_is_drawn and _ranks.in_job():
             self._seed, self._seed_is_drawn = _ranks.JOB_SEED, False
+
+    def _settle_seed(self) -> None:
+        """Take the replicas' seed, and round by it what was rounded by this rank's own."""
+        seed = self._agreement and self._agreement.settle(self.param_groups, self._seed)
+        if seed is None:
+            return
+        self._seed, self._agreement = seed, None
+        untouched = []
+        for slot in self._slots() if _ranks.in_job() else ():
+            if (before := self._unrounded(slot.parameter)) is not slot.parameter:
+                slot.parameter.copy_(before)
+                untouched.append(slot)
+        self._adopt(untouched)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optimizer.zero_grad(set_to_none)
@@ -146,6 +162,7 @@ class LowPrecision(Optimizer):
         loss = _evaluate(closure)
         self._agree_on_seed()
         with torch.no_grad():
+            self._settle_seed()
             slots = [slot for slot in self._slots() if slot.parameter.grad is not None]
             masters = self._masters_of(slots)
             if not self._prepare_gradients(slots, masters):
@@ -460,6 +477,10 @@ class LowPrecision(Optimizer):
         if own is not None:
             self._seed, self._steps = own["seed"], own["steps"]
             self._seed_is_drawn = False
+            # Until its first step, each rank saves the seed that it was given.
+            self._agreement = (
+                None if self._steps else _seeds.Agreement(self, self.param_groups, self._seed)
+            )
             # Resumed weights are rounded already, and a second rounding can move a scale.
             for parameter in self._first_rounding:
                 parameter.copy_(self._unrounded(parameter))
