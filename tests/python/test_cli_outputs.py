@@ -134,7 +134,8 @@ def test_export_c_keeps_the_users_own_source():
     assert contents("src") == {"model.c": b"int main(void) {}"}
 
 
-def test_save_model_keeps_the_float_model_that_it_came_from():
+@pytest.mark.parametrize("by_transformers", [False, True])
+def test_a_packed_model_keeps_the_floats_that_it_came_from(by_transformers):
     pytest.importorskip("transformers")
     import roundel.torch
     from architectures import ARCHITECTURES
@@ -142,11 +143,16 @@ def test_save_model_keeps_the_float_model_that_it_came_from():
     ARCHITECTURES["bert"].build().save_pretrained("float")
     old, model = contents("float"), roundel.torch.load_model("float")
     roundel.torch.quantize_model(model, "int8")
+    save = type(model).save_pretrained if by_transformers else roundel.torch.save_model
     with pytest.raises(ValueError, match="holds the float model"):
-        roundel.torch.save_model(model, "./float")
+        save(model, "./float")
     assert contents("float") == old
-    roundel.torch.save_model(model, "packed")
-    roundel.torch.save_model(roundel.torch.load_model("packed"), "packed")
+    save(model, "packed")
+    save(roundel.torch.load_model("packed").half(), "packed")
+    os.chmod("packed/model.safetensors", 0o444)
+    with pytest.raises(PermissionError, match="write-protected"):
+        save(model, "packed")
+    assert roundel.torch.load_model("packed").dtype.itemsize == 2
 
 
 def test_matrices_are_weights_where_no_name_says_so(run):

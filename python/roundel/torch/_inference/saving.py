@@ -55,14 +55,14 @@ def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
     if one_file:
         write(path)
     elif path.is_dir():
-        _check_not_source(model, path)
+        check_not_source(model, path)
         write(path / directory.USUAL_WEIGHTS)
     else:
         with atomic.new_directory(path) as staged:
             write(staged / directory.USUAL_WEIGHTS)
 
 
-def _check_not_source(model: Any, path: Path) -> None:
+def check_not_source(model: Any, path: Path) -> None:
     """Packed weights must not take the place of the floats that they were made from."""
     source = getattr(model, "name_or_path", None)
     if not (source and os.path.isdir(source) and path.samefile(source)):

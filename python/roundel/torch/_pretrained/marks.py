@@ -1,12 +1,16 @@
 """The attributes by which transformers, peft and Trainer know a quantized model."""
 
 import copy
+import functools
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
-from roundel.io import own_config
-from roundel.torch._inference.casting import OwnMethod
+from roundel.io import atomic, directory, own_config
+from roundel.torch._inference.saving import check_not_source
 from roundel.torch._inference.survey import is_pretrained
 from roundel.torch._inference.tensor import QuantizedTensor
 
@@ -16,7 +20,41 @@ def _memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
     return sum(tensor.nbytes for tensor in (*model.parameters(), *buffers))
 
 
-def _marks(model: nn.Module, quantizer: Any) -> dict[str, object]:
+def _save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+    if (path := Path(save_directory)).is_dir() and not getattr(
+        model, "_hf_peft_config_loaded", False
+    ):
+        check_not_source(model, path)
+        for file in (path / directory.CONFIG, *path.glob(f"model*{directory.WEIGHTS_SUFFIX}*")):
+            atomic.check_unprotected(file)
+    return _usual_save(model, save_directory, *args, **kwargs)
+
+
+def _override(name: str, own: Callable[..., Any]) -> None:
+    """For marked models only. A method in a model's own attributes would either keep the model
+    alive, or lose it in the middle of `from_pretrained(name).half()`."""
+    usual = getattr(PreTrainedModel, name)
+
+    @functools.wraps(usual)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return (own if _is_marked(self) else usual)(self, *args, **kwargs)
+
+    setattr(PreTrainedModel, name, method)
+
+
+_usual_save = PreTrainedModel.save_pretrained
+_override("save_pretrained", _save_pretrained)
+# transformers counts packed weights as floats, and refuses these casts.
+_override("get_memory_footprint", _memory_footprint)
+_override("half", nn.Module.half)
+_override("float", nn.Module.float)
+
+
+def _is_marked(model: nn.Module) -> bool:
+    return bool(vars(model).get("quantization_method") == own_config.METHOD)
+
+
+def _marks(quantizer: Any) -> dict[str, object]:
     return {
         "hf_quantizer": quantizer,
         "is_quantized": True,
@@ -26,10 +64,6 @@ def _marks(model: nn.Module, quantizer: Any) -> dict[str, object]:
         "hqq_quantized": True,
         # Tensors are saved as the model holds them, and so under its own names.
         "_weight_conversions": [],
-        # transformers counts packed weights as floats, and refuses these casts.
-        "get_memory_footprint": OwnMethod(_memory_footprint, model),
-        "half": OwnMethod(nn.Module.half, model),
-        "float": OwnMethod(nn.Module.float, model),
     }
 
 
@@ -43,7 +77,7 @@ def mark(root: nn.Module, quantizer: Any) -> None:
     inner: set[nn.Module] = set()
     for model in filter(is_pretrained, root.modules()):
         if is_packed(model):
-            vars(model).update(_marks(model, quantizer))
+            vars(model).update(_marks(quantizer))
             if model not in inner:
                 declare(model, quantizer.quantization_config)
                 inner.update(model.modules())
@@ -61,8 +95,8 @@ def declare(model: Any, settings: Any) -> None:
 def unmark(root: nn.Module) -> None:
     """Undo `mark`."""
     for model in filter(is_pretrained, root.modules()):
-        if vars(model).get("quantization_method") == own_config.METHOD:
-            for name in _marks(model, None):
+        if _is_marked(model):
+            for name in _marks(None):
                 vars(model).pop(name, None)
             settings = vars(model.config)
             settings.pop(own_config.KEY, None)
