@@ -186,8 +186,9 @@ class Graph:
         self._check_sizes(node)
         table = None if node.evaluate is None else _Table(node.evaluate)
         given = {"op": operators.index(op), "evaluate": table, "grid": node.grid or (0, 0, 0, 0)}
-        given["formula"] = _packed(node.formula)
-        index = _core.graph_add(self._handle, vars(node) | given)
+        index = _core.graph_add(
+            self._handle, vars(node) | given | {"formula": _packed(node.formula)}
+        )
         if table is not None:
             self._tables.append(table)
         return index

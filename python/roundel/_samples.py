@@ -56,14 +56,19 @@ def _fits(value: Any, declared: Sequence[int]) -> bool:
 
 def _is_one_batch(given: object, shapes: Shapes) -> bool:
     """Whether this is an array for each input, then perhaps labels, and not a list of batches."""
-    if not isinstance(given, tuple | list) or not given or not _is_array(given[0]):
+    if not isinstance(given, tuple | list) or not given:
         return False
     if len(shapes) > 1:
-        return True
+        return isinstance(given, tuple) or _is_array(given[0])
     (declared,) = shapes.values()
-    return given[0].ndim > 0 and all(
-        not _fits(x, declared) and np.shape(x)[:1] == given[0].shape[:1] and x.ndim != given[0].ndim
-        for x in (x if _is_array(x) else np.asarray(x, object) for x in given[1:])
+    first, *others = given
+    if not _fits(first, declared):
+        return False
+    # In a list, an array of the same rank is more likely a batch of the wrong shape.
+    ranks = () if isinstance(given, tuple) else (first.ndim,)
+    return all(
+        x.shape[:1] == first.shape[:1] and not _fits(x, declared) and x.ndim not in ranks
+        for x in (x if _is_array(x) else np.asarray(x, object) for x in others)
     )
 
 

@@ -4,6 +4,9 @@
 
 #include "graph/steps.h"
 
+/* Only so many of the highest are searched, which keeps the time linear. */
+enum { MOST_SEARCHED = 256 };
+
 rdl_status rdl_memory_plan(rdl_schedule *schedule) {
     rdl_buffer_use *buffers = schedule->buffers;
     void *memory;
@@ -13,8 +16,9 @@ rdl_status rdl_memory_plan(rdl_schedule *schedule) {
     int32_t count = 0;
     for (int32_t next = 0; next < schedule->buffer_count; next++) {
         rdl_buffer_use *buffer = &buffers[next];
-        int32_t kept = 0, slot = 0;
-        for (int32_t i = 0; i < count; i++) {
+        int32_t slot = count > MOST_SEARCHED ? count - MOST_SEARCHED : 0, kept = slot;
+        if (slot > 0) buffer->place = buffers[live[slot - 1]].place + buffers[live[slot - 1]].size;
+        for (int32_t i = slot; i < count; i++) {
             if (buffers[live[i]].last_step >= buffer->first_step) live[kept++] = live[i];
         }
         /* Kernels read a little past a buffer, which must not be one that is being written. */

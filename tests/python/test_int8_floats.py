@@ -203,3 +203,15 @@ def test_a_pool_costs_by_its_input_and_not_its_window(rng, precision, op, reduce
     model = single(op, x.shape, precision, {0: (-127, 127), 1: (-127, 127)}, **fields)
     want = reduce(x, (2, 3), keepdims=True)
     np.testing.assert_array_equal(model(x), want if precision else np.rint(want))
+
+
+def test_onnxruntime_leaves_exported_float_weights_alone(rng):
+    """Between a DequantizeLinear and a QuantizeLinear, it would give them one int8 scale."""
+    graph, weights = Graph(), F([[1, 0], [1000, -1000]]).reshape(2, 2, 1)
+    last = graph.add("convolution", [graph.add("input", shape=(1, 2, 9))], weights=weights)
+    graph.add("output", [graph.add("scale", [last], factor=1)])
+    chosen = [Precision.INT8, Precision.FLOAT, Precision.INT8, Precision.INT8]
+    ranges = dict.fromkeys(range(3), (-127, 127))
+    Int8Model._from_graph(graph.prepare().convert(ranges, chosen)).export_onnx("mixed.onnx")
+    x = rng.integers(-99, 99, (3, 1, 9)).repeat(2, 1).astype(F)
+    np.testing.assert_array_equal(run("mixed.onnx", x, fused_path="fused.onnx"), x * F([[1], [0]]))

@@ -207,6 +207,7 @@ def test_files_of_batches_and_labels_are_read(x, form):
 
 def test_stacks_and_pairs_are_read(x):
     forms = [x, x.reshape(3, 8, 8), (x, np.arange(24)), [x[:12], x[12:]], (x, list(range(24)))]
+    forms.append((x, np.eye(24)))
     assert len({Int8Model.from_onnx("float.onnx", data)._graph.to_bytes() for data in forms}) == 1
 
 
@@ -235,3 +236,24 @@ def test_a_long_expression_does_not_recurse(rng):
     x = net.random(4, 16)
     model = Int8Model.from_onnx(net.save("float.onnx", y), x)
     assert sqnr(x, model(x)) > 35
+
+
+def test_many_tensors_at_once_keep_their_values(rng):
+    net, weights = Net(rng, (8,)), rng.standard_normal((300, 8, 2), F)
+    net.save(
+        "float.onnx", net.Concat(*(net.Relu(net.Neg(net.MatMul("x", w))) for w in weights), axis=1)
+    )
+    x = net.random(8, 8)
+    assert (
+        sqnr(np.maximum(-x @ np.hstack(weights), 0), Int8Model.from_onnx("float.onnx", x)(x)) > 30
+    )
+
+
+def test_a_window_far_larger_than_its_input(rng):
+    net = Net(rng, (64, 7, 7))
+    fields = {"kernel_shape": [4000] * 2, "strides": [4000] * 2, "count_include_pad": 1}
+    x = net.random(4, 64, 7, 7) + 1
+    model = Int8Model.from_onnx(
+        net.save("float.onnx", net.AveragePool("x", ceil_mode=1, **fields)), x
+    )
+    assert sqnr(x.mean((2, 3), keepdims=True), model(x)) > 35

@@ -79,9 +79,8 @@ class _Writer:
             self.stem = node.name or f"{node.op}_{index}"
             if node.op == "output":
                 name, (source,) = self.ports["output"][index], node.inputs
-                op, read = "DequantizeLinear", self.codes.get(source, ())
-                if source in self.floats:
-                    op, read = "Identity", (self.floats[source],)
+                read = self.codes.get(source) or [self.floats[source]]
+                op = "DequantizeLinear" if source in self.codes else "Identity"
                 self.written.append(helper.make_node(op, read, [name], name))
             elif node.op == "input":
                 self.floats[index] = self.ports["input"][index]
@@ -147,9 +146,23 @@ class _Writer:
         return _Codes(codes, *grid)
 
 
+def _is_negated(writer: _Writer, node: Node) -> bool:
+    """onnxruntime would quantize the float weights of a layer that reads a DequantizeLinear."""
+    return node.weights is not None and node.inputs[0] in writer.codes
+
+
+def _filter_input(writer: _Writer, node: Node) -> str:
+    x = writer.read(node.inputs[0])
+    return writer.emit("Neg", x) if _is_negated(writer, node) else x
+
+
 def _parameters(writer: _Writer, node: Node, window: tuple[int, ...] = ()) -> list[str]:
     if node.weights is not None:
-        return [writer.constant(key, getattr(node, key), np.float32) for key in ("weights", "bias")]
+        weights = -node.weights if _is_negated(writer, node) else node.weights
+        return [
+            writer.constant("weight", weights, np.float32),
+            writer.constant("bias", node.bias, np.float32),
+        ]
     assert node.weight_codes is not None
     assert node.weight_scales is not None
     scales = node.weight_scales
@@ -200,13 +213,13 @@ def _window(node: Node) -> dict[str, Any]:
 
 
 def _convolution(writer: _Writer, node: Node) -> str:
-    inputs = writer.read(node.inputs[0]), *_parameters(writer, node)
+    inputs = _filter_input(writer, node), *_parameters(writer, node)
     product = writer.emit("Conv", *inputs, group=node.groups, **_window(node))
     return _with_residual(writer, node, product)
 
 
 def _linear(writer: _Writer, node: Node) -> str:
-    x = writer.read(node.inputs[0])
+    x = _filter_input(writer, node)
     if len(node.shape) == 2:
         product = writer.emit("Gemm", x, *_parameters(writer, node), transB=1)
         return _with_residual(writer, node, product)

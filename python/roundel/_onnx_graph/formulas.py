@@ -39,7 +39,8 @@ class Term:
     def formula(self) -> tuple[Instruction, ...]:
         """The instructions that compute it, each term once."""
         places: dict[Term, int] = {}
-        instructions, waiting = [], [self]
+        instructions: list[Instruction] = []
+        waiting = [self]
         while waiting:
             term = waiting.pop()
             if missing := [x for x in term.operands if x not in places]:
