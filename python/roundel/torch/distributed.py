@@ -94,7 +94,7 @@ class CompressionState:
             if model.find_unused_parameters:
                 self._used = set()
                 for parameter in self._names:
-                    parameter.register_post_accumulate_grad_hook(self._used.add)  # type: ignore[no-untyped-call]
+                    parameter.register_post_accumulate_grad_hook(self._used.add)
 
     @property
     def scheme(self) -> Scheme:

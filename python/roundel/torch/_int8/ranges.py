@@ -106,5 +106,6 @@ def _fingerprint(tensors: Sequence[Tensor]) -> int:
     for x in tensors:
         flat = x.detach().reshape(-1)
         sample = flat[:: len(flat) // 4096 | 1].double()
-        key = zlib.crc32(torch.cat([sample, flat.sum().double()[None]]).cpu().numpy(), key)
+        summary = torch.cat([sample, flat.sum().double()[None]])
+        key = zlib.crc32(summary.cpu().numpy().tobytes(), key)
     return key

@@ -97,7 +97,7 @@ def _content(value: Any) -> Hashable:
         data = value.detach().to_dense().resolve_conj().contiguous().view(-1).view(torch.uint8)
         return value.dtype, value.shape, data.numpy().tobytes()
     if not isinstance(value, fx.GraphModule):
-        return type(value)
+        return type(value).__name__
     numbers = {node: number for number, node in enumerate(value.graph.nodes)}
     return tuple(
         _content(getattr(value, node.target))

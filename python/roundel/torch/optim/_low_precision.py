@@ -133,8 +133,9 @@ class LowPrecision(Optimizer):
 
     def _settle_seed(self) -> None:
         """Take the replicas' seed, and round by it what was rounded by this rank's own."""
-        seed = self._agreement and self._agreement.settle(self.param_groups, self._seed)
-        if seed is None:
+        if self._agreement is None:
+            return
+        if (seed := self._agreement.settle(self.param_groups, self._seed)) is None:
             return
         self._seed, self._agreement = seed, None
         untouched = []
