@@ -18,6 +18,8 @@ _SLICE_ALLOWANCE = 7.0
 # Fewer values may be small by chance, and fewer slices may be dead channels.
 _SLICE_VALUES = 16
 _SLICE_SHARE = 0.1
+# On an axis this short, one slice counts if a quarter of its values have become zero.
+_SHORT_AXIS = 128
 
 
 class OutputAgreement(NamedTuple):
@@ -91,7 +93,7 @@ class _Sums:
         self.signal = self.noise = self.cosines = 0.0
         self.vectors = self.same = self.rows = 0
         self.is_distribution = True
-        # By axis and its size: each slice's signal, noise, values other than zero, and values.
+        # By axis and its size: each slice's signal, noise, and nonzero, all and flushed values.
         self.slices: dict[tuple[int, int], Array] = {}
 
     def add(self, reference: Array, result: Array) -> None:
@@ -115,7 +117,8 @@ class _Sums:
         )
         for axis, size in enumerate(want.shape[1:], 1):
             others = tuple(other for other in range(want.ndim) if other != axis)
-            sums = self.slices.setdefault((axis, size), np.zeros((4, size)))
+            sums = self.slices.setdefault((axis, size), np.zeros((5, size)))
+            sums[4] += ((got == 0) & (want != 0)).sum(others)
             sums[:3] += [x.sum(others) for x in (signal, noise, want != 0)]
             sums[3] += want.size // size
 
@@ -132,11 +135,15 @@ class _Sums:
     def _weak_slice(self) -> tuple[float | None, str]:
         """Probabilities compete, so their small ones do not count; nor do slices mostly zero."""
         found = []
-        for (axis, size), (signal, noise, filled, values) in self.slices.items():
+        for (axis, size), (signal, noise, filled, values, flushed) in self.slices.items():
             if self.is_distribution or size < 2 or values[0] < _SLICE_VALUES:
                 continue
             judged = (2 * filled > values) & (signal > 0)
             ratios = np.divide(noise, signal, out=np.zeros(size), where=judged)
+            erased = np.where(4 * flushed > values, ratios, 0)
+            if size <= _SHORT_AXIS and erased.any():
+                text = f"[{':, ' * axis}{erased.argmax()}]"
+                found.append((decibels(1, float(erased.max())), text))
             at = int(np.argsort(-ratios, kind="stable")[math.ceil(_SLICE_SHARE * size) - 1])
             found.append((decibels(1, float(ratios[at])), f"[{':, ' * axis}{at}]"))
         return min(found) if found else (None, "")

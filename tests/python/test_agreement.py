@@ -42,6 +42,12 @@ def test_scores_erased_beside_boxes_ruin_a_model():
     assert "(0.0 dB in [:, 4])" in str(error)
 
 
+def test_one_erased_score_among_many_coordinates_ruins_a_model():
+    want = RNG.random((8, 37, 30)) * 640
+    want[:, 4] /= 640
+    assert measure(want, np.round(want / 2.5) * 2.5).is_ruined()
+
+
 def test_one_huge_token_does_not_hide_the_rest():
     want = RNG.standard_normal((1, 8, 32))
     got = want + RNG.standard_normal(want.shape)
@@ -53,7 +59,7 @@ def test_small_probabilities_and_dead_channels_do_not_ruin_a_model():
     scores = np.exp(RNG.standard_normal((64, 50)) + np.linspace(0, 30, 50))
     want = scores / scores.sum(1, keepdims=True)
     assert not measure(want, np.round(want * 255) / 255).is_ruined()
-    want = RNG.standard_normal((64, 50))
+    want = RNG.standard_normal((64, 384))
     want[:, :3] *= 1e-9
     assert not measure(want, np.round(want * 32) / 32).is_ruined()
 

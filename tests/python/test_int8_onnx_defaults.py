@@ -145,6 +145,14 @@ def test_floats_take_over_sound_layers_only_if_those_are_small(rng, rows):
         assert sqnr(run("float.onnx", x), Int8Model.from_onnx("float.onnx", x)(x)) > 60
 
 
+def test_an_output_keeps_its_variation_around_a_large_mean(rng):
+    net = Net(rng, (16,))
+    net.save("float.onnx", net.Gemm("x", net.random(16, 2) / 4, F([1013, 990])))
+    x = net.random(64, 16)
+    want, got = run("float.onnx", x), Int8Model.from_onnx("float.onnx", x)(x)
+    assert sqnr(want - want.mean(0), got - want.mean(0)) > 30
+
+
 def test_floats_before_the_grids_of_a_qdq_model_stay_floats(rng):
     net = Net(rng, (40,))
     y = net.MatMul(net.pair(net.Log(net.Clip("x", 1e-6)), 0.1, np.int8(0)), net.random(40, 8))

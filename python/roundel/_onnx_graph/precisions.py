@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from roundel._agreement import Agreement, Comparison
 from roundel._graph import Graph, Node, Precision
 from roundel._int8_model import Int8Model
@@ -61,10 +63,14 @@ class _Search:
                 precisions.append(Precision.INT8)
         return Int8Model._from_graph(self.prepared.convert(self.calibration.ranges, precisions))
 
-    def measure(self, converted: Int8Model) -> Agreement:
+    def measure(self, converted: Int8Model, *, centred: bool = False) -> Agreement:
         inputs = tuple(self.calibration.inputs.values())
+        wanted, results = self.calibration.outputs, list(converted._run(inputs, inputs))
+        if centred:
+            means = [np.where(np.isfinite(y), y, 0).mean(0, np.float64) for y in wanted]
+            wanted, results = (list(map(np.subtract, ys, means)) for ys in (wanted, results))
         comparison = Comparison(converted.output_names)
-        comparison.add(self.calibration.outputs, converted._run(inputs, inputs))
+        comparison.add(wanted, results)
         return comparison.result()
 
     def score(self, reliefs: Sequence[_Relief]) -> float:
@@ -112,6 +118,18 @@ class _Search:
             return []
         return self.fewest(best, max(min(self.score(best) - _SLACK, _ENOUGH), least))
 
+    def with_offset_outputs(self, chosen: list[_Relief]) -> list[_Relief]:
+        """Add the outputs if they vary little around a large mean, which the score cannot see."""
+        ends = (self.nodes[node.inputs[0]] for node in self.nodes if node.op == "output")
+        wider = sorted({*chosen, *(_Relief(end.leader) for end in ends if end.grid is None)})
+        if wider == chosen or len(self.calibration.outputs[0]) < 2:
+            return chosen
+        before = self.measure(self.convert(chosen), centred=True).score
+        if before >= _FAIR or self.score(wider) < self.score(chosen):
+            return chosen
+        after = self.measure(self.convert(wider), centred=True).score
+        return wider if after >= before + _WORTH_FLOATS else chosen
+
     def _is_worth(self, more: list[_Relief], fewer: list[_Relief], least: float) -> bool:
         after, before = self.score(more), self.score(fewer)
         return after >= before + _WORTH_FLOATS or after >= least > before
@@ -141,7 +159,8 @@ def convert(
 ) -> Int8Model:
     """The converted model with its agreement, unless it is ruined."""
     search = _Search(prepared, model, calibration)
-    converted = search.convert([] if all_integer else search.choose(min_sqnr))
+    chosen = [] if all_integer else search.with_offset_outputs(search.choose(min_sqnr))
+    converted = search.convert(chosen)
     converted.agreement = agreement = search.measure(converted)
     if not agreement.is_ruined(min_sqnr):
         return converted
