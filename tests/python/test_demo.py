@@ -155,7 +155,7 @@ def test_quantizing_a_hub_model_fetches_what_the_directory_needs(hub):
     written = {str(path.relative_to("out")) for path in Path("out").rglob("*.*")}
     needed = {"model.safetensors.index.json", "part.safetensors", "1_Pooling/config.json"}
     assert hub.fetched == written == needed
-    assert result.stdout.endswith("Left out: consolidated.safetensors\n")
+    assert result.stdout.endswith("Left out: consolidated.safetensors, onnx/model.onnx\n")
     assert roundel.load("out")["w"].shape == (4, 64)
 
 
