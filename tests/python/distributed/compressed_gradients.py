@@ -208,7 +208,12 @@ def scenario_a_scaler_skips_the_same_steps_on_every_rank(world):
 
 
 def scenario_no_sync_and_uneven_inputs(world):
-    model, state = hooked("int8:scale=1", error_feedback=True)
+    for finds in (False, True):
+        check_no_sync_and_uneven_inputs(world, {"find_unused_parameters": finds})
+
+
+def check_no_sync_and_uneven_inputs(world, ddp):
+    model, state = hooked("int8:scale=1", error_feedback=True, ddp=ddp)
     ones = torch.ones(sum(SIZES))
     with model.no_sync():
         model(ones * 4 * world.rank).backward()
