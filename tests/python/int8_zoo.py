@@ -136,6 +136,7 @@ def _made(name, **options):
             for parameter in module.parameters():
                 nn.init.normal_(parameter)
     inputs = tuple(torch.randn(32, *shape) for shape in shapes)
+    options = {"all_integer": True} | options  # Calibration must not spare the tests an operator.
     return model.eval(), prepare(model, tuple(x[:1] for x in inputs), **options), inputs
 
 

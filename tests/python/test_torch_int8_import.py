@@ -21,7 +21,7 @@ def _seed():
 
 def checked(model, *inputs, **options):
     """The reasons for each float call, of a model that converts to something close to itself."""
-    prepared = calibrate(prepare(model, inputs, **options), [inputs])
+    prepared = calibrate(prepare(model, inputs, all_integer=True, **options), [inputs])
     converted = pickle.loads(pickle.dumps(assert_identical(prepared, *inputs)))
     results = model.eval()(*(x.clone() for x in inputs)), converted(*inputs)
     for expected, found in zip(*results, strict=True):

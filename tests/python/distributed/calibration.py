@@ -47,6 +47,16 @@ def scenario_every_method_gives_what_one_process_gives(world):
             assert torch.equal(shared.thresholds, alone.thresholds), method
 
 
+def scenario_all_ranks_follow_the_plan_that_one_process_makes(world):
+    """Only one rank sees the feature that no range can share."""
+    batches = [batch(rank) for rank in range(4)]
+    batches[2][0, 0] = 1e4
+    shared = calibrate(prepared(), batches[world.rank], group=dist.group.WORLD)
+    assert shared.report().layers
+    alone = calibrate(prepared(), batches)
+    torch.testing.assert_close(shared.state_dict(), alone.state_dict(), rtol=0, atol=0)
+
+
 def scenario_a_smaller_group_merges_only_its_own(world):
     if group := world.group(2):
         shared = calibrate(prepared(), batch(world.rank), group=group)

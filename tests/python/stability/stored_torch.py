@@ -24,6 +24,7 @@ from .inputs import values
 from .stored import Format, command, substitute
 from .stored_files import GRAPH, NATIVE, newer_graph, newer_native
 
+PLAN = "python/roundel/torch/_int8/plan.py:_PLAN_VERSION"
 _STATE = "state.pt"
 
 
@@ -279,6 +280,20 @@ def _prepared(key):
     return rt.calibrate(rt.prepare(model, x), [x]).freeze(statistics=False, scales=key == 30)
 
 
+def _planned(key):
+    """One input of the stored model's data is far larger than the rest; the reader's is not."""
+    model = _filled(nn.Sequential(nn.BatchNorm1d(6, affine=False), nn.Linear(6, 3)), key).eval()
+    x, sizes = _tensor((32, 6), key), torch.tensor([1, 1, 1, 1, 1, 1024.0 if key == 30 else 1])
+    # Powers of four, so that the float calls are exact on every machine.
+    model[0].running_mean.zero_(), model[0].running_var.copy_(sizes**2)
+    model[0].eps = 2.0**-60
+    return rt.calibrate(rt.prepare(model, x), [x * sizes])
+
+
+def _newer_plan(state, version):
+    state["plan.version"].fill_(version)
+
+
 def _infer(model):
     with torch.no_grad():
         return {"y": model(_tensor((4, 6), 21))}
@@ -359,6 +374,10 @@ FORMATS = [
         _prepared,
         _infer_prepared,
         _newer_prepared,
+    ),
+    _state_dict("planned", PLAN, _planned, _infer, _newer_plan),
+    _state_dict(
+        "planned-converted", PLAN, lambda key: rt.convert(_planned(key)), _infer, _newer_plan
     ),
     _state_dict(
         "converted", GRAPH, lambda key: rt.convert(_prepared(key)), _infer, _newer_converted

@@ -1,29 +1,30 @@
 """The module that runs on the library's executor."""
 
 import copy
+import math
 import os
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from roundel import Int8Model
+from roundel._agreement import MIN_SQNR, Agreement
 from roundel._graph import Graph
-from roundel.torch._int8.partition import FloatRow
+from roundel.torch._int8.deciding import blame, suspects
+from roundel.torch._int8.deployed import deploy, deployed_program, run_deployed
+from roundel.torch._int8.partition import Partition
+from roundel.torch._int8.plan import Plan
 from roundel.torch._int8.prepared import Int8Module, PreparedModel, check_prepared
-from roundel.torch._int8.program import (
-    Call,
-    Int8Call,
-    Program,
-    Values,
-    detached,
-    hold,
-    keys_in,
-)
+from roundel.torch._int8.products import Packed
+from roundel.torch._int8.program import Int8Call, Program, Values, detached, hold, keys_in
+from roundel.torch._int8.sensitivity import sensitivity
+from roundel.torch._int8.trials import Trials
 
 _LENGTH_BYTES = 8
+_ENDS = ("input", "output")
 
 
 def _ports(model: Int8Model) -> dict[str, tuple[int, ...]]:
@@ -34,23 +35,29 @@ def _ports(model: Int8Model) -> dict[str, tuple[int, ...]]:
 class ConvertedModel(Int8Module):
     """A model that runs in int8, for inference. `convert` makes one.
 
-    It takes and returns what the float model did. `layers` holds what its float calls need.
+    It takes and returns what the float model did. `layers` holds what it needs beside its graphs.
     """
 
     __module__ = "roundel.torch"
+    layers: nn.Module
+    agreement: Agreement | None = None
+    """With the float model, as `convert` measured it. None if that had no data."""
+    _base: Partition | None = None  # A model that an older Roundel pickled has none.
 
     def __init__(
-        self,
-        program: Program,
-        graphs: Sequence[Int8Model],
-        layers: nn.Module,
-        floats: Sequence[FloatRow],
-        shapes: dict[str, tuple[int, ...]],
+        self, plan: Plan, program: Program, graphs: Sequence[Int8Model], layers: nn.Module
     ) -> None:
         super().__init__()
-        self._program, self._graphs, self._floats = program, list(graphs), floats
-        self._shapes = shapes
+        self._graphs = list(graphs)
+        self._follow(plan, program, layers)
+
+    def _follow(self, plan: Plan, program: Program, layers: nn.Module) -> None:
+        parts = plan.parts
+        self._base, self._program, self._floats = plan.base, program, parts.floats
+        self._shapes = {n.name: n.shape for each in parts.segments for n in each.tensors.values()}
         self.layers = layers
+        # Without a plan in it, the state is what an older Roundel reads.
+        self._modules["plan"] = None if plan.is_empty else plan
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._run(self._program.signature.bind(args, kwargs), None)
@@ -68,14 +75,20 @@ class ConvertedModel(Int8Module):
     @property
     def model(self) -> Int8Model:
         """The model without torch. Raises ValueError unless all of it is in int8."""
-        if self._floats:
-            name, _, reason = self._floats[0]
+        whys = [f"{name!r} stays in float ({reason})" for name, _, reason in self._floats]
+        packed = (step for step in self._program.steps if isinstance(step, Packed))
+        whys += [f"{step.product.op.name!r} works on float tensors" for step in packed]
+        if whys:
+            advice = ""
+            if self._base is not None and not self._base.floats:
+                advice = ", and prepare(..., all_integer=True) gives a less accurate one without"
             raise ValueError(
-                f"the model needs torch, as {name!r} stays in float ({reason}); "
-                "torch.save keeps such a model"
+                f"the model needs torch, as {whys[0]}; torch.save keeps such a model{advice}"
             )
         call = self._program.steps[0]
-        if isinstance(call, Call) or set(call.outputs) != set(keys_in(self._program.result)):
+        if not isinstance(call, Int8Call) or set(call.outputs) != set(
+            keys_in(self._program.result)
+        ):
             raise ValueError("the model needs torch, as it returns a value that no int8 call makes")
         return self._graphs[0]
 
@@ -97,75 +110,126 @@ class ConvertedModel(Int8Module):
         for each in self._graphs:
             stored = each._graph.to_bytes()
             data += len(stored).to_bytes(_LENGTH_BYTES, "little") + stored
-        return torch.frombuffer(data, dtype=torch.uint8)
+        return torch.from_numpy(np.frombuffer(data, np.uint8))
 
     def set_extra_state(self, state: Tensor) -> None:
-        data, graphs, end = state.cpu().numpy().tobytes(), [], 0
-        while end < len(data):
-            start = end + _LENGTH_BYTES
-            end = start + int.from_bytes(data[end:start], "little")
-            graphs.append(Int8Model._from_graph(Graph.from_bytes(data[start:end])))
-        old, new = ([*map(_ports, models)] for models in (self._graphs, graphs))
-        if old != new:
-            raise ValueError(f"the state is another model's: its int8 graphs join {new}, not {old}")
+        self._graphs = _graphs_in(state, [*map(_ports, self._graphs)])
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        if self._base is not None and f"{prefix}_extra_state" in state_dict:
+            own = {k.removeprefix(prefix): x for k, x in state_dict.items() if k.startswith(prefix)}
+            self._adapt_to(own, self._base)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+        self.agreement = None
+
+    def _adapt_to(self, state: Mapping[str, Tensor], base: Partition) -> None:
+        """Take the layout of another conversion, whose calibration may have chosen otherwise."""
+        plan = Plan(base)
+        try:
+            if found := {key[5:]: x for key, x in state.items() if key.startswith("plan.")}:
+                plan.load_state_dict(found)
+        except RuntimeError as error:
+            raise ValueError("the state is another model's: its plan has other sizes") from error
+        if plan.changes == (self._modules["plan"] or Plan(base)).changes:
+            return
+        program = deployed_program(plan.parts)
+        ports = [
+            {
+                op.name: node.shape
+                for node in each.nodes
+                if (op := each.ops[node.origin]).kind in _ENDS
+            }
+            for each in plan.parts.segments
+        ]
+        graphs = _graphs_in(state["_extra_state"], ports)
+        old = self._program.read_state(self.layers)
+        held = {}
+        for key, path in program.state.items():
+            if key not in old and f"layers.{path}" not in state:
+                raise ValueError(f"the state lacks 'layers.{path}', which its plan needs")
+            held[path] = old[key] if key in old else state[f"layers.{path}"].clone()
         self._graphs = graphs
+        self._follow(plan, program, hold(held))
 
     def extra_repr(self) -> str:
-        return f"int8_graphs={len(self._graphs)}, float_calls={len(self._floats)}"
+        layers = sum(isinstance(step, Packed) for step in self._program.steps)
+        counts = f"int8_graphs={len(self._graphs)}, float_calls={len(self._floats)}"
+        counts += f", int8_layers={layers}" * bool(layers)
+        return counts if self.agreement is None else f"{counts}\n{self.agreement}"
 
-    @torch.no_grad()
     def _run(self, inputs: Values, codes: dict[str, Tensor] | None) -> Any:
-        def run_int8(call: Int8Call, values: Values) -> Sequence[Tensor]:
-            graph, xs = self._graphs[call.index], [values[key] for key in call.inputs]
-            if codes is not None:
-                codes.update(graph.codes(*xs))
-            outputs = graph(*xs)
-            return outputs if isinstance(outputs, tuple) else (outputs,)
-
         values = detached(inputs | self._program.read_state(self.layers))
-        with torch.autocast("cpu", enabled=False):
-            return self._program.run(values, run_int8)
+        return run_deployed(self._program, self._graphs, values, codes)
 
 
-def convert(prepared: PreparedModel) -> ConvertedModel:
+def _graphs_in(state: Tensor, ports: list[dict[str, tuple[int, ...]]]) -> list[Int8Model]:
+    data, graphs, end = state.cpu().numpy().tobytes(), [], 0
+    while end < len(data):
+        start = end + _LENGTH_BYTES
+        end = start + int.from_bytes(data[end:start], "little")
+        graphs.append(Int8Model._from_graph(Graph.from_bytes(data[start:end])))
+    if (new := [*map(_ports, graphs)]) != ports:
+        raise ValueError(f"the state is another model's: its int8 graphs join {new}, not {ports}")
+    return graphs
+
+
+def convert(
+    prepared: PreparedModel,
+    batches: Iterable[Any] | None = None,
+    *,
+    min_sqnr: float = MIN_SQNR,
+) -> ConvertedModel:
     """The int8 model that `prepared` simulates in eval mode. The two share nothing.
+
+    Args:
+        prepared: What `prepare` gave, calibrated or trained.
+        batches: The data on which to compare the result with the float model, as `calibrate` takes
+            it. By default, the sample that `calibrate` kept, or else training's last batch.
+        min_sqnr: The least score, in decibels, of a model that is not refused.
 
     Raises:
         RuntimeError: `prepared` has been neither calibrated nor trained.
+        ValueError: int8 ruins the model. The message names the layer that is most to blame.
     """
     check_prepared(prepared)
-    thresholds, parts = prepared._settled_thresholds(), prepared._parts
-    program = parts.program
-    values = detached(program.read_state(prepared.layers))
-    weights = _calls_for(
-        program, [key for s in parts.segments for op in s.ops for key in op.constants]
-    )
-    for call in weights:
-        values[call.key] = call(values)
-    graphs = [Int8Model._from_graph(each.convert(values, thresholds)) for each in parts.segments]
-
-    steps = [
-        step if isinstance(step, Call) else replace(step, constants=()) for step in program.steps
-    ]
-    # Drop the calls and the state that served only to make the weights.
-    needed, kept = set(keys_in(program.result)), []
-    only_weights = {call.key for call in weights}
-    for step in reversed(steps):
-        if isinstance(step, Int8Call) or step.key in needed or step.key not in only_weights:
-            needed.update(step.reads)
-            kept.append(step)
-    state = {key: path for key, path in program.state.items() if key in needed}
-    layers = hold({path: copy.deepcopy(values[key]) for key, path in state.items()})
-    program = replace(program, state=state, steps=tuple(reversed(kept)))
-    shapes = {node.name: node.shape for each in parts.segments for node in each.tensors.values()}
-    return ConvertedModel(program, graphs, layers, parts.floats, shapes).eval()
+    if not isinstance(min_sqnr, int | float) or math.isnan(min_sqnr):
+        raise TypeError(f"min_sqnr must be a number of decibels, not {min_sqnr!r:.60}")
+    thresholds, plan = prepared._settled_thresholds(), Plan(prepared.plan.base)
+    plan.load_state_dict(prepared.plan.state_dict())
+    agreement = _check(prepared, plan, thresholds, batches, min_sqnr)
+    state = detached(plan.base.program.read_state(prepared.layers))
+    program, graphs, state = deploy(plan.parts, state, thresholds)
+    layers = hold({path: copy.deepcopy(state[key]) for key, path in program.state.items()})
+    converted = ConvertedModel(plan, program, graphs, layers).eval()
+    converted.agreement = agreement
+    return converted
 
 
-def _calls_for(program: Program, keys: Sequence[str]) -> list[Call]:
-    """The calls, in order, that compute these constants from the state."""
-    needed, calls = set(keys), []
-    for step in reversed(program.steps):
-        if isinstance(step, Call) and step.key in needed:
-            needed.update(step.reads)
-            calls.append(step)
-    return calls[::-1]
+def _check(
+    prepared: PreparedModel,
+    plan: Plan,
+    thresholds: Sequence[float],
+    batches: Iterable[Any] | None,
+    min_sqnr: float,
+) -> Agreement | None:
+    base = plan.base
+    data = prepared._data() if batches is None else [*base.program.signature.batches(batches)]
+    first = "Prepare it without all_integer" if prepared._all_integer else "Calibrate it now"
+    advice = f"{first}, name that layer in prepare's skip, or lower min_sqnr to accept the model"
+    if not data:
+        if batches is not None:
+            raise ValueError("batches holds no sample to compare the models on")
+        if plan.score < min_sqnr:
+            layer = [*suspects(base).values()][int(plan.blamed)]
+            raise ValueError(
+                f"int8 ruins this model, and layer {layer!r} is most to blame: its score was "
+                f"{plan.score:.1f} dB when it was calibrated. {advice}. If it has been trained "
+                "since, give convert batches to measure it again"
+            )
+        return None
+    trials = Trials(base, prepared.layers, thresholds, data)
+    agreement = trials.agreement(plan.parts)
+    if agreement.is_ruined(min_sqnr):
+        layer = [*suspects(base).values()][blame(plan, sensitivity(trials))]
+        raise agreement.refusal(f"layer {layer!r}", advice)
+    return agreement

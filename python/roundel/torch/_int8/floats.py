@@ -38,6 +38,11 @@ def run_floats(
     return outputs
 
 
+def run_op(op: Op, xs: list[Tensor], values: Values, mode: Mode) -> Tensor:
+    """One op, with nothing rounded."""
+    return _apply(op, xs, values, False, mode)
+
+
 def _apply(op: Op, xs: list[Tensor], values: Values, round_weights: bool, mode: Mode) -> Tensor:
     x, tensors = xs[0], op.tensors(values)
     if op.kind in MOVES:
@@ -81,7 +86,7 @@ def along(vector: Tensor, axis: int, x: Tensor) -> Tensor:
     return vector.reshape(-1, *(1,) * (x.ndim - 1 - axis % x.ndim))
 
 
-def _padded(op: Op, x: Tensor, value: float = 0.0) -> Tensor:
+def padded(op: Op, x: Tensor, value: float = 0.0) -> Tensor:
     pairs = zip(op.fields["pad_before"][::-1], op.fields["pad_after"][::-1], strict=True)
     sizes = [size for pair in pairs for size in pair]
     return functional.pad(x, sizes, value=value) if any(sizes) else x
@@ -92,7 +97,7 @@ def layer(op: Op, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
         return functional.linear(x, weights, bias)
     fields, padding = op.fields, op.fields["pad_before"]
     if padding != fields["pad_after"]:
-        x, padding = _padded(op, x), 0
+        x, padding = padded(op, x), 0
     convolve = functional.conv1d if x.ndim == 3 else functional.conv2d
     return convolve(
         x, weights, bias, fields["stride"], padding, fields["dilation"], fields["groups"]
@@ -106,12 +111,12 @@ def window_sums(op: Op, x: Tensor) -> tuple[Tensor, Tensor]:
         return x.sum(tuple(range(2, x.ndim)), keepdim=True), ones.sum()
     window, stride = ((1, *op.fields[key])[-2:] for key in ("window", "stride"))
 
-    def sums(padded: Tensor) -> Tensor:
-        planes = padded if x.ndim == 4 else padded.unsqueeze(2)
+    def sums(whole: Tensor) -> Tensor:
+        planes = whole if x.ndim == 4 else whole.unsqueeze(2)
         planes = functional.avg_pool2d(planes, window, stride, divisor_override=1)
         return planes if x.ndim == 4 else planes.squeeze(2)
 
-    return sums(_padded(op, x)), sums(_padded(op, ones, float(op.fields["count_padding"])))
+    return sums(padded(op, x)), sums(padded(op, ones, float(op.fields["count_padding"])))
 
 
 def move(op: Op, xs: list[Tensor]) -> Tensor:
@@ -132,7 +137,7 @@ def move(op: Op, xs: list[Tensor]) -> Tensor:
                 x = x.index_select(axis, torch.arange(new, device=x.device) * x.shape[axis] // new)
             return x
     pool = functional.max_pool1d if x.ndim == 3 else functional.max_pool2d
-    x = pool(_padded(op, x, -torch.inf), fields["window"], fields["stride"], 0, fields["dilation"])
+    x = pool(padded(op, x, -torch.inf), fields["window"], fields["stride"], 0, fields["dilation"])
     return x
 
 

@@ -1,20 +1,33 @@
 """Which calls run in int8, and how they gather into as few graphs as the float calls allow."""
 
 import fnmatch
-from collections import defaultdict
+import functools
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from roundel.torch._int8.capture import Capture, modules_of, operator_name
-from roundel.torch._int8.program import DROPOUTS, Call, Int8Call, Program, Ref, Values, keys_in
+from roundel.torch._int8.products import Product
+from roundel.torch._int8.program import (
+    DROPOUTS,
+    Call,
+    Int8Call,
+    Program,
+    Ref,
+    Step,
+    Values,
+    keys_in,
+)
 from roundel.torch._int8.segment import LAYERS, Op, Segment
 from roundel.torch._int8.tables import is_non_negative
-from roundel.torch._int8.translate import Declined, Piece, Translator, shape_of
+from roundel.torch._int8.translate import Declined, Piece, Translator, product_of, shape_of
 
 Pieces = dict[fx.Node, list[Piece]]
 
@@ -32,15 +45,51 @@ class Partition:
     program: Program
     segments: tuple[Segment, ...]
     floats: tuple[FloatRow, ...]
+    loose: tuple[Product, ...] = ()  # Float calls with weights, which no graph can take.
+    outputs: tuple[tuple[str, str], ...] = ()  # The name and the key of each tensor to judge by.
+    size: int = 0  # How many values are computed for one sample.
+
+    @property
+    def grid_count(self) -> int:
+        return sum(segment.grid_count for segment in self.segments)
+
+    @property
+    def calls(self) -> list[Step]:
+        return [step for step in self.program.steps if not isinstance(step, Int8Call)]
+
+    @functools.cached_property
+    def products(self) -> list[Product]:
+        """The layers that can run in int8 outside a graph."""
+        found = []
+        for number, segment in enumerate(self.segments):
+            for node in segment.nodes:
+                op = segment.ops[index := node.fused[0]]
+                if op.kind in LAYERS and op.fields.get("groups", 1) == 1:
+                    shape = segment.nodes[node.inputs[0]].shape
+                    width = shape[-1] if op.kind == "linear" else shape[1] * math.prod(node.window)
+                    source = key_of(number, op.inputs[0])
+                    found.append(Product(key_of(number, index), op, source, width, node.window))
+        return [*found, *self.loose]
 
 
-def partition(capture: Capture, skip: Sequence[str], unsigned: bool) -> Partition:
+def key_of(segment: int, op: int) -> str:
+    """That of an op's value, when it leaves its graph."""
+    return f"{segment}:{op}"
+
+
+def partition(
+    capture: Capture, skip: Sequence[str], unsigned: bool, all_integer: bool
+) -> Partition:
     constants = _constants(capture)
     names = _Names(capture, constants)
-    pieces, reasons = _translate(capture, constants, _skipped(capture, names, skip))
+    skipped = _skipped(capture, names, skip)
+    pieces, reasons = _translate(capture, constants, skipped)
     _drop_pointless(capture, pieces, reasons)
     live = _live(capture, pieces)
-    if not any(node in pieces for node in live):
+    free = (n for n in live if n in reasons and n not in skipped and n not in capture.in_place)
+    loose = tuple(filter(None, (product_of(node, constants, names[node]) for node in free)))
+    loose = () if all_integer else loose
+    if not loose and not any(node in pieces for node in live):
         found = "; ".join(f"{names[node]}: {why}" for node, why in list(reasons.items())[:3])
         raise ValueError(f"no part of the model can run in int8 ({found or 'it computes nothing'})")
 
@@ -54,20 +103,49 @@ def partition(capture: Capture, skip: Sequence[str], unsigned: bool) -> Partitio
     }
     steps: list[Call | Int8Call] = []
     segments: list[Segment] = []
+    order, first_grid = {node: index for index, node in enumerate(live)}, 0
     for nodes in stages:
         if chosen := {node: pieces[node] for node in nodes if node in pieces}:
-            ops, inputs, outputs = _gather(chosen, leaving, names)
+            ops, inputs, outputs = _gather(chosen, leaving, names, order)
             used = tuple(dict.fromkeys(key for op in ops for key in op.constants))
             steps.append(Int8Call(len(segments), inputs, outputs, used))
-            first_grid = sum(segment.grid_count for segment in segments)
             segments.append(Segment(ops, constants, first_grid, unsigned))
+            first_grid += segments[-1].grid_count
         calls = (node for node in nodes if node not in pieces and node.op == "call_function")
         steps += [_float_call(node, capture) for node in calls]
 
     state = {node.name: capture.state[node.name] for node in live if node.name in capture.state}
     floats = [FloatRow(names[n], operator_name(n), reasons[n]) for n in live if n in reasons]
     program = Program(capture.signature, state, tuple(steps), capture.result)
-    return Partition(program, tuple(segments), tuple(floats))
+    outputs = tuple((names.output(node), node.name) for node in _judged(capture, constants))
+    size = sum(_size(node) for node in live if node in pieces or node in reasons)
+    return Partition(program, tuple(segments), tuple(floats), loose, outputs, size)
+
+
+def _is_float(node: fx.Node) -> bool:
+    return _makes_tensor(node) and node.meta["val"].is_floating_point()
+
+
+def _size(node: fx.Node) -> int:
+    """A size that is not fixed counts as 1."""
+    return math.prod(size for size in node.meta["val"].shape if isinstance(size, int))
+
+
+def _judged(capture: Capture, constants: Values) -> list[fx.Node]:
+    """The outputs. Labels, and tensors whose size depends on values, give way to their sources."""
+    computed: set[fx.Node] = set()  # Floats, and what comes of them.
+    for node in capture.nodes:
+        is_new = node.op == "call_function" and node.name not in constants
+        if is_new and (_is_float(node) or not computed.isdisjoint(node.all_input_nodes)):
+            computed.add(node)
+    needed, found = set(keys_in(capture.result)), []
+    for node in reversed(capture.nodes):
+        if node.name in needed and node in computed:
+            if _is_float(node) and not free_unbacked_symbols(node.meta["val"]):
+                found.append(node)
+            else:
+                needed.update(source.name for source in node.all_input_nodes)
+    return found[::-1]
 
 
 def _constants(capture: Capture) -> Values:
@@ -88,6 +166,7 @@ class _Names:
 
     def __init__(self, capture: Capture, constants: Values) -> None:
         self._taken: set[str] = set()
+        self._counts: Counter[str] = Counter()
         self._quantized: set[fx.Node] = set()
         inputs = capture.signature.inputs
         self._names = {key: self.fresh(each.name) for key, each in inputs.items()}
@@ -98,6 +177,7 @@ class _Names:
                 named = parts and not parts[0].isdigit()
                 name = self.fresh("_".join(parts if named else ["output", *parts]))
                 self._outputs.setdefault(leaf.key, name)
+        self._ranks = {key: rank for rank, key in enumerate(self._outputs)}
 
         calls = [n for n in capture.nodes if _makes_tensor(n) and n.name not in constants]
         kinds = defaultdict(set)
@@ -113,10 +193,10 @@ class _Names:
         return self._names.get(node.name, node.name)
 
     def fresh(self, name: str) -> str:
-        unique, count = name, 1
+        unique = name
         while unique in self._taken:
-            count += 1
-            unique = f"{name}:{count}"
+            self._counts[name] += 1
+            unique = f"{name}:{self._counts[name] + 1}"
         self._taken.add(unique)
         return unique
 
@@ -129,8 +209,11 @@ class _Names:
     def leaving(self, node: fx.Node) -> str:
         return self._outputs.get(node.name) or self.fresh(f"{self[node]}:float")
 
+    def output(self, node: fx.Node) -> str:
+        return self._outputs.get(node.name) or self[node]
+
     def output_rank(self, node: fx.Node) -> int:
-        return [*self._outputs, node.name].index(node.name)
+        return self._ranks.get(node.name, len(self._ranks))
 
 
 def _makes_tensor(node: fx.Node) -> bool:
@@ -236,13 +319,11 @@ def _stages(live: list[fx.Node], pieces: Pieces, in_place: set[fx.Node]) -> list
 
 
 def _gather(
-    pieces: Pieces, leaving: set[str], names: _Names
+    pieces: Pieces, leaving: set[str], names: _Names, order: dict[fx.Node, int]
 ) -> tuple[list[Op], tuple[str, ...], tuple[str, ...]]:
     """The ops of one graph, and the keys of its inputs and outputs."""
     read = dict.fromkeys(source for each in pieces.values() for source in _sources(each))
-    inputs = [
-        node for node in next(iter(pieces)).graph.nodes if node in read and node not in pieces
-    ]
+    inputs = sorted((node for node in read if node not in pieces), key=order.__getitem__)
     ops = []
     for node in inputs:
         fields = {"shape": shape_of(node), "non_negative": is_non_negative(node)}

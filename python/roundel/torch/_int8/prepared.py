@@ -11,15 +11,30 @@ from torch.utils import _pytree as pytree
 
 from roundel._graph import Node
 from roundel.torch._collectives import Group, together
+from roundel.torch._int8.deciding import decide
 from roundel.torch._int8.exact import Coded, run_exact
 from roundel.torch._int8.floats import FakeQuantize, run_floats
 from roundel.torch._int8.observers import Observers
 from roundel.torch._int8.partition import Partition, partition
 from roundel.torch._int8.paths import Modes, capture_paths
-from roundel.torch._int8.program import EVAL, Int8Call, Mode, Values, detached, hold
+from roundel.torch._int8.plan import Plan
+from roundel.torch._int8.products import is_int8, step_exact, step_rounded
+from roundel.torch._int8.program import (
+    EVAL,
+    Int8Call,
+    Mode,
+    RunStep,
+    Step,
+    Values,
+    detached,
+    hold,
+    step_as_it_is,
+)
 from roundel.torch._int8.ranges import Passes, Ranges
 from roundel.torch._int8.report import Int8Report, Noise
+from roundel.torch._int8.sample import Sample
 from roundel.torch._int8.segment import MOVES, scale_of
+from roundel.torch._int8.trials import Trials
 
 _STATE_VERSION = 2
 _SCALES = ("moving_average", "learned")
@@ -56,12 +71,15 @@ class PreparedModel(Int8Module):
     statistics_frozen: Tensor
     scales_frozen: Tensor
     log_gains: nn.Parameter | None
+    _all_integer = False
+    _sample: Sample | None = None
+    _latest: Values | None = None  # Training's last batch, for want of a sample.
 
     def __init__(
         self, parts: Partition, layers: nn.Module, modes: Modes, learned: bool, momentum: float
     ) -> None:
         super().__init__()
-        self._parts, self._momentum = parts, momentum
+        self.plan, self._momentum = Plan(parts), momentum
         self._modes, self._passes = modes, Passes()
         self.training = layers.training
         self.layers = layers
@@ -73,6 +91,10 @@ class PreparedModel(Int8Module):
         self.register_buffer("loose", torch.zeros_like(zeros, dtype=torch.bool))
         self.register_buffer("statistics_frozen", torch.tensor(False))
         self.register_buffer("scales_frozen", torch.tensor(False))
+
+    @property
+    def _parts(self) -> Partition:
+        return self.plan.parts
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self._parts.program.signature.bind(args, kwargs)
@@ -124,8 +146,14 @@ class PreparedModel(Int8Module):
     def extra_repr(self) -> str:
         return f"int8_graphs={len(self._parts.segments)}, float_calls={len(self._parts.floats)}"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_latest": None}  # type: ignore[no-untyped-call,no-any-return]
+
     def __setstate__(self, state: dict[str, Any]) -> None:
+        parts = state.pop("_parts", None)
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if parts is not None:  # An older Roundel had no plans.
+            self.plan = Plan(parts)
         if "_modes" not in state:
             why = "its pickle holds no trace of training, so load its state_dict into a new one"
             self._modes, self._passes = Modes(refusal=why), Passes()
@@ -141,7 +169,17 @@ class PreparedModel(Int8Module):
             )
         if (thresholds := state_dict.get(f"{prefix}thresholds")) is not None:
             state_dict.setdefault(f"{prefix}loose", torch.zeros_like(thresholds, dtype=torch.bool))
+        if f"{prefix}thresholds" in state_dict and f"{prefix}plan.version" not in state_dict:
+            state_dict.update(Plan(self.plan.base).state_dict(prefix=f"{prefix}plan."))
         super()._load_from_state_dict(state_dict, prefix, metadata, *arguments)
+
+    def _data(self) -> Sample | None:
+        """What a conversion can be measured on."""
+        if self._sample or not self._latest or any(x.isnan().any() for x in self._latest.values()):
+            return self._sample
+        sample = Sample(self.plan.base)
+        sample.add(self._latest)
+        return sample
 
     def _check_whole(self) -> None:
         for name, parameter in self.named_parameters():
@@ -161,35 +199,47 @@ class PreparedModel(Int8Module):
     def _settled_thresholds(self) -> list[float]:
         if self.thresholds.isnan().any():
             raise RuntimeError("the model has no ranges yet: calibrate it or train it first")
+        if not self._parts.segments and self.plan.is_empty:
+            raise RuntimeError("none of the model's layers is in int8 yet: calibrate it first")
         thresholds = self._current_thresholds()
         if not all(map(math.isfinite, thresholds)):
             raise ValueError("a learned scale is not finite: training has diverged")
         return thresholds
 
     def _run(
-        self, inputs: Values, run_segment: Callable[..., Sequence[Tensor]], mode: Mode = EVAL
+        self,
+        inputs: Values,
+        run_segment: Callable[..., Sequence[Tensor]],
+        mode: Mode = EVAL,
+        run_step: RunStep = step_as_it_is,
+        parts: Partition | None = None,
     ) -> Any:
-        program, segments = self._parts.program, self._parts.segments
+        parts = parts or self._parts
+        program, segments = parts.program, parts.segments
 
         def run_int8(call: Int8Call, values: Values) -> Sequence[Tensor]:
             return run_segment(segments[call.index], [values[key] for key in call.inputs], values)
 
         values = inputs | program.read_state(self.layers)
-        return program.run(values if torch.is_grad_enabled() else detached(values), run_int8, mode)
+        values = values if torch.is_grad_enabled() else detached(values)
+        return program.run(values, run_int8, mode, run_step)
 
     @torch.no_grad()
     def _run_exact(self, inputs: Values, visit: Callable[[Node, Coded], None] | None = None) -> Any:
         thresholds = self._settled_thresholds()
+        run_segment = partial(run_exact, thresholds=thresholds, visit=visit)
         with torch.autocast("cpu", enabled=False):
-            return self._run(inputs, partial(run_exact, thresholds=thresholds, visit=visit))
+            return self._run(inputs, run_segment, EVAL, step_exact)
 
     @torch.no_grad()
-    def _run_float(self, inputs: Values, look: Callable[[Node, Tensor], None]) -> Any:
+    def _run_float(
+        self, inputs: Values, look: Callable[[Node, Tensor], None], parts: Partition | None = None
+    ) -> Any:
         def visit(node: Node, x: Tensor) -> Tensor:
             look(node, x)
             return x
 
-        return self._run(inputs, partial(run_floats, visit=visit))
+        return self._run(inputs, partial(run_floats, visit=visit), parts=parts)
 
     def _run_rounded(
         self, inputs: Values, mode: Mode, threshold_of: Callable[[int, Tensor], float]
@@ -204,8 +254,14 @@ class PreparedModel(Int8Module):
             scale = scale_of(threshold_of(grid, x), unsigned)
             return FakeQuantize.apply(x, None if gains is None else gains[grid], scale, unsigned)  # type: ignore[no-untyped-call]
 
+        def run_step(step: Step, values: Values, mode: Mode) -> Any:
+            y = step_rounded(step, values, mode)
+            # DDP needs a gradient for every parameter, even if the plan has left no grid.
+            return y + 0 * gains[0] if gains and is_int8(step) and not has_grids else y
+
+        has_grids = bool(self._parts.segments)
         run_segment = partial(run_floats, visit=visit, round_weights=True, mode=mode)
-        return self._run(inputs, run_segment, mode)
+        return self._run(inputs, run_segment, mode, run_step)
 
     def _train(self, inputs: Values) -> Any:
         self._check_whole()
@@ -213,6 +269,7 @@ class PreparedModel(Int8Module):
         if (used := self._passes.repeat(inputs)) is not None:
             thresholds = iter(used)
             return self._run_rounded(inputs, mode, lambda *_: next(thresholds))
+        self._latest = None if self._sample else detached(inputs)
         ranges = Ranges(self.thresholds, self.loose, self.log_gains, bool(self.scales_frozen))
         result = self._run_rounded(inputs, mode, ranges.threshold)
         self._passes.note(inputs, ranges.used)
@@ -228,6 +285,7 @@ def prepare(
     scales: Literal["moving_average", "learned"] = "moving_average",
     momentum: float = 0.01,
     unsigned: bool = True,
+    all_integer: bool = False,
 ) -> PreparedModel:
     """A copy of `model` that simulates int8, in the same mode. `model` is left as it is.
 
@@ -239,6 +297,8 @@ def prepare(
         scales: How training changes the activations' scales.
         momentum: The weight of each training batch in a moving average.
         unsigned: Whether a tensor that cannot be negative uses all of uint8.
+        all_integer: Whether every tensor that an int8 graph can hold stays in one, whatever
+            calibration measures.
 
     Raises:
         TypeError, ValueError: An argument is bad, a pattern matches nothing, the model cannot be
@@ -260,10 +320,12 @@ def prepare(
     if not isinstance(momentum, int | float) or not 0 < momentum <= 1:
         raise ValueError(f"momentum must be above 0 and at most 1, not {momentum!r}")
     traced, modes = capture_paths(model, example_inputs)
-    parts = partition(traced, patterns, bool(unsigned))
+    parts = partition(traced, patterns, bool(unsigned), bool(all_integer))
     layers = hold({path: traced.tensors[path] for path in parts.program.state.values()})
     modes.lay_out(layers, model)
-    return PreparedModel(parts, layers, modes, scales == "learned", momentum)
+    prepared = PreparedModel(parts, layers, modes, scales == "learned", momentum)
+    prepared._all_integer = bool(all_integer)
+    return prepared
 
 
 def check_prepared(prepared: object) -> None:
@@ -283,6 +345,9 @@ def calibrate(
 ) -> PreparedModel:
     """Set every range from the float model's values on `batches`, and return `prepared`.
 
+    This also measures the int8 model against the float one on a sample of `batches`, and takes the
+    tensors that one range cannot hold out of the int8 graphs.
+
     Args:
         prepared: What `prepare` gave. Its mode and weights stay, and on an error its ranges too.
         batches: Each is a tensor, a tuple or list of arguments, or a dict of keyword arguments.
@@ -296,22 +361,58 @@ def calibrate(
     """
     with together(group) as settings:
         check_prepared(prepared)
-        nodes = [node for each in prepared._parts.segments for node in each.quantizers.values()]
+        base = prepared.plan.base
+        sample = Sample(base)
+        nodes = [node for each in base.segments for node in each.quantizers.values()]
         names = [node.name for node in nodes]
         observers = Observers(names, method, momentum, percentile, group)
         settings |= {"method": method, "percentile": percentile, "momentum": momentum}
         settings["the model's tensors"] = names
-        for inputs in prepared._parts.program.signature.batches(batches):
-            prepared._run_float(inputs, observers.observe)
+
+        def observe(node: Node, x: Tensor) -> None:
+            # A mask's minus infinity is the widest of ranges, and is then found to be too wide.
+            is_masked = x.numel() and x.min() == -math.inf
+            observers.observe(node, x.clamp(min=torch.finfo(x.dtype).min) if is_masked else x)
+
+        for inputs in base.program.signature.batches(batches):
+            sample.add(inputs)
+            prepared._run_float(inputs, observe, base)
             observers.batches += 1
-    ranges = observers.ranges({node.name: node.non_negative for node in nodes})
+    if group is not None:
+        sample.merge(group)
+    if not sample:
+        raise ValueError("batches holds no sample to calibrate on")
+    ranges = observers.ranges({node.name: node.non_negative for node in nodes}) if nodes else {}
     thresholds = [0.0] * len(prepared.thresholds)
     for node in nodes:
         low, high = ranges[node.name]
         thresholds[node.leader] = max(thresholds[node.leader], -low, high)
+    _check_not_zeros(base, sample, thresholds)
+    with together(group):
+        plan = decide(Trials(base, prepared.layers, thresholds, sample), prepared._all_integer)
+    if group is not None:
+        plan.share(group)
+    prepared._sample = sample
+    prepared.plan.load_state_dict(plan.state_dict())
     with torch.no_grad():
         prepared.thresholds.copy_(torch.tensor(thresholds))
         prepared.loose.zero_()
         if prepared.log_gains is not None:
             prepared.log_gains.zero_()
     return prepared
+
+
+def _check_not_zeros(parts: Partition, sample: Sample, thresholds: Sequence[float]) -> None:
+    """Zeros give no range, and any that stood in for one would clip or erase real data."""
+    if not any(x.any() for batch in sample for x in batch.values()):
+        raise ValueError("the calibration data is all zeros: calibrate on real inputs")
+    inputs = parts.program.signature.inputs
+    for call in parts.program.steps:
+        if isinstance(call, Int8Call):
+            tensors = parts.segments[call.index].tensors
+            for index, key in enumerate(call.inputs):
+                if key in inputs and not thresholds[tensors[index].leader]:
+                    raise ValueError(
+                        f"input {inputs[key].name!r} is all zeros in the calibration data, which "
+                        "gives it no range: calibrate on real inputs, or skip what reads it"
+                    )

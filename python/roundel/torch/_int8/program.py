@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, fx, nn
@@ -46,6 +46,25 @@ _NORMS = ("aten.batch_norm", "aten.instance_norm")
 @functools.cache
 def _operator(path: str) -> Any:
     return functools.reduce(getattr, path.split("."), torch.ops)
+
+
+class Step(Protocol):
+    """What computes one value of a run, outside the int8 graphs."""
+
+    @property
+    def key(self) -> str: ...
+
+    @property
+    def reads(self) -> list[str]: ...
+
+    def __call__(self, values: Values, mode: Mode = EVAL) -> Any: ...
+
+
+RunStep = Callable[[Step, Values, Mode], Any]
+
+
+def step_as_it_is(step: Step, values: Values, mode: Mode) -> Any:
+    return step(values, mode)
 
 
 @dataclass(frozen=True)
@@ -205,7 +224,7 @@ class Signature:
 class Program:
     signature: Signature
     state: dict[str, str]  # The path in the module of each parameter, buffer and constant.
-    steps: tuple[Call | Int8Call, ...]
+    steps: tuple[Step | Int8Call, ...]
     result: Any
 
     @functools.cached_property
@@ -227,13 +246,14 @@ class Program:
         values: Values,
         run_int8: Callable[[Int8Call, Values], Sequence[Tensor]],
         mode: Mode = EVAL,
+        run_step: RunStep = step_as_it_is,
     ) -> Any:
         """The model's result. `values` holds the inputs and the state, and is used up."""
         for step, spent in zip(self.steps, self._spent, strict=True):
-            if isinstance(step, Call):
-                values[step.key] = step(values, mode)
-            else:
+            if isinstance(step, Int8Call):
                 values.update(zip(step.outputs, run_int8(step, values), strict=True))
+            else:
+                values[step.key] = run_step(step, values, mode)
             for key in spent:
                 del values[key]
         return fill(self.result, values)

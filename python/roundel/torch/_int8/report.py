@@ -13,7 +13,10 @@ from roundel._graph import Node
 from roundel._text import printable
 from roundel.torch._int8.exact import Coded
 from roundel.torch._int8.partition import Partition
+from roundel.torch._int8.products import BLOCK, Product, Scales, is_int8
 from roundel.torch._int8.segment import scale_of
+
+_NO_FLOATS = "Nothing stays in float."
 
 
 class TensorRow(NamedTuple):
@@ -28,6 +31,17 @@ class TensorRow(NamedTuple):
     """In decibels, against the float model, so with the error of all that comes before."""
     fused: tuple[str, ...]
     """The calls that it does the work of, if there are several."""
+
+
+class LayerRow(NamedTuple):
+    """A layer that multiplies in int8 between float tensors."""
+
+    name: str
+    operator: str
+    scale_per: str
+    """The part of its input that has a scale of its own: "token" or "32 values"."""
+    smoothed: bool
+    """Whether outliers of its input are moved into its weights."""
 
 
 class Noise:
@@ -51,7 +65,7 @@ class Noise:
 
 
 class Int8Report:
-    """Print it, or read its `tensors` (those in int8) and its `floats` (the calls that are not)."""
+    """Print it, or read its `tensors`, `layers` and `floats`."""
 
     def __init__(self, parts: Partition, thresholds: Sequence[float], noise: Noise) -> None:
         self.tensors = [
@@ -66,13 +80,27 @@ class Int8Report:
             for segment in parts.segments
             for node in segment.tensors.values()
         ]
+        self.layers = [
+            LayerRow(
+                step.op.name,
+                step.op.kind,
+                "token" if step.scales == Scales.ROWS else f"{BLOCK} values",
+                step.shifts is not None,
+            )
+            for step in parts.calls
+            if isinstance(step, Product) and is_int8(step)
+        ]
         self.floats = list(parts.floats)
 
     def __repr__(self) -> str:
         headings = ("tensor", "operator", "codes", "scale", "SQNR dB", "fused")
         tensors = _table(headings, map(_cells, self.tensors))
         floats = _table(("in float", "operator", "because"), self.floats)
-        return f"{tensors}\n\n{floats if self.floats else 'Nothing stays in float.'}"
+        rows = ((*row[:3], "yes" if row.smoothed else "no") for row in self.layers)
+        layers = _table(("int8 layer", "operator", "a scale per", "smoothed"), rows)
+        shown = ((self.tensors, tensors), (self.layers, layers), (self.floats, floats))
+        parts = [text for found, text in shown if found]
+        return "\n\n".join(parts if self.layers or self.floats else [*parts, _NO_FLOATS])
 
 
 def _cells(row: TensorRow) -> list[str]:

@@ -1,7 +1,9 @@
 """A stretch of the model that becomes one graph of the library's."""
 
+import copy
 import functools
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -23,10 +25,12 @@ class Operand(NamedTuple):
 
     key: str
     size: int | None = None
-    form: Literal["plain", "negated", "reciprocal"] = "plain"
+    form: Literal["plain", "negated", "reciprocal", "transposed"] = "plain"
 
     def read(self, values: Values) -> Tensor:
         x: Tensor = values[self.key]
+        if self.form == "transposed":
+            return x.T
         x = x if self.size is None else x.reshape(-1).expand(self.size)
         return x if self.form == "plain" else -x if self.form == "negated" else 1 / x
 
@@ -114,8 +118,53 @@ class Segment:
                 )
             )
         self.grid_count = len(grids)
+        self._index()
+
+    def _index(self) -> None:
         self.tensors = {node.origin: node for node in self.nodes if node.op != "output"}
         self.quantizers = {key: node for key, node in self.tensors.items() if node.op not in MOVES}
+
+    def part(
+        self, chosen: list[int], leaving: Container[int], owners: Sequence[int], uses: Counter[int]
+    ) -> tuple["Segment", list[int], list[int]]:
+        """The `chosen` ops as a segment with the same grids; the ops it reads, and those it gives.
+
+        `owners` has the node of each op, and `uses` counts the parts that have read each.
+        """
+        sources = sorted({each for index in chosen for each in self.ops[index].inputs} - {*chosen})
+        made = [index for index in chosen if index in leaving]
+        numbers = {index: number for number, index in enumerate((*sources, *chosen))}
+        places = {owners[index]: place for place, index in enumerate(sources)}
+        part = copy.copy(self)
+        part.ops, part.nodes, part._places, part._unsigned = [], [], [], False
+        uses.update(sources)
+        for place, index in enumerate(sources):
+            name = self.ops[index].name + f"#{uses[index]}" * (uses[index] > 1)
+            node = self.nodes[owners[index]]
+            fields: dict[str, Any] = {"shape": node.shape, "non_negative": node.non_negative}
+            part.ops.append(Op("input", fields, name=name))
+            fields |= {"origin": place, "fused": (place,), "leader": node.leader}
+            part.nodes.append(Node("input", name=f"{name}.quantize", **fields))
+        for op in (self.ops[index] for index in chosen):
+            part.ops.append(replace(op, inputs=tuple(numbers[each] for each in op.inputs)))
+        for index in sorted({owners[each] for each in chosen}):
+            node, places[index] = self.nodes[index], len(part.nodes)
+            inputs = tuple(places[each] for each in node.inputs)
+            fused = tuple(numbers[each] for each in node.fused)
+            part.nodes.append(
+                replace(node, inputs=inputs, origin=numbers[node.origin], fused=fused)
+            )
+        for index in made:
+            node, name, number = (
+                self.nodes[owners[index]],
+                f"{self.ops[index].name}#",
+                len(part.ops),
+            )
+            part.ops.append(Op("output", name=name, inputs=(numbers[index],)))
+            fields = {"origin": number, "fused": (number,), "leader": node.leader}
+            part.nodes.append(Node("output", (places[owners[index]],), name, node.shape, **fields))
+        part._index()
+        return part, sources, made
 
     def _float_graph(self, values: Values, grids: dict[int, Grid]) -> tuple[Graph, list[int]]:
         """With a fake-quantize node after each op in `grids`; and the op of each node."""
@@ -138,9 +187,13 @@ class Segment:
                 limit = thresholds[self.nodes[place].leader]
                 ranges[index] = (0.0 if self.nodes[place].non_negative else -limit, limit)
             return self._float_graph(values, {})[0].prepare().convert(ranges)
-        # The library would give a range its unsigned grid, but it can keep one that is given.
+        # The library would choose each grid's sign anew, but it can keep a grid that is given.
         grids = {
-            index: Grid(scale_of(thresholds[node.leader], False), 0, -127, 127)
+            index: Grid(
+                scale_of(thresholds[node.leader], node.non_negative),
+                0,
+                *((0, 255) if node.non_negative else (-127, 127)),
+            )
             for index, node in self.quantizers.items()
         }
         return self._float_graph(values, grids)[0].prepare(keep_grids=True).convert()

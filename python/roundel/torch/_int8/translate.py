@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from roundel._graph import Graph
 from roundel.torch._int8.capture import Capture, operator_name
+from roundel.torch._int8.products import Product
 from roundel.torch._int8.program import DROPOUTS, Call, Values
 from roundel.torch._int8.segment import Op, Operand
 from roundel.torch._int8.tables import Table, is_elementwise, is_non_negative, is_single
@@ -178,13 +179,27 @@ def _pool(site: Site) -> list[Piece]:
             sizes, window, stride, dilation, before, strict=True
         )
     )
-    fields = {"window": window, "stride": stride, "pad_before": before, "pad_after": after}
-    if "max" in operator_name(site.node):
-        return site.one("max_pool", dilation=dilation, **fields)
-    counts = site["count_include_pad"] and any(before)
-    if site["divisor_override"] or (counts and after != before):
+    is_max = "max" in operator_name(site.node)
+    counts = not is_max and site["count_include_pad"] and any(before)
+    if not is_max and (site["divisor_override"] or (counts and after != before)):
         _decline("its divisor is neither the window nor the part of it inside the input")
+    if not counts:
+        olds, news = shape_of(site.x)[2:], shape_of(site.node)[2:]
+        axes = map(_trimmed, olds, news, window, stride, dilation, before, after)
+        window, before, after = zip(*axes, strict=True)
+    fields = {"window": window, "stride": stride, "pad_before": before, "pad_after": after}
+    if is_max:
+        return site.one("max_pool", dilation=dilation, **fields)
     return site.one("average_pool", count_padding=bool(counts), **fields)
+
+
+def _trimmed(
+    old: int, new: int, size: int, step: int, gap: int, before: int, after: int
+) -> tuple[int, int, int]:
+    """A window's size and padding, without the taps that fall outside the input at every place."""
+    first = max(0, (before - (new - 1) * step) // gap)
+    last = max(0, (gap * (size - 1) + 1 - before - old) // gap)
+    return size - first - last, before - first * gap, after - last * gap
 
 
 def _adaptive_pool(site: Site) -> list[Piece]:
@@ -296,6 +311,38 @@ _RULES: dict[str, Callable[[Site], list[Piece]]] = {
 }
 
 
+def product_of(node: fx.Node, constants: Values, name: str) -> Product | None:
+    """The call as a linear layer, if it multiplies by constant weights, wherever its batch is."""
+    kind = operator_name(node)
+    if kind not in _PRODUCTS or node.meta["val"].dtype != torch.float32:
+        return None
+    site = Site(node, constants)
+    arguments: list[Any] = [site.arguments.get(key) for key in _PRODUCTS[kind]]
+    x, weights, bias = arguments
+    if any(site.arguments.get(key, 1) != 1 for key in ("alpha", "beta")):
+        return None
+    if not site.is_constant(weights) or (matrix := constants[weights.name]).ndim != 2:
+        return None
+    form: Any = "plain" if kind == "linear" else "transposed"
+    operands = {"weights": Operand(weights.name, form=form)}
+    channels, width = matrix.shape if kind == "linear" else matrix.T.shape
+    if bias is not None:
+        if not site.is_constant(bias) or constants[bias.name].shape != (channels,):
+            return None
+        operands["bias"] = Operand(bias.name)
+    op = Op("linear", {}, operands, name=name)
+    return Product(node.name, op, x.name, width) if matrix.numel() else None
+
+
+# The names of the input, the weights and the bias.
+_PRODUCTS = {
+    "linear": ("input", "weight", "bias"),
+    "addmm": ("mat1", "mat2", "self"),
+    "mm": ("self", "mat2", ""),
+    "matmul": ("self", "other", ""),
+}
+
+
 class Translator:
     """Translates the calls of one graph, in their order."""
 
@@ -352,7 +399,8 @@ class Translator:
         calls = {call.key: call for _, table in earlier for call in table.calls}
         constants += [key for _, table in earlier for key in table.constants]
         table = Table(root.name, (*calls.values(), Call.of(node)), tuple(dict.fromkeys(constants)))
-        self._chains[node] = root, table
+        if len(table.calls) < _LONGEST_CHAIN:
+            self._chains[node] = root, table
         if not earlier and name in ("mul", "div", "neg"):
             return site.one("scale", factor=table.entries(torch.ones(()), {}).item())
         return [Piece(Op("table", {"non_negative": is_non_negative(node)}, table=table), (root,))]
@@ -377,4 +425,5 @@ class Translator:
             _decline("it broadcasts its input")
 
 
+_LONGEST_CHAIN = 256  # Each call copies those before it.
 _RELUS = {(0, 6): "relu6", (0, None): "relu", (0,): "relu"}

@@ -1,0 +1,163 @@
+"""Chooses a plan by measuring a few, each with more in floats than the last."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from roundel._agreement import MIN_SQNR
+from roundel._graph import Node
+from roundel.torch._int8.partition import Partition, key_of
+from roundel.torch._int8.plan import Plan
+from roundel.torch._int8.products import Product, Scales, is_int8
+from roundel.torch._int8.sensitivity import Sensitivity, sensitivity
+from roundel.torch._int8.trials import Trials
+
+# Scores in decibels. docs/int8.md explains each.
+_ENOUGH_IN_INTEGERS = 25.0
+_ENOUGH = 30.0
+_FAIR = 14.0
+# Noise, as a share of the outputs' power.
+_NEGLIGIBLE = 1e-4
+_TOLERABLE = 1e-2
+_MOST_OF_A_LAYER = 3e-3
+_FOR_SPEED = 1e-3
+_WORTH_SHIFTS = 1.25
+_FINENESS = (Scales.ROWS, Scales.BLOCKS)
+
+
+def decide(trials: Trials, all_integer: bool) -> Plan:
+    base = trials.base
+    best = _measured(trials, Plan(base))
+    unseen = set() if all_integer or not base.floats else _unseen(base, trials.thresholds)
+    enough = _ENOUGH if base.floats else _ENOUGH_IN_INTEGERS
+    if best.score >= enough and not base.loose and not unseen:
+        return best
+    to_beat = float(best.score)
+    if not base.floats:  # It needs no torch as it is, so floats have to double its margin.
+        to_beat += max(to_beat - MIN_SQNR, 0)
+    elif unseen or not base.segments:
+        to_beat = math.nan
+    elif base.loose:  # Its float layers make it more accurate than int8 can be.
+        to_beat = min(to_beat, _FAIR)
+    noise = sensitivity(trials)
+    for plan in () if all_integer else _plans(base, noise, unseen):
+        if _measured(trials, plan).score > to_beat or math.isnan(to_beat):
+            best, to_beat = plan, float(plan.score)
+        if best.score >= _FAIR:
+            break
+    best.blamed.fill_(blame(best, noise))
+    return best
+
+
+def _measured(trials: Trials, plan: Plan) -> Plan:
+    plan.score.fill_(trials.agreement(plan.parts).score)
+    return plan
+
+
+def _unseen(base: Partition, thresholds: Sequence[float]) -> set[int]:
+    """The grids of inputs that were all zeros, as an idle mask is, and of their readers."""
+    grids = set()
+    for segment in base.segments:
+        for node in segment.nodes:
+            for source in (segment.nodes[each] for each in node.inputs):
+                if source.op == "input" and not thresholds[source.leader]:
+                    grids |= {source.leader, node.leader}
+    return grids
+
+
+def _plans(base: Partition, noise: Sensitivity, unseen: set[int]) -> Iterator[Plan]:
+    grids = [0.0] * base.grid_count
+    for number, segment in enumerate(base.segments):
+        for index, node in segment.quantizers.items():
+            grids[node.leader] += noise.tensors[key_of(number, index)]
+    costly = _costly(base)
+    cheap = unseen | _noisiest(grids, set(range(len(grids))) - costly, _NEGLIGIBLE)
+    products, seen = _products(noise), {Plan(base).changes}
+    for wide in (cheap, cheap | _noisiest(grids, costly, _TOLERABLE), set(range(len(grids)))):
+        plan = Plan(base)
+        plan.choose([grid in wide for grid in range(len(grids))], products)
+        if plan.changes not in seen:
+            seen.add(plan.changes)
+            yield plan
+
+
+def _costly(base: Partition) -> set[int]:
+    """The convolutions' grids, if those do most of the work: outside a graph they are slower."""
+    grids, balance = set(), 0
+    for segment in base.segments:
+        for node in segment.nodes:
+            kind = segment.ops[node.fused[0]].kind
+            if kind in ("convolution", "linear"):
+                source = segment.nodes[node.inputs[0]]
+                work = _work(node, source)
+                balance += work if kind == "convolution" else -work
+            if kind == "convolution":
+                grids |= {node.leader, *(segment.nodes[each].leader for each in node.inputs)}
+    return grids if balance > 0 else set()
+
+
+def _work(node: Node, source: Node) -> int:
+    """The multiplications of a layer, for one sample."""
+    terms = source.shape[1] // node.groups if node.op == "convolution" else source.shape[-1]
+    return math.prod((*node.shape, *node.window, terms))
+
+
+def _noisiest(noise: Sequence[float], among: set[int], allowed: float) -> set[int]:
+    """The fewest to take out for the noise of the rest to be `allowed` at most."""
+    order = sorted(among, key=lambda index: (noise[index], index))
+    totals = itertools.accumulate(noise[index] for index in order)
+    return {index for index, total in zip(order, totals, strict=True) if total > allowed}
+
+
+def _products(noise: Sensitivity) -> list[Product]:
+    """A scale a token where that is good enough, as it is the fastest; or else one a block.
+
+    A layer for which both are too coarse stays in float, unless that leaves none in int8.
+    """
+    rows, blocks = ([_best(ways, each) for ways in noise.products] for each in _FINENESS)
+    gains = [row[1] - block[1] for row, block in zip(rows, blocks, strict=True)]
+    finer = _noisiest(gains, {i for i, gain in enumerate(gains) if gain > 0}, _FOR_SPEED)
+    chosen = [(blocks if index in finer else rows)[index] for index in range(len(rows))]
+    if all(each > _MOST_OF_A_LAYER for _, each in chosen):
+        return [product for product, _ in chosen]
+    return [
+        product if each <= _MOST_OF_A_LAYER else replace(product, scales=Scales.NONE, shifts=None)
+        for product, each in chosen
+    ]
+
+
+def _best(ways: list[tuple[Product, float]], finest: Scales) -> tuple[Product, float]:
+    """Shifts take a pass over the input, so they have to earn it."""
+    allowed = (way for way in ways if way[0].scales <= finest)
+    return min(allowed, key=lambda way: way[1] * (1 if way[0].shifts is None else _WORTH_SHIFTS))
+
+
+def suspects(base: Partition) -> dict[str, str]:
+    """By key, the layer that answers for each tensor and product. An input's is its reader."""
+    names = {}
+    for number, segment in enumerate(base.segments):
+        readers = {each: node for node in reversed(segment.nodes) for each in node.inputs}
+        for index, node in enumerate(segment.nodes):
+            if node.origin in segment.quantizers and node.op != "output":
+                layer = readers[index] if node.op == "input" else node
+                names[key_of(number, node.origin)] = segment.ops[layer.fused[0]].name
+    return names | {f"{product.key} product": product.op.name for product in base.products}
+
+
+def blame(plan: Plan, noise: Sensitivity) -> int:
+    """Which of the `suspects` adds the most noise under `plan`."""
+    base, wide = plan.base, plan.wide.tolist()
+    shares = {
+        key_of(number, index): noise.tensors[key_of(number, index)]
+        for number, segment in enumerate(base.segments)
+        for index, node in segment.quantizers.items()
+        if not wide[node.leader]
+    }
+    outside = {step.key: step for step in plan.parts.calls}
+    for product, ways in zip(base.products, noise.products, strict=True):
+        if product.key not in outside or is_int8(outside[product.key]):
+            least = min(each for _, each in ways)
+            shares[f"{product.key} product"] = least if product.key in outside else ways[0][1]
+    keys = list(suspects(base))
+    return max(range(len(keys)), key=lambda index: shares.get(keys[index], -1.0))

@@ -1,0 +1,94 @@
+"""What calibration decided, in buffers, so that it goes wherever the ranges go."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from roundel.torch._collectives import Group, gather_bytes
+from roundel.torch._int8.partition import Partition
+from roundel.torch._int8.products import Product, Scales
+from roundel.torch._int8.splitting import split
+
+_PLAN_VERSION = 1
+
+
+class Plan(nn.Module):
+    """Changes to a partition. A new plan has none: all that can be is in its int8 graphs."""
+
+    version: Tensor
+    wide: Tensor  # For each grid: whether its tensors stay in floats.
+    scales: Tensor  # For each of the partition's products: its `Scales`, if it is in no graph.
+    shifts: Tensor  # Those of each product in turn.
+    score: Tensor  # The agreement's at calibration, and infinite before.
+    blamed: Tensor  # Which of the partition's `suspects` added the most noise then.
+
+    def __init__(self, base: Partition) -> None:
+        super().__init__()
+        self.base = base
+        self._applied: tuple[bytes, Partition] | None = None
+        terms = sum(product.width for product in base.products)
+        self.register_buffer("version", torch.tensor(_PLAN_VERSION))
+        self.register_buffer("wide", torch.zeros(base.grid_count, dtype=torch.bool))
+        self.register_buffer("scales", torch.zeros(len(base.products), dtype=torch.uint8))
+        self.register_buffer("shifts", torch.zeros(terms, dtype=torch.int8))
+        self.register_buffer("score", torch.tensor(math.inf))
+        self.register_buffer("blamed", torch.tensor(0))
+
+    @property
+    def changes(self) -> bytes:
+        """Equal for plans that give the same model."""
+        buffers = (self.wide, self.scales, self.shifts)
+        return b"".join(each.cpu().numpy().tobytes() for each in buffers)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.wide.any() or self.scales.any())
+
+    @property
+    def parts(self) -> Partition:
+        """The partition with the changes. DDP and loaders write to the buffers unannounced."""
+        if self.is_empty:
+            return self.base
+        changes = self.changes
+        if self._applied is None or self._applied[0] != changes:
+            self._applied = changes, split(self.base, self.wide.tolist(), self._products())
+        return self._applied[1]
+
+    def _products(self) -> list[Product]:
+        products = self.base.products
+        shifts = self.shifts.cpu().clone().split([product.width for product in products] or 1)
+        return [
+            replace(product, scales=Scales(scales), shifts=each if each.any() else None)
+            for product, scales, each in zip(products, self.scales.tolist(), shifts, strict=False)
+        ]
+
+    def choose(self, wide: Sequence[bool], products: Sequence[Product]) -> None:
+        self.wide.copy_(torch.tensor(wide, dtype=torch.bool))
+        start = 0
+        for index, product in enumerate(products):
+            self.scales[index] = int(product.scales)
+            shifts = 0 if product.shifts is None else product.shifts
+            self.shifts[start : start + product.width] = shifts
+            start += product.width
+
+    def share(self, group: Group) -> None:
+        """Take the first rank's, as float sums may differ between machines."""
+        for buffer in self.buffers():
+            first = gather_bytes(buffer.numpy().tobytes(), group)[0]
+            buffer.numpy()[...] = np.frombuffer(first, buffer.numpy().dtype).reshape(buffer.shape)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_applied": None}
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        if (version := int(state_dict.get(f"{prefix}version", _PLAN_VERSION))) != _PLAN_VERSION:
+            raise ValueError(
+                f"the state_dict's plan has version {version}, but this Roundel reads version "
+                f"{_PLAN_VERSION}: upgrade it"
+            )
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
