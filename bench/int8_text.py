@@ -4,11 +4,13 @@ Every side calibrates on the same sentences and is checked on others. The models
 """
 
 import argparse
+import multiprocessing
 import random
 import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +86,10 @@ def _onnxruntime(model: nn.Module, calibration: Sequence[Batch]) -> Iterator[Sid
         torch.onnx.export(model, (*example.values(),), source, input_names=[*example], dynamo=False)
         shared: dict[str, Any] = {"per_channel": True, "op_types_to_quantize": ["MatMul", "Gemm"]}
         unsigned = quantization.QuantType.QUInt8
-        shared["weight_type"] = quantization.QuantType.QInt8 if has_exact_u8s8() else unsigned
+        # The test makes a pool of threads for its process, which calibration cannot work with.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            is_exact = process.submit(has_exact_u8s8).result()
+        shared["weight_type"] = quantization.QuantType.QInt8 if is_exact else unsigned
         quantization.quantize_dynamic(source, target, **shared)
         yield "onnxruntime dynamic", runner(target), ""
         quantization.quantize_static(source, target, Reader(), activation_type=unsigned, **shared)

@@ -20,6 +20,8 @@ _SLICE_VALUES = 16
 _SLICE_SHARE = 0.1
 # On an axis this short, one slice counts if a quarter of its values have become zero.
 _SHORT_AXIS = 128
+# Samples are counted by their SQNR, in whole decibels up to this.
+_FINEST_SAMPLE = 100
 
 
 class OutputAgreement(NamedTuple):
@@ -33,7 +35,8 @@ class OutputAgreement(NamedTuple):
     top1: float | None
     """For a (batch, classes) output, the share of samples whose largest entry is the same."""
     slice_sqnr: float | None
-    """The SQNR that the worst tenth of the slices along some axis do not exceed."""
+    """The SQNR that the worst tenth of the slices along some axis, or half of the samples, do
+    not exceed."""
     slice_text: str
     """The slice with that SQNR, such as `[:, 4]`."""
 
@@ -95,6 +98,8 @@ class _Sums:
         self.is_distribution = True
         # By axis and its size: each slice's signal, noise, and nonzero, all and flushed values.
         self.slices: dict[tuple[int, int], Array] = {}
+        self.samples = np.zeros(_FINEST_SAMPLE + 1, np.int64)
+        self.is_probability = True
 
     def add(self, reference: Array, result: Array) -> None:
         # A mask's infinities have no error to measure, and would hide that of the rest.
@@ -106,6 +111,8 @@ class _Sums:
         signal, noise = np.square(want), np.square(got - want)
         self.signal += float(signal.sum())
         self.noise += float(noise.sum())
+        if want.ndim:
+            self._add_samples(want, *(x.reshape(len(x), -1).sum(1) for x in (signal, noise)))
         if want.ndim < 2:
             return
         self._add_cosines(want, got)
@@ -122,6 +129,14 @@ class _Sums:
             sums[:3] += [x.sum(others) for x in (signal, noise, want != 0)]
             sums[3] += want.size // size
 
+    def _add_samples(self, want: Array, signal: Array, noise: Array) -> None:
+        """A few huge samples must not hide that the others are erased."""
+        self.is_probability &= bool(want.min() >= 0 and want.max() <= 1)
+        with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
+            found = np.where(signal > 0, 10 * np.log10(signal / noise), _FINEST_SAMPLE)
+        bins = np.nan_to_num(found).clip(0, _FINEST_SAMPLE).round().astype(np.int64)
+        self.samples += np.bincount(bins, minlength=len(self.samples))
+
     def _add_cosines(self, want: Array, got: Array) -> None:
         length = want.shape[-1] if want.ndim <= 3 else want[0].size
         if length < _SLICE_VALUES:  # A short vector near zero points anywhere.
@@ -135,6 +150,9 @@ class _Sums:
     def _weak_slice(self) -> tuple[float | None, str]:
         """Probabilities compete, so their small ones do not count; nor do slices mostly zero."""
         found = []
+        if self.samples.sum() >= _SLICE_VALUES and not self.is_probability:
+            median = int(np.searchsorted(self.samples.cumsum(), self.samples.sum() / 2))
+            found += [(float(median), "the median sample")] * (median < _FINEST_SAMPLE)
         for (axis, size), (signal, noise, filled, values, flushed) in self.slices.items():
             if self.is_distribution or size < 2 or values[0] < _SLICE_VALUES:
                 continue

@@ -55,6 +55,16 @@ def test_one_huge_token_does_not_hide_the_rest():
     assert measure(want, got).is_ruined()
 
 
+def test_one_huge_sample_does_not_hide_the_rest():
+    want = RNG.standard_normal(40)
+    want[0] = 1e4
+    agreement = measure(want, np.round(want / 80) * 80, pieces=4)
+    assert agreement.is_ruined()
+    assert "(0.0 dB in the median sample)" in str(agreement)
+    rare = np.where(want > 1, 0.9, 1e-4)
+    assert not measure(rare, np.round(rare * 255) / 255).is_ruined()
+
+
 def test_small_probabilities_and_dead_channels_do_not_ruin_a_model():
     scores = np.exp(RNG.standard_normal((64, 50)) + np.linspace(0, 30, 50))
     want = scores / scores.sum(1, keepdims=True)

@@ -102,6 +102,9 @@ def _probe(y: Tensor, generator: torch.Generator) -> Tensor:
     """Signs, over the size of the least of the output, the vector and the slices that hold each."""
     squares = y.double().nan_to_num(0, 0, 0).square_()
     power = squares.mean()
+    if y.ndim and y.numel() and (y.min() < 0 or y.max() > 1):
+        typical = squares.reshape(len(y), -1).mean(1).median()
+        power = typical if 0 < typical < power else power
     sums_to_one = (((y.sum(axis) - 1).abs() < 0.01).all() for axis in (1, -1))
     if y.ndim >= 2 and y.numel() and not (y.min() >= 0 and any(sums_to_one)):
         axes = range(y.ndim)
