@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from c_programs import ROOT, compile_c
+from onnx_models import Net
+from roundel import Int8Model
 from small_int8 import classifier, classify, sum_and_join
 
 
@@ -58,6 +60,21 @@ def test_the_example_refuses_a_bad_image(built, image, message, tmp_path):
     result = execute(*built[1][1], tmp_path / "image")
     assert (result.returncode, result.stdout) == (1, "")
     assert message in result.stderr
+
+
+def test_a_model_with_floats_gives_the_same_bits(built, rng, tmp_path):
+    net = Net(rng, (1, 6, 5))
+    y = net.MatMul(net.Flatten(net.Log(net.Clip("x", 1e-9))), net.random(30, 7))
+    path = net.save(tmp_path / "float.onnx", y)
+    model = Int8Model.from_onnx(path, np.exp(-9 * rng.random((64, 1, 6, 5))))
+    assert any(node.formula for node in model._nodes)
+    model.export_c(tmp_path)
+    pixels = rng.integers(1, 256, (1, 1, 6, 5), np.uint8)
+    (tmp_path / "image").write_bytes(b"P5 5 6 255\n" + pixels.tobytes())
+    result = execute(built[1][1][0], tmp_path / "model.rdl", tmp_path / "image", "0", "1")
+    (logits,) = model(pixels / np.float32(255))
+    best = np.argsort(-logits, kind="stable")[:5]
+    assert result.stdout.splitlines() == [f"class {i}: {logits[i]:.9g}" for i in best]
 
 
 def test_the_wrong_weights_are_refused(built, tmp_path):
