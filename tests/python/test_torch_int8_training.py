@@ -250,6 +250,17 @@ def test_no_first_batch_decides_a_range(scales):
         assert sqnr(model(x), resumed.eval()(x)) > (CLOSE if factor < 1 else 15)
 
 
+def test_a_batch_of_zeros_does_not_count_in_a_calibrated_average():
+    model, x = nn.Linear(8, 8), torch.randn(64, 8)
+    prepared = prepare(model, x)
+    expected = calibrate(prepared, [x, 3 * x], "moving_average").thresholds.clone()
+    assert expected[0] == 2 * x.abs().max()
+    calibrate(prepared, [0 * x, x, 0 * x, 3 * x], "moving_average")
+    assert torch.equal(prepared.thresholds, expected)
+    with pytest.raises(ValueError, match="all zeros"):
+        calibrate(prepared, [0 * x], "moving_average")
+
+
 @pytest.mark.parametrize("start", [0, 1e-6])
 def test_a_layer_grows_out_of_the_range_that_it_was_calibrated_with(start):
     model, x = nn.Linear(8, 1, bias=False), torch.randn(64, 8)

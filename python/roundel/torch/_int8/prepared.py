@@ -376,18 +376,22 @@ def calibrate(
 
         for inputs in base.program.signature.batches(batches):
             sample.add(inputs)
-            prepared._run_float(inputs, observe, base)
+            # Zeros leave only the biases' range, which would pull an average down.
+            if method != "moving_average" or any(x.any() for x in inputs.values()):
+                prepared._run_float(inputs, observe, base)
             observers.batches += 1
     if group is not None:
         sample.merge(group)
     if not sample:
         raise ValueError("batches holds no sample to calibrate on")
+    if not any(x.any() for batch in sample for x in batch.values()):
+        raise ValueError("the calibration data is all zeros: calibrate on real inputs")
     ranges = observers.ranges({node.name: node.non_negative for node in nodes}) if nodes else {}
     thresholds = [0.0] * len(prepared.thresholds)
     for node in nodes:
         low, high = ranges[node.name]
         thresholds[node.leader] = max(thresholds[node.leader], -low, high)
-    _check_not_zeros(base, sample, thresholds)
+    _check_not_zeros(base, thresholds)
     with together(group):
         plan = decide(Trials(base, prepared.layers, thresholds, sample), prepared._all_integer)
     if group is not None:
@@ -402,10 +406,8 @@ def calibrate(
     return prepared
 
 
-def _check_not_zeros(parts: Partition, sample: Sample, thresholds: Sequence[float]) -> None:
+def _check_not_zeros(parts: Partition, thresholds: Sequence[float]) -> None:
     """Zeros give no range, and any that stood in for one would clip or erase real data."""
-    if not any(x.any() for batch in sample for x in batch.values()):
-        raise ValueError("the calibration data is all zeros: calibrate on real inputs")
     inputs = parts.program.signature.inputs
     for call in parts.program.steps:
         if isinstance(call, Int8Call):
