@@ -189,7 +189,7 @@ def _as_classes(types: object) -> tuple[type[nn.Module], ...]:
 
 
 def _match(candidates: list[tuple[str, nn.Module]], names: object) -> list[tuple[str, nn.Module]]:
-    patterns = (
+    patterns: list[Any] = (
         list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     )
     if not patterns:
