@@ -26,7 +26,7 @@ LEARNING_RATE = 2.0**-6
 
 ROUNDED = "bf16", "e4m3", "e4m3:rounding=stochastic", "mxfp8", "mxfp4", "int8:group=32", "int8"
 PACKED = "e4m3", "mxfp8", "mxfp4", "nvfp4", "int4:group=128", "nf4", "dynamic8"
-STATES = "fp8", "dynamic8", "float32"
+STATES = "fp8_e6", "dynamic8", "float32"
 CASTS = {"bf16": torch.bfloat16, "e4m3": torch.float8_e4m3fn}
 
 Call = Callable[[], Any]

@@ -34,7 +34,14 @@ class Candidate(NamedTuple):
 
 
 FOUR_BITS = ("e2m1:group=flat128", "float:exp=3,man=1,specials=fnu,group=flat128")
-_NARROW: tuple[str | tuple[str, str], ...] = ("bfloat16", "fp8", "dynamic8", FOUR_BITS)
+_NARROW: tuple[str | tuple[str, str], ...] = (
+    "bfloat16",
+    "fp8_e6",
+    "fp8_e5",
+    "fp8",
+    "dynamic8",
+    FOUR_BITS,
+)
 CANDIDATES = (
     Candidate("float32", "nearest"),
     *(Candidate(state, rounding) for state in _NARROW for rounding in ("stochastic", "nearest")),
@@ -143,7 +150,7 @@ def _print_table(candidates: Sequence[Candidate], outcomes: Sequence[Outcome]) -
         print(f"| {' | '.join(cells)} |")
 
 
-def _count(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} must be a whole number, 1 or more")
     return int(text)
@@ -182,7 +189,7 @@ def _parser() -> argparse.ArgumentParser:
         ("layers", 4, "transformer blocks"),
     ):
         meaning += " (default: %(default)s)"
-        add(f"--{name}", type=_count, default=default, metavar="N", help=meaning)
+        add(f"--{name}", type=positive, default=default, metavar="N", help=meaning)
     return parser
 
 

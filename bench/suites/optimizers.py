@@ -27,6 +27,8 @@ SMALL_TENSORS: Shapes = ((128, 127), (128,)) * 1024
 # distance moved. Roundings of the weights make up to 1e-5 of it. Stored state is off by about half
 # a unit of its last bit: 2^-8 in bfloat16, 2^-4 in 8 bits and 2^-2 in 4.
 FLOAT32, BFLOAT16, BITS_8, BITS_4 = 1e-4, 2**-8, 2**-4, 2**-2
+# The default state gives all but one or two of its mantissa bits to range.
+DEFAULT_STATE = 2**-3
 # Lion takes a sign, so the one value in a few hundred that 8 bits carry over zero is off by 2.
 SIGNS = 2**-2
 
@@ -106,7 +108,7 @@ def _case(
     make: Maker,
     speed_ups: Mapping[_Side, float | None],
     *,
-    tolerance: float = BITS_8,
+    tolerance: float = DEFAULT_STATE,
     two_threads: float | None = None,
     shapes: Shapes = ONE_TENSOR,
 ) -> Case:
@@ -142,9 +144,16 @@ _ADAM = (
         "Adam, dynamic8, nearest",
         _adam("dynamic8", "nearest"),
         {BITSANDBYTES: 4, TORCH: 1.4, FUSED: None},
+        tolerance=BITS_8,
         two_threads=1.7,
     ),
-    _case("adam-dynamic8", "Adam, dynamic8, stochastic", _adam("dynamic8"), _REPORTED),
+    _case(
+        "adam-dynamic8",
+        "Adam, dynamic8, stochastic",
+        _adam("dynamic8"),
+        _REPORTED,
+        tolerance=BITS_8,
+    ),
     _case("adam-bfloat16", "Adam, bfloat16", _adam("bfloat16"), _REPORTED, tolerance=BFLOAT16),
     _case("adam-4bit", "Adam, 4 bits", _adam(FOUR_BITS), _REPORTED, tolerance=BITS_4),
     _case("adam-float32", "Adam, float32", _adam("float32"), _REPORTED, tolerance=FLOAT32),

@@ -84,6 +84,8 @@ def scenario_fused_state_resumes_on_any_ranks(world):
     square = 4, lambda model: sharded(model, square_mesh())
     targets = [on(world, 4), on(world, 3), (1, lambda model: model), square]
     check_resuming(world, "adamw", adamw, on(world, 4)[1], targets)
+    split = functools.partial(new_model, (100, 10))
+    check_resuming(world, "split blocks", adamw, on(world, 4)[1], [on(world, 3)], split)
     check_resuming(world, "sgd", sgd, DistributedDataParallel, [on(world, 4)])
 
 
