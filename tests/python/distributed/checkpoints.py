@@ -172,7 +172,7 @@ def scenario_a_full_state_dict_is_that_of_one_process(world):
 def scenario_split_blocks_are_rounded_again(world):
     def start(size):
         model = sharded(new_model((300, 10, 300, 2)), world.mesh(size))
-        return model, fused(optim.AdamW)(model.parameters())
+        return model, fused(optim.AdamW, state="fp8")(model.parameters())
 
     def moments(model, optimizer):
         return [whole(m) for p in model.parameters() for m in optimizer.decoded_state(p).values()]
