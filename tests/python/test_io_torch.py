@@ -200,6 +200,7 @@ def metadata():
         datetime.datetime(2026, 1, 1, tzinfo=datetime.UTC),
         (np.float64(0.93), np.zeros(3), {1, 2}, Path("runs"), range(3), 10**30, b"\xff"),
         (torch.__version__, torch.device("cpu"), torch.bfloat16, torch.nn.functional.relu),
+        (torch.nn.MSELoss(), torch.Generator()),
         Trap(),
     ]
 
@@ -213,6 +214,18 @@ def test_metadata_is_passed_over_and_never_run(protocol, archive, wrapped):
     torch.save(content, "a.pt", pickle_protocol=protocol, _use_new_zipfile_serialization=archive)
     assert_holds("a.pt", {"w": W})
     assert not Path("sprung").exists()
+
+
+@pytest.mark.parametrize("settings", [{"width": 32}, argparse.Namespace(width=32)])
+def test_a_model_s_settings_are_not_taken_for_its_weights(settings):
+    torch.save({"model": settings, "net": {"w": torch.from_numpy(W)}}, "a.pt")
+    assert_holds("a.pt", {"net.w": W})
+
+
+def test_a_whole_model_in_the_old_format_is_refused_as_such():
+    torch.save(torch.nn.Linear(1, 1), "a.pt", _use_new_zipfile_serialization=False)
+    with pytest.raises(ValueError, match=r"pickled torch\.nn\.modules\.linear\.Linear"):
+        roundel.load("a.pt")
 
 
 def test_the_parts_that_are_not_read_are_named(run):
@@ -245,6 +258,19 @@ def test_a_checkpoint_without_crcs_is_read():
     with config.patch("save.compute_crc32", False):
         torch.save(state(), "a.pt")
     assert_holds("a.pt")
+
+
+@pytest.mark.parametrize("part", [np.s_[:], np.s_[1], np.s_[:, ::2]])
+@pytest.mark.parametrize("where", [W[1, 2:].tobytes(), b"weight"], ids=["values", "pickle"])
+def test_a_changed_bit_is_noticed(monkeypatch, part, where):
+    monkeypatch.setattr("roundel.io.extents._PIECE_BYTES", 100)
+    torch.save({"weight": torch.from_numpy(W)[part]}, "a.pt")
+    assert_holds("a.pt", {"weight": W[part]})
+    content = bytearray(Path("a.pt").read_bytes())
+    content[content.index(where)] ^= 1
+    Path("a.pt").write_bytes(content)
+    with pytest.raises(ValueError, match=r"a\.pt is damaged: .* does not match its checksum"):
+        roundel.load("a.pt")
 
 
 def test_the_pickle_is_read_once(monkeypatch):

@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -31,26 +31,34 @@ class Extent:
     name: str
     offset: int
     crc32: int | None = None
+    after_editing: str = f"save it without the metadata key {checksums.KEY!r}"
 
     def read(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         """Read them, unless the file has changed or they are not those that were written."""
         # A mapping would kill the process if the file shrank, and its pages would stay resident.
-        array, count, found = np.empty(shape, dtype), 0, 0
+        self._fill(_pieces(array := np.empty(shape, dtype)))
+        return array
+
+    def check(self, size: int) -> None:
+        """Read `size` bytes, and keep none."""
+        room = memoryview(bytearray(min(size, _PIECE_BYTES)))
+        self._fill(room[: size - at] for at in range(0, size, _PIECE_BYTES))
+
+    def _fill(self, pieces: Iterable[memoryview]) -> None:
+        missing = found = 0
         with self.path.open("rb") as file:
             file.seek(self.offset)
-            for piece in _pieces(array):
-                count += file.readinto(piece)
+            for piece in pieces:
+                missing += len(piece) - file.readinto(piece)
                 if self.crc32 is not None:
                     found = zlib.crc32(piece, found)
-            if count != array.nbytes or identify(file) != self.identity:
+            if missing or identify(file) != self.identity:
                 raise ValueError(f"{self.path} changed while it was being read")
         if self.crc32 not in (None, found):
             raise ValueError(
                 f"{self.path} is damaged: {self.name!r} does not match its checksum; copy or make "
-                "the file again, or if you edited it, save it without the metadata key "
-                f"{checksums.KEY!r}"
+                f"the file again, or if you edited it, {self.after_editing}"
             )
-        return array
 
 
 def write(file: BinaryIO, array: NDArray[Any]) -> int:

@@ -62,7 +62,10 @@ class _Unpickler(pickle.Unpickler):
             self._classes[kind] = type("Record", (Record,), {"kind": kind})
         return self._classes[kind]
 
-    def persistent_load(self, identifier: Any) -> Persistent:
+    def persistent_load(self, identifier: Any) -> Persistent | type[Record]:
+        match identifier:
+            case ("module", type() as kind, *_):  # Before torch 1.6, a class with its source.
+                return kind
         return Persistent(identifier)
 
 

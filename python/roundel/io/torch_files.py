@@ -5,12 +5,14 @@ lies beside the weights. It also holds or maps all tensors at once.
 """
 
 import io
+import math
 import struct
 import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -27,6 +29,7 @@ MAX_PICKLE_BYTES = 100_000_000
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model")
 _NAMESPACES = ("argparse.Namespace", "types.SimpleNamespace")
+_GENERATOR = "torch._C.Generator"  # Its state is a tensor, but no weight.
 _ZIP = b"PK"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
@@ -50,7 +53,7 @@ def read(path: Path) -> Shard:
         name = ".".join(keys) if keys else path.stem
         if not is_tensor(record):
             objects.append(record.kind)
-            if _holds_weights(record, seen):
+            if record.kind != _GENERATOR and _holds_weights(record, seen):
                 raise ValueError(f"holds a pickled {record.kind:.100}, {_ADVICE}")
             if record.kind.endswith(("multiarray._reconstruct", "numeric._frombuffer")):
                 left_out.append(name)
@@ -76,7 +79,9 @@ def read(path: Path) -> Shard:
 def _choose(content: object) -> tuple[object, list[str]]:
     """The model's part of a training checkpoint, and the keys of the other parts with tensors."""
     parts = _items(content) or {}
-    wrapper = next((key for key in _WRAPPERS if _items(parts.get(key))), None)
+    named = (key for key in _WRAPPERS if _items(parts.get(key)))
+    # "model" may also be the key of a model's settings.
+    wrapper = next((key for key in named if _holds_weights(parts[key], {id(content)})), None)
     if wrapper is None:
         return content, []
     seen = {id(content), id(parts)}
@@ -140,6 +145,7 @@ class _Checkpoint:
         self._path = path
         self._sizes: dict[str, int] = {}
         self._offsets: dict[str, int] = {}
+        self._unchecked: dict[str, int] = {}  # The CRCs of members that are stored as they are.
         self._deflated: dict[str, zipfile.ZipInfo] = {}
         self._inflated: dict[str, bytes] = {}  # Those that several tensors share.
         self._users: Counter[str] = Counter()
@@ -170,6 +176,8 @@ class _Checkpoint:
             self._offsets[name] = file.tell() + sum(lengths)
             if magic != b"PK\x03\x04" or self._offsets[name] + member.file_size > self._end:
                 raise ValueError(f"damaged: {member.filename!r} is not where the archive says")
+            if member.CRC:
+                self._unchecked[name] = member.CRC
         if "constants.pkl" in self._sizes:
             raise ValueError(f"holds a TorchScript program, {_ADVICE}")
         if "data.pkl" not in self._sizes:
@@ -179,11 +187,23 @@ class _Checkpoint:
 
     def _member(self, name: str) -> bytes:
         if name not in self._deflated:
-            extent = extents.Extent(self._path, self._identity, name, self._offsets[name])
-            return extent.read((self._sizes[name],), np.dtype(np.uint8)).tobytes()
+            return self._stored(name, name, 0, (self._sizes[name],), np.dtype(np.uint8)).tobytes()
         if len(data := self._archive.read(self._deflated[name])) != self._sizes[name]:
             raise ValueError(f"damaged: {name!r} is shorter than the archive says")
         return data
+
+    def _stored(
+        self, name: str, tensor: str, start: int, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> NDArray[Any]:
+        """Values from byte `start` of a member, all of which is checked when it is first read."""
+        offset, crc32 = self._offsets[name], self._unchecked.get(name)
+        whole = extents.Extent(self._path, self._identity, tensor, offset, crc32, "save it again")
+        if math.prod(shape) * dtype.itemsize == self._sizes[name]:
+            return whole.read(shape, dtype)
+        if name in self._unchecked:
+            whole.check(self._sizes[name])
+            self._unchecked.pop(name, None)
+        return replace(whole, offset=offset + start, crc32=None).read(shape, dtype)
 
     def _open_old(self, file: BinaryIO) -> object:
         """Before 1.6: five pickles, the last of keys, and then each key's length and values."""
@@ -220,8 +240,7 @@ class _Checkpoint:
                 self._inflated[name] = data
             array: NDArray[Any] = np.ndarray(shape, view.dtype, data, start).copy()
         else:
-            extent = extents.Extent(self._path, self._identity, tensor, self._offsets[name] + start)
-            array = extent.read(shape, view.dtype)
+            array = self._stored(name, tensor, start, shape, view.dtype)
         return array.byteswap(inplace=True) if self._is_big_endian else array
 
 
