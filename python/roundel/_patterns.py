@@ -1,5 +1,6 @@
 """Shell patterns over the dotted names of layers and tensors."""
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -36,6 +37,30 @@ class Patterns:
         """Those that cover none of `names`."""
         used = set(self.covering(names))
         return [pattern for index, pattern in enumerate(self._patterns) if index not in used]
+
+
+class Names:
+    """Many names, to be searched by their starts and ends."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._forwards = sorted(names)
+        self._backwards = sorted(name[::-1] for name in self._forwards)
+
+    def __contains__(self, name: str) -> bool:
+        return name in _first_from(self._forwards, name)
+
+    def any_starts(self, text: str) -> bool:
+        """Whether one of them starts with `text`."""
+        return any(name.startswith(text) for name in _first_from(self._forwards, text))
+
+    def any_ends(self, text: str) -> bool:
+        """Whether one of them ends with `text`."""
+        return any(name.startswith(text[::-1]) for name in _first_from(self._backwards, text[::-1]))
+
+
+def _first_from(ordered: list[str], text: str) -> list[str]:
+    at = bisect_left(ordered, text)
+    return ordered[at : at + 1]
 
 
 def hint(pattern: str, names: Sequence[str]) -> str:

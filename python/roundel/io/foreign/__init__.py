@@ -6,6 +6,7 @@ from functools import partial
 from typing import Protocol
 
 from roundel._arrays import Array
+from roundel._patterns import Names
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme
 from roundel.io import directory
@@ -31,10 +32,10 @@ class Layout(Protocol):
     def encode(self, weight: Quantized, /) -> Mapping[str, Array]:
         """Give arrays that hold the bytes of those slots."""
 
-    def skipping(self, layer: str, packed: str, /) -> tuple[str | None, str]:
+    def skipping(self, layer: str, packed: Names, /) -> tuple[str | None, str]:
         """Two patterns that keep a layer in floats: under any prefix, and under its very name.
 
-        The first is None if it would also match one of `packed`, which has a name on each line.
+        The first is None if it would also match one of `packed`.
         """
 
     def describe(self, weights: Sequence[Entry], scheme: Scheme, skipped: list[str], /) -> object:
@@ -54,9 +55,9 @@ def skip_list(
 
     `elsewhere` are the names of float layers in other programs and in a model's other classes.
     """
-    lines = "\n".join(["", *packed, ""])
-    needed = (loose or exact for loose, exact in (layout.skipping(n, lines) for n in floats))
-    welcome = (layout.skipping(name, lines)[0] for name in elsewhere)
+    names = Names(packed)
+    needed = (loose or exact for loose, exact in (layout.skipping(n, names) for n in floats))
+    welcome = (layout.skipping(name, names)[0] for name in elsewhere)
     return sorted({*needed, *filter(None, welcome)})
 
 

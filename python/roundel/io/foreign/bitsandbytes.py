@@ -9,6 +9,7 @@ import numpy as np
 
 from roundel._arrays import Array
 from roundel._fold import Fold
+from roundel._patterns import Names
 from roundel._plan.rules import with_default
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme
@@ -77,9 +78,9 @@ def encode(weight: Quantized) -> dict[str, Array]:
     }
 
 
-def skipping(layer: str, packed: str) -> tuple[str | None, str]:
+def skipping(layer: str, packed: Names) -> tuple[str | None, str]:
     """transformers matches an item as an expression at a name's start, and as text at its end."""
-    is_taken = f"{layer}\n" in packed or f"\n{layer}." in packed
+    is_taken = packed.any_ends(layer) or packed.any_starts(f"{layer}.")
     return None if is_taken else layer, f"{re.escape(layer)}$"
 
 

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from roundel._arrays import Array
+from roundel._patterns import Names
 from roundel._plan.rules import with_default
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme
@@ -185,9 +186,9 @@ def _as_words(packed: Array, scheme: Scheme) -> Array:
     return packed.view(_WORD)
 
 
-def skipping(layer: str, packed: str) -> tuple[str | None, str]:
+def skipping(layer: str, packed: Names) -> tuple[str | None, str]:
     """An item is a whole name, or else an expression."""
-    is_taken = f".{layer}\n" in packed or f"\n{layer}\n" in packed
+    is_taken = layer in packed or packed.any_ends(f".{layer}")
     return None if is_taken else rf"re:(.*\.)?{re.escape(layer)}$", layer
 
 
