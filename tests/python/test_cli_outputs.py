@@ -112,6 +112,7 @@ def test_a_write_protected_directory_is_kept(run, refused):
 def test_only_the_files_of_the_model_are_copied_and_the_rest_are_named(run):
     own = ["tokenizer.model.v3", "LICENSE", "README.md", "spiece.model", "1_Pooling/config.json"]
     own += ["additional_chat_templates/tools.jinja", "2_Dense/model.safetensors", "layers.py"]
+    own += ["qformer_tokenizer/vocab.txt", "query_1_Pooling/config.json"]
     others = ["notes.txt", "train.py", "data.json", "wandb_config.json", "word2vec.model"]
     others += ["value_head.safetensors", "1_Pooling/notes.txt", "license_keys.json"]
     before = files_in("m")

@@ -26,7 +26,8 @@ TORCH_WEIGHTS = "pytorch_model.bin"
 TORCH_INDEX = TORCH_WEIGHTS + ".index.json"
 USUAL_FILES = (USUAL_WEIGHTS, USUAL_INDEX, TORCH_WEIGHTS, TORCH_INDEX)  # In transformers' order.
 
-MODULE_FOLDER = re.compile(r"[1-9]?\d_[A-Z]\w*")  # As sentence-transformers names them: 1_Pooling.
+# A module of sentence-transformers, such as 1_Pooling, or a further tokenizer of a processor.
+MODULE_FOLDER = re.compile(r"((query|document)_)?[1-9]?\d_[A-Z]\w*|[a-z]+_tokenizer")
 TEMPLATES_FOLDER = "additional_chat_templates"
 
 _NUMBERED_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.safetensors")
