@@ -95,14 +95,22 @@ def _keys_for(name: str, given: Mapping[Any, Any], shapes: Shapes) -> list[Any]:
             f"the data has {held or 'nothing':.300}, but the model's inputs are "
             f"{list(shapes)}: store an array of shape {shape_text(shapes[name])} as {name!r}"
         )
+    # Two that differ only in a number may as well be inputs and their targets.
+    is_pair = len(keys) == 2 and not numbered.fullmatch(str(keys[0])) and len(given) == 2
+    is_pair = is_pair and given[keys[0]].shape == given[keys[1]].shape
     parts = {key: re.split(r"(\d+)", str(key)) for key in keys}
     texts = {tuple(split[::2]) for split in parts.values()}
-    if len(texts) > 1 or sum(len(set(part)) > 1 for part in zip(*parts.values(), strict=True)) > 1:
+    if is_pair or len(texts) > 1 or _varying(parts.values()) > 1:
         raise ValueError(
             f"the data is ambiguous: {', '.join(map(repr, keys)):.300} all have the "
-            f"shape of the input {name!r}; store the right one under that name"
+            f"shape of the input {name!r}; store the right one under that name, or all of them "
+            "joined if they are batches"
         )
     return sorted(keys, key=lambda key: [int(digits) for digits in parts[key][1::2]])
+
+
+def _varying(rows: Iterable[Sequence[str]]) -> int:
+    return sum(len(set(column)) > 1 for column in zip(*rows, strict=True))
 
 
 def shape_text(declared: Sequence[int]) -> str:

@@ -225,6 +225,7 @@ def test_stacks_and_pairs_are_read(x):
         (lambda x: {"x": x.astype("u1"), "mean": x[:1]}, "for 'x' is uint8, but must be floats"),
         (lambda x: {"images": x.astype("u1"), "mean": x[:1]}, "ambiguous: 'images', 'mean'"),
         (lambda x: {"0.0": x, "0.1": x, "1.0": x, "1.1": x}, "ambiguous"),
+        (lambda x: {"arr_0": x, "arr_1": 9 * x}, "ambiguous: 'arr_0', 'arr_1'"),
         (lambda x: {"a": x[0], "b": x.T}, "store an array of shape (N, 8) as 'x'"),
         (lambda x: {"x": x[0]}, "add the batch axis"),
         (lambda x: {"x": 0 * x}, "for 'x' is all zeros"),
