@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import roundel
 from roundel.cli import main
 from small_int8 import classifier, classify, images, sum_and_join
 
@@ -26,6 +27,7 @@ def model(tmp_path, monkeypatch):
     np.save("bytes.npy", np.zeros((1, 3, 6, 5), np.uint8))
     np.save("nan.npy", images(1) * np.nan)
     np.save("one.npy", images(1)[0])
+    Path("empty.npy").touch()
     return model
 
 
@@ -33,10 +35,15 @@ def model(tmp_path, monkeypatch):
 def test_one_input(run, model, source):
     expected = classify(model, images(3))[1]
     assert run(f"run net.rdl {source} -o y.npy") == "Wrote 1 output for 3 samples to y.npy\n"
-    run(f"run net.rdl {source} -o one.npy --force")
+    run(f"run net.rdl {source} -o y.npy --force")
     run(f"run net.rdl {source} -o y.npz")
     with np.load("y.npz") as archive:
-        for result in (np.load("y.npy"), np.load("one.npy"), archive["logits"]):
+        for result in (
+            np.load("y.npy"),
+            np.load("y.npy", "r"),
+            roundel.load("y.npy")["y"],
+            archive["logits"],
+        ):
             assert np.array_equal(result, expected)
 
 
@@ -63,10 +70,11 @@ def test_profile(run):
         ("run net.rdl x.npy -o y.txt", 2, "must end in .npy or .npz"),
         ("run net.rdl x.npy -o x.npy -f", 1, "x.npy is the input"),
         ("run pair.rdl pair.npz -o y.npy", 2, "2 outputs"),
-        ("run net.rdl x.npy -o one.npy", 1, "pass --force"),
+        ("run net.rdl x.npy -o empty.npy", 1, "pass --force"),
+        ("run net.rdl x.npy -o one.npy -f", 1, "one.npy is not known as an output"),
         ("run pair.rdl x.npz -o y.npz", 1, "of shape (N, 2) as 'a'"),
         ("run net.rdl bytes.npy -o y.npy", 1, "is uint8, but must be float32"),
-        ("run net.rdl nan.npy -o one.npy -f", 1, "nan.npy: the value at index"),
+        ("run net.rdl nan.npy -o empty.npy -f", 1, "nan.npy: the value at index"),
         ("run net.rdl one.npy --profile", 1, "one.npy: input 'image' has shape (3, 6, 5)"),
         ("run x.npy net.rdl -o y.npy", 1, "x.npy: "),
         ("run none.rdl x.npy -o y.npy", 1, "none.rdl: No such file"),

@@ -260,3 +260,4 @@ def test_changed_data_is_noticed_unless_it_has_another_type(run):
         roundel.load("d.gguf")
     tensor.field.parts[4][0] = Type.I32  # As another tool leaves it, that copies all metadata.
     assert roundel.load("d.gguf")[tensor.name].dtype == np.int32
+    assert "not known as an output" in run("dequantize q.gguf -o d.gguf --force", 1)

@@ -6,7 +6,6 @@ from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from types import SimpleNamespace
 from typing import BinaryIO
 
 import numpy as np
@@ -19,7 +18,7 @@ from roundel._text import counted
 from roundel.cli import arguments
 from roundel.cli.failures import UsageError
 from roundel.cli.terminal import print_table, say
-from roundel.io import outputs
+from roundel.io import extents, outputs
 from roundel.io.entries import naming
 from roundel.io.reading import open_path
 
@@ -94,11 +93,16 @@ def _save_outputs(model: Int8Model, inputs: Sequence[Array], out: Path, options:
         with naming(options.input):
             result = model(*inputs)
         if single:
-            # Given a real file, NumPy writes around it, and loses the cause of a failure.
-            np.save(SimpleNamespace(write=file.write), result)
+            _write_npy(file, result)
         else:
             _write_npz(file, dict(zip(names, result if len(names) > 1 else [result], strict=True)))
     say(f"Wrote {counted(len(names), 'output')} for {counted(len(inputs[0]), 'sample')} to {out}")
+
+
+def _write_npy(file: BinaryIO, array: Array) -> None:
+    header = outputs.NPY_START + f", 'fortran_order': False, 'shape': {array.shape}, }}".encode()
+    file.write(header.ljust(outputs.NPY_DATA_OFFSET - 1) + b"\n")
+    extents.write(file, np.ascontiguousarray(array, "<f4"))
 
 
 def _write_npz(file: BinaryIO, arrays: Mapping[str, Array]) -> None:

@@ -85,9 +85,10 @@ def is_named(path: Path) -> bool:
 
 
 def is_by_command(path: Path) -> bool:
-    """Whether the `roundel` command wrote a file."""
+    """Whether the `roundel` command wrote a file. llama.cpp's tools copy the mark to their own."""
     file = _read_part(path)
-    return file.sums.by_command and _count_parts(file) < 2
+    summed = {_summed_as(entry.name, _type_of(entry)) for entry in file.entries}
+    return file.sums.by_command and summed == file.sums.crc32.keys() and _count_parts(file) < 2
 
 
 def read(path: Path) -> Shard:

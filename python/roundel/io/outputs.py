@@ -1,6 +1,7 @@
 """What a command may replace: under --force, an earlier output of its own, and never its input."""
 
 import os
+import struct
 import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,9 @@ from roundel.io.atomic import OccupiedError
 from roundel.io.strangers import first_bytes
 
 SIGNATURE = "Written by Roundel"  # Of a plot and of an .npz file.
+# An .npy file has no room for a signature, so its header is padded to a length that NumPy's is not.
+NPY_DATA_OFFSET = 832
+NPY_START = reading.NPY + struct.pack("<BBH", 1, 0, NPY_DATA_OFFSET - 10) + b"{'descr': '<f4'"
 
 _MOST_PLOT_BYTES = 2**24
 
@@ -134,8 +138,8 @@ def is_plot(path: Path) -> bool:
 
 
 def is_results(path: Path) -> bool:
-    """Whether `run` wrote a file. An .npy file has no room for a signature, so its dtype counts."""
+    """Whether `run` wrote a file."""
     if (start := first_bytes(path)).startswith(reading.NPY):
-        return b"'<f4'" in start
+        return start.startswith(NPY_START)
     with zipfile.ZipFile(path) as archive:
         return archive.comment == SIGNATURE.encode()
