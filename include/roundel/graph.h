@@ -187,11 +187,24 @@ typedef enum rdl_precision {
     RDL_PRECISION_FLOAT = 2 /* It reads and makes floats, and keeps any weights as floats. */
 } rdl_precision;
 
-/* The same, with a precision for each node of `prepared`; NULL means int8 for all. Quantize and
- * dequantize nodes are put where codes and floats meet. A node that has a grid is still rounded to
- * it. A float tensor needs a range only if it is read as codes. */
+/* NULL means all zeros. An array has an item for each node of the prepared graph. */
+typedef struct rdl_conversion {
+    size_t struct_size;
+    /* NULL means int8 for all. Quantize and dequantize nodes are put where codes and floats meet. A
+     * node that has a grid is still rounded to it. A float tensor needs a range only if it is read
+     * as codes. */
+    const rdl_precision *precisions;
+    /* For a convolution or linear node, the mean of what its weights multiply, as [input channels,
+     * window...]. Its bias then makes up for the mean error of their rounding, unless they have
+     * trained scales. The array and any item may be NULL. */
+    const float *const *input_means;
+    /* A range gives a uint8 grid from its min to its max, and not one symmetric about zero. */
+    bool zero_points;
+} rdl_conversion;
+
+/* The same, with choices. */
 RDL_API rdl_status rdl_graph_convert_mixed(const rdl_graph *prepared, const rdl_range *ranges,
-                                           const rdl_precision *precisions, rdl_graph **converted);
+                                           const rdl_conversion *conversion, rdl_graph **converted);
 
 /* A converted graph as bytes. Sets `*size`; unless `bytes` is NULL, also fills it, which takes a
  * `capacity` of at least that. */

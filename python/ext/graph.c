@@ -106,13 +106,34 @@ PyObject *core_graph_prepare(PyObject *Py_UNUSED(module), PyObject *const *argum
     return new_graph_handle(status, prepared);
 }
 
+/* An item of a tuple that has None or bytes for each node. */
+static bool read_means(const rdl_graph *prepared, PyObject *all, int32_t index,
+                       const float **means) {
+    PyObject *item = PyTuple_GetItem(all, index);
+    if (!item || item == Py_None) return item != NULL;
+    rdl_node node = {.struct_size = sizeof node}, input = node;
+    char *bytes = NULL;
+    Py_ssize_t size = 0;
+    if (PyBytes_AsStringAndSize(item, &bytes, &size) ||
+        !succeeded(rdl_graph_node(prepared, index, &node)) ||
+        !succeeded(rdl_graph_node(prepared, node.input_count ? node.inputs[0] : index, &input)))
+        return false;
+    const int64_t count = node.op == RDL_OP_CONVOLUTION ? input.shape[1] * node.window[0] *
+                                                              (input.rank == 4 ? node.window[1] : 1)
+                                                        : input.shape[input.rank - 1];
+    *means = (const void *)bytes;
+    if (size == count * (int64_t)sizeof **means) return true;
+    PyErr_Format(PyExc_ValueError, "expected %lld means for node %d", (long long)count, index);
+    return false;
+}
+
 PyObject *core_graph_convert(PyObject *Py_UNUSED(module), PyObject *const *arguments,
                              Py_ssize_t count) {
     rdl_graph *prepared = NULL, *converted = NULL;
     int32_t nodes = 0;
     char *ranges = NULL, *precisions = NULL;
     Py_ssize_t size = 0, precisions_size = 0;
-    if (!expect_count(count, 3) || !read_graph(arguments[0], &prepared) ||
+    if (!expect_count(count, 5) || !read_graph(arguments[0], &prepared) ||
         !succeeded(rdl_graph_node_count(prepared, &nodes)) ||
         PyBytes_AsStringAndSize(arguments[1], &ranges, &size) ||
         PyBytes_AsStringAndSize(arguments[2], &precisions, &precisions_size))
@@ -121,10 +142,22 @@ PyObject *core_graph_convert(PyObject *Py_UNUSED(module), PyObject *const *argum
         (size_t)precisions_size != (size_t)nodes * sizeof(rdl_precision))
         return PyErr_Format(PyExc_ValueError,
                             "expected a range and a precision for each of %d nodes", nodes);
-    PyThreadState *state = PyEval_SaveThread();
-    const rdl_status status = rdl_graph_convert_mixed(prepared, (const void *)ranges,
-                                                      (const void *)precisions, &converted);
-    resume_interpreter(state);
+    const int zero_points = PyObject_IsTrue(arguments[4]);
+    if (zero_points < 0) return NULL;
+    const float **means = (const float **)PyMem_Calloc((size_t)nodes, sizeof *means);
+    if (!means) return PyErr_NoMemory();
+    int32_t read = 0;
+    while (read < nodes && read_means(prepared, arguments[3], read, &means[read]))
+        read++;
+    rdl_status status = RDL_INVALID_ARGUMENT;
+    if (read == nodes) {
+        const rdl_conversion conversion = {sizeof conversion, (const void *)precisions, means,
+                                           zero_points};
+        PyThreadState *state = PyEval_SaveThread();
+        status = rdl_graph_convert_mixed(prepared, (const void *)ranges, &conversion, &converted);
+        resume_interpreter(state);
+    }
+    PyMem_Free((void *)means);
     return new_graph_handle(status, converted);
 }
 

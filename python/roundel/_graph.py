@@ -267,10 +267,14 @@ class Graph:
         self,
         ranges: Mapping[int, tuple[float, float]] | None = None,
         precisions: Sequence[Precision] | None = None,
+        *,
+        input_means: Mapping[int, Array] | None = None,
+        zero_points: bool = False,
     ) -> "Graph":
         """A new graph that can run, from a prepared one and its nodes' (min, max).
 
-        It is all integers, unless `precisions`, one for each node, asks for floats.
+        It is all integers, unless `precisions`, one for each node, asks for floats. The
+        keywords are fields of `rdl_conversion`.
         """
         table = np.full((len(self), 2), np.nan, np.float32)
         for index, bounds in (ranges or {}).items():
@@ -278,7 +282,11 @@ class Graph:
                 raise ValueError(f"a range is for node {index}, but the graph has {len(table)}")
             table[index] = bounds
         chosen = np.array(precisions or [Precision.INT8] * len(table), np.intc)
-        handle = _core.graph_convert(self._handle, table.tobytes(), chosen.tobytes())
+        given = {at: x.astype(np.float32).tobytes() for at, x in (input_means or {}).items()}
+        means = tuple(map(given.get, range(len(table))))
+        handle = _core.graph_convert(
+            self._handle, table.tobytes(), chosen.tobytes(), means, zero_points
+        )
         return Graph._adopt(handle, self._tables)
 
     def to_bytes(self) -> bytes:

@@ -8,10 +8,10 @@
 #include "graph/grid.h"
 #include "graph/operators.h"
 
-/* The magnitudes that a grid must span. */
+/* The magnitudes that a grid must span, on either side of zero. */
 typedef struct extent {
     bool known;
-    float threshold;
+    float below, above;
 } extent;
 
 /* What is known of a node of the prepared graph. */
@@ -27,7 +27,7 @@ typedef struct place {
 
 typedef struct converter {
     const rdl_graph *prepared;
-    const rdl_precision *precisions;
+    rdl_conversion asked;
     rdl_graph *graph;
     place *places;
     rdl_heap scratch; /* For one node. */
@@ -39,7 +39,7 @@ static rdl_precision precision_of(const converter *c, int32_t index) {
     /* On a grid, these would give the same values in floats. */
     if (rdl_is(node, RDL_MOVES | RDL_REGRIDS) && rdl_grid_is_set(node->grid))
         return RDL_PRECISION_INT8;
-    return c->precisions ? c->precisions[index] : RDL_PRECISION_INT8;
+    return c->asked.precisions ? c->asked.precisions[index] : RDL_PRECISION_INT8;
 }
 
 static rdl_status take_range(converter *c, int32_t index, rdl_range range) {
@@ -49,8 +49,10 @@ static rdl_status take_range(converter *c, int32_t index, rdl_range range) {
                            (double)range.min, (double)range.max);
     place *own = &c->places[index];
     extent *shared = &c->places[c->prepared->nodes[index].leader].shared;
-    own->own = (extent){true, fmaxf(fabsf(range.min), fabsf(range.max))};
-    if (own->shares) *shared = (extent){true, fmaxf(shared->threshold, own->own.threshold)};
+    own->own = (extent){true, fmaxf(-range.min, 0), fmaxf(range.max, 0)};
+    if (own->shares)
+        *shared = (extent){true, fmaxf(shared->below, own->own.below),
+                           fmaxf(shared->above, own->own.above)};
     return RDL_OK;
 }
 
@@ -89,7 +91,9 @@ static rdl_status set_grid(converter *c, int32_t index, rdl_node *node) {
     if (!span.known && leader->read)
         return RDL_INVALID("it has neither a grid nor a range; calibrate it, or put a "
                            "fake_quantize node after it");
-    node->grid = rdl_grid_for(span.threshold, tensor->non_negative);
+    node->grid = c->asked.zero_points && !tensor->non_negative
+                     ? rdl_grid_between(span.below, span.above)
+                     : rdl_grid_for(fmaxf(span.below, span.above), tensor->non_negative);
     return RDL_OK;
 }
 
@@ -178,13 +182,14 @@ static rdl_status connect(converter *c, rdl_node *node, rdl_precision precision)
     return RDL_OK;
 }
 
-static rdl_status set_arrays(converter *c, rdl_node *node, rdl_precision precision) {
+static rdl_status set_arrays(converter *c, int32_t index, rdl_node *node, rdl_precision precision) {
     if (node->op == RDL_OP_TABLE && precision == RDL_PRECISION_INT8)
         return fill_table(c, node, rdl_input_of(c->graph, node, 0)->grid);
     if (node->evaluate) return RDL_INVALID("to run on floats it needs instructions, not evaluate");
     if (!rdl_is(node, RDL_WEIGHTED)) return RDL_OK;
+    const float *means = c->asked.input_means ? c->asked.input_means[index] : NULL;
     if (precision != RDL_PRECISION_FLOAT)
-        return rdl_quantize_weights(node, rdl_input_of(c->graph, node, 0), &c->scratch);
+        return rdl_quantize_weights(node, rdl_input_of(c->graph, node, 0), means, &c->scratch);
     node->weight_scales = NULL;
     if (!node->bias) node->bias = rdl_heap_take(&c->scratch, (size_t)node->channels, sizeof(float));
     return node->bias ? RDL_OK : RDL_OUT_OF_MEMORY;
@@ -202,7 +207,7 @@ static rdl_status convert_node(converter *c, int32_t index) {
     own->made = node.leader = c->graph->count;
     node.grid = (rdl_grid){0};
     if (status == RDL_OK && precision == RDL_PRECISION_INT8) status = set_grid(c, index, &node);
-    if (status == RDL_OK) status = set_arrays(c, &node, precision);
+    if (status == RDL_OK) status = set_arrays(c, index, &node, precision);
     if (status == RDL_OK) status = rdl_converted_append(c->graph, &node);
     if (status != RDL_OK || precision == RDL_PRECISION_INT8 || node.op == RDL_OP_OUTPUT)
         return status;
@@ -217,10 +222,12 @@ rdl_status rdl_graph_convert(const rdl_graph *prepared, const rdl_range *ranges,
 }
 
 rdl_status rdl_graph_convert_mixed(const rdl_graph *prepared, const rdl_range *ranges,
-                                   const rdl_precision *precisions, rdl_graph **converted) {
+                                   const rdl_conversion *conversion, rdl_graph **converted) {
     if (!converted) return RDL_INVALID("converted must not be NULL");
-    converter c = {.prepared = prepared, .precisions = precisions};
+    converter c = {.prepared = prepared};
     rdl_status status = rdl_graph_expect(prepared, RDL_STAGE_PREPARED);
+    if (status == RDL_OK)
+        status = rdl_read_struct("conversion", conversion, &c.asked, sizeof c.asked);
     if (status == RDL_OK) status = rdl_graph_create(&c.graph);
     if (status != RDL_OK) return status;
     c.graph->stage = RDL_STAGE_CONVERTED;

@@ -14,7 +14,9 @@ bool rdl_reads_floats(const rdl_node *node, int input);
 /* Whether no input can overflow a channel's sum. */
 bool rdl_sum_fits(double bias, const int8_t *codes, int64_t depth);
 
-/* Replaces a filter's float weights and bias by integers, which go in `heap`. */
-rdl_status rdl_quantize_weights(rdl_node *node, const rdl_node *input, rdl_heap *heap);
+/* Replaces a filter's float weights and bias by integers, which go in `heap`. `means` is NULL, or
+ * an item of rdl_conversion's `input_means`. */
+rdl_status rdl_quantize_weights(rdl_node *node, const rdl_node *input, const float *means,
+                                rdl_heap *heap);
 
 #endif

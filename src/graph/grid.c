@@ -25,6 +25,13 @@ rdl_grid rdl_grid_for(float threshold, bool non_negative) {
     return (rdl_grid){fmaxf(scale, RDL_LEAST_SCALE), 0, non_negative ? 0 : -max, max};
 }
 
+rdl_grid rdl_grid_between(float low, float high) {
+    const double width = (double)low + high;
+    if (width == 0) return rdl_grid_for(0, false);
+    const float scale = fmaxf((float)(width / UINT8_MAX), RDL_LEAST_SCALE);
+    return (rdl_grid){scale, (int32_t)rint(UINT8_MAX * (low / width)), 0, UINT8_MAX};
+}
+
 static double below(rdl_grid grid) { return (double)grid.scale * (grid.zero_point - grid.min); }
 static double above(rdl_grid grid) { return (double)grid.scale * (grid.max - grid.zero_point); }
 

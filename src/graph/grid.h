@@ -19,6 +19,9 @@ rdl_status rdl_grid_check(rdl_grid grid);
 /* The grid whose last code stands for `threshold`. */
 rdl_grid rdl_grid_for(float threshold, bool non_negative);
 
+/* The uint8 grid from `-low` to `high`, which are not negative. */
+rdl_grid rdl_grid_between(float low, float high);
+
 /* The largest magnitude on the grid. */
 float rdl_grid_threshold(rdl_grid grid);
 

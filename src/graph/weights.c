@@ -20,7 +20,17 @@ static void encode(const float *weights, int64_t depth, float scale, float least
     }
 }
 
-rdl_status rdl_quantize_weights(rdl_node *node, const rdl_node *input, rdl_heap *heap) {
+/* What a channel's sum loses, on average, when its weights are rounded. */
+static double mean_loss(const float *weights, const int8_t *codes, int64_t depth, float scale,
+                        const float *means) {
+    double loss = 0;
+    for (int64_t i = 0; i < depth; i++)
+        loss += (weights[i] - (double)codes[i] * scale) * means[i];
+    return loss;
+}
+
+rdl_status rdl_quantize_weights(rdl_node *node, const rdl_node *input, const float *means,
+                                rdl_heap *heap) {
     const int64_t depth = rdl_filter_depth(node, input);
     const size_t channels = (size_t)node->channels;
     int8_t *codes = rdl_heap_take(heap, channels, (size_t)depth);
@@ -33,11 +43,16 @@ rdl_status rdl_quantize_weights(rdl_node *node, const rdl_node *input, rdl_heap 
         const double real_bias = node->bias ? node->bias[c] : 0;
         float scale = fmaxf(trained ? trained[c] : scale_for(weights, depth), RDL_LEAST_SCALE);
         for (;;) {
-            const double bias = rint(real_bias / ((double)input->grid.scale * scale));
-            if (fabs(bias) < 0x1p31) {
-                encode(weights, depth, scale, trained ? INT8_MIN : -INT8_MAX, codes + c * depth);
+            int8_t *own = codes + c * depth;
+            encode(weights, depth, scale, trained ? INT8_MIN : -INT8_MAX, own);
+            const double loss = means && !trained
+                                    ? mean_loss(weights, own, depth, scale,
+                                                means + c / (node->channels / node->groups) * depth)
+                                    : 0;
+            const double bias = rint((real_bias + loss) / ((double)input->grid.scale * scale));
+            if (fabs(bias) < 0x1p31 && rdl_sum_fits(bias, own, depth)) {
                 biases[c] = (int32_t)bias;
-                if (rdl_sum_fits(bias, codes + c * depth, depth)) break;
+                break;
             }
             scale *= 2;
             if (isinf(scale))

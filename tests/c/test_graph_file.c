@@ -116,7 +116,8 @@ static void convert_every_operator(rdl_precision precision) {
     for (int32_t i = 0; i < size_of(graph); i++)
         precisions[i] = node_at(graph, i).evaluate ? RDL_PRECISION_INT8 : precision;
     rdl_graph *converted = NULL;
-    EXPECT_OK(rdl_graph_convert_mixed(graph, ranges, precisions, &converted));
+    const rdl_conversion conversion = {sizeof conversion, precisions, NULL, false};
+    EXPECT_OK(rdl_graph_convert_mixed(graph, ranges, &conversion, &converted));
     replace_graph(converted);
 }
 

@@ -267,7 +267,8 @@ static void use_graph(bool floats) {
         if (floats && !node_at(prepared, i).evaluate) precisions[i] = RDL_PRECISION_FLOAT;
     }
     watch_handle(&converted);
-    SURVIVES(rdl_graph_convert_mixed(prepared, ranges, precisions, &converted));
+    const rdl_conversion conversion = {sizeof conversion, precisions, NULL, true};
+    SURVIVES(rdl_graph_convert_mixed(prepared, ranges, &conversion, &converted));
     watch(memset(bytes, 0, sizeof bytes), sizeof bytes);
     SURVIVES(rdl_graph_save(converted, bytes, sizeof bytes, &size));
     watch_handle(&loaded);

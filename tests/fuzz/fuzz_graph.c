@@ -181,8 +181,9 @@ static rdl_graph *convert(const rdl_graph *prepared) {
         if (one_in(16)) ranges[i].min = rarely_wild_float(-1);
     }
     rdl_graph *converted = NULL;
+    const rdl_conversion conversion = {sizeof conversion, precisions, NULL, one_in(2)};
     const bool accepted = ACCEPTED(
-        rdl_graph_convert_mixed(prepared, one_in(64) ? NULL : ranges, precisions, &converted));
+        rdl_graph_convert_mixed(prepared, one_in(64) ? NULL : ranges, &conversion, &converted));
     EXPECT(accepted == (converted != NULL));
     return converted;
 }

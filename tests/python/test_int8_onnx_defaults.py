@@ -266,3 +266,43 @@ def test_a_window_far_larger_than_its_input(rng):
         net.save("float.onnx", net.AveragePool("x", ceil_mode=1, **fields)), x
     )
     assert sqnr(x.mean((2, 3), keepdims=True), model(x)) > 35
+
+
+def test_a_lopsided_tensor_uses_all_its_codes(rng):
+    net = Net(rng, (64,))
+    x = rng.uniform(-1, 4, (8, 64)).astype(F)
+    x[0, :2] = -1, 4
+    model = Int8Model.from_onnx(net.save("float.onnx", net.Flatten("x")), x)
+    step = F(5 / 255)
+    np.testing.assert_array_equal(model(x), np.rint(x / step) * step)
+
+
+@pytest.mark.parametrize(
+    ("shape", "weights", "options"),
+    [
+        ((5, 32), (32, 4), None),
+        ((32, 1, 1), (4, 32, 3, 3), {"pads": [1, 1, 1, 1]}),
+        ((32, 4, 6), (6, 16, 3, 2), {"pads": [2, 0, 1, 1], "strides": [2, 1], "group": 2}),
+        ((32, 5), (4, 32, 3), {"pads": [3, 0], "dilations": [2]}),
+    ],
+)
+def test_a_bias_makes_up_for_its_rounded_weights(rng, shape, weights, options):
+    """Every weight but the largest rounds to zero, and the channels have unlike means."""
+
+    def save(w):
+        net = Net(rng, shape)
+        return net.save(
+            "float.onnx", net.Conv("x", w, **options) if options else net.MatMul("x", w)
+        )
+
+    x = rng.integers(0, 128, (64, *shape)).astype(F)
+    np.moveaxis(x, 1 if options else -1, 0)[:16] += 128
+    lost = rng.uniform(0.2, 0.45, weights).astype(F)
+    np.moveaxis(lost, 1 if options else 0, 0)[0] = 0
+    wanted = run(save(lost), x)
+    found = Int8Model.from_onnx(save(np.where(lost, lost, 127)), x)
+    layer = next(found._graph[at] for at, node in enumerate(found._nodes) if node.channels)
+    biases = layer.bias_codes * layer.weight_scales  # The input's scale is 1.
+    means = np.moveaxis(wanted, 1 if options else -1, 0).reshape(len(biases), -1).mean(1)
+    # Places in a channel differ in their means by chance.
+    np.testing.assert_allclose(biases, means, rtol=0.02)

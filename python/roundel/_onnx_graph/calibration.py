@@ -89,6 +89,8 @@ class Calibration(NamedTuple):
 
     ranges: dict[int, tuple[float, float]]
     """By node of the prepared graph."""
+    input_means: dict[int, Array]
+    """By convolution or linear node: the mean of what each weight of a channel multiplies."""
     inputs: Batch
     """All samples or, if they are many, some at even distances."""
     outputs: list[Array]
@@ -112,12 +114,36 @@ class _Sampler:
         self._seen = end
 
 
+def _channel_sums(x: Array, node: Node, source: Node) -> Array:
+    """Over the samples of a filter's input, each of which counts with its mean."""
+    if node.op == "linear":
+        rows = x.reshape(-1, source.shape[-1])
+        return rows.sum(0, np.float64) / math.prod(source.shape[1:-1])
+    planes = x.reshape(-1, source.shape[1], math.prod(source.shape[2:]))
+    return planes.mean(2, np.float64).sum(0)
+
+
+def _by_tap(means: Array, node: Node, source: Node) -> Array:
+    """A tap of a window reads zeros for as long as it lies in the padding."""
+    for axis, size in enumerate(source.shape[2:] if node.op == "convolution" else ()):
+        starts = np.arange(node.shape[2 + axis]) * node.stride[axis] - node.pad_before[axis]
+        places = starts + node.dilation[axis] * np.arange(node.window[axis])[:, None]
+        means = np.multiply.outer(means, ((places >= 0) & (places < size)).mean(1))
+    return means
+
+
 def calibrate(model: FloatModel, data: Iterable[Batch], method: str) -> Calibration:
     """Run all the data once."""
     nodes, sampler = model.nodes, _Sampler()
     observers = {index: Observer(method) for index in model.tensors if nodes[index].grid is None}
     read = {index for node in nodes for index in node.inputs}
     blank = {model.tensors[at] for at in read if nodes[at].op == "input"}
+    sources = {
+        index: node.inputs[0]
+        for index, node in enumerate(nodes)
+        if node.op in ("convolution", "linear") and node.inputs[0] in model.tensors
+    }
+    sums, count = {index: np.zeros(()) for index in sources}, 0
     for batch in data:
         for piece in model.pieces(batch):
             blank = {name for name in blank if not piece[name].any()}
@@ -127,6 +153,10 @@ def calibrate(model: FloatModel, data: Iterable[Batch], method: str) -> Calibrat
                     observer.observe(values[model.tensors[index]])
                 except ValueError as error:
                     raise ValueError(f"tensor {model.tensors[index]!r}: {error}") from error
+            for index, source in sources.items():
+                x = values[model.tensors[source]]
+                sums[index] = sums[index] + _channel_sums(x, nodes[index], nodes[source])
+            count += _count(piece)
             sampler.add([values[name] for name in (*model.shapes, *model.outputs)])
     if blank:
         raise ValueError(
@@ -136,6 +166,7 @@ def calibrate(model: FloatModel, data: Iterable[Batch], method: str) -> Calibrat
     kept = [np.stack(rows) for rows in zip(*sampler.rows, strict=True)]
     return Calibration(
         {index: seen.range(nodes[index].non_negative) for index, seen in observers.items()},
+        {at: _by_tap(sums[at] / count, nodes[at], nodes[source]) for at, source in sources.items()},
         dict(zip(model.shapes, kept, strict=False)),
         kept[len(model.shapes) :],
     )

@@ -1,6 +1,7 @@
 """Which nodes of a graph 8 bits harm, each measured against the float model's own tensors."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -20,10 +21,10 @@ def undefined_tables(
     nodes: Sequence[Node], ranges: Mapping[int, tuple[float, float]]
 ) -> Iterator[int]:
     """The tables that have no value for some code of their input, as a logarithm of signed ones."""
-    thresholds: dict[int, float] = {}
+    spans: dict[int, tuple[float, float]] = defaultdict(lambda: (0, 0))
     for index, (low, high) in ranges.items():
-        leader = nodes[index].leader
-        thresholds[leader] = max(thresholds.get(leader, 0), -low, high)
+        least, most = spans[nodes[index].leader]
+        spans[nodes[index].leader] = min(least, low), max(most, high)
     for index, node in enumerate(nodes):
         if not node.formula:
             continue
@@ -34,7 +35,7 @@ def undefined_tables(
         alone.add("output", [alone.add("table", [x], formula=node.formula)])
         prepared = alone.prepare(keep_grids=True)
         try:
-            prepared.convert({0: (0, thresholds.get(source.leader, 0)), 1: (0, 1)})
+            prepared.convert({0: spans[source.leader], 1: (0, 1)}, zero_points=True)
         except ValueError:
             yield index
 
@@ -77,7 +78,7 @@ def filter_scores(
         alone.add("output", [alone.add(node.function, [last]) if node.function else last])
         fused = alone.prepare()
         converted = fused.convert(
-            {0: calibration.ranges[source]}, [Precision.FLOAT_OUTPUT] * len(fused)
+            {0: calibration.ranges[source]}, [Precision.FLOAT_OUTPUT] * len(fused), zero_points=True
         )
         result = Int8Model._from_graph(converted)(*(tensors[at] for at in node.inputs))
         scores[index] = _score(tensors[index], result)

@@ -33,9 +33,11 @@ class _Relief(NamedTuple):
 
 
 class _Search:
-    def __init__(self, prepared: Graph, model: FloatModel, calibration: Calibration) -> None:
+    def __init__(
+        self, prepared: Graph, model: FloatModel, calibration: Calibration, refined: bool
+    ) -> None:
         self.prepared, self.model, self.calibration = prepared, model, calibration
-        self.nodes = model.nodes
+        self.nodes, self.refined = model.nodes, refined
         self.undefined: set[int] = set()
         self._scores: dict[frozenset[_Relief], float] = {}
 
@@ -61,7 +63,13 @@ class _Search:
                 precisions.append(Precision.FLOAT_OUTPUT if is_heavy else Precision.FLOAT)
             else:
                 precisions.append(Precision.INT8)
-        return Int8Model._from_graph(self.prepared.convert(self.calibration.ranges, precisions))
+        graph = self.prepared.convert(
+            self.calibration.ranges,
+            precisions,
+            input_means=self.calibration.input_means if self.refined else None,
+            zero_points=self.refined,
+        )
+        return Int8Model._from_graph(graph)
 
     def measure(self, converted: Int8Model, *, centred: bool = False) -> Agreement:
         inputs = tuple(self.calibration.inputs.values())
@@ -158,7 +166,7 @@ def convert(
     min_sqnr: float,
 ) -> Int8Model:
     """The converted model with its agreement, unless it is ruined."""
-    search = _Search(prepared, model, calibration)
+    search = _Search(prepared, model, calibration, refined=not all_integer)
     chosen = [] if all_integer else search.with_offset_outputs(search.choose(min_sqnr))
     converted = search.convert(chosen)
     converted.agreement = agreement = search.measure(converted)
