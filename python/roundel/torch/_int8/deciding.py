@@ -14,14 +14,14 @@ from roundel.torch._int8.sensitivity import Sensitivity, sensitivity
 from roundel.torch._int8.trials import Trials
 
 # Scores in decibels. docs/int8.md explains each.
-_ENOUGH_IN_INTEGERS = 25.0
-_ENOUGH = 30.0
+_FINE = 30.0
+_GOOD = 25.0
 _FAIR = 14.0
 # Noise, as a share of the outputs' power.
 _NEGLIGIBLE = 1e-4
 _TOLERABLE = 1e-2
 _MOST_OF_A_LAYER = 3e-3
-_FOR_SPEED = 1e-3
+_FOR_SPEED = 3e-3
 _WORTH_SHIFTS = 1.25
 _FINENESS = (Scales.ROWS, Scales.BLOCKS)
 
@@ -30,21 +30,21 @@ def decide(trials: Trials, all_integer: bool) -> Plan:
     base = trials.base
     best = _measured(trials, Plan(base))
     unseen = set() if all_integer or not base.floats else _unseen(base, trials.thresholds)
-    enough = _ENOUGH if base.floats else _ENOUGH_IN_INTEGERS
+    enough = _FINE if base.floats else _GOOD
     if best.score >= enough and not base.loose and not unseen:
         return best
     to_beat = float(best.score)
     if not base.floats:  # It needs no torch as it is, so floats have to double its margin.
         to_beat += max(to_beat - MIN_SQNR, 0)
     elif unseen or not base.segments:
-        to_beat = math.nan
+        to_beat = math.nan  # Whatever its score, it will not do.
     elif base.loose:  # Its float layers make it more accurate than int8 can be.
         to_beat = min(to_beat, _FAIR)
-    noise = sensitivity(trials)
-    for plan in () if all_integer else _plans(base, noise, unseen):
+    noise, costly = sensitivity(trials), _costly(base)
+    for plan in () if all_integer else _plans(base, noise, unseen, costly):
         if _measured(trials, plan).score > to_beat or math.isnan(to_beat):
             best, to_beat = plan, float(plan.score)
-        if best.score >= _FAIR:
+        if best.score >= (_FAIR if costly else _GOOD):
             break
     best.blamed.fill_(blame(best, noise))
     return best
@@ -66,12 +66,13 @@ def _unseen(base: Partition, thresholds: Sequence[float]) -> set[int]:
     return grids
 
 
-def _plans(base: Partition, noise: Sensitivity, unseen: set[int]) -> Iterator[Plan]:
+def _plans(
+    base: Partition, noise: Sensitivity, unseen: set[int], costly: set[int]
+) -> Iterator[Plan]:
     grids = [0.0] * base.grid_count
     for number, segment in enumerate(base.segments):
         for index, node in segment.quantizers.items():
             grids[node.leader] += noise.tensors[key_of(number, index)]
-    costly = _costly(base)
     cheap = unseen | _noisiest(grids, set(range(len(grids))) - costly, _NEGLIGIBLE)
     products, seen = _products(noise), {Plan(base).changes}
     for wide in (cheap, cheap | _noisiest(grids, costly, _TOLERABLE), set(range(len(grids)))):
