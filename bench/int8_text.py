@@ -100,11 +100,11 @@ def _figures(reference: Tensor, answer: Tensor, mask: Tensor) -> str:
     if reference.ndim == 2:
         same = (reference.argmax(1) == answer.argmax(1)).float().mean()
         return f"{sqnr(reference.numpy(), answer.numpy()):5.1f} dB, same label {same:.1%}"
-    pooled = ((x * mask[..., None]).sum(1) for x in (reference, answer))
+    first, second = ((x * mask[..., None]).sum(1) for x in (reference, answer))
     reference, answer = reference[mask.bool()], answer[mask.bool()]
     return (
         f"{sqnr(reference.numpy(), answer.numpy()):5.1f} dB, cosine "
-        f"{torch.cosine_similarity(*pooled).mean():.4f} by sentence and "
+        f"{torch.cosine_similarity(first, second).mean():.4f} by sentence and "
         f"{torch.cosine_similarity(reference, answer).mean():.4f} by token"
     )
 

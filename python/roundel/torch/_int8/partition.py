@@ -117,9 +117,9 @@ def partition(
     state = {node.name: capture.state[node.name] for node in live if node.name in capture.state}
     floats = [FloatRow(names[n], operator_name(n), reasons[n]) for n in live if n in reasons]
     program = Program(capture.signature, state, tuple(steps), capture.result)
-    outputs = tuple((names.output(node), node.name) for node in _judged(capture, constants))
+    judged = tuple((names.output(node), node.name) for node in _judged(capture, constants))
     size = sum(_size(node) for node in live if node in pieces or node in reasons)
-    return Partition(program, tuple(segments), tuple(floats), loose, outputs, size)
+    return Partition(program, tuple(segments), tuple(floats), loose, judged, size)
 
 
 def _is_float(node: fx.Node) -> bool:

@@ -61,7 +61,9 @@ class Plan(nn.Module):
 
     def _products(self) -> list[Product]:
         products = self.base.products
-        shifts = self.shifts.cpu().clone().split([product.width for product in products] or 1)
+        shifts = torch.split(
+            self.shifts.cpu().clone(), [product.width for product in products] or 1
+        )
         return [
             replace(product, scales=Scales(scales), shifts=each if each.any() else None)
             for product, scales, each in zip(products, self.scales.tolist(), shifts, strict=False)

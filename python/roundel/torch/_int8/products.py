@@ -105,7 +105,7 @@ class Product:
 
     def _codes(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """With the last axis split in groups; and each group's scale."""
-        x = x.unflatten(-1, (-1, BLOCK if self.scales == Scales.BLOCKS else self.width))
+        x = torch.unflatten(x, -1, (-1, BLOCK if self.scales == Scales.BLOCKS else self.width))
         largest = x.abs().amax(-1, keepdim=True)
         scales = (largest.double() / 127).float().clamp_(min=_LEAST_FLOAT)
         codes = (x / scales).round_().clamp_(-127, 127)

@@ -37,7 +37,8 @@ class Sample:
         inputs = parts.program.signature.inputs
         self._batched = [key for key, each in inputs.items() if None in each.shape]
         self._shared = [key for key in inputs if key not in self._batched]
-        size = max(parts.size, sum(math.prod(inputs[key].shape[1:]) for key in self._batched), 1)  # type: ignore[arg-type]
+        taken = sum(math.prod(filter(None, each.shape)) for each in inputs.values())
+        size = max(parts.size, taken, 1)
         self._count = min(max(_SAMPLE_VALUES // size, _FEWEST), _MOST)
         self._batch_size = max(_BATCH_VALUES // size, 2)
         self._rows: dict[bytes, Values] = {}
