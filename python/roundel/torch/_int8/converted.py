@@ -214,8 +214,12 @@ def _check(
 ) -> Agreement | None:
     base = plan.base
     data = prepared._data() if batches is None else [*base.program.signature.batches(batches)]
-    first = "Prepare it without all_integer" if prepared._all_integer else "Calibrate it now"
-    advice = f"{first}, name that layer in prepare's skip, or lower min_sqnr to accept the model"
+    ways = ["name that layer in prepare's skip", "or lower min_sqnr to accept the model"]
+    if prepared._all_integer:
+        ways.insert(0, "prepare it without all_integer")
+    elif plan.score >= min_sqnr:  # It was not like this at calibration, or had none.
+        ways.insert(0, "calibrate it as it is now")
+    advice = ", ".join(ways).capitalize()
     if not data:
         if batches is not None:
             raise ValueError("batches holds no sample to compare the models on")
