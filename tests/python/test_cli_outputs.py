@@ -156,6 +156,19 @@ def test_a_packed_model_keeps_the_floats_that_it_came_from(by_transformers):
     assert roundel.torch.load_model("packed").dtype.itemsize == 2
 
 
+def test_no_earlier_save_hides_a_new_one():
+    pytest.importorskip("transformers")
+    import roundel.torch
+    from architectures import ARCHITECTURES
+
+    for scheme, size in [("int8", "1GB"), ("nf4", 20_000), ("q4_0", "1GB")]:
+        model = roundel.torch.quantize_model(ARCHITECTURES["llama"].build(), scheme)
+        model.save_pretrained("out", max_shard_size=size)
+        assert Path("out/model.safetensors.index.json").exists() == (size != "1GB")
+        name = "model.layers.0.mlp.up_proj"
+        assert roundel.load("out")[f"{name}.weight"] == model.get_submodule(name).quantized
+
+
 def test_matrices_are_weights_where_no_name_says_so(run):
     matrix = WEIGHTS["a.weight"]
     np.savez("a.npz", w0=matrix, embedding=matrix, bias=matrix[0])

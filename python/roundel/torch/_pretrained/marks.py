@@ -21,13 +21,29 @@ def _memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
 
 
 def _save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
-    if (path := Path(save_directory)).is_dir() and not getattr(
-        model, "_hf_peft_config_loaded", False
-    ):
-        check_not_source(model, path)
-        for file in (path / directory.CONFIG, *path.glob(f"model*{directory.WEIGHTS_SUFFIX}*")):
-            atomic.check_unprotected(file)
-    return _usual_save(model, save_directory, *args, **kwargs)
+    path = Path(save_directory)
+    if not path.is_dir() or getattr(model, "_hf_peft_config_loaded", False):
+        return _usual_save(model, save_directory, *args, **kwargs)
+    check_not_source(model, path)
+    for file in (path / directory.CONFIG, *path.glob(f"model*{directory.WEIGHTS_SUFFIX}*")):
+        atomic.check_unprotected(file)
+    # transformers leaves an earlier file beside new shards, where it would be loaded in their
+    # place, and an earlier index beside a new file.
+    rivals = path / directory.USUAL_WEIGHTS, path / directory.USUAL_INDEX
+    before = list(map(_stamp, rivals))
+    result = _usual_save(model, save_directory, *args, **kwargs)
+    stale = [file for file, stamp in zip(rivals, before, strict=True) if _stamp(file) == stamp]
+    if len(stale) == 1:
+        stale[0].unlink(missing_ok=True)
+    return result
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_mtime_ns
 
 
 def _override(name: str, own: Callable[..., Any]) -> None:
