@@ -250,7 +250,7 @@ def test_a_split_file_must_be_whole(run):
     assert "NAME-00001-of-00003.gguf" in run(f"inspect {parts[0].rename('m.gguf')}", 1)
 
 
-def test_changed_data_is_noticed_unless_it_has_another_type(run):
+def test_changed_data_is_noticed_unless_another_tool_wrote_it(run):
     write("m.gguf", FLOATS)
     run("quantize m.gguf -s q8_0 -o q.gguf")
     run("dequantize q.gguf -o d.gguf")
@@ -258,6 +258,11 @@ def test_changed_data_is_noticed_unless_it_has_another_type(run):
     tensor.data[0, 0] += 1
     with pytest.raises(ValueError, match=r"d\.gguf is damaged: 'blk\.0\.attn_q\.weight'"):
         roundel.load("d.gguf")
-    tensor.field.parts[4][0] = Type.I32  # As another tool leaves it, that copies all metadata.
-    assert roundel.load("d.gguf")[tensor.name].dtype == np.int32
-    assert "not known as an output" in run("dequantize q.gguf -o d.gguf --force", 1)
+    # llama-quantize copies all metadata, and then sets the file's type, which moves to the end.
+    content, reader = Path("d.gguf").read_bytes(), gguf.GGUFReader("d.gguf")
+    field, end = reader.fields["general.file_type"], reader.tensors[0].field.offset
+    start, stop = field.offset, field.offset + sum(part.nbytes for part in field.parts)
+    moved = content[:start] + content[stop:end] + content[start:stop] + content[end:]
+    Path("theirs.gguf").write_bytes(moved)
+    assert_same(roundel.load("theirs.gguf")[tensor.name], np.array(tensor.data))
+    assert "not known as an output" in run("dequantize q.gguf -o theirs.gguf --force", 1)

@@ -85,17 +85,16 @@ def is_named(path: Path) -> bool:
 
 
 def is_by_command(path: Path) -> bool:
-    """Whether the `roundel` command wrote a file. llama.cpp's tools copy the mark to their own."""
+    """Whether the `roundel` command wrote a file."""
     file = _read_part(path)
-    summed = {_summed_as(entry.name, _type_of(entry)) for entry in file.entries}
-    return file.sums.by_command and summed == file.sums.crc32.keys() and _count_parts(file) < 2
+    return file.sums.by_command and _SPLIT_KEYS[1] not in file.metadata
 
 
 def read(path: Path) -> Shard:
     """Describe the tensors of a GGUF file, and its metadata as text. A part stands for them all."""
     given = _read_part(path)
     if (count := _count_parts(given)) < 2:
-        return given
+        return _unsplit(given)  # A merged file keeps the keys.
     if not (named := _PART.fullmatch(path.name)):
         raise ValueError(
             f"is one of {count:,} parts, which must lie side by side as NAME-00001-of-"
@@ -115,13 +114,15 @@ def read(path: Path) -> Shard:
     distinct, stated = len({entry.name for entry in entries}), expected[2]
     if distinct != len(entries) or stated not in (None, str(distinct)):
         raise ValueError(f"its parts hold {distinct:,} different tensors, but must hold {stated}")
-    first = parts[0]
+    others = [each for each in paths if each != path]
+    return replace(_unsplit(parts[0]), entries=entries, other_parts=others)
+
+
+def _unsplit(file: _File) -> _File:
     return replace(
-        first,
-        entries=entries,
-        metadata={key: text for key, text in first.metadata.items() if key not in _SPLIT_KEYS},
-        pairs={key: data for key, data in first.pairs.items() if key not in _SPLIT_KEYS},
-        other_parts=[each for each in paths if each != path],
+        file,
+        metadata={key: text for key, text in file.metadata.items() if key not in _SPLIT_KEYS},
+        pairs={key: data for key, data in file.pairs.items() if key not in _SPLIT_KEYS},
     )
 
 
@@ -140,13 +141,15 @@ def _read_part(path: Path, sums: Checksums | None = None) -> _File:
     fields = list(reader.fields.values())[3:]  # The package lists the version and two counts first.
     pairs = {field.name: _bytes_of_pair(reader, field) for field in fields}
     metadata = {field.name: _as_text(field) for field in fields}
-    sums = sums or Checksums.of(metadata)
+    # llama.cpp's tools copy all metadata. Those that make new values then add keys of their own.
+    last = next((key for key in reversed(metadata) if key not in _SPLIT_KEYS), None)
+    sums = sums or Checksums.of(metadata if last == checksums.KEY else {})
     metadata.pop(checksums.KEY, None)
     pairs.pop(checksums.KEY, None)
     entries = []
     for tensor in reader.tensors:
         kind = tensor.tensor_type.name
-        crc32 = sums.crc32.get(_summed_as(tensor.name, kind))
+        crc32 = sums.crc32.get(tensor.name)
         extent = extents.Extent(path, identity, tensor.name, tensor.data_offset, crc32)
         place = _Stored(extent, kind, int(tensor.n_bytes))
         shape = tuple(reversed(tensor.shape.tolist()))
@@ -155,11 +158,6 @@ def _read_part(path: Path, sums: Checksums | None = None) -> _File:
             container.check_shape(shape, entry.dtype)
     alignment = int(reader.alignment)
     return _File(path.name, entries, metadata, pairs=pairs, alignment=alignment, sums=sums)
-
-
-def _summed_as(name: str, kind: str) -> str:
-    """llama-quantize copies all metadata, so a sum must lapse when its tensor gets another type."""
-    return f"{kind} {name}"
 
 
 def _parse(path: Path) -> "gguf.GGUFReader":
@@ -280,8 +278,7 @@ def write(file: BinaryIO, model: Model) -> None:
         records.append(_string(entry.name) + record)
         offset += entry.nbytes + -entry.nbytes % source.alignment
 
-    keys = [_summed_as(entry.name, kind) for entry, kind in zip(entries, kinds, strict=True)]
-    sums = Checksums(dict.fromkeys(keys, 0), by_command=True)
+    sums = Checksums({entry.name: 0 for entry in entries}, by_command=True)
 
     def put(data: NDArray[np.uint8]) -> int:
         crc32 = extents.write(file, data)
@@ -296,8 +293,9 @@ def write(file: BinaryIO, model: Model) -> None:
         put(np.frombuffer(b"".join(header), np.uint8))
 
     put_header()
-    for key, entry in zip(keys, entries, strict=True):
-        sums.crc32[key] = put(_bytes_of(entry) if entry.encoding is None else entry.encoding.read())
+    for entry in entries:
+        data = _bytes_of(entry) if entry.encoding is None else entry.encoding.read()
+        sums.crc32[entry.name] = put(data)
     put_header()
 
 
