@@ -198,7 +198,7 @@ typedef struct rdl_conversion {
      * window...]. Its bias then makes up for the mean error of their rounding, unless they have
      * trained scales. The array and any item may be NULL. */
     const float *const *input_means;
-    /* A range gives a uint8 grid from its min to its max, and not one symmetric about zero. */
+    /* A lopsided range gives a uint8 grid from its min to its max, and not a symmetric one. */
     bool zero_points;
 } rdl_conversion;
 

@@ -26,8 +26,8 @@ rdl_grid rdl_grid_for(float threshold, bool non_negative) {
 }
 
 rdl_grid rdl_grid_between(float low, float high) {
+    if (low == high) return rdl_grid_for(high, false);
     const double width = (double)low + high;
-    if (width == 0) return rdl_grid_for(0, false);
     const float scale = fmaxf((float)(width / UINT8_MAX), RDL_LEAST_SCALE);
     return (rdl_grid){scale, (int32_t)rint(UINT8_MAX * (low / width)), 0, UINT8_MAX};
 }

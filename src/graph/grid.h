@@ -19,7 +19,7 @@ rdl_status rdl_grid_check(rdl_grid grid);
 /* The grid whose last code stands for `threshold`. */
 rdl_grid rdl_grid_for(float threshold, bool non_negative);
 
-/* The uint8 grid from `-low` to `high`, which are not negative. */
+/* The grid from `-low` to `high`, which are not negative. It is uint8 unless they are equal. */
 rdl_grid rdl_grid_between(float low, float high);
 
 /* The largest magnitude on the grid. */

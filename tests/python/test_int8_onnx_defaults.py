@@ -306,3 +306,12 @@ def test_a_bias_makes_up_for_its_rounded_weights(rng, shape, weights, options):
     means = np.moveaxis(wanted, 1 if options else -1, 0).reshape(len(biases), -1).mean(1)
     # Places in a channel differ in their means by chance.
     np.testing.assert_allclose(biases, means, rtol=0.02)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_output_keeps_the_sign_that_the_samples_lack(rng, sign):
+    net = Net(rng, (16,))
+    w, x = net.random(16, 1), net.random(256, 16)
+    path = net.save("float.onnx", net.MatMul("x", w))
+    model = Int8Model.from_onnx(path, x[sign * (x @ w)[:, 0] > 0.5])
+    assert sqnr(x @ w, model(x)) > 20

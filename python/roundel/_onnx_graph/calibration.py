@@ -1,7 +1,7 @@
 """The ranges of a model's tensors, from sample inputs that onnxruntime runs a few at a time."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -116,11 +116,10 @@ class _Sampler:
 
 def _channel_sums(x: Array, node: Node, source: Node) -> Array:
     """Over the samples of a filter's input, each of which counts with its mean."""
-    if node.op == "linear":
-        rows = x.reshape(-1, source.shape[-1])
-        return rows.sum(0, np.float64) / math.prod(source.shape[1:-1])
-    planes = x.reshape(-1, source.shape[1], math.prod(source.shape[2:]))
-    return planes.mean(2, np.float64).sum(0)
+    x = x.reshape(-1, *source.shape[1:])
+    channels = x.ndim - 1 if node.op == "linear" else 1
+    others = tuple(axis for axis in range(x.ndim) if axis != channels)
+    return np.asarray(len(x) * x.mean(others, np.float64))
 
 
 def _by_tap(means: Array, node: Node, source: Node) -> Array:
@@ -130,6 +129,16 @@ def _by_tap(means: Array, node: Node, source: Node) -> Array:
         places = starts + node.dilation[axis] * np.arange(node.window[axis])[:, None]
         means = np.multiply.outer(means, ((places >= 0) & (places < size)).mean(1))
     return means
+
+
+def _ranges(nodes: Sequence[Node], seen: Mapping[int, Observer]) -> dict[int, tuple[float, float]]:
+    ranges = {index: each.range(nodes[index].non_negative) for index, each in seen.items()}
+    # Samples that are all of one class must not leave a logit without its other sign.
+    for index in {node.inputs[0] for node in nodes if node.op == "output"} & ranges.keys():
+        low, high = ranges[index]
+        if not (low < 0 < high or nodes[index].non_negative):
+            ranges[index] = -(size := max(-low, high)), size
+    return ranges
 
 
 def calibrate(model: FloatModel, data: Iterable[Batch], method: str) -> Calibration:
@@ -165,7 +174,7 @@ def calibrate(model: FloatModel, data: Iterable[Batch], method: str) -> Calibrat
         )
     kept = [np.stack(rows) for rows in zip(*sampler.rows, strict=True)]
     return Calibration(
-        {index: seen.range(nodes[index].non_negative) for index, seen in observers.items()},
+        _ranges(nodes, observers),
         {at: _by_tap(sums[at] / count, nodes[at], nodes[source]) for at, source in sources.items()},
         dict(zip(model.shapes, kept, strict=False)),
         kept[len(model.shapes) :],
