@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from int8_zoo import ZOO, Net, assert_identical, flat, made, sqnr
 from roundel.torch import calibrate, convert, prepare
+from roundel.torch._int8.deciding import suspects
 from roundel.torch._int8.products import BLOCK, Scales
 
 GOOD = 30  # Decibels. One range for each tensor gives the models below less than 14.
@@ -355,3 +356,11 @@ def test_nothing_recurses_with_the_depth():
     finally:
         sys.setrecursionlimit(limit)
     assert sqnr(model(x), converted(x)) > GOOD
+
+
+def test_skip_takes_the_name_of_the_layer_to_blame():
+    model = Net(lambda m, x: m.fc(x).mean(2), fc=nn.Conv1d(4, 4, 1, bias=False))
+    x = torch.randn(32, 4, 8)
+    prepared = calibrate(prepare(model, x, all_integer=True), x)
+    assert [*dict.fromkeys(suspects(prepared.plan.base).values())] == ["fc", "mean"]
+    assert [row.name for row in prepare(model, x, skip="mean").report().floats] == ["mean"]

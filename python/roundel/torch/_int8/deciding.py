@@ -10,6 +10,7 @@ from roundel._graph import Node
 from roundel.torch._int8.partition import Partition, key_of
 from roundel.torch._int8.plan import Plan
 from roundel.torch._int8.products import Product, Scales, is_int8
+from roundel.torch._int8.segment import Op
 from roundel.torch._int8.sensitivity import Sensitivity, sensitivity
 from roundel.torch._int8.trials import Trials
 
@@ -23,6 +24,7 @@ _TOLERABLE = 1e-2
 _MOST_OF_A_LAYER = 3e-3
 _FOR_SPEED = 3e-3
 _WORTH_SHIFTS = 1.25
+_MOST_OPS_OF_A_CALL = 4
 _FINENESS = (Scales.ROWS, Scales.BLOCKS)
 
 
@@ -142,8 +144,15 @@ def suspects(base: Partition) -> dict[str, str]:
         for index, node in enumerate(segment.nodes):
             if node.origin in segment.quantizers and node.op != "output":
                 layer = readers[index] if node.op == "input" else node
-                names[key_of(number, node.origin)] = segment.ops[layer.fused[0]].name
+                names[key_of(number, node.origin)] = _call_of(segment.ops, layer.fused[0])
     return names | {f"{product.key} product": product.op.name for product in base.products}
+
+
+def _call_of(ops: Sequence[Op], index: int) -> str:
+    """The name that `skip` knows. Of a call's several ops, only the last has it."""
+    op = ops[index]
+    later = (each.name for each in ops[index + 1 : index + _MOST_OPS_OF_A_CALL])
+    return next((name for name in later if op.name == f"{name}.{op.kind}"), op.name)
 
 
 def blame(plan: Plan, noise: Sensitivity) -> int:
