@@ -45,7 +45,7 @@ class Ranges:
             if math.isfinite(peak := high.maximum(-low).item()):
                 self._peaks[grid] = max(self._peaks[grid], peak)
                 if peak > 2 * start * gain and not self._loose[grid]:
-                    clipped = (x.abs() > start * gain).count_nonzero()
+                    clipped = (x.detach().abs() > start * gain).count_nonzero()
                     self._loose[grid] = bool(2 * clipped > x.count_nonzero())
         base = self._held(start, self._peaks[grid]) if self._loose[grid] else start
         self.used.append(base * gain)
