@@ -73,6 +73,53 @@ def test_training_does_what_the_model_does_in_training(name):
     assert sqnr(model.eval()(x), assert_identical(calibrate(prepared, x), x)(x)) > CLOSE
 
 
+@pytest.mark.parametrize("skip", [(), "last"])
+def test_a_step_that_only_training_takes_on_a_result_is_taken(skip):
+    def forward(m, x):
+        y = m.last(m.first(x))
+        return {"scores": y.log_softmax(1) if m.training else y, "twice": 2 * y}
+
+    model, x = Net(forward, first=nn.Linear(4, 8), last=nn.Linear(8, 4)), torch.randn(32, 4)
+    prepared = calibrate(prepare(model, x, skip=skip), x)
+    for training in (True, False):
+        expected, found = (each.train(training)(x) for each in (model, prepared))
+        assert all(sqnr(expected[key], found[key]) > CLOSE for key in expected)
+    assert_identical(prepared, x)
+
+
+@pytest.mark.parametrize("place", ["in a table", "in two", "after padding", "before floats"])
+def test_steps_of_training_do_not_change_what_is_deployed(place):
+    def network(step):
+        forwards = {
+            "in a table": lambda m, x: m.b((y := m.a(x)) * m.step(y).sigmoid()),
+            "after padding": lambda m, x: m.b(m.step(F.pad(m.a(x), (1, 1)))),
+            "in two": lambda m, x: m.b((y := m.step(m.a(x))).sin()) + m.b(y.cos()),
+            "before floats": lambda m, x: m.b(m.step(y := m.a(x)).softmax(1) * y.softmax(2)),
+        }
+        torch.manual_seed(0)
+        return Net(forwards[place], a=nn.Conv1d(2, 4, 1), step=Net(step), b=nn.Conv1d(4, 4, 3))
+
+    model, x = network(STEPS["noise"]), torch.randn(32, 2, 6)
+    plain = calibrate(prepare(network(lambda m, x: x), x), x)
+    prepared = prepare(model, x)
+    prepared.load_state_dict(plain.state_dict())
+    converted = assert_identical(prepared, x)
+    converted.load_state_dict(convert(plain).state_dict())
+    assert torch.equal(converted(x), convert(plain)(x))
+    assert converted.codes(x).keys() == plain.codes(x).keys()
+    if place == "after padding":
+        with pytest.raises(RuntimeError, match="'step' takes only in training would split"):
+            prepared.train()(x)
+        model.step.eval()
+    assert sqnr(seeded(model, x), seeded(prepare(model, x), x)) > CLOSE
+
+
+def test_noise_may_make_an_unsigned_tensor_negative():
+    model = Net(lambda m, x: m.fc(STEPS["noise"](m, x.softmax(1)) / 8), fc=nn.Linear(4, 4, False))
+    x = torch.randn(32, 4)
+    assert sqnr(seeded(model, x), seeded(prepare(model, x), x)) > CLOSE
+
+
 def counts(m, x):
     if m.training:
         m.total.add_(1)
@@ -234,6 +281,16 @@ def test_checkpointing_changes_no_gradient_and_no_range(scales, reentrant):
     assert torch.equal(plain.thresholds, repeated.thresholds)
     for a, b in zip(plain.parameters(), repeated.parameters(), strict=True):
         torch.testing.assert_close(a.grad, b.grad)  # The passes' sums come in another order.
+
+
+def test_a_batch_far_outside_the_ranges_can_be_checkpointed():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)), torch.randn(64, 8)
+    plain = calibrate(prepare(model, x), x)
+    repeated = copy.deepcopy(plain)
+    plain(9 * x).sum().backward()
+    checkpoint(repeated, 9 * x, use_reentrant=False).sum().backward()
+    for a, b in zip(plain.parameters(), repeated.parameters(), strict=True):
+        assert torch.equal(a.grad, b.grad)
 
 
 @pytest.mark.parametrize("scales", ["moving_average", "learned"])

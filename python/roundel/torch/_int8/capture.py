@@ -42,6 +42,16 @@ def modules_of(node: fx.Node) -> list[str]:
     return [path.removeprefix(_PREFIX) for path in paths if path.startswith(_PREFIX)]
 
 
+def is_added(node: fx.Node) -> bool:
+    """Whether it stands for steps that only training takes."""
+    return "training" in node.meta and bool(node.meta["training"].calls)
+
+
+def in_eval(node: fx.Node) -> fx.Node:
+    """The call whose value it has in eval mode."""
+    return node.all_input_nodes[0] if is_added(node) else node
+
+
 class Example:
     """The example inputs, taken apart into tensors and a template of the arguments."""
 

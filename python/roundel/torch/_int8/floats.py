@@ -77,7 +77,7 @@ def _apply(op: Op, xs: list[Tensor], values: Values, round_weights: bool, mode: 
             sums, divisors = window_sums(op, x)
             return sums / divisors
     if op.table is not None:
-        return op.table(x, values)
+        return op.table(x, values, mode)
     return x if op.dropout is None else op.dropout({op.dropout.reads[0]: x}, mode)
 
 
@@ -163,7 +163,8 @@ class FakeQuantize(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, log_gain: Tensor | None, scale: float, unsigned: bool) -> Any:
-        low, high = (0, 255) if unsigned else (-127, 127)
+        # What only training does, such as adding noise, may make an unsigned tensor negative.
+        low, high = (-255, 255) if unsigned else (-127, 127)
         y = (x / scale).round_().clamp_(low, high).mul_(scale)
         ctx.bounds = (low - 0.5) * scale, (high + 0.5) * scale
         ctx.save_for_backward(x, None if log_gain is None else y)

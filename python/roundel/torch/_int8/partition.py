@@ -1,7 +1,7 @@
 """Which calls run in int8, and how they gather into as few graphs as the float calls allow."""
 
-import fnmatch
 import functools
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,8 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from roundel.torch._int8.capture import Capture, modules_of, operator_name
+from roundel._patterns import Patterns
+from roundel.torch._int8.capture import Capture, in_eval, is_added, modules_of, operator_name
 from roundel.torch._int8.products import Product
 from roundel.torch._int8.program import (
     DROPOUTS,
@@ -56,6 +57,12 @@ class Partition:
     @property
     def calls(self) -> list[Step]:
         return [step for step in self.program.steps if not isinstance(step, Int8Call)]
+
+    @property
+    def outline(self) -> object:
+        """Equal for two partitions whose ranges and stored graphs can stand for each other."""
+        nodes = (node for segment in self.segments for node in segment.nodes)
+        return [(n.op, n.name, n.shape, n.inputs, n.leader, n.non_negative) for n in nodes]
 
     @functools.cached_property
     def products(self) -> list[Product]:
@@ -181,12 +188,13 @@ class _Names:
 
         calls = [n for n in capture.nodes if _makes_tensor(n) and n.name not in constants]
         kinds = defaultdict(set)
-        for node in calls:
+        for node in itertools.filterfalse(is_added, calls):
             for path in modules_of(node):
                 kinds[path].add(operator_name(node))
-        for node in calls:
+        for node in sorted(calls, key=is_added):  # Stored graphs hold the names of the others.
             path, kind = ["", *modules_of(node)][-1], operator_name(node)
-            name = path if len(kinds[path]) == 1 else f"{path}.{kind}".lstrip(".")
+            is_alone = path and len(kinds[path]) == (0 if is_added(node) else 1)
+            name = path if is_alone else f"{path}.{kind}".lstrip(".")
             self._names[node.name] = self.fresh(name)
 
     def __getitem__(self, node: fx.Node) -> str:
@@ -207,7 +215,7 @@ class _Names:
         return name
 
     def leaving(self, node: fx.Node) -> str:
-        return self._outputs.get(node.name) or self.fresh(f"{self[node]}:float")
+        return self._outputs.get(node.name) or self.fresh(f"{self[in_eval(node)]}:float")
 
     def output(self, node: fx.Node) -> str:
         return self._outputs.get(node.name) or self[node]
@@ -221,22 +229,17 @@ def _makes_tensor(node: fx.Node) -> bool:
 
 
 def _skipped(capture: Capture, names: _Names, skip: Sequence[str]) -> dict[fx.Node, str]:
-    labels = {}
+    patterns, used, skipped = Patterns(skip), set(), {}
     for node in filter(_makes_tensor, capture.nodes):
         # A ModuleList is never called, so it is only a prefix of its members' paths.
         paths = [path.split(".") for path in modules_of(node)]
         prefixes = {".".join(parts[: end + 1]) for parts in paths for end in range(len(parts))}
-        labels[node] = {names[node], *prefixes}
-    skipped: dict[fx.Node, str] = {}
-    for pattern in skip:
-        found = [
-            node
-            for node, each in labels.items()
-            if pattern in each or any(fnmatch.fnmatchcase(label, pattern) for label in each)
-        ]
-        if not found:
+        if found := patterns.covering({names[node], *prefixes}):
+            used.update(found)
+            skipped[node] = f"skipped by {skip[found[-1]]!r}"
+    for index, pattern in enumerate(skip):
+        if index not in used:
             raise ValueError(f"the skip pattern {pattern!r} matches no layer that the model runs")
-        skipped |= dict.fromkeys(found, f"skipped by {pattern!r}")
     return skipped
 
 
@@ -283,6 +286,11 @@ def _drop_pointless(capture: Capture, pieces: Pieces, reasons: dict[fx.Node, str
     for node in [node for node in pieces if node not in reached]:
         del pieces[node]
         reasons[node] = "it joins no int8 convolution or linear layer"
+    for node in [
+        node for node in pieces if is_added(node) and pieces.keys().isdisjoint(node.users)
+    ]:
+        del pieces[node]
+        reasons[node] = "only training takes it"
 
 
 def _sources(pieces: Iterable[Piece]) -> list[fx.Node]:
@@ -327,7 +335,7 @@ def _gather(
     ops = []
     for node in inputs:
         fields = {"shape": shape_of(node), "non_negative": is_non_negative(node)}
-        ops.append(Op("input", fields, name=names.quantized(node)))
+        ops.append(Op("input", fields, name=names.quantized(in_eval(node))))
     numbers = {node: index for index, node in enumerate(inputs)}
     for node, each in pieces.items():
         for count, (op, sources) in enumerate(each, 1):

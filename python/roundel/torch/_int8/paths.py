@@ -1,11 +1,14 @@
 """One trace stands for every path of a model, so it is compared with the others."""
 
+from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import nn
 
-from roundel.torch._int8.capture import Capture, Example, capture, copy_of
+from roundel.torch._int8.capture import Capture, Example, capture, copy_of, is_added
 from roundel.torch._int8.norms import count_batch, make_norm
+from roundel.torch._int8.partition import Partition
 from roundel.torch._int8.program import Call, Mode
 from roundel.torch._int8.replay import check_batch_of_one, lost_gradient
 from roundel.torch._int8.training_path import Diverges, add_training
@@ -54,14 +57,14 @@ class Modes(NamedTuple):
         return Mode(found, statistics, count_batch(layers) if statistics else {})
 
 
-def capture_paths(model: nn.Module, example_inputs: object) -> tuple[Capture, Modes]:
+def capture_paths(
+    model: nn.Module, example_inputs: object, divide: Callable[[Capture], Partition]
+) -> tuple[Capture, Partition, Modes]:
+    """The trace, its partition by `divide`, and what training changes in that."""
     example = Example(model, example_inputs)
-    traced = capture(copy_of(model), example)
+    traced = first = capture(copy_of(model), example)
     check_batch_of_one(model, example, traced)
-    return traced, _follow_training(model, example, traced)
-
-
-def _follow_training(model: nn.Module, example: Example, traced: Capture) -> Modes:
+    plain = divide(traced)
     modules = dict(model.named_modules(remove_duplicate=False))
     left = {path for path, module in modules.items() if model.training and not module.training}
     frozen = {
@@ -71,6 +74,8 @@ def _follow_training(model: nn.Module, example: Example, traced: Capture) -> Mod
         and modules[path.rpartition(".")[0]].training
     }
     for resting in [set(), left] if left else [left]:
+        if any(map(is_added, traced.nodes)):  # By the attempt before.
+            traced = capture(copy_of(model), example)
         twin = copy_of(model)
         twin.train()
         for path in resting:
@@ -78,13 +83,33 @@ def _follow_training(model: nn.Module, example: Example, traced: Capture) -> Mod
         try:
             other = capture(twin, example)
             add_training(traced, other, modules)
+            parts = _with_training(traced, plain, divide)
         except (Diverges, ValueError) as error:
             refusal = str(error)
             continue
         calls = (Call.of(node) for node in traced.nodes if "training" in node.meta)
         owners = tuple(dict.fromkeys(call.training.module for call in calls if call.training))
         still = [path for path, m in twin.named_modules(remove_duplicate=False) if not m.training]
-        return Modes(
-            owners, frozenset({*frozen, *still}), None, lost_gradient(twin, example, other)
-        )
-    return Modes(refusal=refusal, lost=lost_gradient(copy_of(model), example, traced))
+        lost = lost_gradient(twin, example, other)
+        return traced, parts, Modes(owners, frozenset({*frozen, *still}), None, lost)
+    return first, plain, Modes(refusal=refusal, lost=lost_gradient(copy_of(model), example, first))
+
+
+def _with_training(
+    traced: Capture, plain: Partition, divide: Callable[[Capture], Partition]
+) -> Partition:
+    """What only training does must not change the model that is deployed."""
+    marked = [node for node in traced.nodes if "training" in node.meta]
+    if not marked:
+        return plain
+    parts = divide(traced)
+    calls = [*parts.calls]
+    for op in (op for segment in parts.segments for op in segment.ops):
+        calls += op.table.calls if op.table else [op.dropout] if op.dropout else []
+    # Two tables with a copy of one step would draw different random numbers.
+    copies = Counter(call.key for call in calls if isinstance(call, Call) and call.training)
+    if parts.outline != plain.outline or max(copies.values(), default=0) > 1:
+        paths = dict.fromkeys(node.meta["training"].module for node in filter(is_added, marked))
+        where = " or ".join(repr(path) if path else "the model" for path in [*paths][:3])
+        raise Diverges(f"a step that {where} takes only in training would split an int8 operator")
+    return parts

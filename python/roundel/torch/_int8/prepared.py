@@ -319,8 +319,9 @@ def prepare(
         raise ValueError(f"scales must be 'moving_average' or 'learned', not {scales!r}")
     if not isinstance(momentum, int | float) or not 0 < momentum <= 1:
         raise ValueError(f"momentum must be above 0 and at most 1, not {momentum!r}")
-    traced, modes = capture_paths(model, example_inputs)
-    parts = partition(traced, patterns, bool(unsigned), bool(all_integer))
+    traced, parts, modes = capture_paths(
+        model, example_inputs, lambda x: partition(x, patterns, bool(unsigned), bool(all_integer))
+    )
     layers = hold({path: traced.tensors[path] for path in parts.program.state.values()})
     modes.lay_out(layers, model)
     prepared = PreparedModel(parts, layers, modes, scales == "learned", momentum)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from roundel.torch._int8.capture import operator_name
-from roundel.torch._int8.program import Call, Values
+from roundel.torch._int8.program import EVAL, Call, Mode, Values
 
 _NEVER_NEGATIVE = {"abs", "hardsigmoid", "relu", "relu6", "sigmoid", "square"}
 # Each is finite at every code, which log, sqrt and their like are not.
@@ -33,11 +33,11 @@ class Table:
     calls: tuple[Call, ...]
     constants: tuple[str, ...]
 
-    def __call__(self, x: Tensor, values: Values) -> Tensor:
+    def __call__(self, x: Tensor, values: Values, mode: Mode = EVAL) -> Tensor:
         local = {key: values[key].to(x.dtype).reshape(()) for key in self.constants}
         local[self.source] = x
         for call in self.calls:
-            local[call.key] = x = call(local)
+            local[call.key] = x = call(local, mode)
         return x
 
     def entries(self, x: Tensor, values: Values) -> Tensor:

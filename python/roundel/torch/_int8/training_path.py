@@ -45,7 +45,9 @@ def add_training(trace: Capture, other: Capture, modules: Container[str]) -> Non
         node.meta["nn_module_stack"] = last.meta.get("nn_module_stack", {})
         for user, place in users:
             user.args, user.kwargs = _replaced(user, place, node)
-    trace.nodes = list(trace.graph.nodes)[:-1]
+    *trace.nodes, output = trace.graph.nodes
+    results = iter(output.args[0])
+    trace.result = pytree.tree_map_only(Ref, lambda _: Ref(next(results).name), trace.result)
 
 
 def _replaced(user: fx.Node, place: int, new: fx.Node) -> Any:

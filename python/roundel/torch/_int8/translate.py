@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from roundel._graph import Graph
-from roundel.torch._int8.capture import Capture, operator_name
+from roundel.torch._int8.capture import Capture, in_eval, is_added, operator_name
 from roundel.torch._int8.products import Product
 from roundel.torch._int8.program import DROPOUTS, Call, Values
 from roundel.torch._int8.segment import Op, Operand
@@ -383,6 +383,9 @@ class Translator:
         node, name = site.node, operator_name(site.node)
         constants = [each.name for each in node.all_input_nodes if site.is_constant(each)]
         sources = [each for each in node.all_input_nodes if not site.is_constant(each)]
+        # A step of training goes into the table, unless others have to see its random numbers.
+        added = [each for each in sources if is_added(each) and len(each.users) == 1]
+        sources = [in_eval(each) if each in added else each for each in sources]
         earlier = [self._chains[source] for source in sources if source in self._chains]
         roots = {self._chains[each][0] if each in self._chains else each for each in sources}
         if len(roots) != 1 or not all(is_single(self._constants[key]) for key in constants):
@@ -397,6 +400,7 @@ class Translator:
             if name in _RULES and all(isinstance(arg, fx.Node) for arg in node.args):
                 return None
         calls = {call.key: call for _, table in earlier for call in table.calls}
+        calls |= {each.name: Call.of(each) for each in added}
         constants += [key for _, table in earlier for key in table.constants]
         table = Table(root.name, (*calls.values(), Call.of(node)), tuple(dict.fromkeys(constants)))
         if len(table.calls) < _LONGEST_CHAIN:
