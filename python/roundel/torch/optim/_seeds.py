@@ -74,6 +74,8 @@ class Agreement:
         if dist.get_backend() in _WITHOUT_A_STORE:
             return _ranks.JOB_SEED
         sample = _ranks.local(gradients[-1]).to_dense().flatten()[:_SAMPLE].tolist()
+        # Before, so that a mesh has one seed to propose, and after, in case it has replicas itself.
+        seed = _of_the_first_rank(seed, parameters)
         self._wait_for_rank_0(seed)
         seed = int(_store().compare_set(_next_key(self._owner, sample), "", str(seed)))
         self._announce(_DONE)
