@@ -293,11 +293,12 @@ def test_a_batch_far_outside_the_ranges_can_be_checkpointed():
         assert torch.equal(a.grad, b.grad)
 
 
+@pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("scales", ["moving_average", "learned"])
-def test_no_first_batch_decides_a_range(scales):
+def test_no_first_batch_decides_a_range(scales, frozen):
     model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8))
     x = 10 * torch.randn(64, 8)
-    fresh = prepare(model, x, scales=scales)
+    fresh = prepare(model, x, scales=scales).freeze(scales=frozen)
     for factor in (0, 1e-6, 1e6):
         prepared = copy.deepcopy(fresh)
         prepared(factor * x)
@@ -318,12 +319,21 @@ def test_a_batch_of_zeros_does_not_count_in_a_calibrated_average():
         calibrate(prepared, [0 * x], "moving_average")
 
 
-@pytest.mark.parametrize("start", [0, 1e-6])
-def test_a_layer_grows_out_of_the_range_that_it_was_calibrated_with(start):
+def test_freezing_keeps_the_ranges_that_training_has_set():
+    prepared = prepare(nn.Linear(8, 8), x := torch.randn(64, 8)).freeze()
+    prepared(x)
+    prepared.freeze(scales=False)(x)
+    expected = prepared.freeze().thresholds.clone()
+    prepared(9 * x)
+    assert torch.equal(prepared.thresholds, expected)
+
+
+@pytest.mark.parametrize(("start", "frozen"), [(0, False), (0, True), (1e-6, False)])
+def test_a_layer_grows_out_of_the_range_that_it_was_calibrated_with(start, frozen):
     model, x = nn.Linear(8, 1, bias=False), torch.randn(64, 8)
     nn.init.constant_(model.weight, start)
     y = x.sum(1, keepdim=True) / 2
-    prepared = calibrate(prepare(model, x, scales="learned"), x)
+    prepared = calibrate(prepare(model, x, scales="learned"), x).freeze(scales=frozen)
     optimizer = torch.optim.SGD([prepared.layers.weight], 0.1)
     for _ in range(60):
         optimizer.zero_grad()

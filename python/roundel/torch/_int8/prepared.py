@@ -88,7 +88,7 @@ class PreparedModel(Int8Module):
         # learning rate suits them all, and weight decay draws it back to the calibration.
         self.register_parameter("log_gains", nn.Parameter(zeros) if learned else None)
         self.register_buffer("thresholds", torch.full_like(zeros, math.nan))
-        self.register_buffer("loose", torch.zeros_like(zeros, dtype=torch.bool))
+        self.register_buffer("loose", torch.zeros_like(zeros, dtype=torch.uint8))
         self.register_buffer("statistics_frozen", torch.tensor(False))
         self.register_buffer("scales_frozen", torch.tensor(False))
 
@@ -120,7 +120,10 @@ class PreparedModel(Int8Module):
         return self
 
     def freeze(self, *, statistics: bool = True, scales: bool = True) -> Self:
-        """Set whether training leaves batch norm's statistics, and the scales, as they are."""
+        """Set whether training leaves batch norm's statistics, and the scales, as they are.
+
+        A range that nothing has set above zero yet still follows the batches.
+        """
         self.statistics_frozen.fill_(bool(statistics))
         self.scales_frozen.fill_(bool(scales))
         return self
@@ -157,7 +160,7 @@ class PreparedModel(Int8Module):
         if "_modes" not in state:
             why = "its pickle holds no trace of training, so load its state_dict into a new one"
             self._modes, self._passes = Modes(refusal=why), Passes()
-            self.register_buffer("loose", torch.zeros_like(self.thresholds, dtype=torch.bool))
+            self.register_buffer("loose", torch.zeros_like(self.thresholds, dtype=torch.uint8))
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: dict[str, Any], *arguments: Any
@@ -168,7 +171,7 @@ class PreparedModel(Int8Module):
                 f"{_STATE_VERSION}: upgrade it"
             )
         if (thresholds := state_dict.get(f"{prefix}thresholds")) is not None:
-            state_dict.setdefault(f"{prefix}loose", torch.zeros_like(thresholds, dtype=torch.bool))
+            state_dict.setdefault(f"{prefix}loose", torch.zeros_like(thresholds, dtype=torch.uint8))
         if f"{prefix}thresholds" in state_dict and f"{prefix}plan.version" not in state_dict:
             state_dict.update(Plan(self.plan.base).state_dict(prefix=f"{prefix}plan."))
         super()._load_from_state_dict(state_dict, prefix, metadata, *arguments)

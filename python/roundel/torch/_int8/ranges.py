@@ -14,6 +14,8 @@ from roundel.torch._int8.program import Values
 # A loose range is at most this many times a batch's peak, so one huge batch is soon forgotten.
 _SLACK = 8
 _PASSES_KEPT = 256
+# In the buffer `loose`, beside 0 and 1: a range that began under `freeze`, which cannot hold it.
+_NEVER_SET = 2
 
 
 class Ranges:
@@ -30,10 +32,11 @@ class Ranges:
             [1.0] * len(loose) if gains is None else gains.detach().double().exp().tolist()
         )
         self._learned, self._frozen = gains is not None, frozen
-        self._loose = [
-            math.isnan(start) or start == 0 or (flag and not frozen)
-            for start, flag in zip(self._starts, loose.tolist(), strict=True)
-        ]
+        self._flags: list[int] = loose.tolist()
+        for grid, start in enumerate(self._starts):
+            if math.isnan(start) or start == 0 or self._flags[grid] == _NEVER_SET:
+                self._flags[grid] = _NEVER_SET if frozen else 1
+        self._loose = [flag == _NEVER_SET if frozen else bool(flag) for flag in self._flags]
         self._peaks = [0.0] * len(loose)
         self.used = array("f")  # Each answer of `threshold`, in order.
 
@@ -60,7 +63,7 @@ class Ranges:
             else:
                 moved.append(start if self._learned or self._frozen else average)
         thresholds.copy_(torch.tensor(moved))
-        loose.logical_or_(loose.new_tensor(self._loose))
+        loose.copy_(torch.tensor([*map(max, self._flags, self._loose)], dtype=loose.dtype))
 
     @staticmethod
     def _held(threshold: float, peak: float) -> float:
