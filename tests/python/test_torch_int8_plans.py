@@ -138,9 +138,33 @@ def test_a_model_that_was_only_trained_is_measured_too():
     _, prepared, x, _ = hard("unnormalised")
     prepared.train()(x)
     assert x.numpy().tobytes() not in pickle.dumps(prepared)
-    with pytest.raises(ValueError, match=r"layer 'div' is most to blame.*Calibrate it"):
-        convert(prepared)
+    prepared(x[:0])  # The end of an epoch.
+    loaded = hard("unnormalised")[1]
+    loaded.load_state_dict(prepared.state_dict())
+    for each in (prepared, copy.deepcopy(prepared), loaded):
+        with pytest.raises(ValueError, match=r"layer 'div' is most to blame.*Calibrate it"):
+            convert(each)
     assert convert(calibrate(prepared, x)).agreement.score > GOOD
+
+
+def test_a_model_that_nothing_has_measured_is_not_converted():
+    model, x = nn.Linear(4, 8), torch.randn(32, 4)
+    (trained := prepare(model, x))(x)
+    loaded, blind = prepare(model, x), prepare(model, 0 * x)
+    for each in (loaded, blind):
+        each.load_state_dict(trained.state_dict())
+    assert convert(loaded).agreement.score > GOOD
+    for each in (blind, pickle.loads(pickle.dumps(trained))):
+        with pytest.raises(ValueError, match=r"never calibrated.*give convert batches"):
+            convert(each)
+        assert convert(each, x).agreement.score > GOOD
+        assert torch.equal(convert(each, min_sqnr=-math.inf)(x), convert(trained)(x))
+
+
+def test_no_layer_is_blamed_without_a_measurement():
+    _, prepared, (x,) = made("residual")
+    with pytest.raises(ValueError, match="ruins this model: its score was"):
+        convert(pickle.loads(pickle.dumps(calibrate(prepared, x))), min_sqnr=90)
 
 
 def test_a_good_model_stays_all_in_int8():

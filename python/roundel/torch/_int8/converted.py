@@ -20,6 +20,7 @@ from roundel.torch._int8.plan import Plan
 from roundel.torch._int8.prepared import Int8Module, PreparedModel, check_prepared
 from roundel.torch._int8.products import Packed
 from roundel.torch._int8.program import Int8Call, Program, Values, detached, hold, keys_in
+from roundel.torch._int8.sample import Sample
 from roundel.torch._int8.sensitivity import sensitivity
 from roundel.torch._int8.trials import Trials
 
@@ -184,12 +185,13 @@ def convert(
     Args:
         prepared: What `prepare` gave, calibrated or trained.
         batches: The data on which to compare the result with the float model, as `calibrate` takes
-            it. By default, the sample that `calibrate` kept, or else training's last batch.
+            it. By default, the sample that `calibrate` kept, or else training's last batches.
         min_sqnr: The least score, in decibels, of a model that is not refused.
 
     Raises:
         RuntimeError: `prepared` has been neither calibrated nor trained.
         ValueError: int8 ruins the model. The message names the layer that is most to blame.
+            Or it was never calibrated, and there is no data to measure it on.
     """
     check_prepared(prepared)
     if not isinstance(min_sqnr, int | float) or math.isnan(min_sqnr):
@@ -213,22 +215,32 @@ def _check(
     min_sqnr: float,
 ) -> Agreement | None:
     base = plan.base
-    data = prepared._data() if batches is None else [*base.program.signature.batches(batches)]
     ways = ["name that layer in prepare's skip", "or lower min_sqnr to accept the model"]
     if prepared._all_integer:
         ways.insert(0, "prepare it without all_integer")
     elif plan.score >= min_sqnr:  # It was not like this at calibration, or had none.
         ways.insert(0, "calibrate it as it is now")
     advice = ", ".join(ways).capitalize()
-    if not data:
-        if batches is not None:
-            raise ValueError("batches holds no sample to compare the models on")
-        if plan.score < min_sqnr:
-            layer = [*suspects(base).values()][int(plan.blamed)]
+    data: Sample | list[Values]
+    if batches is None:
+        data = prepared._sample or prepared._latest.sample(base)
+    elif not (data := [*base.program.signature.batches(batches)]):
+        raise ValueError("batches holds no sample to compare the models on")
+    if not data and prepared.loose.any() and plan.score == math.inf and min_sqnr > -math.inf:
+        if not (data := prepared._example.sample(base)):
             raise ValueError(
-                f"int8 ruins this model, and layer {layer!r} is most to blame: its score was "
-                f"{plan.score:.1f} dB when it was calibrated. {advice}. If it has been trained "
-                "since, give convert batches to measure it again"
+                "the model was never calibrated and holds no data, so nothing shows that int8 "
+                "serves it: give convert batches to measure it on, or min_sqnr=-math.inf"
+            )
+        advice += ". Only prepare's example was at hand: if it is not real, give convert batches"
+    if not data:
+        if plan.score < min_sqnr:
+            layer = f", and layer {[*suspects(base).values()][int(plan.blamed)]!r} is most to blame"
+            if plan.blamed < 0:
+                layer, advice = "", "Lower min_sqnr to accept the model"
+            raise ValueError(
+                f"int8 ruins this model{layer}: its score was {plan.score:.1f} dB when it was "
+                f"calibrated. {advice}. To measure it as it is now, give convert batches"
             )
         return None
     trials = Trials(base, prepared.layers, thresholds, data)

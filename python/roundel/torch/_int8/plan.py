@@ -25,7 +25,7 @@ class Plan(nn.Module):
     scales: Tensor  # For each of the partition's products: its `Scales`, if it is in no graph.
     shifts: Tensor  # Those of each product in turn.
     score: Tensor  # The agreement's at calibration, and infinite before.
-    blamed: Tensor  # Which of the partition's `suspects` added the most noise then.
+    blamed: Tensor  # Which of the partition's `suspects` added the most noise then, or -1.
 
     def __init__(self, base: Partition) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class Plan(nn.Module):
         self.register_buffer("scales", torch.zeros(len(base.products), dtype=torch.uint8))
         self.register_buffer("shifts", torch.zeros(terms, dtype=torch.int8))
         self.register_buffer("score", torch.tensor(math.inf))
-        self.register_buffer("blamed", torch.tensor(0))
+        self.register_buffer("blamed", torch.tensor(-1))
 
     @property
     def changes(self) -> bytes:

@@ -32,7 +32,7 @@ from roundel.torch._int8.program import (
 )
 from roundel.torch._int8.ranges import Passes, Ranges
 from roundel.torch._int8.report import Int8Report, Noise
-from roundel.torch._int8.sample import Sample
+from roundel.torch._int8.sample import Recent, Sample
 from roundel.torch._int8.segment import MOVES, scale_of
 from roundel.torch._int8.trials import Trials
 
@@ -73,7 +73,6 @@ class PreparedModel(Int8Module):
     log_gains: nn.Parameter | None
     _all_integer = False
     _sample: Sample | None = None
-    _latest: Values | None = None  # Training's last batch, for want of a sample.
 
     def __init__(
         self, parts: Partition, layers: nn.Module, modes: Modes, learned: bool, momentum: float
@@ -81,6 +80,7 @@ class PreparedModel(Int8Module):
         super().__init__()
         self.plan, self._momentum = Plan(parts), momentum
         self._modes, self._passes = modes, Passes()
+        self._latest, self._example = Recent(), Recent()
         self.training = layers.training
         self.layers = layers
         zeros = torch.zeros(sum(each.grid_count for each in parts.segments), dtype=torch.float32)
@@ -149,9 +149,6 @@ class PreparedModel(Int8Module):
     def extra_repr(self) -> str:
         return f"int8_graphs={len(self._parts.segments)}, float_calls={len(self._parts.floats)}"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_latest": None}  # type: ignore[no-untyped-call,no-any-return]
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         parts = state.pop("_parts", None)
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -160,6 +157,7 @@ class PreparedModel(Int8Module):
         if "_modes" not in state:
             why = "its pickle holds no trace of training, so load its state_dict into a new one"
             self._modes, self._passes = Modes(refusal=why), Passes()
+            self._latest, self._example = Recent(), Recent()
             self.register_buffer("loose", torch.zeros_like(self.thresholds, dtype=torch.uint8))
 
     def _load_from_state_dict(
@@ -175,14 +173,6 @@ class PreparedModel(Int8Module):
         if f"{prefix}thresholds" in state_dict and f"{prefix}plan.version" not in state_dict:
             state_dict.update(Plan(self.plan.base).state_dict(prefix=f"{prefix}plan."))
         super()._load_from_state_dict(state_dict, prefix, metadata, *arguments)
-
-    def _data(self) -> Sample | None:
-        """What a conversion can be measured on."""
-        if self._sample or not self._latest or any(x.isnan().any() for x in self._latest.values()):
-            return self._sample
-        sample = Sample(self.plan.base)
-        sample.add(self._latest)
-        return sample
 
     def _check_whole(self) -> None:
         for name, parameter in self.named_parameters():
@@ -272,7 +262,8 @@ class PreparedModel(Int8Module):
         if (used := self._passes.repeat(inputs)) is not None:
             thresholds = iter(used)
             return self._run_rounded(inputs, mode, lambda *_: next(thresholds))
-        self._latest = None if self._sample else detached(inputs)
+        if not self._sample:
+            self._latest.add(inputs)
         ranges = Ranges(self.thresholds, self.loose, self.log_gains, bool(self.scales_frozen))
         result = self._run_rounded(inputs, mode, ranges.threshold)
         self._passes.note(inputs, ranges.used)
@@ -329,6 +320,7 @@ def prepare(
     modes.lay_out(layers, model)
     prepared = PreparedModel(parts, layers, modes, scales == "learned", momentum)
     prepared._all_integer = bool(all_integer)
+    prepared._example.add(next(parts.program.signature.batches([example_inputs])))
     return prepared
 
 
@@ -400,7 +392,7 @@ def calibrate(
         plan = decide(Trials(base, prepared.layers, thresholds, sample), prepared._all_integer)
     if group is not None:
         plan.share(group)
-    prepared._sample = sample
+    prepared._sample, prepared._latest, prepared._example = sample, Recent(), Recent()
     prepared.plan.load_state_dict(plan.state_dict())
     with torch.no_grad():
         prepared.thresholds.copy_(torch.tensor(thresholds))

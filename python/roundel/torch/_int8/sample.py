@@ -3,7 +3,7 @@
 import heapq
 import io
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from hashlib import sha256
 from typing import Any, Self
@@ -18,6 +18,7 @@ from roundel.torch._int8.partition import Partition
 from roundel.torch._int8.program import Values
 
 _FEWEST, _MOST = 8, 256
+_RECENT_BATCHES = 2  # An epoch's last may hold a single sample.
 # How many values the model may compute, over the sample and over a batch.
 _SAMPLE_VALUES, _BATCH_VALUES = 1 << 29, 1 << 26
 
@@ -25,6 +26,10 @@ _SAMPLE_VALUES, _BATCH_VALUES = 1 << 29, 1 << 26
 def _bytes(x: Tensor, rows: int) -> Array:
     dense = x.flatten().clone(memory_format=torch.contiguous_format)
     return dense.view(torch.uint8).numpy().reshape(rows, -1)
+
+
+def _has_nan(x: Tensor) -> bool:
+    return bool(x.isnan().any())
 
 
 class Sample:
@@ -87,3 +92,27 @@ class Sample:
                 chosen = rows[start : start + self._batch_size]
                 batch = {key: torch.stack([row[key] for row in chosen]) for key in self._batched}
                 yield batch | {key: rows[0][key].clone() for key in self._shared}
+
+
+class Recent:
+    """The latest batches, for want of a sample. A pickle holds none of them either."""
+
+    def __init__(self, *batches: Values) -> None:
+        self._batches = deque(batches, maxlen=_RECENT_BATCHES)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Recent, ()
+
+    def __deepcopy__(self, memo: object) -> "Recent":
+        return Recent(*self._batches)
+
+    def add(self, inputs: Values) -> None:
+        self._batches.append({key: x.detach().clone() for key, x in inputs.items()})
+
+    def sample(self, parts: Partition) -> Sample:
+        """Of those that tell something: not zeros, and without a NaN."""
+        sample = Sample(parts)
+        for batch in self._batches:
+            if any(x.any() for x in batch.values()) and not any(map(_has_nan, batch.values())):
+                sample.add(batch)
+        return sample
