@@ -93,4 +93,8 @@ class Plan(nn.Module):
                 f"the state_dict's plan has version {version}, but this Roundel reads version "
                 f"{_PLAN_VERSION}: upgrade it"
             )
+        if (scales := state_dict.get(f"{prefix}scales")) is not None and not scales.any():
+            # A model that an older Roundel pickled lists fewer products.
+            for name in ("scales", "shifts"):
+                state_dict[prefix + name] = torch.zeros_like(self.get_buffer(name))
         super()._load_from_state_dict(state_dict, prefix, *arguments)
