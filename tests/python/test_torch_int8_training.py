@@ -73,7 +73,7 @@ def test_training_does_what_the_model_does_in_training(name):
     assert sqnr(model.eval()(x), assert_identical(calibrate(prepared, x), x)(x)) > CLOSE
 
 
-@pytest.mark.parametrize("skip", [(), "last"])
+@pytest.mark.parametrize("skip", [(), "first", "last"])
 def test_a_step_that_only_training_takes_on_a_result_is_taken(skip):
     def forward(m, x):
         y = m.last(m.first(x))
@@ -87,13 +87,16 @@ def test_a_step_that_only_training_takes_on_a_result_is_taken(skip):
     assert_identical(prepared, x)
 
 
-@pytest.mark.parametrize("place", ["in a table", "in two", "after padding", "before floats"])
+@pytest.mark.parametrize(
+    "place", ["in a table", "in two", "after padding", "before floats", "early"]
+)
 def test_steps_of_training_do_not_change_what_is_deployed(place):
     def network(step):
         forwards = {
             "in a table": lambda m, x: m.b((y := m.a(x)) * m.step(y).sigmoid()),
             "after padding": lambda m, x: m.b(m.step(F.pad(m.a(x), (1, 1)))),
             "in two": lambda m, x: m.b((y := m.step(m.a(x))).sin()) + m.b(y.cos()),
+            "early": lambda m, x: m.a((y := m.a(x))[:, :2].softmax(1)) + m.step(y),
             "before floats": lambda m, x: m.b(m.step(y := m.a(x)).softmax(1) * y.softmax(2)),
         }
         torch.manual_seed(0)

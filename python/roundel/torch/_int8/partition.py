@@ -286,9 +286,7 @@ def _drop_pointless(capture: Capture, pieces: Pieces, reasons: dict[fx.Node, str
     for node in [node for node in pieces if node not in reached]:
         del pieces[node]
         reasons[node] = "it joins no int8 convolution or linear layer"
-    for node in [
-        node for node in pieces if is_added(node) and pieces.keys().isdisjoint(node.users)
-    ]:
+    for node in [each for each in pieces if is_added(each) and each.users.keys() <= reasons.keys()]:
         del pieces[node]
         reasons[node] = "only training takes it"
 
@@ -320,6 +318,10 @@ def _stages(live: list[fx.Node], pieces: Pieces, in_place: set[fx.Node]) -> list
         numbers[node] = max(waits, default=0)
         if node in in_place:
             numbers[node] = last_write = max(numbers[node], last_write)
+    for node in (node for node in live if is_added(node) and node in pieces):
+        # With its readers, so that no more tensors pass between the graphs than without it.
+        readers = (numbers[user] for user in node.users if user in numbers)
+        numbers[node] = max(numbers[node], min(readers, default=0))
     stages: list[list[fx.Node]] = [[] for _ in range(max(numbers.values()) + 1)]
     for node, number in numbers.items():
         stages[number].append(node)
