@@ -1,5 +1,6 @@
 """The optimizers and LowPrecision under DDP and FSDP2. The oracle is one process."""
 
+import copy
 import functools
 
 import pytest
@@ -100,6 +101,32 @@ def scenario_replicas_take_the_seed_of_their_first_rank(world):
     if world.rank < 2:
         train(50 + world.rank, 2, world.group(2))
     train(60 + world.rank, 4, None)
+
+
+def scenario_replicas_agree_beside_a_rank_s_own_parameters_and_as_copies(world):
+    for copied in (False, True):
+        model = new_model(dtype=torch.bfloat16)
+        before, after = (nn.Parameter(torch.ones(3)) for _ in range(2))
+        optimizer = fused(optim.AdamW, seed=world.rank)([before, *model.parameters(), after])
+        if copied:
+            model, before, after, optimizer = copy.deepcopy((model, before, after, optimizer))
+        backward(DistributedDataParallel(model), world.rank)
+        before.grad, after.grad = torch.full((2, 3), 1.0 + world.rank)
+        optimizer.step()
+        world.assert_same(flat(model.parameters()))
+
+
+def scenario_zero_gradients_do_not_make_replicas_of_unlike_runs(world):
+    def train(seed, gradient):
+        weights = [nn.Parameter(torch.ones(2000, dtype=torch.bfloat16)) for _ in range(2)]
+        optimizer = optim.SGD(weights, seed=seed)
+        weights[0].grad, weights[1].grad = (torch.full_like(weights[0], g) for g in (gradient, 0))
+        optimizer.step()
+        return weights[0].detach()
+
+    if world.rank == 0:
+        train(5, 2.0)
+    world.assert_same(train(9 + world.rank, 1.0))
 
 
 def scenario_wrapped_replicas_take_the_seed_of_their_first_rank(world):

@@ -16,7 +16,6 @@ from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 
 from roundel._scheme import Scheme, resolve
-from roundel._tensors import draw_seed
 from roundel.torch._loss_scale import depends_on_scale
 from roundel.torch._rounding import Observer, round_in_place
 from roundel.torch.optim import _masters, _ranks, _scaler, _seeds, _wrapper_checkpoints
@@ -55,7 +54,7 @@ def _shared(name: str) -> Any:
     )
 
 
-class LowPrecision(Optimizer):
+class LowPrecision(_seeds.Seeded, Optimizer):
     """Wrap `optimizer` so that its gradients, state, master weights and weights are rounded.
 
     Each of the four is a scheme, a function from a tensor to a tensor of its shape, or None. A
@@ -83,11 +82,8 @@ class LowPrecision(Optimizer):
     optimizer: Optimizer
     loss_scale: float
     _rules: Rules
-    _seed: int
     _steps: int
     _written: dict[Tensor, Tensor]  # This rank's weights, as each master left them.
-    _seed_is_drawn = False
-    _agreement: _seeds.Agreement | None = None
     _first_versions: Mapping[Tensor, int] = MappingProxyType({})
     _step_supports_amp_scaling = True
     _observe: Callable[[str, Tensor, Scheme], Observer] | None = None
@@ -115,31 +111,18 @@ class LowPrecision(Optimizer):
         self._rules = parse_rules(
             {"weights": weights, "gradients": gradients, "state": state, "master": master}
         )
-        self._seed = draw_seed() if seed is None else operator.index(seed)
-        self._seed_is_drawn = seed is None
-        self._agree_on_seed()
+        self._start_seed(None if seed is None else operator.index(seed))
         self._steps = 0
         self._masters: dict[Tensor, Tensor] = {}
         self._first_rounding: dict[Tensor, tuple[Tensor, Tensor]] = {}
         # Optimizer.__init__ would make groups and state of its own; this sets up only the hooks.
         self.__setstate__({})
         self._adopt(self._slots())
-        if seed is not None:
-            self._agreement = _seeds.Agreement(self, self.param_groups, self._seed)
 
-    def _agree_on_seed(self) -> None:
-        if self._seed_is_drawn and _ranks.in_job():
-            self._seed, self._seed_is_drawn = _ranks.JOB_SEED, False
-
-    def _settle_seed(self) -> None:
-        """Take the replicas' seed, and round by it what was rounded by this rank's own."""
-        if self._agreement is None:
-            return
-        if (seed := self._agreement.settle(self.param_groups, self._seed)) is None:
-            return
-        self._seed, self._agreement = seed, None
+    def _adopt_again(self) -> None:
+        """Round by the replicas' seed what was rounded by this rank's own."""
         untouched = []
-        for slot in self._slots() if _ranks.in_job() else ():
+        for slot in self._slots():
             if (before := self._unrounded(slot.parameter)) is not slot.parameter:
                 slot.parameter.copy_(before)
                 untouched.append(slot)
@@ -161,9 +144,9 @@ class LowPrecision(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Round the gradients, step the wrapped optimizer, and round what it changed."""
         loss = _evaluate(closure)
-        self._agree_on_seed()
         with torch.no_grad():
-            self._settle_seed()
+            if self._settle_seed() and _ranks.in_job():
+                self._adopt_again()
             slots = [slot for slot in self._slots() if slot.parameter.grad is not None]
             masters = self._masters_of(slots)
             if not self._prepare_gradients(slots, masters):
@@ -433,7 +416,7 @@ class LowPrecision(Optimizer):
         """The wrapped optimizer's, plus the seed, the step count and the master weights."""
         for before in self._optimizer_state_dict_pre_hooks.values():
             before(self)
-        self._agree_on_seed()
+        self._drop_drawn_seed()
         for slot in self._slots():
             if slot.parameter in self._written and slot.parameter in self._masters:
                 self._take_edits(slot)

@@ -13,7 +13,6 @@ from torch._compile import _disable_dynamo
 from torch.nn import Parameter
 from torch.optim.optimizer import ParamsT
 
-from roundel._tensors import draw_seed
 from roundel.torch.optim import _checkpoints, _engine, _moments, _ranks, _seeds, _sharded
 from roundel.torch.optim._engine import Settings
 from roundel.torch.optim._moments import Moments, Names, StateFormat
@@ -84,13 +83,11 @@ def learning_rate(group: Mapping[str, Any], defaults: Mapping[str, Any]) -> floa
     return rate
 
 
-class FusedOptimizer(Stepper):
+class FusedOptimizer(_seeds.Seeded, Stepper):
     """An optimizer whose step is one call of `rdl_optimizer_step` for each group."""
 
     _names: ClassVar[Names]
     _momentum_is_optional: ClassVar[bool] = False
-    _seed_is_drawn = False
-    _agreement: _seeds.Agreement | None = None
     _places: Mapping[int, tuple[int, int]] = MappingProxyType({})
 
     def __init__(
@@ -126,15 +123,7 @@ class FusedOptimizer(Stepper):
         self._seed = 0 if seed is None else _checkpoints.integer(seed, "seed", 64)
         self._check(defaults)
         super().__init__(params, defaults)
-        if seed is None:
-            self._seed, self._seed_is_drawn = draw_seed(), True
-            self._agree_on_seed()
-        else:
-            self._agreement = _seeds.Agreement(self, self.param_groups, self._seed)
-
-    def _agree_on_seed(self) -> None:
-        if self._seed_is_drawn and _ranks.in_job():
-            self._seed, self._seed_is_drawn = _ranks.JOB_SEED, False
+        self._start_seed(None if seed is None else self._seed)
 
     # What a rule supplies.
 
@@ -203,12 +192,7 @@ class FusedOptimizer(Stepper):
         counted: list[dict[str, Any]] = []
         shards: dict[int, _ranks.Shard] = {}
         first_key, gathered = 0, False
-        self._agree_on_seed()
-        if (
-            self._agreement
-            and (seed := self._agreement.settle(self.param_groups, self._seed)) is not None
-        ):
-            self._seed, self._agreement = seed, None
+        self._settle_seed()
         try:
             for group in self.param_groups:
                 plan, parameters = self._plan(group), group["params"]
@@ -309,7 +293,7 @@ class FusedOptimizer(Stepper):
 
     def _complete(self: Any, saved: dict[str, Any]) -> None:
         rule = self._settings(self.defaults).rule
-        self._agree_on_seed()
+        self._drop_drawn_seed()
         for ours, theirs in zip(self.param_groups, saved["param_groups"], strict=True):
             for p, index in dict(zip(ours["params"], theirs["params"], strict=True)).items():
                 if _ranks.is_distributed(p) and index in saved["state"]:
@@ -343,4 +327,5 @@ class FusedOptimizer(Stepper):
         return kept | dict(saved) | {"params": current["params"]}
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_seed": self._seed, "skipped": self.skipped}
+        names = "_seed", "_agreement", "skipped"
+        return super().__getstate__() | {name: getattr(self, name) for name in names}

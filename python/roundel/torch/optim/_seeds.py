@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from roundel._tensors import draw_seed
 from roundel.torch.optim import _ranks
 
 _SAMPLE = 1024
-_PATIENCE = (
-    10.0  # Seconds. A replica has just summed its gradients with rank 0, so is not far ahead.
-)
+# Seconds. A replica has just summed its gradients with rank 0, so is not far ahead.
+_PATIENCE = 10.0
 _DONE = "done"
 _WITHOUT_A_STORE = ("mpi", "fake")
 
@@ -38,6 +38,19 @@ def _next_key(*facts: object) -> str:
 
 def _parameters(groups: Iterable[dict[str, Any]]) -> list[Tensor]:
     return [p for group in groups for p in group["params"]]
+
+
+def _marks(gradients: Sequence[Tensor]) -> list[object]:
+    """What replicas know each other by. One that matches is enough.
+
+    Some parameters may be a rank's own, and zeros are alike in runs that have nothing in common.
+    """
+    telling = [g for g in map(_ranks.local, gradients) if g.to_dense().any()]
+    if not telling:
+        return [("zeros", [g.shape for g in gradients])]
+    chosen = telling[0], telling[len(telling) // 2], telling[-1], max(telling, key=Tensor.numel)
+    values = [g.to_dense().flatten() for g in dict.fromkeys(chosen)]
+    return [(v[:_SAMPLE].tolist(), v.abs().max().item()) for v in values]
 
 
 class Agreement:
@@ -73,13 +86,42 @@ class Agreement:
             return seed
         if dist.get_backend() in _WITHOUT_A_STORE:
             return _ranks.JOB_SEED
-        sample = _ranks.local(gradients[-1]).to_dense().flatten()[:_SAMPLE].tolist()
+        marks = _marks(gradients)
         # Before, so that a mesh has one seed to propose, and after, in case it has replicas itself.
         seed = _of_the_first_rank(seed, parameters)
         self._wait_for_rank_0(seed)
-        seed = int(_store().compare_set(_next_key(self._owner, sample), "", str(seed)))
+        for mark in marks:
+            seed = int(_store().compare_set(_next_key(self._owner, mark), "", str(seed)))
         self._announce(_DONE)
         return _of_the_first_rank(seed, parameters)
+
+
+class Seeded:
+    """An optimizer's seed: 0 in a job if it was drawn, and the replicas' if it was given."""
+
+    param_groups: list[dict[str, Any]]
+    _seed: int
+    _seed_is_drawn = False
+    _agreement: Agreement | None = None
+
+    def _start_seed(self, seed: int | None) -> None:
+        self._seed, self._seed_is_drawn = draw_seed() if seed is None else seed, seed is None
+        self._agreement = None if seed is None else Agreement(self, self.param_groups, seed)
+        self._drop_drawn_seed()
+
+    def _drop_drawn_seed(self) -> None:
+        if self._seed_is_drawn and _ranks.in_job():
+            self._seed, self._seed_is_drawn = _ranks.JOB_SEED, False
+
+    def _settle_seed(self) -> bool:
+        """Before each step. True at the one where the replicas agree."""
+        self._drop_drawn_seed()
+        if self._agreement is None:
+            return False
+        if (seed := self._agreement.settle(self.param_groups, self._seed)) is None:
+            return False
+        self._seed, self._agreement = seed, None
+        return True
 
 
 def _of_the_first_rank(seed: int, parameters: Sequence[Tensor]) -> int:
