@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn, optim
 
-from roundel.torch import lower
+from roundel.torch import Quantizer, lower
 from roundel.torch.optim import LowPrecision
 
 STOCHASTIC = "e5m2:rounding=stochastic"
@@ -294,6 +294,23 @@ def test_grad_scaler_sees_errors_saturate(compiled):
     optimizer.zero_grad()
     (1024 * model(torch.ones(2)).sum()).backward()
     assert layer.bias.grad == 448
+
+
+def test_a_loaded_quantizer_shows_overflow_to_scalers_with_their_own_scale():
+    program = """
+import pickle, sys, torch
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+quantizer, x = pickle.load(sys.stdin.buffer), torch.ones(1, requires_grad=True)
+class Later(torch.amp.GradScaler):
+    def scale(self, loss):
+        self._lazy_init_scale_growth_tracker(loss.device)
+        return loss * self._scale
+for kind in (ShardedGradScaler, Later):
+    print(torch.autograd.grad(kind("cpu").scale(quantizer(x).sum()), x)[0].item())
+"""
+    saved = pickle.dumps(Quantizer(backward="e4m3"))
+    printed = subprocess.check_output([sys.executable, "-c", program], input=saved)
+    assert printed.split() == [b"inf", b"inf"]
 
 
 @pytest.mark.parametrize("scheme", ["e4m3", "e2m1", "int8", "mxfp4", "nf4", "fixed:wl=8,fl=4"])

@@ -35,7 +35,16 @@ _running: weakref.WeakSet[_Pass] = weakref.WeakSet()
 @functools.cache
 def follow_scalers() -> None:
     """Have `current_scale` answer from now on."""
-    original = GradScaler.scale
+    _follow(GradScaler)
+    # FSDP's scaler has a `scale` of its own, and may not have been imported yet.
+    GradScaler.__init_subclass__ = classmethod(_follow)  # type: ignore[assignment, method-assign]
+
+
+def _follow(kind: type[GradScaler]) -> None:
+    for subclass in kind.__subclasses__():
+        _follow(subclass)
+    if (original := vars(kind).get("scale")) is None:
+        return
 
     @functools.wraps(original)
     def scale(self: GradScaler, outputs: Any) -> Any:
@@ -44,7 +53,7 @@ def follow_scalers() -> None:
             _mark(self, scaled)
         return scaled
 
-    GradScaler.scale = scale  # type: ignore[method-assign]
+    kind.scale = scale  # type: ignore[method-assign]
 
 
 @_disable_dynamo
