@@ -1,6 +1,7 @@
 """A communication hook for DistributedDataParallel that sends gradients in any scheme."""
 
 # DDP compares a hook's annotations with its own types, so they must not become strings here.
+import math
 import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -107,6 +108,8 @@ class CompressionState:
         if self._error_feedback:
             residuals = {name: self._residual(p) for p, name in self._names.items()}
             state[f"residuals of rank {self._rank}"] = residuals
+        if self._scale is not None:
+            state[f"loss scale of rank {self._rank}"] = float(self._scale)
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -125,7 +128,9 @@ class CompressionState:
         step = _whole(state.get("step"), "step", _STEPS)
         seed = _whole(state.get("seed"), "seed", 2**64)
         saved = state.get(f"residuals of rank {self._rank}") if self._error_feedback else None
-        residuals = {}
+        residuals, scale = {}, state.get(f"loss scale of rank {self._rank}")
+        if scale is not None and not (isinstance(scale, float) and 0 <= scale < math.inf):
+            raise ValueError(f"the loss scale is {scale!r:.60}, but must be a finite float")
         if saved is not None:
             if odd := saved.keys() ^ set(self._names.values()):
                 raise ValueError(f"{min(odd)!r} is in only one of the state and the model")
@@ -138,7 +143,7 @@ class CompressionState:
                     )
                 residuals[name] = value.detach().to(parameter.device, torch.float32, copy=True)
         self.step, self._seed, self._residuals, self._joined = step, seed, residuals, {}
-        self._scale = None
+        self._scale = torch.tensor(scale, device="cpu") if scale and residuals else None
 
     def __getstate__(self) -> object:
         raise TypeError("a CompressionState holds a process group: save its state_dict() instead")

@@ -186,6 +186,22 @@ def scenario_residuals_outlast_a_skipped_step_and_follow_the_loss_scale(world):
         assert torch.equal(residuals(state) / scale, residuals(plain))
 
 
+def scenario_loaded_residuals_follow_a_scale_that_changed_before_saving(world):
+    (model, state), (twin, loaded) = (
+        hooked("int3:group=64", error_feedback=True) for _ in range(2)
+    )
+    for step, scale in enumerate((64.0, 64.0, 256.0)):
+        if step == 2:
+            loaded.load_state_dict(state.state_dict())
+        # The twin has had other scales, and has the same buckets.
+        for each, init_scale in ((model, scale), (twin, scale if step == 2 else 2.0)):
+            each.zero_grad()
+            scaler = torch.amp.GradScaler("cpu", init_scale=init_scale)
+            scaler.scale(each(drawn(step, world.size)[world.rank])).backward()
+    assert torch.equal(gradients_of(model), gradients_of(twin))
+    assert torch.equal(residuals(state), residuals(loaded))
+
+
 def scenario_a_scaler_skips_the_same_steps_on_every_rank(world):
     for scheme, feedback in (("int8:scale=1", False), ("e2m1", True), ("int8:group=128", True)):
         model, state = hooked(scheme, error_feedback=feedback)
