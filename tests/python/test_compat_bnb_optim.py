@@ -149,6 +149,8 @@ def test_16_bit_weights_resume_with_the_rounding_that_they_had():
     moved, saved = resumed(saved)
     assert not moved
     assert not resumed(saved)[0]
+    del saved["param_groups"][0]["weight_rounding"]
+    assert not resumed(saved | {"state": {}})[0]  # Saved before its first step.
 
 
 def test_a_weight_without_gradient_stays():

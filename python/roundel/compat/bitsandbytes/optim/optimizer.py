@@ -157,7 +157,7 @@ class Optimizer8bit(Stepper):
             self._check_group(saved)
         groups = [self.defaults | group for group in groups]
         for saved, group in zip(groups, self.param_groups, strict=True):
-            if states and _has_16_bits(group):  # A run that does not say has rounded to nearest.
+            if _has_16_bits(group):  # A run that does not say has rounded to nearest.
                 saved.setdefault("weight_rounding", "nearest")
         super().load_state_dict(state_dict | {"state": states, "param_groups": groups})
 
