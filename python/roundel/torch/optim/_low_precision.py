@@ -54,7 +54,7 @@ def _shared(name: str) -> Any:
     )
 
 
-class LowPrecision(_seeds.Seeded, Optimizer):
+class LowPrecision(_seeds.Seeded):
     """Wrap `optimizer` so that its gradients, state, master weights and weights are rounded.
 
     Each of the four is a scheme, a function from a tensor to a tensor of its shape, or None. A

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.optim import Optimizer
 
 from roundel._tensors import draw_seed
 from roundel.torch.optim import _ranks
@@ -96,10 +97,9 @@ class Agreement:
         return _of_the_first_rank(seed, parameters)
 
 
-class Seeded:
+class Seeded(Optimizer):
     """An optimizer's seed: 0 in a job if it was drawn, and the replicas' if it was given."""
 
-    param_groups: list[dict[str, Any]]
     _seed: int
     _seed_is_drawn = False
     _agreement: Agreement | None = None
