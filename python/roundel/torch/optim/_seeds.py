@@ -51,7 +51,7 @@ def _marks(gradients: Sequence[Tensor]) -> list[object]:
         return [("zeros", [g.shape for g in gradients])]
     chosen = telling[0], telling[len(telling) // 2], telling[-1], max(telling, key=Tensor.numel)
     values = [g.to_dense().flatten() for g in dict.fromkeys(chosen)]
-    return [(v[:_SAMPLE].tolist(), v.abs().max().item()) for v in values]
+    return [(len(v), v[:_SAMPLE].tolist(), v.abs().max().item()) for v in values]
 
 
 class Agreement:
