@@ -31,9 +31,13 @@ def _store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
+def _key(*facts: object) -> str:
+    return f"roundel/seed/{hashlib.sha256(repr(facts).encode()).hexdigest()}"
+
+
 def _next_key(*facts: object) -> str:
     """The same on all ranks for their first call with these facts, for their second, and so on."""
-    key = f"roundel/seed/{hashlib.sha256(repr(facts).encode()).hexdigest()}"
+    key = _key(*facts)
     return f"{key}/{_store().add(f'{key}/calls/{dist.get_rank()}', 1)}"
 
 
@@ -61,21 +65,25 @@ class Agreement:
     """
 
     def __init__(self, owner: object, groups: Sequence[dict[str, Any]], seed: int) -> None:
-        self._owner, self._key = type(owner).__name__, None
+        self._owner = type(owner).__name__
+        self._keys: list[str] = []
         if _has_peers() and dist.get_backend() not in _WITHOUT_A_STORE:
-            self._key = _next_key(self._owner, [p.shape for p in _parameters(groups)])
+            # Rank 0's with the same number, and its latest, in case it has built more of them.
+            facts = self._owner, [p.shape for p in _parameters(groups)]
+            self._keys = [_next_key(*facts), _key(*facts)]
             self._announce(str(seed))
 
     def _announce(self, news: str) -> None:
-        if self._key is not None and dist.get_rank() == 0:
-            _store().set(self._key, news)
+        for key in self._keys if dist.get_rank() == 0 else ():
+            _store().set(key, news)
 
-    def _wait_for_rank_0(self, seed: int) -> None:
-        if self._key is None or dist.get_rank() == 0 or not _store().check([self._key]):
-            return
-        end = time.monotonic() + _PATIENCE
-        while _store().get(self._key).decode() not in (str(seed), _DONE) and time.monotonic() < end:
-            time.sleep(0.01)
+    def _wait_for_rank_0(self, seed: int, marks: list[str]) -> None:
+        store, end = _store(), time.monotonic() + _PATIENCE
+        for key in self._keys if dist.get_rank() != 0 else ():
+            while store.check([key]) and store.get(key).decode() not in (str(seed), _DONE):
+                if store.check(marks) or time.monotonic() > end:
+                    return
+                time.sleep(0.01)
 
     def settle(self, groups: Sequence[dict[str, Any]], seed: int) -> int | None:
         """The seed to step with, or None while there is no gradient."""
@@ -87,12 +95,12 @@ class Agreement:
             return seed
         if dist.get_backend() in _WITHOUT_A_STORE:
             return _ranks.JOB_SEED
-        marks = _marks(gradients)
+        marks = [_next_key(self._owner, mark) for mark in _marks(gradients)]
         # Before, so that a mesh has one seed to propose, and after, in case it has replicas itself.
         seed = _of_the_first_rank(seed, parameters)
-        self._wait_for_rank_0(seed)
+        self._wait_for_rank_0(seed, marks)
         for mark in marks:
-            seed = int(_store().compare_set(_next_key(self._owner, mark), "", str(seed)))
+            seed = int(_store().compare_set(mark, "", str(seed)))
         self._announce(_DONE)
         return _of_the_first_rank(seed, parameters)
 
