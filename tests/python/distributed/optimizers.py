@@ -145,9 +145,7 @@ def scenario_wrapped_replicas_take_the_seed_of_their_first_rank(world):
 
 def scenario_a_mesh_takes_the_seed_of_its_first_rank(world):
     model, twin = sharded(layers(dtype=torch.bfloat16), square_mesh()), layers(dtype=torch.bfloat16)
-    optimizer = fused(optim.Lion, seed=7 + world.rank)(model.parameters())
-    torch.distributed.barrier()  # As a backward pass would be.
-    take_steps(model, optimizer, range(2))
+    take_steps(model, fused(optim.Lion, seed=7 + world.rank)(model.parameters()), range(2))
     take_steps(twin, fused(optim.Lion, seed=7)(twin.parameters()), range(2))
     assert_same_bits(model.parameters(), twin.parameters())
 
