@@ -359,7 +359,9 @@ def test_low_precision_keeps_master_weights_over_packed_state():
         p.data = p.data.bfloat16().float()
     for step in range(3):
         if step == 2:
-            saved, optimizer = optimizer.state_dict(), wrapped()
+            saved, trained, optimizer = optimizer.state_dict(), weights(optimizer), wrapped()
+            for p, q in zip(weights(optimizer), trained, strict=True):
+                p.data.copy_(q)
             optimizer.load_state_dict(saved)
         for p, q in zip(weights(plain), run(optimizer, [step]), strict=True):
             p.grad = q.grad.float()
