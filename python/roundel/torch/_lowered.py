@@ -140,13 +140,13 @@ class LoweredForward:
 
     def _rounders(self) -> Rounders:
         """Found anew for each call, since functional_call and FSDP swap the parameters."""
-        found: Rounders = {}
+        found: Rounders = []
         for module in self.below:
             lowering = lowering_of(module)
             for each in [] if lowering is None else lowering.weights:
                 weight = read_path(module, each.path[:-1])._parameters.get(each.path[-1])
                 if weight is not None:
-                    found[id(weight)] = each.round
+                    found.append((weight, each.round))
         return found
 
     def _run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

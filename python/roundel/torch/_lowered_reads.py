@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from roundel._tensors import TransparentMode
 from roundel.torch._ops import constant_result
 
-Rounders: TypeAlias = dict[int, Callable[[Tensor], Tensor]]
+Rounders: TypeAlias = list[tuple[Tensor, Callable[[Tensor], Tensor]]]
 
 # A parameter can be written to through these, and through the views if no gradient is recorded.
 _DETACHES = frozenset({"data", "detach"})
@@ -47,9 +47,10 @@ class RoundedReads(TransparentMode):
     It belongs to its thread and changes no module, and compilers trace it.
     """
 
-    def __init__(self, rounders: Rounders) -> None:
+    def __init__(self, rounders: Rounders, kind: type[Tensor] = Tensor) -> None:
         super().__init__()
-        self.rounders = rounders  # By the weight's id.
+        self.rounders = {id(weight): each for weight, each in rounders}
+        self.kind = kind  # Nothing else can be one of the weights.
         self.views: list[Tensor] = []  # They are held so that their ids stay theirs.
         self.region: object = None  # That of the innermost forward, if it records gradients.
 
@@ -86,7 +87,7 @@ class RoundedReads(TransparentMode):
 
     def _holds(self, values: Any) -> bool:
         for value in values:
-            if isinstance(value, Tensor):
+            if isinstance(value, self.kind):
                 if id(value) in self.rounders:
                     return True
             elif type(value) in (list, tuple) and self._holds(value):
@@ -94,7 +95,7 @@ class RoundedReads(TransparentMode):
         return False
 
     def _rounded(self, value: Any) -> Any:
-        if isinstance(value, Tensor) and id(value) in self.rounders:
+        if isinstance(value, self.kind) and id(value) in self.rounders:
             return self.rounders[id(value)](value)
         if type(value) in (list, tuple):
             return type(value)([self._rounded(each) for each in value])
@@ -131,14 +132,16 @@ def _entered() -> RoundedReads | None:
 def run_watched(rounders: Rounders, run: Callable[..., Any], *arguments: Any) -> Any:
     """Call `run` with reads of these weights rounded. Nested calls share the outermost mode."""
     if is_dynamo_compiling():
-        reads = RoundedReads(rounders)
+        # torch 2.10 cannot trace the id of a tensor that the graph has computed.
+        are_parameters = all(isinstance(weight, nn.Parameter) for weight, _ in rounders)
+        reads = RoundedReads(rounders, nn.Parameter if are_parameters else Tensor)
         # In a checkpoint, Dynamo takes the first change to the stack of modes for a side effect.
         torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(reads._visit)
         with reads:
             return run(*arguments)
     outer = _entered()
-    reads = outer or RoundedReads({})
-    reads.rounders |= rounders
+    reads = outer or RoundedReads([])
+    reads.rounders |= {id(weight): each for weight, each in rounders}
     before, reads.region = reads.region, _region() if torch.is_grad_enabled() else None
     try:
         with contextlib.nullcontext() if outer else reads:
