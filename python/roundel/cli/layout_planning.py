@@ -72,7 +72,7 @@ def for_layout(
     reader = _reader_of(model, layout)
     names = [name for use in reader.uses for name in _member(use, roles.OTHER).known_as]
     check_patterns(include, exclude, names, names)
-    config = model.config or directory.read_config(model.path) or {}
+    config = directory.config_of(model)
     request = _Request(reader, config, layout, text, include, exclude)
     try:
         plan, scheme = _plan(request)

@@ -37,7 +37,7 @@ def for_roundel(source: Model, text: str, include: list[str], exclude: list[str]
     else:
         model, members = _members_of(module, model)
     plan = _plan(model, members, text, include, exclude)
-    if (config := _config(model)).keys() & {"architectures", "model_type"}:
+    if (config := directory.config_of(model)).keys() & {"architectures", "model_type"}:
         weights = [[pattern, text] for pattern in include] or text
         asked = own_config.settings(weights, None, exclude)
         model = replace(model, config=own_config.quantized(config, asked))
@@ -69,7 +69,7 @@ def _kept(member: Member, role: roles.Role) -> roles.Role:
 def decoded(model: Model, dtype: np.dtype[Any] | None = None) -> Model:
     """With each quantized tensor as floats, and a configuration that says nothing else."""
     shards = [replace(s, entries=[e.decoded(dtype) for e in s.entries]) for s in model.shards]
-    config = _config(model)
+    config = directory.config_of(model)
     plain = own_config.plain(config) if own_config.is_ours(config) else model.config
     if dtype is not None and plain is not None:
         plain = {**plain, **dict.fromkeys(plain.keys() & {"dtype", "torch_dtype"}, dtype.name)}
@@ -92,13 +92,9 @@ def _as_floats(model: Model) -> Model:
     return model if model.config is None else decoded(model)
 
 
-def _config(model: Model) -> dict[str, Any]:
-    return dict(model.config or directory.read_config(model.path) or {})
-
-
 def _build(model: Model) -> tuple[Any, list[str]]:
     """The model on the meta device, or else a line that says why there is none."""
-    if not _config(model).get("architectures"):
+    if not directory.config_of(model).get("architectures"):
         return None, []
     if not (find_spec("torch") and find_spec("transformers")):
         reason = "transformers and torch are not installed"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from roundel.io import json_files
-from roundel.io.entries import Index, naming
+from roundel.io.entries import Index, Model, naming
 
 WEIGHTS_SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
@@ -108,3 +108,8 @@ def read_index(path: Path) -> tuple[Index, dict[str, str]]:
 def is_plain_name(name: object) -> bool:
     """Whether `name` can only mean a file in the directory itself."""
     return isinstance(name, str) and bool(re.fullmatch(r"(\./)?(?!\.\.?$)[^/\\\0]+", name))
+
+
+def config_of(model: Model) -> dict[str, Any]:
+    """A copy of the configuration that the model would be written with, or an empty one."""
+    return dict(model.config or read_config(model.path) or {})

@@ -64,7 +64,7 @@ def skip_list(
 def encode(model: Model, layout: Layout, scheme: Scheme, skipped: list[str]) -> Model:
     """Spread each quantized entry over the layout's arrays, and say so in the configuration."""
     weights = [entry for entry in model.entries if entry.scheme is not None]
-    config = dict(model.config or directory.read_config(model.path) or {})
+    config = directory.config_of(model)
     config[_CONFIG_KEY] = layout.describe(weights, scheme, skipped)
     if layout is compressed_tensors and compressed_tensors.needs_bfloat16(scheme):
         config |= dict.fromkeys(sorted({"dtype"} | config.keys() & {"torch_dtype"}), "bfloat16")
