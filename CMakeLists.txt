@@ -25,17 +25,17 @@ include(cmake/Flags.cmake)
 set(THREADS_PREFER_PTHREAD_FLAG ON)
 find_package(Threads REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS src/*/*.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
 
-# The files src/kernels/NAME_*.c, built only for their processor. They alone get the flags, so the
-# rest runs anywhere. NAME_dot_products.c gets `dot_flags` too.
+# The files src/kernels/isa/NAME_*.c, built only for their processor. They alone get the flags, so the
+# rest runs anywhere. NAME_matmul_dot.c gets `dot_flags` too.
 function(instruction_set name target flags dot_flags)
-  file(GLOB kernels CONFIGURE_DEPENDS src/kernels/${name}_*.c)
+  file(GLOB kernels CONFIGURE_DEPENDS src/kernels/isa/${name}_*.c)
   if(RDL_VECTORS AND ${target})
     string(TOUPPER ${name} upper)
     add_compile_definitions(RDL_HAVE_${upper})
     set_property(SOURCE ${kernels} PROPERTY COMPILE_OPTIONS ${flags})
-    set_property(SOURCE src/kernels/${name}_dot_products.c APPEND PROPERTY COMPILE_OPTIONS ${dot_flags})
+    set_property(SOURCE src/kernels/isa/${name}_matmul_dot.c APPEND PROPERTY COMPILE_OPTIONS ${dot_flags})
   else()
     list(REMOVE_ITEM sources ${kernels})
     set(sources ${sources} PARENT_SCOPE)
@@ -54,7 +54,7 @@ include(cmake/Cuda.cmake)
 # The fuzzer steers by the code that checks and plans. Counting in the kernels would only slow them.
 if(RDL_FUZZ)
   set(steering ${sources})
-  list(FILTER steering EXCLUDE REGEX "/src/kernels/[^/]*$")
+  list(FILTER steering EXCLUDE REGEX "/src/kernels/isa/")
   set_property(SOURCE ${steering} APPEND PROPERTY COMPILE_OPTIONS
     -fsanitize=fuzzer-no-link -fno-sanitize-coverage=trace-cmp,stack-depth)
 endif()

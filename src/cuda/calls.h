@@ -4,7 +4,7 @@
 
 #include <roundel/cuda.h>
 
-#include "ops/round.h"
+#include "quantize/round.h"
 
 rdl_status rdl_cuda_check_tensor(const char *name, const rdl_view *view);
 

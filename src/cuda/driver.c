@@ -9,7 +9,7 @@
 #include <string.h>
 
 #include "core/status.h"
-#include "ops/shape.h"
+#include "tensor/shape.h"
 
 typedef unsigned long long device_address;
 

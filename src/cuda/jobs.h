@@ -2,7 +2,7 @@
 #ifndef RDL_CUDA_JOBS_H
 #define RDL_CUDA_JOBS_H
 
-#include "ops/plane.h"
+#include "storage/plane.h"
 
 /* A thread takes a *unit* of 8 consecutive values, whose codes fill whole bytes, and a block a
  * *tile* of units. */

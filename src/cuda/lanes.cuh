@@ -18,7 +18,7 @@ namespace wide {
 #include "lanes/scalar.h"
 
 #include "cuda/values.cuh"
-#include "kernels/scale.h"
+#include "kernels/scale/scale.h"
 #include "math/square.h"
 } // namespace wide
 

@@ -3,7 +3,7 @@
 #define RDL_CUDA_PREPARE_H
 
 #include "cuda/jobs.h"
-#include "kernels/span.h"
+#include "kernels/cast/span.h"
 
 static unsigned prepare_span(const rdl_span *span, bool decoding, rdl_cuda_constants *out) {
     span_constants constants = {0};

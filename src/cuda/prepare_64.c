@@ -2,7 +2,7 @@
 #include "lanes/scalar.h"
 
 #include "cuda/prepare.h"
-#include "kernels/scale.h"
+#include "kernels/scale/scale.h"
 
 unsigned rdl_cuda_prepare_span64(const rdl_span *span, bool decoding, rdl_cuda_constants *out) {
     return prepare_span(span, decoding, out);

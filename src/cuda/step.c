@@ -11,9 +11,9 @@
 #include "cuda/step_job.h"
 #include "cuda/transform.h"
 #include "format/codebook.h"
-#include "ops/parameter.h"
-#include "ops/step_random.h"
-#include "ops/update_rule.h"
+#include "optimizer/parameter.h"
+#include "optimizer/step_random.h"
+#include "optimizer/update_rule.h"
 
 typedef struct step_family {
     const rdl_scheme *schemes[RDL_CUDA_CODERS]; /* NULL where there is no coder. */

@@ -23,8 +23,8 @@ template <typename L> struct step_room {
     tile_random places;
 };
 
-/* R for the thread's unit, as in ops/step_random.h. The whole block calls it. `drawn` is the width
- * of what `places` holds for this parameter, or 0. */
+/* R for the thread's unit, as in optimizer/step_random.h. The whole block calls it. `drawn` is the
+ * width of what `places` holds for this parameter, or 0. */
 DEVICE void draw_for_step(const step_tile &tile, int bits, tile_random &places, int &drawn,
                           uint32_t random[RDL_CUDA_UNIT]) {
     const uint64_t seed = tile.job.seed_source ? *tile.job.seed_source : tile.job.optimizer.seed;

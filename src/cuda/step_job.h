@@ -3,7 +3,7 @@
 #define RDL_CUDA_STEP_JOB_H
 
 #include "cuda/jobs.h"
-#include "ops/trust.h"
+#include "optimizer/trust.h"
 
 enum {
     RDL_CUDA_BATCH = 11,      /* The parameters that one launch's arguments hold. */

@@ -4,7 +4,7 @@
 
 #include "core/status.h"
 #include "format/codebook.h"
-#include "ops/search.h"
+#include "quantize/search.h"
 
 enum { FUSED_VALUES = 8192, LONGEST_FUSED = 65536 };
 

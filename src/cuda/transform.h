@@ -3,9 +3,9 @@
 #define RDL_CUDA_TRANSFORM_H
 
 #include "cuda/driver.h"
-#include "ops/arena.h"
-#include "ops/round.h"
-#include "ops/scales.h"
+#include "quantize/round.h"
+#include "quantize/scales.h"
+#include "tensor/arena.h"
 
 /* A checked call. `source` or `target` is NULL where that side is `storage`. */
 typedef struct rdl_cuda_transform {

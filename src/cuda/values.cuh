@@ -1,6 +1,6 @@
 /* A thread's unit of values, through the stages that the processor's loops use. lanes.cuh includes
  * this once for each width. */
-#include "kernels/chunk.h"
+#include "kernels/cast/chunk.h"
 
 static_assert(RDL_CUDA_UNIT == 2 * CHUNK, "a unit is two chunks");
 

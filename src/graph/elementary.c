@@ -4,7 +4,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#include "ops/logarithm.h"
+#include "math/logarithm.h"
 
 #define PI 0x1.921FB54442D18p+1
 

@@ -5,9 +5,9 @@ set -euo pipefail
 test=$1
 cd "$2"
 asks='\b(malloc|calloc|realloc(array)?|aligned_alloc|posix_memalign|strn?dup|mmap|rdl_allocate|rdl_heap_take|rdl_team_make)\('
-# Definitions start a line, and a team without panels allocates nothing. cuda/answers.c runs only
+# Definitions start a line, and a team without panels allocates nothing. cuda/startup_check.c runs only
 # where there is a driver, so tests/cuda/faults.c fails it.
-sites=$(grep -rnE --include='*.[ch]' "$asks" . | grep -vE '^[^:]*:[0-9]+:[a-z]|rdl_team_make\(.*, 0, [^ ]*\);|^./cuda/answers.c' |
+sites=$(grep -rnE --include='*.[ch]' "$asks" . | grep -vE '^[^:]*:[0-9]+:[a-z]|rdl_team_make\(.*, 0, [^ ]*\);|^./cuda/startup_check.c' |
     cut -d: -f1,2 | cut -c3- | sort)
 # GNU's misses the calls that Clang inlines.
 addr2line=$(command -v llvm-addr2line || echo addr2line)

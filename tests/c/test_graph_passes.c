@@ -1,7 +1,7 @@
 /* Each pass alone, and then in their order. */
 #include <stdio.h>
 
-#include "graph/passes.h"
+#include "graph/passes/passes.h"
 #include "graph_building.h"
 
 #define EXPECT_GRAPH(text) EXPECT_TEXT(outline(), text)

@@ -3,8 +3,8 @@
 #include <string.h>
 
 #include "mirror.h"
-#include "ops/moment.h"
-#include "ops/update_rule.h"
+#include "optimizer/moment.h"
+#include "optimizer/update_rule.h"
 
 enum { MOST_PARAMETERS = 30, PARTS = 3 };
 

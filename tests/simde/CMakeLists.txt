@@ -3,8 +3,8 @@
 find_path(RDL_SIMDE_HEADERS simde/x86/avx512.h REQUIRED)
 
 # The flags that these files have in the library do not reach this directory.
-set(sources avx512_32.c avx512_products.c avx512_dot_products.c avx2_dot_products.c)
-list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/kernels/)
+set(sources avx512_32.c avx512_matmul.c avx512_matmul_dot.c avx2_matmul_dot.c)
+list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/kernels/isa/)
 add_library(simde_kernels OBJECT ${sources})
 target_include_directories(simde_kernels PRIVATE . ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(simde_kernels SYSTEM PRIVATE ${RDL_SIMDE_HEADERS})

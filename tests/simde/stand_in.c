@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "kernels/products.h"
+#include "kernels/matmul/matmul.h"
 #include "reached.h"
 
 extern const rdl_kernels32 rdl_kernels32_scalar, emulated_kernels32_avx512;

@@ -246,7 +246,7 @@ FORMATS = [
     ),
     Format(
         "observer",
-        "src/ops/observer_bytes.c:THIS_VERSION",
+        "src/statistics/observer_bytes.c:THIS_VERSION",
         _write_observers,
         _read_observers,
         _newer_observer,

@@ -1,7 +1,0 @@
-#define LANE_BITS 32
-#define LANES_DOT
-#include "lanes/dot_avx2.h"
-
-#include "kernels/product_table.h"
-
-const rdl_product_kernels rdl_products_avx2_dot = PRODUCT_TABLE;

@@ -1,6 +1,0 @@
-#define LANE_BITS 32
-#include "lanes/dot_avx512.h"
-
-#include "kernels/product_table.h"
-
-const rdl_product_kernels rdl_products_avx512 = PRODUCT_TABLE;

@@ -1,0 +1,94 @@
+#include "kernels/matmul/matmul.h"
+
+extern const rdl_kernels32 rdl_kernels32_scalar, rdl_kernels32_avx2, rdl_kernels32_avx512,
+    rdl_kernels32_neon;
+extern const rdl_kernels64 rdl_kernels64_scalar, rdl_kernels64_avx2, rdl_kernels64_neon;
+extern const rdl_product_kernels rdl_products_scalar, rdl_products_avx2, rdl_products_avx2_dot,
+    rdl_products_avx512, rdl_products_avx512_dot, rdl_products_neon, rdl_products_neon_dot;
+
+/* A row for each backend that rdl_cpu_supports() can accept. */
+static const struct {
+    rdl_kernels values;
+    const rdl_product_kernels *products, *dot_products;
+} backends[] = {
+    [RDL_BACKEND_SCALAR] = {{&rdl_kernels32_scalar, &rdl_kernels64_scalar},
+                            &rdl_products_scalar,
+                            &rdl_products_scalar},
+#ifdef RDL_HAVE_AVX2
+    [RDL_BACKEND_AVX2] = {{&rdl_kernels32_avx2, &rdl_kernels64_avx2},
+                          &rdl_products_avx2,
+                          &rdl_products_avx2_dot},
+#endif
+#ifdef RDL_HAVE_AVX512
+    [RDL_BACKEND_AVX512] = {{&rdl_kernels32_avx512, &rdl_kernels64_avx2},
+                            &rdl_products_avx512,
+                            &rdl_products_avx512_dot},
+#endif
+#ifdef RDL_HAVE_NEON
+    [RDL_BACKEND_NEON] = {{&rdl_kernels32_neon, &rdl_kernels64_neon},
+                          &rdl_products_neon,
+                          &rdl_products_neon_dot},
+#endif
+};
+
+rdl_kernels rdl_kernels_for(rdl_backend backend) { return backends[backend].values; }
+
+const rdl_product_kernels *rdl_product_kernels_for(rdl_backend backend, bool dot_products) {
+    return dot_products ? backends[backend].dot_products : backends[backend].products;
+}
+
+bool rdl_fits_narrow_lanes(const rdl_scheme *scheme, bool codes) {
+    const rdl_cast *cast = &scheme->cast;
+    const rdl_element *element = &cast->element;
+    if (cast->random_bits > 30) return false;
+    if (element->kind == RDL_ELEMENT_CODEBOOK) return true;
+    if (element->kind == RDL_ELEMENT_FLOAT) {
+        return element->fits_float32 && element->min_normal >= FLT_MIN &&
+               element->min_normal <= FLT_MAX;
+    }
+    if (element->fraction_bits < -90 || element->fraction_bits > 120) return false;
+    if (cast->overflow == RDL_OVERFLOW_WRAP) return element->bits <= 22;
+    /* An end of the range that float32 cannot hold would be rounded into the output anyway. */
+    return element->bits <= 24 || (!codes && scheme->scale == RDL_SCALE_NONE);
+}
+
+static bool rounds_like_float32(const rdl_scheme *scheme) {
+    return scheme->cast.element.man == 23 && scheme->cast.element.min_normal == FLT_MIN;
+}
+
+static bool rounds_by_addition(const rdl_scheme *scheme) {
+    const rdl_element *element = &scheme->cast.element;
+    return element->kind == RDL_ELEMENT_FLOAT && scheme->cast.rounding == RDL_ROUND_NEAREST &&
+           element->subnormals && element->man > 0 &&
+           (element->man <= 21 || rounds_like_float32(scheme)) &&
+           rdl_fits_narrow_lanes(scheme, false);
+}
+
+/* Rounding a float32 sum again equals rounding once if both terms have at most the target's p bits
+ * and 24 >= 2p + 2 (Figueroa, 1995), or if the target is float32 itself. */
+static bool needs_odd_sum(const rdl_scheme *scheme, int term_bits) {
+    const int bits = scheme->cast.element.man + 1;
+    return !rounds_like_float32(scheme) && (bits > 11 || term_bits > bits);
+}
+
+rdl_sum_method rdl_sum_method_for(const rdl_scheme *const schemes[RDL_ROLES], rdl_digits a,
+                                  rdl_digits b) {
+    const rdl_sum_method wide = {.narrow = false};
+    for (int role = 0; role < RDL_ROLES; role++) {
+        const bool absent = role == RDL_ROLE_PRODUCT && !schemes[role];
+        if (!absent && !rounds_by_addition(schemes[role])) return wide;
+    }
+    const uint32_t hidden_bit = UINT32_C(1) << 23;
+    int bits = 48 - __builtin_ctz(a.any_bits | hidden_bit) - __builtin_ctz(b.any_bits | hidden_bit);
+    const int a_field = (int)(a.least >> 23), b_field = (int)(b.least >> 23);
+    const bool underflows = a_field == 0 || b_field == 0 || a_field + b_field - 2 * 127 < -100;
+    const rdl_scheme *product = schemes[RDL_ROLE_PRODUCT];
+    if ((bits > 24 || underflows) && !(product && rounds_like_float32(product))) return wide;
+
+    if (product) bits = (int)rdl_min(bits, product->cast.element.man + 1);
+    const rdl_scheme *accumulator = schemes[RDL_ROLE_ACCUMULATOR];
+    return (rdl_sum_method){
+        .narrow = true,
+        .odd_sums = needs_odd_sum(accumulator, bits),
+        .odd_totals = needs_odd_sum(schemes[RDL_ROLE_TOTAL], accumulator->cast.element.man + 1)};
+}

@@ -1,0 +1,171 @@
+/* The kernels of a converted graph, other than the products that it shares with matmul. */
+#ifndef RDL_KERNELS_LAYERS_LOOPS_H
+#define RDL_KERNELS_LAYERS_LOOPS_H
+
+#include "kernels/layers/layers.h"
+#include "math/requantize.h"
+
+typedef struct level_constants {
+    vreal low, high;
+    vbits zero;
+} level_constants;
+
+LANE_INLINE level_constants levels_prepare(rdl_levels levels) {
+    return (level_constants){v_splat((float)(levels.low - levels.zero)),
+                             v_splat((float)(levels.high - levels.zero)),
+                             v_splat_bits((word)levels.zero)};
+}
+
+/* Writes nothing from `limit` on. */
+LANE_INLINE void store_levels(const level_constants *c, vreal steps, uint8_t *target,
+                              const uint8_t *limit) {
+    const vbits levels = requantize(steps, c->low, c->high, c->zero);
+    if (__builtin_expect(limit - target >= LANES, 1)) {
+        v_store_bytes(target, levels);
+        return;
+    }
+    uint8_t all[LANES];
+    v_store_bytes(all, levels);
+    for (int64_t i = 0; i < limit - target; i++)
+        target[i] = all[i];
+}
+
+/* What stays the same down the rows, for a vector of channels. */
+typedef struct channel_vector {
+    level_constants levels;
+    vbits offset;
+    vreal multiplier;
+    int64_t channel;
+} channel_vector;
+
+/* Loops take the last vector of channels first. Where rows adjoin, what it writes into the next row
+ * is then overwritten. */
+LANE_INLINE int64_t last_vector(const rdl_requantizer *out) {
+    return (out->channels - 1) / LANES * LANES;
+}
+
+LANE_INLINE void finish_row(const rdl_requantizer *out, const channel_vector *c, bool residual,
+                            int64_t row, vbits sum) {
+    const int64_t place = row * out->stride + c->channel;
+    vreal steps = rescale(sum + c->offset, c->multiplier);
+    if (residual) {
+        steps += rescale(v_load_narrow(out->residual + place, 1) - (word)out->residual_zero,
+                         v_splat(out->residual_multiplier));
+    }
+    const int64_t last = out->stride == out->channels ? out->rows - 1 : row;
+    store_levels(&c->levels, steps, out->target + place,
+                 out->target + last * out->stride + out->channels);
+}
+
+LANE_INLINE channel_vector channels_at(const rdl_requantizer *out, int64_t channel) {
+    return (channel_vector){levels_prepare(out->levels), v_load_bits(out->offsets + channel),
+                            v_load(out->multipliers + channel), channel};
+}
+
+LANE_INLINE void requantize_by(const uint32_t *sums, int64_t sum_stride, rdl_requantizer out,
+                               bool residual) {
+    for (int64_t channel = last_vector(&out); channel >= 0; channel -= LANES) {
+        const channel_vector c = channels_at(&out, channel);
+        for (int64_t row = 0; row < out.rows; row++)
+            finish_row(&out, &c, residual, row, v_load_bits(sums + row * sum_stride + channel));
+    }
+}
+
+static void kernel_requantize(const uint32_t *sums, int64_t sum_stride,
+                              const rdl_requantizer *out) {
+    if (out->residual) requantize_by(sums, sum_stride, *out, true);
+    if (!out->residual) requantize_by(sums, sum_stride, *out, false);
+}
+
+enum { USUAL_TAPS = 9 };
+
+/* A level alone in its word, against a weight alone in its own. */
+LANE_INLINE vbits weigh_tap(vbits sum, const uint8_t *levels, vbits weights) {
+    return v_dot(sum, v_load_narrow(levels, 1) ^ DOT_BIAS, weights);
+}
+
+static void window_of_usual_taps(rdl_window window, rdl_requantizer out) {
+    const uint8_t *taps[USUAL_TAPS];
+    memcpy((void *)taps, (const void *)window.taps, sizeof taps);
+    for (int64_t channel = last_vector(&out); channel >= 0; channel -= LANES) {
+        const channel_vector c = channels_at(&out, channel);
+        vbits weights[USUAL_TAPS];
+        UNROLLED for (int64_t t = 0; t < USUAL_TAPS; t++) {
+            weights[t] = v_load_bits(window.weights + t * window.weight_stride + channel);
+        }
+        for (int64_t row = 0, place = channel; row < out.rows; row++, place += window.step) {
+            vbits sum = v_splat_bits(0);
+            UNROLLED for (int t = 0; t < USUAL_TAPS; t++) sum =
+                weigh_tap(sum, taps[t] + place, weights[t]);
+            finish_row(&out, &c, false, row, sum);
+        }
+    }
+}
+
+LANE_INLINE void window_by(rdl_window window, rdl_window_kind kind, rdl_requantizer out) {
+    for (int64_t channel = last_vector(&out); channel >= 0; channel -= LANES) {
+        const channel_vector c =
+            kind == RDL_WINDOW_WEIGHTS
+                ? channels_at(&out, channel)
+                : (channel_vector){levels_prepare(out.levels), v_splat_bits((word)window.offset),
+                                   v_splat(window.multiplier), channel};
+        for (int64_t row = 0; row < out.rows; row++) {
+            vbits sum = v_splat_bits(0);
+            for (int64_t t = 0; t < window.tap_count; t++) {
+                const uint8_t *levels = window.taps[t] + row * window.step + channel;
+                if (kind == RDL_WINDOW_MAX) sum = v_max_bits(sum, v_load_narrow(levels, 1));
+                if (kind == RDL_WINDOW_SUM) sum += v_load_narrow(levels, 1);
+                if (kind != RDL_WINDOW_WEIGHTS) continue;
+                sum = weigh_tap(sum, levels,
+                                v_load_bits(window.weights + t * window.weight_stride + channel));
+            }
+            finish_row(&out, &c, out.residual != NULL, row, sum);
+        }
+    }
+}
+
+static void kernel_window(const rdl_window *window, const rdl_requantizer *out) {
+    if (window->kind == RDL_WINDOW_MAX) {
+        window_by(*window, RDL_WINDOW_MAX, *out);
+    } else if (window->kind == RDL_WINDOW_SUM) {
+        window_by(*window, RDL_WINDOW_SUM, *out);
+    } else if (window->tap_count == USUAL_TAPS && !out->residual) {
+        window_of_usual_taps(*window, *out);
+    } else {
+        window_by(*window, RDL_WINDOW_WEIGHTS, *out);
+    }
+}
+
+LANE_INLINE vbits load_term(const rdl_term *term, int64_t index) {
+    return (term->repeated ? v_splat_bits(term->levels[0])
+                           : v_load_narrow(term->levels + index, 1)) -
+           (word)term->zero;
+}
+
+static void kernel_combine(rdl_combination combination, const rdl_term terms[2], int64_t count,
+                           rdl_levels levels, uint8_t *target) {
+    const level_constants c = levels_prepare(levels);
+    const rdl_term a = terms[0], b = terms[1];
+    for (int64_t i = 0; i < count; i += LANES) {
+        vbits first = load_term(&a, i);
+        if (combination == RDL_COMBINE_MULTIPLY) first *= load_term(&b, i);
+        vreal steps = rescale(first, v_splat(a.multiplier));
+        if (combination == RDL_COMBINE_ADD)
+            steps += rescale(load_term(&b, i), v_splat(b.multiplier));
+        store_levels(&c, steps, target + i, target + count);
+    }
+}
+
+static void kernel_quantize(const float *values, int64_t count, float scale, rdl_levels levels,
+                            uint8_t *target) {
+    const level_constants c = levels_prepare(levels);
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES)
+        store_levels(&c, v_load(values + i) / scale, target + i, target + count);
+    if (i >= count) return;
+    vreal rest = v_splat(0);
+    memcpy(&rest, values + i, (size_t)(count - i) * sizeof *values);
+    store_levels(&c, rest / scale, target + i, target + count);
+}
+
+#endif

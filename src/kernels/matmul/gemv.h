@@ -1,0 +1,210 @@
+/* The kernels for one row of activations. They read each row of weights straight through, as it is
+ * stored, so memory is one stream. Float sums here have no fixed order, so whether a backend fuses
+ * v_exact_mul_add does not matter. */
+#ifndef RDL_KERNELS_MATMUL_GEMV_H
+#define RDL_KERNELS_MATMUL_GEMV_H
+
+#include "kernels/matmul/weights.h"
+#include "math/matmul.h"
+
+enum { ROW_LOOKAHEAD = 8192, NIBBLE_VALUES = 2 * VECTOR };
+
+/* A vector of nibbles is taken apart by shifts, which gives each word's values to 8 vectors of
+ * floats, or to 2 of bytes. */
+static void kernel_arrange(void *values, int64_t count, int size, bool high_first) {
+    for (int64_t first = 0; first < count; first += NIBBLE_VALUES) {
+        char *place = (char *)values + first * size;
+        if (size == 1) {
+            char given[NIBBLE_VALUES];
+            memcpy(given, place, sizeof given);
+            char *restrict even = place + high_first * VECTOR;
+            char *restrict odd = place + !high_first * VECTOR;
+            for (int64_t i = 0; i < VECTOR; i++) {
+                even[i] = given[2 * i];
+                odd[i] = given[2 * i + 1];
+            }
+            continue;
+        }
+        vbits v[8], next[8];
+        memcpy(v, place, sizeof v);
+        UNROLLED for (int round = 0; round < 3; round++) {
+            UNROLLED for (int64_t i = 0; i < 4; i++) {
+                next[i] = v_even(v[2 * i], v[2 * i + 1]);
+                next[i + 4] = v_odd(v[2 * i], v[2 * i + 1]);
+            }
+            memcpy(v, next, sizeof v);
+        }
+        UNROLLED for (int64_t i = 0; i < 8; i++)
+            v_store_bits(place + (i ^ high_first) * VECTOR, v[i]);
+    }
+}
+
+LANE_INLINE vbits inside_row(int64_t column, int width, int64_t depth) {
+    return v_less_bits(v_lane_index() * (word)width, v_splat_bits((word)(depth - column)));
+}
+
+/* A lane's 8 values share a scale, which multiplies their sum. */
+LANE_INLINE vreal dot_nibble_vector(const format_constants *c, const row_reader *row, bool zeros,
+                                    const float *x, int64_t column) {
+    prefetch((const char *)row->codes + column / 2, ROW_LOOKAHEAD, 1);
+    const vbits codes = v_load_bits(row->codes + column / 2);
+    const vreal zero = zeros ? spread_entries(row, row->zeros, column, 3) : v_splat(0);
+    vreal sums[2], w[8];
+    v_nibbles_of_lanes(&c->nibbles, codes, w);
+    UNROLLED for (int64_t i = 0; i < 8; i++) {
+        if (zeros) w[i] -= zero;
+        const vreal values = v_load(x + column + i * LANES);
+        sums[i % 2] = i < 2 ? w[i] * values : v_exact_mul_add(w[i], values, sums[i % 2]);
+    }
+    return sums[0] + sums[1];
+}
+
+LANE_INLINE vreal dot_nibble_floats(const format_constants *c, const row_reader *row, bool zeros,
+                                    const float *x, int64_t depth) {
+    vreal total = v_splat(0);
+    int64_t i = 0;
+    for (; i + NIBBLE_VALUES <= depth; i += NIBBLE_VALUES) {
+        total = v_exact_mul_add(dot_nibble_vector(c, row, zeros, x, i),
+                                spread_entries(row, row->scales, i, 3), total);
+    }
+    if (i == depth) return total;
+    const vreal rest =
+        dot_nibble_vector(c, row, zeros, x, i) * spread_entries(row, row->scales, i, 3);
+    return total + v_keep(inside_row(i, 8, depth), rest);
+}
+
+LANE_INLINE vreal dot_floats(const format_constants *c, rdl_row_form form, const row_reader *row,
+                             const float *x, int64_t depth) {
+    if (form == RDL_FORM_NIBBLES) {
+        return row->zeros ? dot_nibble_floats(c, row, true, x, depth)
+                          : dot_nibble_floats(c, row, false, x, depth);
+    }
+    vreal sums[UNROLL] = {0}, w[UNROLL];
+    for (int64_t i = 0; i < depth; i += CHUNK) {
+        if (form != RDL_FORM_FLOATS) prefetch((const char *)row->codes + i, ROW_LOOKAHEAD, 1);
+        read_values(w, c, form, row, i);
+        if (__builtin_expect(i + CHUNK > depth, 0)) {
+            UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
+                w[k] = v_keep(inside_row(i + k * LANES, 1, depth), w[k]);
+            }
+        }
+        UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
+            sums[k] = v_exact_mul_add(w[k], v_load(x + i + k * LANES), sums[k]);
+        }
+    }
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+/* Bytes are bound by memory. Nibbles are bound by arithmetic, and can spare none for addresses. */
+LANE_INLINE void prefetch_codes(rdl_row_form form, const uint8_t *codes) {
+    if (form == RDL_FORM_LEVELS) prefetch_across_pages((const char *)codes);
+    if (form == RDL_FORM_NIBBLES) prefetch((const char *)codes, ROW_LOOKAHEAD, 1);
+}
+
+/* Adds the products of the vector of codes at byte `place`, less the bias. */
+LANE_INLINE vbits dot_code_vector(const format_constants *c, rdl_row_form form, vbits sum,
+                                  const uint8_t *codes, const char *x, int64_t place) {
+    if (VECTOR >= 64 || place % 64 == 0) prefetch_codes(form, codes + place);
+    const vbits given = v_load_bits(codes + place);
+    const word bias = DOT_BIAS * EVERY_BYTE;
+    if (form == RDL_FORM_LEVELS) {
+        return v_dot_bytes(sum, given ^ ((c->format.flip * EVERY_BYTE) ^ bias),
+                           v_load_bits(x + place));
+    }
+    const vbits levels[2] = {v_nibble_levels(c->format.levels, given & NIBBLES) ^ bias,
+                             v_nibble_levels(c->format.levels, (given >> 4) & NIBBLES) ^ bias};
+    const vbits values[2] = {v_load_bits(x + 2 * place), v_load_bits(x + 2 * place + VECTOR)};
+    return v_dot_small(sum, levels, values);
+}
+
+LANE_INLINE vbits dot_integers(const format_constants *c, rdl_row_form form, const uint8_t *codes,
+                               const char *x, int64_t depth) {
+    const int64_t size = form == RDL_FORM_NIBBLES ? (depth + 1) / 2 : depth;
+    vbits sums[UNROLL] = {0};
+    for (int64_t i = 0; i < size; i += (int64_t)UNROLL * VECTOR) {
+        UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
+            sums[k] = dot_code_vector(c, form, sums[k], codes + i,
+                                      x + (form == RDL_FORM_NIBBLES ? 2 * i : i), k * VECTOR);
+        }
+    }
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+LANE_INLINE void dot_terms(const format_constants *c, rdl_row_form form, const row_reader *row,
+                           const rdl_dot_row *x, int64_t depth, float *terms) {
+    const bool nibbles = form == RDL_FORM_NIBBLES;
+    for (int64_t segment = 0; segment * RDL_SEGMENT < depth; segment += LANES) {
+        const int64_t column = segment * RDL_SEGMENT;
+        vbits sums[8];
+        UNROLLED for (int64_t k = 0; k < 8 >> nibbles; k++) {
+            sums[k] = dot_code_vector(c, form, v_splat_bits(0), row->codes + (column >> nibbles),
+                                      (const char *)x->values + column, k * VECTOR);
+        }
+        v_store_bits(terms + segment * LANES, nibbles ? v_sum_fours(sums) : sum_eights(sums));
+    }
+    /* In one loop, the chain of each step would be too long for the processor to overlap them. */
+    for (int64_t segment = 0; segment * RDL_SEGMENT < depth; segment += LANES) {
+        const int64_t column = segment * RDL_SEGMENT;
+        const vreal term = product_term(v_load_bits(terms + segment * LANES),
+                                        segment_zeros(row, c->format.origin, column),
+                                        v_load(x->segment_sums + segment),
+                                        spread_entries(row, row->scales, column, RDL_SEGMENT_SHIFT),
+                                        v_load(x->segment_scales + segment));
+        v_store(terms + segment * LANES, term);
+    }
+}
+
+/* Adds each row's terms in order, a row in each lane. */
+static vbits sum_terms(const float *terms, int64_t segments) {
+    vreal total = v_splat(0);
+    for (int64_t first = 0; first < segments; first += LANES) {
+        vbits v[LANES];
+        load_transposed(v, (const char *)(terms + first * LANES), VECTOR);
+        UNROLLED for (int64_t i = 0; i < LANES; i++) {
+            if (first + i < segments) total += v_real(v[i]);
+        }
+    }
+    return v_bits(total);
+}
+
+LANE_INLINE void multiply_row_by(rdl_product_kind kind, rdl_row_form form, rdl_rows rows,
+                                 rdl_dot_row x, uint32_t *out) {
+    const format_constants c = format_prepare(rows.format, form);
+    for (int64_t first = 0; first < rows.count; first += LANES) {
+        vbits sums[LANES];
+        for (int64_t lane = 0; lane < LANES; lane++) {
+            const row_reader row = row_at(&rows, rdl_min(first + lane, rows.count - 1));
+            prefetch_scales(&rows, first + lane);
+            if (kind == RDL_PRODUCT_FLOATS) {
+                sums[lane] = v_bits(dot_floats(&c, form, &row, x.values, rows.depth));
+            } else if (kind == RDL_PRODUCT_INTEGERS) {
+                sums[lane] = dot_integers(&c, form, row.codes, x.values, rows.depth);
+            } else {
+                dot_terms(&c, form, &row, &x, rows.depth, x.terms + lane * LANES);
+            }
+        }
+        v_store_bits(out + first,
+                     kind == RDL_PRODUCT_BLOCKS
+                         ? sum_terms(x.terms, (rows.depth + RDL_SEGMENT - 1) / RDL_SEGMENT)
+                         : v_sum_across(sums, kind == RDL_PRODUCT_FLOATS));
+    }
+}
+
+LANE_INLINE void multiply_row_of(rdl_product_kind kind, const rdl_rows *rows, const rdl_dot_row *x,
+                                 uint32_t *sums) {
+    const rdl_row_form form = rows->format->form;
+    if (form == RDL_FORM_NIBBLES) multiply_row_by(kind, RDL_FORM_NIBBLES, *rows, *x, sums);
+    if (form == RDL_FORM_LEVELS) multiply_row_by(kind, RDL_FORM_LEVELS, *rows, *x, sums);
+    if (kind != RDL_PRODUCT_FLOATS) return;
+    if (form == RDL_FORM_FLOAT8) multiply_row_by(kind, RDL_FORM_FLOAT8, *rows, *x, sums);
+    if (form == RDL_FORM_FLOATS) multiply_row_by(kind, RDL_FORM_FLOATS, *rows, *x, sums);
+}
+
+static void kernel_multiply_row(rdl_product_kind kind, const rdl_rows *rows, const rdl_dot_row *x,
+                                uint32_t *sums) {
+    if (kind == RDL_PRODUCT_FLOATS) multiply_row_of(RDL_PRODUCT_FLOATS, rows, x, sums);
+    if (kind == RDL_PRODUCT_INTEGERS) multiply_row_of(RDL_PRODUCT_INTEGERS, rows, x, sums);
+    if (kind == RDL_PRODUCT_BLOCKS) multiply_row_of(RDL_PRODUCT_BLOCKS, rows, x, sums);
+}
+
+#endif

@@ -1,0 +1,291 @@
+/* Reading packed rows a vector at a time, and laying them out for the products. */
+#ifndef RDL_KERNELS_MATMUL_WEIGHTS_H
+#define RDL_KERNELS_MATMUL_WEIGHTS_H
+
+#include "kernels/matmul/matmul.h"
+#include "math/dtype.h"
+#include "math/float_element.h"
+
+enum { VECTOR = sizeof(vbits) };
+
+typedef uint8_t vbytes __attribute__((vector_size(VECTOR)));
+typedef int16_t vshorts __attribute__((vector_size(VECTOR)));
+
+#define EVERY_BYTE 0x01010101U
+#define NIBBLES 0x0F0F0F0FU
+
+LANE_INLINE vreal widen_vector(const char *values, int64_t index, int type) {
+    if (type != RDL_EXPONENT_BYTES) return load_values(values, index, (rdl_dtype)type);
+    const vbits code = v_load_narrow(values + index, 1);
+    const vreal power = v_real(v_max_bits(code << REAL_MAN, v_splat_bits(EXPONENT_ONE >> 1)));
+    return v_select(V_MASK(code == 255), v_nan(), power);
+}
+
+LANE_INLINE void widen_by(const char *values, int type, int64_t count, float factor, float *out) {
+    const int64_t size = type == RDL_EXPONENT_BYTES ? 1 : rdl_dtype_size((rdl_dtype)type);
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES)
+        v_store(out + i, widen_vector(values, i, type) * factor);
+    if (i >= count) return;
+    vbits rest = v_splat_bits(0);
+    memcpy(&rest, values + i * size, (size_t)((count - i) * size));
+    v_store(out + i, widen_vector((const char *)&rest, 0, type) * factor);
+}
+
+static void kernel_widen(const void *values, int type, int64_t count, float factor, float *out) {
+    if (type == RDL_FLOAT32) widen_by(values, RDL_FLOAT32, count, factor, out);
+    if (type == RDL_FLOAT16) widen_by(values, RDL_FLOAT16, count, factor, out);
+    if (type == RDL_BFLOAT16) widen_by(values, RDL_BFLOAT16, count, factor, out);
+    if (type == RDL_EXPONENT_BYTES) widen_by(values, RDL_EXPONENT_BYTES, count, factor, out);
+}
+
+static void kernel_narrow(const float *values, int64_t count, rdl_dtype dtype, void *out) {
+    for (int64_t i = 0; i < count; i += CHUNK) {
+        vreal x[UNROLL];
+        load_chunk_of(x, (const char *)values, i, RDL_FLOAT32);
+        store_chunk((char *)out + 2 * i, x, dtype, false);
+    }
+}
+
+LANE_INLINE void load_transposed(vbits v[LANES], const char *source, int64_t stride) {
+    UNROLLED for (int64_t i = 0; i < LANES; i++) v[i] = v_load_bits(source + i * stride);
+    v_transpose(v);
+}
+
+static void kernel_transpose(const void *source, int64_t source_stride, int64_t rows,
+                             int64_t columns, void *target, int64_t target_stride) {
+    for (int64_t row = 0; row < rows; row += LANES) {
+        for (int64_t column = 0; column < columns; column += LANES) {
+            vbits v[LANES];
+            load_transposed(v, (const char *)source + row * source_stride + 4 * column,
+                            source_stride);
+            char *out = (char *)target + column * target_stride + 4 * row;
+            UNROLLED for (int64_t i = 0; i < LANES; i++)
+                v_store_bits(out + i * target_stride, v[i]);
+        }
+    }
+}
+
+/* One row, and what reading it takes. */
+typedef struct row_reader {
+    const uint8_t *codes;
+    const float *scales, *zeros;
+    int shift;
+} row_reader;
+
+typedef struct format_constants {
+    rdl_row_format format;
+    nibble_table nibbles;
+    /* FLOAT8. Adding `headroom` to a magnitude sets its top bit if the code is special. */
+    word headroom;
+    int16_t half_step, half_mask;
+    float half_unit;
+} format_constants;
+
+LANE_INLINE row_reader row_at(const rdl_rows *rows, int64_t row) {
+    const int64_t first = row * rows->scale_stride;
+    return (row_reader){rows->codes + row * rows->stride, rows->scales + first,
+                        rows->zeros ? rows->zeros + first : NULL, rows->shift};
+}
+
+/* Of the row's scales or zeros, the entries for LANES runs of 2^shift values from `column`. */
+LANE_INLINE vreal spread_entries(const row_reader *row, const float *entries, int64_t column,
+                                 int shift) {
+    if (row->shift == shift) return v_load(entries + (column >> shift));
+    if (INT64_C(1) << row->shift >= (int64_t)LANES << shift)
+        return v_splat(entries[column >> row->shift]);
+    const vbits index = v_lane_index() >> (word)(row->shift - shift);
+    return v_real(v_permute(v_load_bits(entries + (column >> row->shift)), index));
+}
+
+/* Spread over the rows, so that reading the next scales does not stop the stream of codes. */
+LANE_INLINE void prefetch_scales(const rdl_rows *rows, int64_t row) {
+    for (int64_t i = 0; i < rows->next_scale_size; i += 64)
+        prefetch(rows->next_scales, row * rows->next_scale_size + i, 1);
+}
+
+LANE_INLINE format_constants format_prepare(const rdl_row_format *format, rdl_row_form form) {
+    format_constants c = {.format = *format};
+    if (form == RDL_FORM_NIBBLES) c.nibbles = v_nibble_table(format->values);
+    if (form == RDL_FORM_FLOAT8) {
+        const rdl_element *element = format->element;
+        c.half_step = (int16_t)(1 << (10 - element->man));
+        c.half_mask = (int16_t)(INT16_MIN | 0x7F * c.half_step);
+        c.half_unit = (float)(element->min_normal * 0x1p14);
+        c.headroom = (word)(0x7F - element->max_code) * EVERY_BYTE;
+    }
+    return c;
+}
+
+static __attribute__((noinline)) vreal decode_special(const rdl_element *element, vbits codes) {
+    float_constants constants;
+    float_prepare(&constants, &(rdl_cast){.element = *element});
+    return float_decode(&constants, codes);
+}
+
+/* A code's fields, moved to their places in a float16, give its value but for the bias. */
+LANE_INLINE void read_float8(vreal x[UNROLL], const format_constants *c, const uint8_t *codes) {
+    const vbits magnitudes = v_load_bits(codes) & (0x7F * EVERY_BYTE);
+    if (__builtin_expect(v_any(V_MASK(((magnitudes + c->headroom) & (0x80 * EVERY_BYTE)) != 0)),
+                         0)) {
+        UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
+            x[k] = decode_special(c->format.element, v_load_narrow(codes + k * LANES, 1));
+        }
+        return;
+    }
+    uint16_t halves[CHUNK];
+    UNROLLED for (int64_t i = 0; i < CHUNK; i += CHUNK / 2) {
+        const vbits bytes = v_load_shorts(codes + i);
+        vshorts fields;
+        memcpy(&fields, &bytes, VECTOR);
+        fields = ((fields ^ 0x80) - 0x80) * c->half_step & c->half_mask;
+        memcpy(halves + i, &fields, VECTOR);
+    }
+    __asm__("" : "+m"(halves)); /* Converting from memory is cheaper than extracting. */
+    UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
+        x[k] = load_values((const char *)halves, k * LANES, RDL_FLOAT16) * c->half_unit;
+    }
+}
+
+/* The chunk's elements less their zeros. `column` is a multiple of CHUNK. */
+LANE_INLINE void read_elements(vreal x[UNROLL], const format_constants *c, rdl_row_form form,
+                               const row_reader *row, int64_t column) {
+    const rdl_row_format *format = &c->format;
+    if (form == RDL_FORM_NIBBLES)
+        v_nibbles_in_order(&c->nibbles, row->codes, column, format->high_first, x);
+    if (form == RDL_FORM_FLOAT8) read_float8(x, c, row->codes + column);
+    UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
+        const int64_t i = column + k * LANES;
+        if (form == RDL_FORM_FLOATS) x[k] = v_load(row->codes + 4 * i);
+        if (form == RDL_FORM_LEVELS) {
+            /* As the last bits of 2^23, a level needs no conversion. */
+            const vbits level = v_load_narrow(row->codes + i, 1) ^ (0x4B000000U | format->flip);
+            x[k] = v_real(level) - (0x1p23F + (float)format->origin);
+        }
+    }
+    if ((form == RDL_FORM_NIBBLES || form == RDL_FORM_LEVELS) && row->zeros) {
+        UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
+            x[k] -= row->zeros[(column + k * LANES) >> row->shift];
+        }
+    }
+}
+
+LANE_INLINE void read_values(vreal x[UNROLL], const format_constants *c, rdl_row_form form,
+                             const row_reader *row, int64_t column) {
+    read_elements(x, c, form, row, column);
+    if (form == RDL_FORM_FLOATS) return;
+    if (INT64_C(1) << row->shift >= CHUNK) {
+        const vreal scale = v_splat(row->scales[column >> row->shift]);
+        UNROLLED for (int k = 0; k < UNROLL; k++) x[k] *= scale;
+    } else {
+        UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
+            x[k] *= row->scales[(column + k * LANES) >> row->shift];
+        }
+    }
+}
+
+LANE_INLINE void stage_floats_by(const rdl_rows *rows, rdl_row_form form, int64_t column,
+                                 int64_t count, char *out, int64_t stride) {
+    const format_constants c = format_prepare(rows->format, form);
+    for (int64_t r = 0; r < rows->count; r++, out += stride) {
+        const row_reader row = row_at(rows, r);
+        if (column == 0) prefetch_scales(rows, r);
+        for (int64_t i = 0; i < count; i += CHUNK) {
+            vreal x[UNROLL];
+            read_values(x, &c, form, &row, column + i);
+            store_reals(out + 4 * i, x, false);
+        }
+    }
+}
+
+static void kernel_stage_floats(const rdl_rows *rows, int64_t column, int64_t count, void *out,
+                                int64_t stride) {
+    switch (rows->format->form) {
+    case RDL_FORM_NIBBLES:
+        stage_floats_by(rows, RDL_FORM_NIBBLES, column, count, out, stride);
+        break;
+    case RDL_FORM_LEVELS: stage_floats_by(rows, RDL_FORM_LEVELS, column, count, out, stride); break;
+    case RDL_FORM_FLOAT8: stage_floats_by(rows, RDL_FORM_FLOAT8, column, count, out, stride); break;
+    case RDL_FORM_FLOATS: stage_floats_by(rows, RDL_FORM_FLOATS, column, count, out, stride); break;
+    }
+}
+
+/* The levels of a vector of values in bytes, or of half as many in the low bytes of 16 bits. */
+LANE_INLINE vbits read_levels(const rdl_row_format *format, bool nibbles, int size,
+                              const uint8_t *codes, int64_t column) {
+    const word bytes = size == 1 ? UINT32_MAX : 0x00FF00FFU;
+    if (!nibbles) {
+        const vbits x = size == 1 ? v_load_bits(codes + column) : v_load_shorts(codes + column);
+        return x ^ (format->flip * EVERY_BYTE & bytes);
+    }
+    vbits x = size == 1 ? v_load_shorts(codes + column / 2) : v_load_narrow(codes + column / 2, 1);
+    const word next = 8 * (word)size;
+    x = format->high_first ? x >> 4 | x << next : x | x << (next - 4);
+    return v_nibble_levels(format->levels, x & NIBBLES & bytes) & bytes;
+}
+
+LANE_INLINE void stage_levels_by(const rdl_rows *rows, bool nibbles, int64_t column, int64_t count,
+                                 int offset, int size, char *out, int64_t stride) {
+    const rdl_row_format format = *rows->format;
+    const int64_t row_count = rows->count, row_stride = rows->stride;
+    const uint8_t *codes = rows->codes;
+    for (int64_t r = 0; r < row_count; r++, out += stride, codes += row_stride) {
+        for (int64_t i = 0; i < count; i += VECTOR / size) {
+            const vbits levels = read_levels(&format, nibbles, size, codes, column + i);
+            vbytes bytes;
+            vshorts shorts;
+            memcpy(&bytes, &levels, VECTOR);
+            memcpy(&shorts, &levels, VECTOR);
+            bytes -= (uint8_t)offset;
+            shorts -= (int16_t)offset;
+            memcpy(out + i * size, size == 1 ? (void *)&bytes : (void *)&shorts, VECTOR);
+        }
+    }
+}
+
+static void kernel_stage_levels(const rdl_rows *rows, int64_t column, int64_t count, int offset,
+                                int size, void *out, int64_t stride) {
+    const bool nibbles = rows->format->form == RDL_FORM_NIBBLES;
+    if (size == 1 && nibbles) stage_levels_by(rows, true, column, count, offset, 1, out, stride);
+    if (size == 1 && !nibbles) stage_levels_by(rows, false, column, count, offset, 1, out, stride);
+    if (DOT_SIZE == 1 || size == 1) return;
+    if (nibbles) stage_levels_by(rows, true, column, count, offset, 2, out, stride);
+    if (!nibbles) stage_levels_by(rows, false, column, count, offset, 2, out, stride);
+}
+
+/* For LANES segments from `column`: the level, less the bias, that stands for 0. */
+LANE_INLINE vreal segment_zeros(const row_reader *row, int origin, int64_t column) {
+    const vreal zero = v_splat((float)(origin - DOT_BIAS));
+    return row->zeros ? zero + spread_entries(row, row->zeros, column, RDL_SEGMENT_SHIFT) : zero;
+}
+
+static void kernel_stage_segments(const rdl_rows *rows, int64_t column, int64_t count,
+                                  rdl_tile_row *tile) {
+    for (int64_t r = 0; r < rows->count; r++) {
+        const row_reader row = row_at(rows, r);
+        if (column == 0) prefetch_scales(rows, r);
+        for (int64_t i = 0; i * RDL_SEGMENT < count; i += LANES) {
+            const int64_t first = column + i * RDL_SEGMENT;
+            v_store(tile[r].scales + i, spread_entries(&row, row.scales, first, RDL_SEGMENT_SHIFT));
+            v_store(tile[r].zeros + i, segment_zeros(&row, rows->format->origin, first));
+        }
+    }
+}
+
+LANE_INLINE vbits sum_eights(const vbits v[8]) {
+    const vbits a = v_sum_fours(v), b = v_sum_fours(v + 4);
+    return v_even(a, b) + v_odd(a, b);
+}
+
+static void kernel_sum_segments(const void *values, int64_t count, float *out) {
+    for (int64_t i = 0; i * RDL_SEGMENT < count; i += LANES) {
+        vbits sums[8];
+        UNROLLED for (int64_t k = 0; k < 8; k++) {
+            const vbits x = v_load_bits((const char *)values + i * RDL_SEGMENT + k * VECTOR);
+            sums[k] = v_dot_bytes(v_splat_bits(0), v_splat_bits(EVERY_BYTE), x);
+        }
+        v_store(out + i, v_from_int(sum_eights(sums)));
+    }
+}
+
+#endif

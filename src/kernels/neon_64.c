@@ -1,6 +1,0 @@
-#define LANE_BITS 64
-#include "lanes/neon.h"
-
-#include "kernels/table.h"
-
-const rdl_kernels64 rdl_kernels64_neon = KERNEL_TABLE;

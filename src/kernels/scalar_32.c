@@ -1,6 +1,0 @@
-#define LANE_BITS 32
-#include "lanes/scalar.h"
-
-#include "kernels/table.h"
-
-const rdl_kernels32 rdl_kernels32_scalar = KERNEL_TABLE;

@@ -1,0 +1,57 @@
+/* The scale kernels of a backend. */
+#ifndef RDL_KERNELS_SCALE_BATCHES_H
+#define RDL_KERNELS_SCALE_BATCHES_H
+
+#include "kernels/scale/scale.h"
+
+static bool kernel_compute_scales(const rdl_scale_batch *batch) {
+    scale_state state;
+    scale_state_prepare(&state, batch);
+    return compute_scales(&state);
+}
+
+static void kernel_raw_scales(const rdl_scale_batch *batch, double *restrict out) {
+    scale_state state;
+    scale_state_prepare(&state, batch);
+    raw_scales(&state, out);
+}
+
+static bool kernel_decode_scales(const rdl_scale_batch *batch) {
+    scale_state state;
+    scale_state_prepare(&state, batch);
+    return decode_scales(&state);
+}
+
+LANE_INLINE vreal inner_of_stored(const scale_state *state, vreal scale, vreal outer) {
+    /* The largest float32 may be a product that was held there. */
+    const vreal inner = v_select(V_MASK(v_abs(scale) == FLT_MAX), scale * DBL_MAX, scale / outer);
+    /* Under an outer scale of zero any code would do; quantize writes this one. */
+    return v_select(V_MASK(outer == 0) & ~v_is_nan(scale), state->rule.of_zeros, inner);
+}
+
+static void kernel_encode_scales(const rdl_scale_batch *batch) {
+    scale_state state;
+    scale_block block;
+    scale_state_prepare(&state, batch);
+    cast_recipe recipe = cast_recipe_of(&state.cast);
+    recipe.rounding = RDL_ROUND_NEAREST;
+    const rdl_codebook *book = state.cast.element.codebook;
+    const word mask = UINT32_MAX >> (32 - state.cast.element.bits);
+    for (int64_t first = 0; block_open(&state, &block, first); first += block.count * LANES) {
+        for (int64_t k = 0; k < block.count; k++) {
+            vreal scale = load_reals(&state, batch->scaling.scale, first + k * LANES);
+            if (state.nested) scale = inner_of_stored(&state, scale, block.outer[k]);
+            block.stored[k] = scale;
+        }
+        if (book) block_round_to_codebook(book, RDL_ROW_NEAREST_CUTS, &block);
+        for (int64_t k = 0; !book && k < block.count; k++) {
+            const vreal scale = block.stored[k];
+            const cast_result rounded =
+                cast_round(&state.format, recipe, scale, scale, v_splat(0), v_splat_bits(0));
+            block.codes[k] = cast_code(&state.format, recipe.kind, rounded) & mask;
+        }
+        block_save_codes(&block, &state.cast.element, batch->codes);
+    }
+}
+
+#endif

@@ -1,0 +1,138 @@
+/* Rows of activations become records, and those strips. A strip's rows are quantized and packed
+ * while they are in cache. */
+#include <string.h>
+
+#include "matmul/driver.h"
+#include "quantize/transform.h"
+
+void rdl_read_floats(const rdl_product_kernels *kernels, const rdl_view *view, int64_t begin,
+                     int64_t count, char *panel, float *out) {
+    const char *values = rdl_view_read(view, begin, begin + count, panel);
+    if (view->dtype != RDL_FLOAT64) {
+        kernels->widen(values, (int)view->dtype, count, 1, out);
+        return;
+    }
+    for (int64_t i = 0; i < count; i++) {
+        double x;
+        memcpy(&x, values + 8 * i, sizeof x);
+        out[i] = (float)x;
+    }
+}
+
+static void clear_padding(const rdl_product_job *job, char *record, int64_t size) {
+    memset(record + job->k * size, 0, (size_t)((job->padded_k - job->k) * size));
+}
+
+static void stage_levels(const rdl_product_job *job, const rdl_rows *row, int size, char *record) {
+    job->kernels->stage_levels(row, 0, rdl_round_up(job->k, 64),
+                               rdl_activation_offset(&job->x_form), size, record, 0);
+    clear_padding(job, record, size);
+}
+
+static void record_integers(const rdl_product_job *job, const rdl_rows *row, char *record,
+                            rdl_row_terms *terms) {
+    float *sums = (float *)(record + rdl_record_sums(job));
+    float *scales = (float *)(record + rdl_record_scales(job));
+    const int64_t segments = rdl_ceil_div(job->k, RDL_SEGMENT);
+    stage_levels(job, row, 1, record);
+    job->kernels->sum_segments(record, job->padded_k, sums);
+    if (job->value_size == 2) stage_levels(job, row, 2, record);
+    if (job->kind == RDL_PRODUCT_BLOCKS) {
+        for (int64_t i = 0; i < job->padded_k / RDL_SEGMENT; i++)
+            scales[i] = i < segments ? row->scales[i * RDL_SEGMENT >> row->shift] : 0;
+        return;
+    }
+    *terms = (rdl_row_terms){.zero = row->format->origin - rdl_activation_offset(&job->x_form),
+                             .scale = row->scales[0]};
+    if (row->zeros) terms->zero += (int64_t)row->zeros[0];
+    for (int64_t i = 0; i < segments; i++)
+        terms->sum += (int32_t)sums[i];
+}
+
+/* Quantizes `count` rows into the room. Their scheme was chosen so that nothing can fail. */
+static void quantize_rows(const rdl_product_job *job, rdl_product_room *room, const rdl_team *alone,
+                          const int64_t shape[2], int64_t first, rdl_operand *operand) {
+    const char *values =
+        rdl_view_read(&job->x, first * job->k, (first + shape[0]) * job->k, room->panel);
+    rdl_view view;
+    (void)rdl_view_input("x", &(rdl_tensor){(void *)values, job->x.dtype, 2, shape, NULL}, &view);
+    rdl_quantized quantized = room->quantized;
+    quantized.shape = shape;
+    (void)rdl_quantized_sizes(&quantized);
+    (void)rdl_storage_open("x", &quantized, &operand->decoder.storage);
+    rdl_plan plan;
+    (void)rdl_plan_make(alone, quantized.scheme, view.dtype, view.shape, view.count,
+                        &operand->decoder.storage, &plan);
+    (void)rdl_transform(&plan, &view, NULL, &(rdl_round_options){0});
+    operand->form = &job->x_form;
+    operand->kernels = job->kernels;
+    (void)rdl_operand_open(alone, operand);
+    operand->rows_in_place = plan.codes->bits == 8 ? shape[0] : 0; /* The room is padded. */
+}
+
+static void record_rows(const rdl_product_job *job, rdl_product_room *room, int64_t first,
+                        int64_t count, char *records) {
+    const rdl_operand *operand = job->given.quantized_x ? &job->quantized_x : NULL;
+    int64_t row = job->first + first;
+    rdl_team alone = job->team;
+    alone.workers = 1;
+    rdl_operand fresh;
+    const int64_t shape[2] = {count, job->k};
+    if (job->given.activations) {
+        quantize_rows(job, room, &alone, shape, row, &fresh);
+        operand = &fresh;
+        row = 0;
+    }
+    for (int64_t i = 0; i < count; i++, row++) {
+        char *record = records + i * job->record_size;
+        const rdl_rows rows = operand ? rdl_operand_rows(operand, row, 1, &room->x) : (rdl_rows){0};
+        if (operand && job->kind != RDL_PRODUCT_FLOATS) {
+            record_integers(job, &rows, record, &job->row_terms[first + i]);
+            continue;
+        }
+        if (operand) {
+            job->kernels->stage_floats(&rows, 0, rdl_round_up(job->k, 64), record, 0);
+        } else {
+            rdl_read_floats(job->kernels, &job->x, row * job->k, job->k, room->panel,
+                            (float *)record);
+        }
+        clear_padding(job, record, sizeof(float));
+    }
+}
+
+static void transpose_records(const rdl_product_job *job, const char *records, int64_t offset,
+                              int64_t size, char *strip) {
+    const int64_t lanes = job->kernels->lanes;
+    job->kernels->transpose(records + offset, job->record_size, lanes, rdl_ceil_div(size, 4),
+                            strip + offset * lanes, 4 * lanes);
+}
+
+void rdl_product_prepare(void *argument, int worker) {
+    const rdl_product_job *job = argument;
+    rdl_product_room *room = &job->rooms[worker];
+    const rdl_row_format *format = &job->weight_form.format;
+    const int64_t lanes = job->kernels->lanes;
+    const int workers = (int)rdl_min(job->team.workers, rdl_ceil_div(job->count, lanes));
+    const int64_t last = rdl_share_start(job->count, lanes, worker + 1, workers);
+    for (int64_t first = rdl_share_start(job->count, lanes, worker, workers); first < last;
+         first += lanes) {
+        const int64_t count = rdl_min(lanes, last - first);
+        char *prepared = job->prepared + first * job->record_size;
+        record_rows(job, room, first, count, job->by_rows ? prepared : room->records);
+        if (job->by_rows) {
+            for (int64_t i = 0; format->form == RDL_FORM_NIBBLES && i < count; i++) {
+                job->kernels->arrange(prepared + i * job->record_size, job->k, (int)job->value_size,
+                                      format->high_first);
+            }
+            continue;
+        }
+        memset(room->records + count * job->record_size, 0,
+               (size_t)((lanes - count) * job->record_size));
+        transpose_records(job, room->records, 0,
+                          rdl_round_up(job->k, RDL_SEGMENT) * job->value_size, prepared);
+        if (job->kind == RDL_PRODUCT_BLOCKS) {
+            const int64_t size = rdl_record_scales(job) - rdl_record_sums(job);
+            transpose_records(job, room->records, rdl_record_sums(job), 2 * size, prepared);
+        }
+    }
+}

@@ -1,0 +1,240 @@
+#include "matmul/operand.h"
+
+#include <math.h>
+#include <string.h>
+
+enum { LEAST_SHIFT = 4, SMALL_REACH = 31 };
+
+/* Whether the groups are stretches of rows, or whole rows, that kernels can find by a shift. */
+static bool describe_groups(const rdl_scheme *scheme, rdl_shape shape, rdl_operand_form *form) {
+    const rdl_group group = scheme->group;
+    const int64_t depth = form->depth;
+    int64_t length = depth, band = 1;
+    if (group.kind == RDL_GROUP_TENSOR) band = form->rows;
+    if (group.kind == RDL_GROUP_AXIS || group.kind == RDL_GROUP_TILE) {
+        if (shape.rank != 2 || (group.kind == RDL_GROUP_AXIS && group.axis % 2 != 0)) return false;
+    }
+    if (group.kind == RDL_GROUP_RUN || group.kind == RDL_GROUP_TILE) length = group.length;
+    if (group.kind == RDL_GROUP_TILE) band = group.rows;
+    if (group.kind == RDL_GROUP_FLAT) {
+        length = group.length;
+        if (depth % length != 0 && length % depth != 0) return false;
+        band = rdl_max(1, length / depth);
+    }
+    form->band = band;
+    form->length = rdl_min(length, depth);
+    form->per_row = rdl_ceil_div(depth, form->length);
+    form->shift = form->per_row == 1 ? RDL_ONE_SCALE : __builtin_ctzll((uint64_t)length);
+    form->repeat = rdl_max(1, form->length >> form->shift);
+    return form->shift >= LEAST_SHIFT;
+}
+
+static void describe_nibbles(const rdl_team *team, const rdl_scheme *scheme,
+                             rdl_operand_form *form) {
+    static const uint8_t codes[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const rdl_element *element = &scheme->cast.element;
+    rdl_row_format *format = &form->format;
+    if (element->nan_code >= 0 || element->inf_code >= 0) return;
+    const rdl_scheme unscaled = {.cast = scheme->cast};
+    team->kernels.narrow->values.decode(
+        &(rdl_span){.scheme = &unscaled, .source = codes, .target = format->values, .count = 16});
+    format->form = RDL_FORM_NIBBLES;
+    if (element->kind == RDL_ELEMENT_FLOAT && element->subnormals &&
+        element->max <= SMALL_REACH * element->min_positive) {
+        form->unit = (float)element->min_positive;
+        form->reach = format->origin = (int)(element->max / element->min_positive);
+    }
+    for (int code = 0; form->reach > 0 && code < 16; code++) {
+        format->values[code] /= form->unit;
+        format->levels[code] = (uint8_t)((int)format->values[code] + format->origin);
+    }
+}
+
+/* Whether float16 has the fields of every finite code, and a float32 makes up for the bias. */
+static bool reads_as_float16(const rdl_element *element) {
+    return element->exp <= 5 && element->max_code >> element->man < 31 && element->subnormals &&
+           element->has_negative_zero && element->min_normal >= 0x1p-100 && element->max <= 0x1p100;
+}
+
+void rdl_operand_describe(const rdl_team *team, const rdl_scheme *scheme, rdl_shape shape,
+                          int64_t count, rdl_operand_form *form) {
+    const rdl_element *element = &scheme->cast.element;
+    rdl_row_format *format = &form->format;
+    *form = (rdl_operand_form){.format = {.form = RDL_FORM_FLOATS, .element = element},
+                               .depth = rdl_shape_width(shape),
+                               .unit = 1};
+    form->rows = count / form->depth;
+    if (element->bits > 8 || !rdl_fits_narrow_lanes(scheme, true) ||
+        !describe_groups(scheme, shape, form))
+        return;
+    if (element->kind == RDL_ELEMENT_INTEGER) {
+        format->form = RDL_FORM_LEVELS;
+        format->origin = format->flip = (uint8_t)(element->is_signed << (element->bits - 1));
+        form->unit = (float)element->min_positive;
+        form->zero_points = scheme->scale == RDL_SCALE_MINMAX || scheme->fixed_zero_point != 0;
+        form->reach =
+            form->zero_points || !element->is_signed ? (1 << element->bits) - 1 : format->origin;
+    } else if (element->bits == 8 && element->kind == RDL_ELEMENT_FLOAT &&
+               reads_as_float16(element)) {
+        format->form = RDL_FORM_FLOAT8;
+    }
+    if (element->bits == 4) describe_nibbles(team, scheme, form);
+}
+
+static int64_t row_size_of(const rdl_operand_form *form, int64_t depth) {
+    if (form->format.form == RDL_FORM_FLOATS) return 4 * depth;
+    return form->format.form == RDL_FORM_NIBBLES ? (depth + 1) / 2 : depth;
+}
+
+static int scale_type_of(const rdl_plan *plan) {
+    if (!plan->scales || plan->zero_points || plan->outer_scales ||
+        !rdl_plane_direct(plan->scales, 0) || plan->scheme->scale_format->scale != RDL_SCALE_NONE)
+        return -1;
+    const rdl_element *element = &plan->scheme->scale_format->cast.element;
+    const bool ieee = element->subnormals && element->specials == RDL_SPECIALS_IEEE;
+    if (rdl_element_is_float16(element)) return RDL_FLOAT16;
+    if (element->exp != 8 || element->bias != 127) return -1;
+    if (element->man == 0 && element->specials == RDL_SPECIALS_FNU) return RDL_EXPONENT_BYTES;
+    if (element->man == 7 && ieee) return RDL_BFLOAT16;
+    return element->man == 23 && ieee ? RDL_FLOAT32 : -1;
+}
+
+bool rdl_operand_is_high_first(const rdl_storage *storage) {
+    return storage->planes[RDL_PART_CODES].kind == RDL_PLANE_HIGH_FIRST &&
+           rdl_shape_width(storage->shape) % 2 == 0;
+}
+
+rdl_status rdl_operand_open(const rdl_team *team, rdl_operand *operand) {
+    const rdl_status status = rdl_decoder_open(team, RDL_FLOAT32, &operand->decoder);
+    if (status != RDL_OK) return status;
+    const rdl_operand_form *form = operand->form;
+    const rdl_plane *codes = operand->decoder.plan.codes;
+    operand->row_size = row_size_of(form, form->depth);
+    operand->scale_type = scale_type_of(&operand->decoder.plan);
+    operand->rows_in_place = 0;
+    if (form->format.form != RDL_FORM_FLOATS && (codes->bits == 4 || codes->bits == 8) &&
+        (codes->kind == RDL_PLANE_PACKED || form->format.high_first)) {
+        const int64_t read = row_size_of(form, rdl_round_up(form->depth, RDL_ROW_GRAIN));
+        operand->rows_in_place =
+            form->rows - rdl_ceil_div(read - operand->row_size, operand->row_size);
+    }
+    return RDL_OK;
+}
+
+rdl_operand_room rdl_operand_room_take(rdl_arena *arena, const rdl_operand_form *form,
+                                       int64_t rows) {
+    rdl_operand_room room;
+    room.codes = rdl_arena_take(
+        arena, 1, rows * row_size_of(form, form->depth) + row_size_of(form, RDL_ROW_GRAIN));
+    const int64_t entries = rows * form->per_row * form->repeat + 2 * (int64_t)RDL_PADDING;
+    room.scales = rdl_arena_take(arena, entries, sizeof(float));
+    room.zeros = form->zero_points ? rdl_arena_take(arena, entries, sizeof(float)) : NULL;
+    return room;
+}
+
+static void copy_codes(const rdl_operand *operand, int64_t first, int64_t count, uint8_t *out) {
+    const rdl_operand_form *form = operand->form;
+    const rdl_plan *plan = &operand->decoder.plan;
+    const int64_t begin = first * form->depth, values = count * form->depth;
+    if (plan->codes->kind == RDL_PLANE_PACKED ? plan->codes->bits % 4 == 0
+                                              : form->format.high_first) {
+        memcpy(out, plan->codes->bytes + first * operand->row_size,
+               (size_t)(count * operand->row_size));
+        return;
+    }
+    rdl_plane copy = rdl_plane_packed(plan->codes->bits == 4 ? 4 : 8, values, form->depth);
+    copy.bytes = out;
+    rdl_code_buffer buffer;
+    for (int64_t i = 0; i < values; i += RDL_SPAN) {
+        rdl_plane_read(plan->wide, plan->codes, begin + i, rdl_min(RDL_SPAN, values - i), &buffer);
+        rdl_plane_write(plan->wide, &copy, i, rdl_min(RDL_SPAN, values - i), &buffer);
+    }
+}
+
+/* Of `count` groups from `first`, to the room's arrays from `place`. */
+static void read_scales(const rdl_operand *operand, int64_t first, int64_t count,
+                        const rdl_operand_room *room, int64_t place) {
+    const rdl_plan *plan = &operand->decoder.plan;
+    const float unit = operand->form->unit;
+    float *scales = room->scales + place, *zeros = room->zeros ? room->zeros + place : NULL;
+    if (operand->scale_type >= 0) {
+        operand->kernels->widen(rdl_plane_direct(plan->scales, first), operand->scale_type, count,
+                                unit, scales);
+    } else if (!plan->scales) {
+        scales[0] =
+            plan->scheme->scale == RDL_SCALE_FIXED ? plan->scheme->fixed_scale * unit : unit;
+        if (zeros) zeros[0] = (float)plan->scheme->fixed_zero_point;
+    } else {
+        for (int64_t i = 0; i < count; i += RDL_BATCH) {
+            rdl_table table = {
+                .scaling = {.scale = scales + i, .zero_point = zeros ? zeros + i : NULL},
+                .first = first + i};
+            rdl_decoder_scales(&operand->decoder, rdl_min(RDL_BATCH, count - i), &table);
+        }
+        if (unit != 1) operand->kernels->widen(scales, RDL_FLOAT32, count, unit, scales);
+    }
+}
+
+static void repeat_entries(float *entries, int64_t count, int64_t repeat) {
+    for (int64_t i = count - 1; entries && repeat > 1 && i >= 0; i--) {
+        for (int64_t k = repeat - 1; k >= 0; k--)
+            entries[i * repeat + k] = entries[i];
+    }
+}
+
+/* Returns the stride. */
+static int64_t stage_scales(const rdl_operand *operand, int64_t first, int64_t count,
+                            const rdl_operand_room *room) {
+    const rdl_operand_form *form = operand->form;
+    const int64_t per_row = form->per_row, band = first / form->band;
+    const bool shared = (first + count - 1) / form->band == band;
+    if (shared) count = 1;
+    if (shared || form->band == 1) {
+        read_scales(operand, band * per_row, count * per_row, room, 0);
+    } else {
+        for (int64_t row = 0; row < count; row++)
+            read_scales(operand, (first + row) / form->band * per_row, per_row, room,
+                        row * per_row);
+    }
+    repeat_entries(room->scales, count * per_row, form->repeat);
+    repeat_entries(room->zeros, count * per_row, form->repeat);
+    /* Kernels read past the last entry, and what they find must not slow them. */
+    const int64_t used = count * per_row * form->repeat;
+    memset(room->scales + used, 0, sizeof(float[RDL_PADDING]));
+    if (room->zeros) memset(room->zeros + used, 0, sizeof(float[RDL_PADDING]));
+    return shared ? 0 : per_row * form->repeat;
+}
+
+rdl_rows rdl_operand_rows(const rdl_operand *operand, int64_t first, int64_t most,
+                          const rdl_operand_room *room) {
+    const rdl_operand_form *form = operand->form;
+    const int64_t safe = operand->rows_in_place - first;
+    const int64_t in_place = safe >= most ? most : safe - safe % RDL_TILE_GROUP;
+    rdl_rows rows = {.format = &form->format,
+                     .codes = room->codes,
+                     .stride = operand->row_size,
+                     .count = in_place > 0 ? in_place : most,
+                     .depth = form->depth,
+                     .scales = room->scales,
+                     .zeros = room->zeros,
+                     .shift = form->shift};
+    if (in_place > 0) {
+        rows.codes = operand->decoder.plan.codes->bytes + first * rows.stride;
+    } else {
+        if (form->format.form == RDL_FORM_FLOATS) {
+            rdl_decoder_values(&operand->decoder, first * rows.depth, (first + most) * rows.depth,
+                               room->codes);
+        } else {
+            copy_codes(operand, first, most, room->codes);
+        }
+        memset(room->codes + most * rows.stride, 0, (size_t)row_size_of(form, RDL_ROW_GRAIN));
+    }
+    if (form->format.form != RDL_FORM_FLOATS)
+        rows.scale_stride = stage_scales(operand, first, rows.count, room);
+    if (operand->scale_type >= 0 && form->band == 1) {
+        const rdl_plane *scales = operand->decoder.plan.scales;
+        rows.next_scales = rdl_plane_direct(scales, (first + rows.count) * form->per_row);
+        rows.next_scale_size = form->per_row * scales->bits / 8;
+    }
+    return rows;
+}

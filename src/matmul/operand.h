@@ -1,0 +1,54 @@
+/* A packed matrix as the product kernels read it: in place wherever they can. */
+#ifndef RDL_MATMUL_OPERAND_H
+#define RDL_MATMUL_OPERAND_H
+
+#include "kernels/matmul/matmul.h"
+#include "quantize/decoder.h"
+#include "tensor/arena.h"
+
+/* What follows from the scheme and the shape. */
+typedef struct rdl_operand_form {
+    rdl_row_format format;
+    int64_t rows, depth;
+    /* Unless the form is FLOATS, `band` rows share `per_row` scales, one for each `length` values.
+     */
+    int64_t band, per_row, length;
+    int shift;
+    int64_t repeat; /* Entries of rdl_rows for each scale. */
+    float unit;     /* The value of one level, which goes into the scales. */
+    int reach;      /* The largest magnitude of a level less its zero; 0 if there are no levels. */
+    bool zero_points;
+} rdl_operand_form;
+
+/* The rows are along the last axis, and there are values. */
+void rdl_operand_describe(const rdl_team *team, const rdl_scheme *scheme, rdl_shape shape,
+                          int64_t count, rdl_operand_form *form);
+
+/* Whether each row begins with the high nibble of a byte. */
+bool rdl_operand_is_high_first(const rdl_storage *storage);
+
+typedef struct rdl_operand {
+    const rdl_operand_form *form;
+    const rdl_product_kernels *kernels;
+    rdl_decoder decoder;
+    int64_t row_size;      /* Bytes of a row as the kernels read it. */
+    int64_t rows_in_place; /* The later ones are copied, as kernels read past the end of a row. */
+    int scale_type;        /* For widen(), or -1. */
+} rdl_operand;
+
+/* As rdl_decoder_open(), with `form`, `kernels` and `decoder.storage` set. */
+rdl_status rdl_operand_open(const rdl_team *team, rdl_operand *operand);
+
+typedef struct rdl_operand_room {
+    uint8_t *codes;
+    float *scales, *zeros;
+} rdl_operand_room;
+
+rdl_operand_room rdl_operand_room_take(rdl_arena *arena, const rdl_operand_form *form,
+                                       int64_t rows);
+
+/* Rows from `first`: `most`, or fewer but then a multiple of RDL_TILE_GROUP. */
+rdl_rows rdl_operand_rows(const rdl_operand *operand, int64_t first, int64_t most,
+                          const rdl_operand_room *room);
+
+#endif

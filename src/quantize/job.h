@@ -1,0 +1,30 @@
+/* A scheme applied to one tensor: its groups, its kernels, and where its scales are stored. */
+#ifndef RDL_QUANTIZE_JOB_H
+#define RDL_QUANTIZE_JOB_H
+
+#include "storage/storage.h"
+#include "tensor/grouping.h"
+#include "tensor/team.h"
+
+typedef struct rdl_plan {
+    const rdl_team *team;
+    const rdl_scheme *scheme;
+    rdl_dtype dtype;
+    const rdl_value_kernels *values;
+    const rdl_wide_kernels *wide;
+    const rdl_plane *codes, *scales, *zero_points, *outer_scales; /* NULL if not stored. */
+    rdl_grouping grouping;
+} rdl_plan;
+
+/* `storage` is NULL for round. */
+rdl_status rdl_plan_make(const rdl_team *team, const rdl_scheme *scheme, rdl_dtype dtype,
+                         rdl_shape shape, int64_t count, const rdl_storage *storage,
+                         rdl_plan *plan);
+
+/* Sets `values`; `codes` is as for rdl_fits_narrow_lanes(). */
+void rdl_plan_choose_lanes(rdl_plan *plan, bool codes);
+
+/* The second level: the scale_format, applied to the raw scales as a float64 tensor. */
+rdl_status rdl_plan_outer(const rdl_plan *plan, rdl_plan *outer);
+
+#endif

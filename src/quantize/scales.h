@@ -1,0 +1,41 @@
+/* Filling tables of scales: computed from a tensor, decoded from storage, or fixed. */
+#ifndef RDL_QUANTIZE_SCALES_H
+#define RDL_QUANTIZE_SCALES_H
+
+#include "quantize/group_table.h"
+
+/* The second level of a nested scheme. */
+typedef struct rdl_outer_level {
+    rdl_plan plan;
+    rdl_table table;
+} rdl_outer_level;
+
+/* A batch for groups [first, first + count) of `table`, with no codes or extremes yet. `outer` and
+ * `buffer` are NULL unless the scheme is nested. */
+rdl_scale_batch rdl_scale_batch_of(const rdl_plan *plan, const rdl_table *table, int64_t first,
+                                   int64_t count, const rdl_outer_level *outer,
+                                   rdl_spread_buffer *buffer);
+
+/* Fills the batch that starts with group `first` from its extremes, and stores its codes if the
+ * plan has storage. Returns whether the scaling is ordinary. */
+bool rdl_scales_compute(const rdl_plan *plan, rdl_scale_batch batch, int64_t first);
+
+/* Fills it from storage, and returns the same. */
+bool rdl_scales_decode(const rdl_plan *plan, rdl_scale_batch batch, int64_t first);
+
+/* Points the table at a fixed scale, which it writes to `entries`. */
+void rdl_table_fix(const rdl_plan *plan, double entries[3], rdl_table *table);
+
+/* Tables for the whole tensor, which a fixed scale fills too. Whatever they return, follow them
+ * with free(table->memory). They allocate all they need before they write to storage. */
+rdl_status rdl_table_compute(const rdl_plan *plan, const rdl_view *x, rdl_table *table);
+rdl_status rdl_table_decode(const rdl_plan *plan, rdl_table *table);
+
+/* Gives the plan on whose rows the values are best scaled, and extends such a table to its groups.
+ * It is `plan`, or else `wide`. */
+const rdl_plan *rdl_table_widen(const rdl_plan *plan, const rdl_table *table, rdl_plan *wide);
+
+/* Like rdl_table_decode(), with `outer->table`. */
+rdl_status rdl_outer_level_decode(const rdl_plan *plan, rdl_outer_level *outer);
+
+#endif

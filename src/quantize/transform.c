@@ -1,0 +1,241 @@
+/* A worker's share is cut into pieces, and those into spans for the kernels. Where each group is a
+ * run that fits a panel, a few groups at a time are measured, scaled and rounded while they are in
+ * cache: one pass over memory. Other groupings first fill a table for the whole tensor. */
+#include "quantize/transform.h"
+
+#include <stdlib.h>
+
+#include "core/float_env.h"
+#include "quantize/extremes.h"
+#include "quantize/reorder.h"
+#include "quantize/scales.h"
+
+enum {
+    FUSED_VALUES = 2048, /* In a batch of short groups. */
+    LOOKAHEAD = 4096,    /* Bytes. */
+    ALIASING_BYTES = 512,
+    STREAM_BYTES = 16 << 20, /* A larger output would only flush the cache. */
+};
+
+typedef struct transform_job {
+    const rdl_plan *plan;
+    const rdl_view *x, *out;
+    const rdl_round_options *options;
+    const rdl_table *table; /* NULL if scales are fused. */
+    bool stream;
+} transform_job;
+
+static bool draws_by_span(const transform_job *job, const rdl_piece *piece) {
+    return job->x && job->plan->scheme->cast.random_bits > 0 && !piece->random;
+}
+
+/* `span` has its count, scaling and lookahead. */
+static void run_span(const transform_job *job, const rdl_piece *piece, int64_t index,
+                     rdl_span span) {
+    const rdl_plan *plan = job->plan;
+    const rdl_round_options *options = job->options;
+    const int64_t offset = (index - piece->begin) * rdl_dtype_size(plan->dtype);
+    _Alignas(64) uint32_t random[RDL_SPAN + 2 * RDL_RANDOM_BLOCK + RDL_PADDING];
+    if (piece->random) span.random = piece->random + (index - piece->begin);
+    if (draws_by_span(job, piece)) {
+        span.random = plan->team->kernels.narrow->only.random(
+            options->seed, options->stream, options->offset + (uint64_t)index, span.count,
+            plan->scheme->cast.random_bits, random);
+    }
+    if (options->clipped) {
+        span.source = piece->source + offset;
+        span.target = options->clipped + index;
+        plan->values->clips(&span);
+    }
+    rdl_code_buffer buffer;
+    void *direct = plan->codes ? rdl_plane_direct(plan->codes, index) : NULL;
+    void *codes = direct ? direct : buffer.codes;
+    span.source = job->x ? piece->source + offset : codes;
+    span.target = job->out ? piece->target + offset : codes;
+    span.stream = job->stream && (uintptr_t)span.target % 16 == 0;
+
+    /* A load waits for recent stores whose address is the same within a page. With the output just
+     * ahead of the input that is every load, unless the span runs backward. */
+    const bool aliased = ((uintptr_t)span.target - (uintptr_t)span.source) % 4096 < ALIASING_BYTES;
+    if (span.stream && job->x && job->out && span.count > RDL_SPAN && job->table && aliased) {
+        span.backward = true;
+        span.lookahead = -span.lookahead;
+    }
+
+    if (!job->x) {
+        if (!direct) rdl_plane_read(plan->wide, plan->codes, index, span.count, &buffer);
+        plan->values->decode(&span);
+    } else if (!job->out) {
+        plan->values->encode(&span);
+        if (!direct) rdl_plane_write(plan->wide, plan->codes, index, span.count, &buffer);
+    } else {
+        plan->values->round(&span);
+    }
+}
+
+static void run_range(const transform_job *job, const rdl_piece *piece, const rdl_table *table,
+                      int64_t begin, int64_t end) {
+    const rdl_plan *plan = job->plan;
+    const bool buffered =
+        draws_by_span(job, piece) || (plan->codes && !rdl_plane_is_direct(plan->codes));
+    rdl_span span = {.scheme = plan->scheme, .dtype = plan->dtype, .lookahead = LOOKAHEAD};
+    /* A fused batch is in cache already: fetch the next one. */
+    if (!job->table && job->x) span.lookahead = (end - begin) * job->x->size;
+    if (piece->lookahead) span.lookahead = piece->lookahead;
+    rdl_spread_buffer buffer;
+    for (; begin < end; begin += span.count) {
+        int64_t stop = buffered ? rdl_min(end, begin + RDL_SPAN) : end;
+        if (plan->scheme->scale != RDL_SCALE_NONE) {
+            stop = rdl_scaling_reach(plan, begin, stop);
+            span.scaling = rdl_scaling_for(plan, table, begin, stop, &buffer);
+        }
+        span.count = stop - begin;
+        span.subnormals = rdl_float_env_met_subnormal(); /* In the last span, or these scales. */
+        run_span(job, piece, begin, span);
+    }
+}
+
+void rdl_transform_range(const rdl_plan *plan, const rdl_table *table, int64_t begin, int64_t end,
+                         void *target) {
+    static const rdl_view dense = {.dense = true};
+    const transform_job job = {plan, NULL, &dense, &(rdl_round_options){0}, table, false};
+    run_range(&job, &(rdl_piece){begin, end, .target = target}, table, begin, end);
+}
+
+static bool can_split(const transform_job *job, const rdl_plane *plane, int64_t index) {
+    /* Readers could share a byte, but not a GGUF block; one rule serves both. */
+    return !plane || index == plane->count || job->plan->team->workers == 1 ||
+           rdl_plane_can_split(plane, index);
+}
+
+static int64_t first_value(const transform_job *job, int worker) {
+    const rdl_plan *plan = job->plan;
+    int64_t index = rdl_share_start(plan->grouping.count, RDL_SPAN, worker, plan->team->workers);
+    while (!can_split(job, plan->codes, index))
+        index++;
+    return index;
+}
+
+static void run_with_table(const void *argument, const rdl_piece *piece) {
+    const transform_job *job = argument;
+    run_range(job, piece, job->table, piece->begin, piece->end);
+}
+
+static bool draws_by_tile(const rdl_plan *plan, const rdl_view *x) {
+    return x && x->reordered && plan->scheme->cast.random_bits > 0;
+}
+
+static void table_worker(void *argument, int worker) {
+    const transform_job *job = argument;
+    const rdl_walk walk = {job->plan, job->x, job->out, .visit = run_with_table, .job = job};
+    if (draws_by_tile(job->plan, job->x)) {
+        rdl_walk_reordered(&walk, job->options, worker);
+    } else {
+        rdl_walk_range(&walk, worker, first_value(job, worker), first_value(job, worker + 1));
+    }
+    if (job->stream) job->plan->values->fence();
+}
+
+static int64_t first_group(const transform_job *job, int worker) {
+    const rdl_plan *plan = job->plan;
+    int64_t group = rdl_share_start(plan->grouping.groups, 1, worker, plan->team->workers);
+    while (!can_split(job, plan->scales, group) || !can_split(job, plan->zero_points, group) ||
+           !can_split(job, plan->codes, rdl_group_start(&plan->grouping, group))) {
+        group++;
+    }
+    return group;
+}
+
+static void run_fused_batch(const transform_job *job, const rdl_piece *piece, int64_t first,
+                            int64_t count) {
+    const rdl_plan *plan = job->plan;
+    const int64_t begin = rdl_group_start(&plan->grouping, first);
+    const int64_t end = rdl_group_start(&plan->grouping, first + count);
+    _Alignas(64) double arrays[3][RDL_BATCH + RDL_PADDING];
+    rdl_table table = {.first = first};
+    table.scaling.divisor = job->x ? arrays[0] : NULL;
+    table.scaling.scale = job->out ? arrays[1] : NULL;
+    table.scaling.zero_point = plan->scheme->scale == RDL_SCALE_MINMAX ? arrays[2] : NULL;
+
+    rdl_scale_batch batch = rdl_scale_batch_of(plan, &table, first, count, NULL, NULL);
+    if (job->x) {
+        const char *values = piece->source + (begin - piece->begin) * job->x->size;
+        batch.extremes = (rdl_extremes){arrays[0], arrays[1]};
+        plan->values->measure(plan->scheme->scale, values, plan->dtype,
+                              rdl_stretch_at(&plan->grouping, begin, end).runs, batch.extremes);
+        table.scaling.ordinary = rdl_scales_compute(plan, batch, first);
+    } else {
+        table.scaling.ordinary = rdl_scales_decode(plan, batch, first);
+    }
+    run_range(job, piece, &table, begin, end);
+}
+
+/* Near `groups` of `length`, a number that fills whole vectors with scales and whole chunks with
+ * values. The batch then has no tail, and the next one starts on a cache line. */
+static int64_t without_tail(int64_t groups, int64_t length) {
+    const int64_t unit = 64 >> __builtin_ctzll((uint64_t)length | 4);
+    return 2 * groups < unit || length % 64 == 0 ? groups : rdl_max(unit, groups / unit * unit);
+}
+
+static void run_fused(const void *argument, const rdl_piece *piece) {
+    const transform_job *job = argument;
+    const rdl_grouping *grouping = &job->plan->grouping;
+    const int64_t length = grouping->length;
+    const int64_t fitting =
+        job->x ? without_tail(FUSED_VALUES / length, length) : RDL_PANEL / length;
+    const int64_t per_batch = rdl_max(1, rdl_min(RDL_BATCH, fitting));
+    const int64_t first = rdl_stretch_at(grouping, piece->begin, piece->end).group;
+    const int64_t end = rdl_stretch_at(grouping, piece->end - 1, piece->end).group + 1;
+    for (int64_t group = first; group < end; group += per_batch)
+        run_fused_batch(job, piece, group, rdl_min(per_batch, end - group));
+}
+
+static void fused_worker(void *argument, int worker) {
+    const transform_job *job = argument;
+    const rdl_grouping *grouping = &job->plan->grouping;
+    const rdl_walk walk = {job->plan,          job->x,    job->out, .whole_groups = true,
+                           .visit = run_fused, .job = job};
+    rdl_walk_range(&walk, worker, rdl_group_start(grouping, first_group(job, worker)),
+                   rdl_group_start(grouping, first_group(job, worker + 1)));
+    if (job->stream) job->plan->values->fence();
+}
+
+static bool can_fuse(const rdl_plan *plan) {
+    const rdl_grouping *grouping = &plan->grouping;
+    return rdl_scale_is_computed(plan->scheme) && !rdl_scale_is_nested(plan->scheme) &&
+           grouping->count > 0 && rdl_groups_are_runs(grouping) && grouping->length <= RDL_PANEL &&
+           grouping->groups >= plan->team->workers;
+}
+
+static bool should_stream(const rdl_plan *plan, const rdl_view *x, const rdl_view *out) {
+    if (out) {
+        const bool in_place = x && x->data == out->data;
+        return out->dense && !in_place && out->count * out->size >= STREAM_BYTES;
+    }
+    return rdl_plane_size(plan->codes) >= STREAM_BYTES && rdl_plane_is_direct(plan->codes);
+}
+
+rdl_status rdl_transform(const rdl_plan *plan, const rdl_view *x, const rdl_view *out,
+                         const rdl_round_options *options) {
+    const rdl_team *team = plan->team;
+    transform_job job = {plan, x, out, options, NULL, should_stream(plan, x, out)};
+    if (out && out->count == 0) return RDL_OK;
+    const bool searches = x && plan->scheme->scale == RDL_SCALE_MSE;
+    const bool in_place = x && out && x->data == out->data;
+    if (can_fuse(plan) && !searches && !draws_by_tile(plan, x)) {
+        if (in_place) (void)rdl_watch_end(team->watch, RDL_OK);
+        rdl_executor_run(&team->executor, team->workers, fused_worker, &job);
+        return RDL_OK;
+    }
+    rdl_table table;
+    rdl_status status = x ? rdl_table_compute(plan, x, &table) : rdl_table_decode(plan, &table);
+    if (in_place) status = rdl_watch_end(team->watch, status);
+    job.table = &table;
+    if (status == RDL_OK) {
+        rdl_plan wide;
+        job.plan = rdl_table_widen(plan, &table, &wide);
+        rdl_executor_run(&team->executor, team->workers, table_worker, &job);
+    }
+    free(table.memory);
+    return status;
+}

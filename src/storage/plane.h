@@ -1,0 +1,60 @@
+/* A plane is one sequence of codes in a caller's buffer. All knowledge of byte layouts is here. */
+#ifndef RDL_STORAGE_PLANE_H
+#define RDL_STORAGE_PLANE_H
+
+#include "kernels/kernels.h"
+
+/* The most codes that one read or write moves. */
+enum { RDL_SPAN = 2048, RDL_GGUF_BLOCK = 32 };
+
+typedef struct rdl_code_buffer {
+    _Alignas(64) uint32_t codes[RDL_SPAN + RDL_PADDING];
+} rdl_code_buffer;
+
+typedef enum rdl_plane_kind {
+    RDL_PLANE_PACKED,
+    RDL_PLANE_HIGH_FIRST,
+    RDL_PLANE_GGUF_CODES,
+    RDL_PLANE_GGUF_SCALES
+} rdl_plane_kind;
+
+typedef struct rdl_plane {
+    rdl_plane_kind kind;
+    uint8_t *bytes;
+    int bits; /* 0 if the plane is absent. */
+    int64_t count;
+    int64_t width, row_size; /* Codes and bytes from one padded row, or GGUF block, to the next. */
+    uint8_t filler;          /* The code that completes the last byte of a high-first plane. */
+    uint8_t flip;            /* What a GGUF block's bytes of 4-bit codes are XORed with. */
+} rdl_plane;
+
+/* These leave `bytes` NULL. */
+rdl_plane rdl_plane_packed(int bits, int64_t count, int64_t width);
+rdl_plane rdl_plane_high_first(int64_t count, uint8_t filler);
+rdl_plane rdl_plane_gguf_codes(const rdl_scheme *scheme, int64_t count);
+rdl_plane rdl_plane_gguf_scales(const rdl_plane *codes);
+
+/* The size of the buffer that the plane needs for itself. */
+int64_t rdl_plane_size(const rdl_plane *plane);
+
+/* Whether a thread may start writing at `index` while another writes up to it. */
+bool rdl_plane_can_split(const rdl_plane *plane, int64_t index);
+
+/* Whether the codes are stored as kernels take them. */
+static inline bool rdl_plane_is_direct(const rdl_plane *plane) {
+    return plane->kind == RDL_PLANE_PACKED && plane->bits == 8 * rdl_code_size(plane->bits);
+}
+
+/* Where the codes from `index` are, if the plane is direct; else NULL. */
+static inline void *rdl_plane_direct(const rdl_plane *plane, int64_t index) {
+    return rdl_plane_is_direct(plane) ? plane->bytes + index * rdl_code_size(plane->bits) : NULL;
+}
+
+/* GGUF codes move in whole blocks. A thread writes in order, from a place where the plane can be
+ * split; writing overwrites `buffer`. */
+void rdl_plane_read(const rdl_wide_kernels *kernels, const rdl_plane *plane, int64_t index,
+                    int64_t count, rdl_code_buffer *buffer);
+void rdl_plane_write(const rdl_wide_kernels *kernels, const rdl_plane *plane, int64_t index,
+                     int64_t count, rdl_code_buffer *buffer);
+
+#endif

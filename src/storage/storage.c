@@ -1,0 +1,177 @@
+#include "storage/storage.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "core/status.h"
+#include "format/codebook.h"
+#include "tensor/grouping.h"
+
+const char *rdl_part_name(rdl_part part) {
+    static const char *const names[RDL_PARTS] = {"codes", "scales", "zero_points", "outer_scales"};
+    return names[part];
+}
+
+static rdl_buffer *buffer_of(rdl_quantized *quantized, int part) {
+    rdl_buffer *const buffers[RDL_PARTS] = {&quantized->codes, &quantized->scales,
+                                            &quantized->zero_points, &quantized->outer_scales};
+    return buffers[part];
+}
+
+static bool has_gguf_blocks(const rdl_scheme *scheme) {
+    const rdl_element *element = &scheme->cast.element;
+    if (!rdl_scale_is_computed(scheme) || rdl_scale_is_nested(scheme)) return false;
+    const rdl_element *format = &scheme->scale_format->cast.element;
+    const bool integers = element->kind == RDL_ELEMENT_INTEGER && element->is_signed &&
+                          element->fraction_bits == 0 && (element->bits == 4 || element->bits == 8);
+    const bool fp16 = rdl_element_is_float16(format);
+    const bool e2m1 = element->kind == RDL_ELEMENT_FLOAT && element->exp == 2 &&
+                      element->man == 1 && element->bias == 1 && element->subnormals &&
+                      element->specials == RDL_SPECIALS_NONE;
+    const bool e8m0 = format->exp == 8 && format->man == 0 && format->bias == 127 &&
+                      format->specials == RDL_SPECIALS_FNU;
+    return ((integers && fp16) || (e2m1 && e8m0)) && scheme->scale != RDL_SCALE_MINMAX &&
+           scheme->group.kind == RDL_GROUP_RUN && scheme->group.length == RDL_GGUF_BLOCK;
+}
+
+static rdl_status lay_out_gguf(rdl_storage *storage, int64_t count) {
+    if (!has_gguf_blocks(storage->scheme)) {
+        return RDL_INVALID(
+            "the gguf layout cannot hold %s; it takes q8_0, q4_0 and mxfp4, "
+            "and schemes with their elements, group and scale_format and no zero point",
+            storage->scheme->text);
+    }
+    if (rdl_shape_width(storage->shape) % RDL_GGUF_BLOCK != 0) {
+        return RDL_INVALID("the gguf layout cannot hold shape %s; rows must be whole blocks of %d",
+                           rdl_shape_print(storage->shape).text, RDL_GGUF_BLOCK);
+    }
+    rdl_plane *planes = storage->planes;
+    planes[RDL_PART_CODES] = rdl_plane_gguf_codes(storage->scheme, count);
+    planes[RDL_PART_SCALES] = rdl_plane_gguf_scales(&planes[RDL_PART_CODES]);
+    return RDL_OK;
+}
+
+static rdl_plane plane_of(const rdl_scheme *scheme, int64_t count) {
+    return rdl_plane_packed(scheme->cast.element.bits, count, count);
+}
+
+static rdl_status lay_out_native(rdl_storage *storage, int64_t count) {
+    const rdl_scheme *scheme = storage->scheme;
+    rdl_plane *planes = storage->planes;
+    planes[RDL_PART_CODES] =
+        rdl_plane_packed(scheme->cast.element.bits, count, rdl_shape_width(storage->shape));
+    if (!rdl_scale_is_computed(scheme)) return RDL_OK;
+
+    rdl_grouping inner, outer;
+    rdl_status status = rdl_grouping_make(scheme, storage->shape, count, &inner);
+    if (status != RDL_OK) return status;
+    const rdl_scheme *format = scheme->scale_format;
+    planes[RDL_PART_SCALES] = plane_of(format, inner.groups);
+    if (scheme->scale == RDL_SCALE_MINMAX) {
+        planes[RDL_PART_ZERO_POINTS] = plane_of(scheme, inner.groups);
+    }
+    if (!rdl_scale_is_computed(format)) return RDL_OK;
+
+    status = rdl_grouping_make(format, rdl_grouping_scale_shape(&inner), inner.groups, &outer);
+    if (status != RDL_OK) return status;
+    planes[RDL_PART_OUTER_SCALES] = plane_of(format->scale_format, outer.groups);
+    return RDL_OK;
+}
+
+static rdl_status lay_out_bitsandbytes(rdl_storage *storage, int64_t count) {
+    const rdl_element *element = &storage->scheme->cast.element;
+    if (element->bits != 4) {
+        return RDL_INVALID("the bitsandbytes layout holds 4-bit codes, not the %d bits of %s",
+                           element->bits, storage->scheme->text);
+    }
+    const rdl_status status = lay_out_native(storage, count);
+    const uint32_t zero = element->codebook ? element->codebook->zero_code : 0;
+    storage->planes[RDL_PART_CODES] = rdl_plane_high_first(count, (uint8_t)zero);
+    return status;
+}
+
+/* Reads the caller's struct into `ours`, and works out the planes but not their addresses. */
+static rdl_status lay_out(const char *name, const rdl_quantized *theirs, rdl_quantized *ours,
+                          rdl_storage *storage) {
+    if (!theirs) return RDL_INVALID("%s must not be NULL", name);
+    rdl_status status = rdl_read_struct("rdl_quantized", theirs, ours, sizeof *ours);
+    if (status != RDL_OK) return status;
+    if (!ours->scheme) return RDL_INVALID("the scheme of %s must not be NULL", name);
+    if (ours->scheme->cast.overflow == RDL_OVERFLOW_UNBOUNDED) {
+        return RDL_INVALID("%s cannot be stored: with clamp=false its values outgrow its codes",
+                           ours->scheme->text);
+    }
+    *storage = (rdl_storage){.scheme = ours->scheme, .shape = {ours->rank, ours->shape}};
+    int64_t count;
+    status = rdl_shape_count(name, storage->shape, &count);
+    if (status != RDL_OK) return status;
+    if (ours->layout == RDL_LAYOUT_NATIVE) return lay_out_native(storage, count);
+    if (ours->layout == RDL_LAYOUT_GGUF) return lay_out_gguf(storage, count);
+    if (ours->layout == RDL_LAYOUT_BITSANDBYTES) return lay_out_bitsandbytes(storage, count);
+    return RDL_INVALID("%s has layout %d, which is not an rdl_layout", name, (int)ours->layout);
+}
+
+rdl_status rdl_quantized_sizes(rdl_quantized *quantized) {
+    rdl_quantized ours;
+    rdl_storage storage;
+    const rdl_status status = lay_out("quantized", quantized, &ours, &storage);
+    if (status != RDL_OK) return status;
+    for (int part = 0; part < RDL_PARTS; part++) {
+        buffer_of(&ours, part)->size = (size_t)rdl_plane_size(&storage.planes[part]);
+    }
+    return rdl_write_struct("rdl_quantized", quantized, &ours, sizeof ours);
+}
+
+rdl_status rdl_storage_open(const char *name, const rdl_quantized *quantized,
+                            rdl_storage *storage) {
+    rdl_quantized ours;
+    rdl_status status = lay_out(name, quantized, &ours, storage);
+    for (int part = 0; status == RDL_OK && part < RDL_PARTS; part++) {
+        const rdl_buffer *buffer = buffer_of(&ours, part);
+        const char *part_name = rdl_part_name((rdl_part)part);
+        rdl_plane *plane = &storage->planes[part];
+        const int64_t size = rdl_plane_size(plane);
+        if (buffer->size != (size_t)size) {
+            return RDL_INVALID("%s has %zu bytes; %s of shape %s needs %" PRId64, part_name,
+                               buffer->size, ours.scheme->text,
+                               rdl_shape_print(storage->shape).text, size);
+        }
+        if (size > 0 && !buffer->data) {
+            return RDL_INVALID("%s has %" PRId64 " bytes, so its data must not be NULL", part_name,
+                               size);
+        }
+        const rdl_extent extent = rdl_extent_of(buffer->data, buffer->size);
+        status = rdl_storage_check_apart(storage, part_name, extent);
+        storage->extents[part] = extent;
+        plane->bytes = plane->kind == RDL_PLANE_GGUF_SCALES ? ours.codes.data : buffer->data;
+    }
+    return status;
+}
+
+rdl_status rdl_storage_check_apart(const rdl_storage *storage, const char *name,
+                                   rdl_extent extent) {
+    for (int part = 0; part < RDL_PARTS; part++) {
+        if (rdl_extents_overlap(storage->extents[part], extent)) {
+            return RDL_INVALID("%s overlaps the %s buffer; they must not share memory", name,
+                               rdl_part_name((rdl_part)part));
+        }
+    }
+    return RDL_OK;
+}
+
+rdl_status rdl_scale_shape(const rdl_scheme *scheme, int rank, const int64_t *shape,
+                           int *scale_rank, int64_t *scale_shape) {
+    if (!scheme || !scale_rank || !scale_shape) {
+        return RDL_INVALID("scheme, scale_rank and scale_shape must not be NULL");
+    }
+    if (scheme->scale == RDL_SCALE_NONE) return RDL_INVALID("%s has no scales", scheme->text);
+    const rdl_shape given = {rank, shape};
+    int64_t count;
+    rdl_grouping grouping;
+    rdl_status status = rdl_shape_count("the tensor", given, &count);
+    if (status == RDL_OK) status = rdl_grouping_make(scheme, given, count, &grouping);
+    if (status != RDL_OK) return status;
+    *scale_rank = grouping.scale_rank;
+    memcpy(scale_shape, grouping.scale_sizes, (size_t)grouping.scale_rank * sizeof(int64_t));
+    return RDL_OK;
+}

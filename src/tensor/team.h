@@ -1,0 +1,36 @@
+/* The workers of one call, each with a fixed share of the work and room for its panels. */
+#ifndef RDL_TENSOR_TEAM_H
+#define RDL_TENSOR_TEAM_H
+
+#include "core/watch.h"
+#include "kernels/kernels.h"
+
+typedef struct rdl_team {
+    rdl_executor executor;
+    rdl_kernels kernels;
+    int workers;
+    char *panels;
+    int64_t panel_size;
+    rdl_watch *watch; /* NULL unless the call sets one. */
+} rdl_team;
+
+/* How many threads `count` values are worth. A series of jobs keeps the pool's threads awake. */
+int rdl_workers_for(const rdl_executor *executor, int64_t count, bool in_series);
+
+/* For work on `count` values, of which a panel takes `panel_bytes` each; 0 if none is strided.
+ * Follow a success with rdl_team_free(). */
+rdl_status rdl_team_make(const rdl_context *context, int64_t count, int64_t panel_bytes,
+                         rdl_team *team);
+void rdl_team_free(rdl_team *team);
+
+static inline char *rdl_team_panel(const rdl_team *team, int worker) {
+    return team->panels ? team->panels + worker * team->panel_size : NULL;
+}
+
+/* Where share `worker` of `workers` begins in [0, count): a multiple of `unit`, or `count`. */
+int64_t rdl_share_start(int64_t count, int64_t unit, int worker, int workers);
+
+/* `count` items of `size` bytes, aligned to a cache line. Release them with free(). */
+rdl_status rdl_allocate(int64_t count, int64_t size, void **memory);
+
+#endif

@@ -1,0 +1,72 @@
+/* A checked tensor, read and written by row-major index. Kernels see only dense memory: a strided
+ * tensor passes through a panel that stays in cache. */
+#ifndef RDL_TENSOR_VIEW_H
+#define RDL_TENSOR_VIEW_H
+
+#include <stdbool.h>
+
+#include "tensor/shape.h"
+
+/* The values in a panel. */
+enum { RDL_PANEL = 65536 };
+
+/* The addresses [begin, end). */
+typedef struct rdl_extent {
+    uintptr_t begin, end;
+} rdl_extent;
+
+typedef struct rdl_view {
+    char *data;
+    rdl_dtype dtype;
+    int64_t size; /* Of a value. */
+    int64_t count;
+    rdl_shape shape; /* The caller's, unless `reordered`. */
+    rdl_extent extent;
+    bool dense;
+    bool reordered; /* Dense only because rdl_reorder() takes its matrices transposed. */
+    int rank;       /* With axes of size 1 dropped, and neighbours joined where strides allow. */
+    int64_t sizes[RDL_MAX_RANK], strides[RDL_MAX_RANK];
+    /* If it is not dense, it is copied as matrices of `height` rows of `width` values. The rows
+     * are `row_stride` apart, the finest stride but for the last. */
+    int64_t height, width, row_stride;
+} rdl_view;
+
+rdl_status rdl_view_input(const char *name, const rdl_tensor *tensor, rdl_view *view);
+rdl_status rdl_view_output(const char *name, const rdl_tensor *tensor, rdl_view *view);
+
+/* Whether the view is dense in some order of its axes. */
+bool rdl_view_is_gapless(const rdl_view *view);
+
+/* Whether two views of one shape and dtype arrange their values alike. */
+bool rdl_view_same_strides(const rdl_view *a, const rdl_view *b);
+
+static inline rdl_extent rdl_extent_of(const void *data, size_t size) {
+    return (rdl_extent){(uintptr_t)data, (uintptr_t)data + size};
+}
+
+static inline bool rdl_extents_overlap(rdl_extent a, rdl_extent b) {
+    return a.begin < b.end && b.begin < a.end && a.begin != a.end && b.begin != b.end;
+}
+
+/* Where values [begin, end) are as dense memory: in place, or copied to `panel`. */
+const char *rdl_view_read(const rdl_view *view, int64_t begin, int64_t end, char *panel);
+
+/* Where to put the values from `begin`. Follow it with rdl_view_write(). */
+static inline char *rdl_view_target(const rdl_view *view, int64_t begin, char *panel) {
+    return view->dense ? view->data + begin * view->size : panel;
+}
+
+void rdl_view_write(const rdl_view *view, int64_t begin, int64_t end, char *panel);
+
+/* `rows` pieces of `length` values, whose indices start `step` apart from `begin`. */
+typedef struct rdl_pieces {
+    int64_t begin, length, rows, step;
+} rdl_pieces;
+
+/* Copies pieces of a view that is not dense to `panel`, end to end, or back if `write`. */
+void rdl_view_copy(const rdl_view *view, rdl_pieces pieces, char *panel, bool write);
+
+/* Whether memory runs down the columns of the view's matrices. */
+bool rdl_view_is_transposed(const rdl_view *view);
+
+#endif
