@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 import roundel
 import roundel.torch
-from roundel._graph import Node
+from roundel._int8.graph import Node
 
 IMAGE = (3, 224, 224)
 CLASSES = 1000

@@ -9,7 +9,7 @@ import numpy as np
 
 import roundel
 from bench import classifiers
-from roundel._graph import Node
+from roundel._int8.graph import Node
 
 RUNS = 20
 

@@ -1,4 +1,4 @@
-/* Python's side of rdl_cuda_call. Device memory arrives as addresses, which roundel._cuda vouches
+/* Python's side of rdl_cuda_call. Device memory arrives as addresses, which roundel._bridge.cuda vouches
  * for. */
 #ifndef RDL_PYTHON_CUDA_H
 #define RDL_PYTHON_CUDA_H

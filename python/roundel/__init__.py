@@ -7,9 +7,9 @@
 17
 """
 
-from roundel import _core
+from roundel import _core, _moved  # noqa: F401
 from roundel._context import backends, get_num_threads, set_num_threads
-from roundel._int8_model import Int8Model
+from roundel._int8.model import Int8Model
 from roundel._matmul import matmul
 from roundel._quantized import Quantized
 from roundel._round import quantize, round

@@ -7,8 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from roundel import _cuda as cuda
-    from roundel import _tensors as tensors
+    from roundel._bridge import cuda, tensors
 
     __all__ = ["cuda", "tensors"]
 else:
@@ -16,5 +15,5 @@ else:
     def __getattr__(name: str) -> object:
         if name not in ("cuda", "tensors"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = globals()[name] = importlib.import_module(f"roundel._{name}")
+        module = globals()[name] = importlib.import_module(f"roundel._bridge.{name}")
         return module

@@ -65,7 +65,7 @@ def matmul(
     if not isinstance(function, str | None) or function not in FUNCTIONS:
         raise ValueError(f"function must be None, 'relu' or 'relu6', not {function!r:.60}")
     if is_tensor(x) or (isinstance(x, Quantized) and x._device is not None):
-        from roundel.torch._product import matmul_tensors
+        from roundel.torch._operators.matmul import matmul_tensors
 
         return matmul_tensors(x, w, activations, bias, dtype, out, function)
     return multiply(x, w, activations, bias, dtype, out, function)

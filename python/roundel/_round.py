@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 def _import_and_round(x: object, *arguments: Any) -> Tensor | None:
     if not is_tensor(x):
         return None
-    from roundel.torch._rounding import round_if_tensor
+    from roundel.torch._operators.rounding import round_if_tensor
 
     return round_if_tensor(x, *arguments)
 

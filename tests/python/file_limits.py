@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import roundel
-from roundel.io import torch_files
+from roundel.io.formats import pytorch
 from roundel.io.transformers_view import view
 
 
@@ -81,7 +81,7 @@ def pickle_size(size):
     with zipfile.ZipFile("a.pt", "w") as archive:
         archive.writestr("a/data.pkl", b"")
         archive.getinfo("a/data.pkl").file_size = size
-    torch_files.read(Path("a.pt"))
+    pytorch.read(Path("a.pt"))
 
 
 def onnx_size(size):

@@ -25,7 +25,7 @@ from loaders import LOADERS, Hang
 BATCH = 200
 # Imported before the processes fork, so that they share the memory.
 SHARED = (
-    *("gguf", "roundel._onnx_graph.importing", "roundel.torch.optim", "torch._dynamo"),
+    *("gguf", "roundel._int8.onnx.importing", "roundel.torch.optim", "torch._dynamo"),
     "transformers.models.gpt2.modeling_gpt2",
 )
 

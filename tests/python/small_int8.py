@@ -3,7 +3,7 @@
 import numpy as np
 
 from roundel import Int8Model
-from roundel._graph import Graph
+from roundel._int8.graph import Graph
 
 
 def convert(graph, threshold=4.0):

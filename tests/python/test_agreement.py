@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from roundel._agreement import Comparison
+from roundel._int8.agreement import Comparison
 
 RNG = np.random.default_rng(0)
 

@@ -17,7 +17,8 @@ from unittest import mock
 import torch
 
 import roundel
-from roundel import _core, _cuda
+from roundel import _core
+from roundel._bridge import cuda
 from test_cuda_gpu import REFUSING, Dispatch, bits, sample
 from test_cuda_gpu_optim import MAKERS, Run
 
@@ -62,7 +63,7 @@ class Emulated(Dispatch, unittest.TestCase):
         # The emulator refuses to wait for a stream that it did not make.
         stream = types.SimpleNamespace(cuda_stream=0x1000)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(mock.patch.object(_cuda, "is_gpu", lambda d: d.type == "cpu"))
+            stack.enter_context(mock.patch.object(cuda, "is_gpu", lambda d: d.type == "cpu"))
             stack.enter_context(mock.patch.object(_core, "describe_tensor", lambda x: None))
             answers = {
                 "current_stream": lambda index: stream,
@@ -83,7 +84,7 @@ class Emulated(Dispatch, unittest.TestCase):
 
     def test_a_device_that_cannot_load_the_kernels_is_left_to_the_host(self):
         with self.on_device(), mock.patch.dict(os.environ, EMULATOR_UNSUITED="1"):
-            self.assertFalse(_cuda.serves(torch.device("cpu", 1)))
+            self.assertFalse(cuda.serves(torch.device("cpu", 1)))
 
     def test_a_wait_is_refused_under_capture(self):
         with self.on_device(), mock.patch("torch.cuda.is_current_stream_capturing", lambda: True):

@@ -44,7 +44,7 @@ class Dispatch:
     def on_device(self):
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Roundel has no backend")
-            roundel._tensors._warned_devices.clear()
+            roundel._bridge.tensors._warned_devices.clear()
             yield
 
     def send(self, x):
@@ -342,7 +342,7 @@ class TestOnGpu(Dispatch, unittest.TestCase):
 
     def test_float64_goes_through_the_host(self):
         x = sample(4, 32, dtype=torch.float64)
-        roundel._tensors._warned_devices.clear()
+        roundel._bridge.tensors._warned_devices.clear()
         with self.assertWarnsRegex(RuntimeWarning, "no backend for cuda"):
             y = roundel.round(x.cuda(), "mxfp4")
         self.assertEqual((y.is_cuda, bits(y)), (True, bits(roundel.round(x, "mxfp4"))))

@@ -23,7 +23,7 @@ from oracle.codebooks import CODEBOOKS
 from oracle.formats import NAMED, PRESETS, Integer, Recipe
 from oracle.schemes import quantize
 from roundel._compare import compare, mean
-from roundel._graph import Observer
+from roundel._int8.graph import Observer
 from roundel._storage import buffer_shapes
 from roundel.torch.optim import _engine
 from update_cases import PLAIN, engine_step, formats

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from roundel import Int8Model
-from roundel._graph import Graph, Grid, Observer
+from roundel._int8.graph import Graph, Grid, Observer
 from small_int8 import classifier, convert
 
 

@@ -10,8 +10,8 @@ import pytest
 import roundel
 from onnx_models import MODELS, Net, run, sqnr
 from roundel import Int8Model, _core
-from roundel._graph import Graph, Grid, Instruction, Precision
-from roundel._onnx_graph import formulas, precisions
+from roundel._int8.graph import Graph, Grid, Instruction, Precision
+from roundel._int8.onnx import formulas, precisions
 
 F = np.float32
 

@@ -11,8 +11,8 @@ from onnxruntime import quantization
 
 from onnx_models import MODELS, Net, run, sqnr
 from roundel import Int8Model, _core
-from roundel._graph import Graph, Grid
-from roundel._onnx_graph import exporting
+from roundel._int8.graph import Graph, Grid
+from roundel._int8.onnx import exporting
 from roundel.cli import main
 
 # Rounding a normal variable to 8 bits leaves about 40 dB, and these models round a few times.

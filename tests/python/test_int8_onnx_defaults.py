@@ -7,7 +7,7 @@ import pytest
 
 from onnx_models import Net, run, sqnr
 from roundel import Int8Model
-from roundel._onnx_graph import calibration
+from roundel._int8.onnx import calibration
 from roundel.cli import main
 
 F = np.float32

@@ -181,7 +181,7 @@ def test_a_full_disk_leaves_the_old_file(path, monkeypatch):
 
 
 def test_a_header_past_the_limit_is_refused(path, monkeypatch):
-    monkeypatch.setattr("roundel.io.container._MAX_HEADER_BYTES", 64)
+    monkeypatch.setattr("roundel.io.formats.container._MAX_HEADER_BYTES", 64)
     with pytest.raises(ValueError, match="safetensors allows 64"):
         roundel.save(path, {}, {"note": "x" * 64})
 

@@ -12,7 +12,7 @@ import safetensors.numpy
 import roundel
 from checkpoints import write_sharded
 from roundel.cli import main
-from roundel.io import extents
+from roundel.io.formats import extents
 
 
 @pytest.fixture(autouse=True)

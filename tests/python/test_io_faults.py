@@ -18,7 +18,7 @@ from processes import contents, in_child, signalled_in_a_long_call
 from roundel import _core
 from roundel._plan import guard
 from roundel.cli import main
-from roundel.io import atomic, outputs
+from roundel.io.output import atomic, replacing
 from small_int8 import classifier, images
 
 
@@ -81,7 +81,7 @@ def write(output, capsys, monkeypatch):
     """Write the output, and return the complaint, if any."""
     if output == "plot.png":  # Drawing is slow, and only the writing is at stake.
         figure = pytest.importorskip("matplotlib.figure").Figure(figsize=(2, 2))
-        save = partial(figure.savefig, metadata={"Creator": outputs.SIGNATURE})
+        save = partial(figure.savefig, metadata={"Creator": replacing.SIGNATURE})
         monkeypatch.setattr("roundel.cli.plot.draw", lambda *given: save(given[2]))
 
     def attempt():

@@ -263,7 +263,7 @@ def test_a_checkpoint_without_crcs_is_read():
 @pytest.mark.parametrize("part", [np.s_[:], np.s_[1], np.s_[:, ::2]])
 @pytest.mark.parametrize("where", [W[1, 2:].tobytes(), b"weight"], ids=["values", "pickle"])
 def test_a_changed_bit_is_noticed(monkeypatch, part, where):
-    monkeypatch.setattr("roundel.io.extents._PIECE_BYTES", 100)
+    monkeypatch.setattr("roundel.io.formats.extents._PIECE_BYTES", 100)
     torch.save({"weight": torch.from_numpy(W)[part]}, "a.pt")
     assert_holds("a.pt", {"weight": W[part]})
     content = bytearray(Path("a.pt").read_bytes())
@@ -276,7 +276,7 @@ def test_a_changed_bit_is_noticed(monkeypatch, part, where):
 def test_the_pickle_is_read_once(monkeypatch):
     torch.save(state(), "a.pt")
     entries = open_path(Path("a.pt")).entries
-    monkeypatch.delattr("roundel.io.pickles.load")
+    monkeypatch.delattr("roundel.io.formats.pickles.load")
     assert [entry.read().shape for entry in entries] == [EXPECTED[e.name].shape for e in entries]
 
 

@@ -22,7 +22,7 @@ from numpy.lib.stride_tricks import as_strided
 import file_limits
 import roundel
 from roundel import Quantized, Scheme
-from roundel._graph import Graph, Observer
+from roundel._int8.graph import Graph, Observer
 
 MEMORY_CAP = 512 << 20  # Beyond what the imports have mapped.
 SECONDS_CAP = 10  # Of processor time, for each case.

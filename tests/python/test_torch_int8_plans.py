@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from int8_zoo import ZOO, Net, assert_identical, flat, made, sqnr
 from roundel.torch import calibrate, convert, prepare
 from roundel.torch._int8.deciding import suspects
-from roundel.torch._int8.products import BLOCK, Scales
+from roundel.torch._int8.dynamic_layers import BLOCK, Scales
 
 GOOD = 30  # Decibels. One range for each tensor gives the models below less than 14.
 SIZES = torch.tensor([1, 0.1, 10, 20000.0])

@@ -480,7 +480,7 @@ def test_groups_run_along_the_axes_that_a_convolution_sums(layer, matrix):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 def test_compile_as_an_older_torch_needs(x, monkeypatch):
-    monkeypatch.setattr("roundel.torch._lowered._DYNAMO_NEEDS_NAMES", True)
+    monkeypatch.setattr("roundel.torch._simulate.forward._DYNAMO_NEEDS_NAMES", True)
     torch.compiler.reset()
     attention = lower(nn.MultiheadAttention(6, 2), weights="e5m2")
     compiled = torch.compile(attention, fullgraph=True, backend="eager")

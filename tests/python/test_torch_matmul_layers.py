@@ -9,8 +9,9 @@ from oracle.bits import assert_same
 from oracle.convolution import Convolution
 from oracle.formats import NAMED
 from oracle.products import Accumulation, column_sums, matmul
-from roundel._tensors import draw_seed
-from roundel.torch import RoundedConv2d, RoundedLinear, _matmul_conv, lower
+from roundel._bridge.tensors import draw_seed
+from roundel.torch import RoundedConv2d, RoundedLinear, lower
+from roundel.torch._accumulate import convolution as _matmul_conv
 
 RANDOM = NAMED["bf16"].but(rounding="stochastic")
 ACCUMULATIONS = {

@@ -15,8 +15,8 @@ from oracle.formats import DETERMINISTIC_MODES, NAMED, PRESETS, Integer, Recipe
 from oracle.precision import BFLOAT16, DTYPES, narrow
 from oracle.schemes import quantize
 from roundel import Scheme
-from roundel.torch._onnx.graph import Graph, Type, Value
-from roundel.torch._onnx.schemes import round_to_scheme
+from roundel.torch._operators.onnx.graph import Graph, Type, Value
+from roundel.torch._operators.onnx.schemes import round_to_scheme
 
 
 def build(scheme, dtype):

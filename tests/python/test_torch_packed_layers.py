@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 import roundel
-from roundel.torch import QuantizedEmbedding, QuantizedLinear, _packed, quantize_model
+from roundel.torch import QuantizedEmbedding, QuantizedLinear, quantize_model
+from roundel.torch._operators import packed
 from tensors import FLOATS, as_numpy, same, sample, value_and_gradient
 
 TOKENS = torch.tensor([[3, 0, 9], [9, 1, 2]])
@@ -61,7 +62,7 @@ def test_every_path_gives_the_bits_of_the_array_product(scheme, layout, activati
 @pytest.mark.parametrize("shape", [(64,), (0, 64), (2, 3, 64)])
 @pytest.mark.parametrize("activations", [None, "int8:group=row"])
 def test_gradients_are_those_of_the_float_layer(shape, activations, monkeypatch):
-    monkeypatch.setattr(_packed, "_SLICE_VALUES", 3 * 64)
+    monkeypatch.setattr(packed, "_SLICE_VALUES", 3 * 64)
     layer, plain = exact_layer(activations)
     x, upstream = whole(*shape), whole(*shape[:-1], 10, seed=3)
     actual, expected = (value_and_gradient(each, x, upstream)[1] for each in (layer, plain))
@@ -71,7 +72,7 @@ def test_gradients_are_those_of_the_float_layer(shape, activations, monkeypatch)
 
 def test_the_backward_pass_decodes_a_slice_at_a_time(monkeypatch):
     sizes, decode = [], roundel._core.dequantize_rows
-    monkeypatch.setattr(_packed, "_SLICE_VALUES", 4 * 64)
+    monkeypatch.setattr(packed, "_SLICE_VALUES", 4 * 64)
     monkeypatch.setattr(
         roundel._core,
         "dequantize_rows",

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import roundel
-from roundel import _tensors
+from roundel._bridge import tensors
+from roundel._bridge.tensors import draw_seed
 from roundel._compare import compare
-from roundel._tensors import draw_seed
-from roundel.torch._rounding import round_in_place
+from roundel.torch._operators.rounding import round_in_place
 from tensors import FLOATS, NOISY, as_numpy, reference, same, sample, seeds_after
 from test_api_process import run
 
@@ -33,9 +33,9 @@ VIEWS = {
 @pytest.fixture(params=["exchange table", "capsule"])
 def either_way_in(request):
     if request.param == "capsule":
-        _tensors.attach(None)
+        tensors.attach(None)
     yield
-    _tensors.attach(getattr(torch.Tensor, "__dlpack_c_exchange_api__", None))
+    tensors.attach(getattr(torch.Tensor, "__dlpack_c_exchange_api__", None))
 
 
 @pytest.mark.usefixtures("either_way_in")

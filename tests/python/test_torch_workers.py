@@ -9,7 +9,7 @@ import pytest
 
 import roundel
 from processes import in_child
-from roundel.io import atomic
+from roundel.io.output import atomic
 from small_int8 import classifier, images
 
 torch = pytest.importorskip("torch")

@@ -11,7 +11,7 @@ from roundel.cli import (
     evaluate,
     formats,
     inspection,
-    onnx_import,
+    quantize,
     rounding,
     running,
     selftest,
@@ -44,7 +44,7 @@ def _parser() -> Parser:
     )
     parser.add_argument("--version", action="version", version=f"roundel {roundel.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    tools = (formats, rounding, compare, evaluate, convert, onnx_import, running, inspection)
+    tools = (formats, rounding, compare, evaluate, quantize, convert, running, inspection)
     for module in (*tools, selftest):
         module.register(commands)
     return parser

@@ -12,8 +12,9 @@ from roundel.cli import arguments, plot
 from roundel.cli.measure import TIMED_RUNS, Result, measure
 from roundel.cli.selection import select, share
 from roundel.cli.terminal import print_json, print_table, say
-from roundel.io import hub, outputs
+from roundel.io import hub
 from roundel.io.entries import Entry, Model, total_bytes, total_values
+from roundel.io.output import replacing
 from roundel.io.reading import open_path
 
 DEFAULT_SCHEMES = (
@@ -72,7 +73,7 @@ def _run(options: Namespace) -> None:
         # A plot that cannot be written is refused before the long part.
         if options.plot:
             image_format = plot.choose_format(options.plot)
-            drawing = outputs.new_file(options.plot, outputs.is_plot, force=options.force)
+            drawing = replacing.new_file(options.plot, replacing.is_plot, force=options.force)
             image = stack.enter_context(drawing)
         model = open_path(hub.locate(options.model))
         entries = select(model, options.include, options.exclude)

@@ -1,8 +1,8 @@
 """`roundel inspect` on an int8 model: its nodes and their grids."""
 
 from roundel import Int8Model
-from roundel._graph import Node
-from roundel._int8_model import shape_text
+from roundel._int8.graph import Node
+from roundel._int8.model import shape_text
 from roundel._text import byte_size, counted
 from roundel.cli.terminal import print_json, print_table, say
 

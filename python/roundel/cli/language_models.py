@@ -10,7 +10,8 @@ import torch
 import transformers
 
 import roundel
-from roundel.io import container, directory
+from roundel.io import directory
+from roundel.io.formats import container
 from roundel.io.reading import open_path
 from roundel.io.transformers_view import check_weights, view
 from roundel.torch import quantize_model

@@ -25,7 +25,7 @@ from roundel.cli.selection import check_patterns, floats_of
 from roundel.io import directory, foreign
 from roundel.io.entries import Entry, Model, total_bytes
 from roundel.io.foreign import bitsandbytes, compressed_tensors, layers
-from roundel.io.notes import with_notes
+from roundel.io.formats.notes import with_notes
 
 if TYPE_CHECKING:
     from roundel.torch._pretrained.reader import Reader, Use

@@ -14,7 +14,7 @@ from roundel._plan.rules import Rule
 from roundel.cli.selection import DEQUANTIZE_FIRST, check_patterns, floats_of
 from roundel.io import directory, own_config
 from roundel.io.entries import Entry, Model, total_bytes
-from roundel.io.notes import Notes, with_notes
+from roundel.io.formats.notes import Notes, with_notes
 
 
 @dataclass(frozen=True)

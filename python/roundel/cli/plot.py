@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from roundel._text import abridged, printable
 from roundel.cli.measure import Result
-from roundel.io.outputs import SIGNATURE
+from roundel.io.output.replacing import SIGNATURE
 
 _FORMATS = ("png", "svg", "pdf")
 _MARKERS = "osD^vPX"  # A count prime to the ten colours, so that no pair repeats early.

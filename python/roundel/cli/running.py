@@ -12,14 +12,15 @@ import numpy as np
 
 from roundel import Int8Model
 from roundel._arrays import DTYPE_CODES, FLOAT_NAMES, Array
-from roundel._int8_model import shape_text
-from roundel._samples import in_mapping
+from roundel._int8.model import shape_text
+from roundel._int8.samples import in_mapping
 from roundel._text import counted
 from roundel.cli import arguments
 from roundel.cli.failures import UsageError
 from roundel.cli.terminal import print_table, say
-from roundel.io import extents, outputs
 from roundel.io.entries import naming
+from roundel.io.formats import extents
+from roundel.io.output import replacing
 from roundel.io.reading import open_path
 
 _TIMED_RUNS = 5
@@ -89,7 +90,7 @@ def _save_outputs(model: Int8Model, inputs: Sequence[Array], out: Path, options:
     if single and len(names) > 1:
         raise UsageError(f"the model has {len(names)} outputs, so OUT must end in .npz")
     sources = options.model, options.input
-    with outputs.new_file(out, outputs.is_results, force=options.force, inputs=sources) as file:
+    with replacing.new_file(out, replacing.is_results, force=options.force, inputs=sources) as file:
         with naming(options.input):
             result = model(*inputs)
         if single:
@@ -100,15 +101,15 @@ def _save_outputs(model: Int8Model, inputs: Sequence[Array], out: Path, options:
 
 
 def _write_npy(file: BinaryIO, array: Array) -> None:
-    header = outputs.NPY_START + f", 'fortran_order': False, 'shape': {array.shape}, }}".encode()
-    file.write(header.ljust(outputs.NPY_DATA_OFFSET - 1) + b"\n")
+    header = replacing.NPY_START + f", 'fortran_order': False, 'shape': {array.shape}, }}".encode()
+    file.write(header.ljust(replacing.NPY_DATA_OFFSET - 1) + b"\n")
     extents.write(file, np.ascontiguousarray(array, "<f4"))
 
 
 def _write_npz(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
     """np.savez takes names as keywords, so it cannot store one such as "file"."""
     with zipfile.ZipFile(file, "w") as archive:
-        archive.comment = outputs.SIGNATURE.encode()
+        archive.comment = replacing.SIGNATURE.encode()
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array)

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from roundel.io import atomic
+from roundel.io.output import atomic
 
 SIGNALLED = 128  # A shell reports death by signal N as 128 + N.
 

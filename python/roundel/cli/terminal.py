@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from roundel._text import printable
-from roundel.io import atomic
+from roundel.io.output import atomic
 
 _UNLIMITED_WIDTH = 100_000
 

@@ -4,7 +4,7 @@ import codecs
 import io
 from pathlib import Path
 
-from roundel.io.strangers import LFS_CAUSE, LFS_POINTER
+from roundel.io.placeholders import LFS_CAUSE, LFS_POINTER
 
 # UTF-32's little-endian mark begins with UTF-16's, so it goes first.
 _MARKS = (

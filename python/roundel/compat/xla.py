@@ -6,9 +6,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from roundel import _tensors
+from roundel._bridge import tensors
 from roundel._scheme import Scheme, resolve
-from roundel.torch._packed import Weights, linear
+from roundel.torch._operators.packed import Weights, linear
 
 __all__ = ["XlaQuantizedLinear", "quantized_matmul", "quantized_matmul_int8"]
 
@@ -32,7 +32,7 @@ def quantized_matmul(
     Per channel, `w` is [N, K] and the other two are [N]. In blocks of B, `w` is [K/B, B, N] and
     they are [K/B, N].
     """
-    _tensors.check_floats(x, "x")
+    tensors.check_floats(x, "x")
     _check_mode(block_size, quantize_activation)
     _check_parts(w, scaler, zero_point, block_size)
     if int4_weight and not torch.compiler.is_compiling():
@@ -59,7 +59,7 @@ def quantized_matmul_int8(
     for name, value in ("zero_point", zero_point), ("quant_block_size", quant_block_size):
         if value is not None:
             raise ValueError(f"{name} must be None here: quantized_matmul takes one")
-    _tensors.check_floats(x, "x")
+    tensors.check_floats(x, "x")
     _check_parts(w, scalar, None, _PER_CHANNEL)
     return _product(x, w, scalar, None, quantize_activation, x.dtype)
 
@@ -146,7 +146,7 @@ def _check_parts(w: Tensor, scaler: Tensor, zero_point: Tensor | None, block_siz
         form, groups = f"[K/{block_size}, {block_size}, N]", w.shape[::2]
     if not fits:
         raise ValueError(f"the weight has shape {tuple(w.shape)}, but must be {form}")
-    _tensors.check_floats(scaler, "the scale")
+    tensors.check_floats(scaler, "the scale")
     if not isinstance(zero_point, Tensor | None):
         raise TypeError(f"zero_point must be a torch tensor, not {type(zero_point).__name__}")
     for name, part in ("the scale", scaler), ("zero_point", zero_point):

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from roundel.io import atomic, native
 from roundel.io.entries import Entry, Tensor
+from roundel.io.formats import native
+from roundel.io.output import atomic
 from roundel.io.reading import open_path
 
 if TYPE_CHECKING:

@@ -8,7 +8,8 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
-from roundel.io import directory, json_files
+from roundel.io import directory
+from roundel.io.formats import model_json
 
 _SETTINGS = (
     r"(|generation_|tokenizer_|audio_tokenizer_|(video_|image_)?(pre)?processor_|adapter_"
@@ -62,6 +63,6 @@ def _modules_named(path: Path) -> Iterator[str]:
     elif path.name == _MODULES:
         yield from _CLASS.findall(path.read_text("utf-8", "replace"))
     else:
-        settings = json_files.read(path)
+        settings = model_json.read(path)
         for part in (settings, *(each for each in settings.values() if isinstance(each, dict))):
             yield from _CLASS.findall(str([part.get("auto_map"), part.get("custom_pipelines")]))

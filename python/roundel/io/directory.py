@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from roundel.io import json_files
 from roundel.io.entries import Index, Model, naming
+from roundel.io.formats import model_json
 
 WEIGHTS_SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
@@ -87,12 +87,12 @@ def _top_level(names: Iterable[str], suffix: str | tuple[str, ...]) -> list[str]
 def read_config(directory: Path) -> dict[str, Any] | None:
     """Return the configuration of a model, if it has one in transformers' form."""
     path = directory / CONFIG
-    return json_files.read(path) if os.path.lexists(path) else None
+    return model_json.read(path) if os.path.lexists(path) else None
 
 
 def read_index(path: Path) -> tuple[Index, dict[str, str]]:
     """Return a shard index and its map from tensor names to the names of files beside it."""
-    content = json_files.read(path)
+    content = model_json.read(path)
     with naming(path):
         weight_map = content.get("weight_map")
         if not isinstance(weight_map, dict) or not weight_map:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from roundel.io import container, directory, foreign, gguf_files, native, numpy_files, torch_files
+from roundel.io import directory, foreign
 from roundel.io.entries import Model, Shard, naming
-from roundel.io.strangers import first_bytes
+from roundel.io.formats import container, gguf, native, npy, pytorch
+from roundel.io.placeholders import first_bytes
 
 _INT8_MODEL = b"\x89RDLI8\r\n"
 _ZIP = b"PK\x03\x04"
@@ -57,15 +58,15 @@ def _open_file(path: Path) -> Shard:
 def _choose_reader(start: bytes, suffix: str) -> Callable[[Path], Shard]:
     if start.startswith(_INT8_MODEL):
         raise ValueError("is an int8 model, which is for 'roundel run' and Int8Model.load")
-    if start.startswith(gguf_files.MAGIC):
-        return gguf_files.read
+    if start.startswith(gguf.MAGIC):
+        return gguf.read
     if start.startswith(NPY):
-        return numpy_files.read_npy
+        return npy.read_npy
     if suffix in directory.PICKLE_SUFFIXES and start[8:9] != b"{":
-        return torch_files.read
+        return pytorch.read
     if start.startswith(_ZIP) or suffix == ".npz":
-        return numpy_files.read_npz
-    return numpy_files.read_npy if suffix == ".npy" else container.read
+        return npy.read_npz
+    return npy.read_npy if suffix == ".npy" else container.read
 
 
 def _open_directory(path: Path) -> Model:

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from roundel.io import directory, json_files
+from roundel.io import directory
 from roundel.io.entries import naming
-from roundel.io.strangers import first_bytes
+from roundel.io.formats import model_json
+from roundel.io.placeholders import first_bytes
 
 MAX_LAYERS = 10_000
 
@@ -23,7 +24,7 @@ def view(path: Path, *, tokenizer: bool = False) -> Iterator[Path]:
     changed: dict[str, bytes] = {}
     for file in sorted(path.iterdir()):
         if file.name in _SETTINGS:
-            content = json_files.read(file)
+            content = model_json.read(file)
             with naming(file):
                 if _screen(content):
                     changed[file.name] = json.dumps(content).encode()
@@ -35,7 +36,7 @@ def view(path: Path, *, tokenizer: bool = False) -> Iterator[Path]:
             with file.open("rb") as opened:
                 is_plain = json.detect_encoding(opened.read(4)) == "utf-8"
             if not is_plain and (tokenizer or file.name in _SETTINGS):
-                changed[file.name] = json.dumps(json_files.read(file)).encode()
+                changed[file.name] = json.dumps(model_json.read(file)).encode()
     if not changed:
         yield path
         return

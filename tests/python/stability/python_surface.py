@@ -14,7 +14,7 @@ import torch
 import roundel
 import roundel.torch
 from roundel.torch._int8.report import Int8Report, TensorRow
-from roundel.torch._report import Row
+from roundel.torch._simulate.report import Row
 
 from .records import HERE, Record
 

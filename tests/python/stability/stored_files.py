@@ -13,13 +13,13 @@ import numpy as np
 import roundel
 from oracle.precision import BFLOAT16
 from roundel import _core
-from roundel._graph import Graph, Instruction, Observer, Precision
+from roundel._int8.graph import Graph, Instruction, Observer, Precision
 from small_int8 import convert
 
 from .inputs import values
 from .stored import Format, command, substitute
 
-NATIVE = "python/roundel/io/native.py:FORMAT_VERSION"
+NATIVE = "python/roundel/io/formats/native.py:FORMAT_VERSION"
 GRAPH = "src/graph/file.c:VERSION"
 _TABLE = "codebook:table=(-1,-0.25,0,0.125,0.5,1),group=8"
 
@@ -221,7 +221,7 @@ FORMATS = [
     ),
     Format(
         "checksums",
-        "python/roundel/io/checksums.py:CHECKSUMS_VERSION",
+        "python/roundel/io/formats/checksums.py:CHECKSUMS_VERSION",
         _write_tensors,
         lambda folder: roundel.load(folder / "tensors.safetensors"),
         _newer_checksums,

@@ -339,7 +339,7 @@ FORMATS = [
     ),
     Format(
         "model",
-        "python/roundel/io/notes.py:NOTES_VERSION",
+        "python/roundel/io/formats/notes.py:NOTES_VERSION",
         _write_model,
         _read_model,
         _newer_notes,

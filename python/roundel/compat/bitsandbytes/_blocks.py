@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from roundel import _core, _cuda, _tensors
+from roundel import _core
+from roundel._bridge import cuda, tensors
 from roundel._scheme import Scheme
 from roundel._storage import Shape, layout_code
 from roundel.compat.bitsandbytes._maps import SIZE
@@ -31,7 +32,7 @@ def element_of(code: Tensor | None, name: str = "code", *, for_encoding: bool = 
     if code is None or code.ndim != 1 or not 0 < len(code) <= SIZE:
         found = None if code is None else f"of shape {tuple(code.shape)}"
         raise ValueError(f"{name} is {found}, but must be a vector of 1 to {SIZE} values")
-    table = _tensors.to_array(code, name).astype(np.float32)
+    table = tensors.to_array(code, name).astype(np.float32)
     if for_encoding and (largest := np.abs(table).max()) != 1:
         raise ValueError(f"{name} has the largest magnitude {largest}, but must have 1")
     return element_text(table.tobytes())
@@ -50,21 +51,21 @@ def scheme_of(element: str, blocksize: int, keys: str = "") -> Scheme:
 
 def _packed(scheme: Scheme, shape: Shape, codes: Tensor, absmax: Tensor) -> "_core._Packed":
     layout = layout_code("bitsandbytes" if scheme.bits == 4 else "native")
-    parts = _tensors._resolved(codes, "A"), _tensors._resolved(absmax, "absmax")
+    parts = tensors._resolved(codes, "A"), tensors._resolved(absmax, "absmax")
     return scheme._handle, layout, shape, *parts, None, None
 
 
 def source(values: Tensor) -> Tensor:
     """`values` where they will be encoded: on their GPU, or else on the host."""
-    _tensors.check_floats(values, "A")
-    values = _tensors._resolved(values, "A")
-    return values if _cuda.takes(values) else _tensors.to_host(values)
+    tensors.check_floats(values, "A")
+    values = tensors._resolved(values, "A")
+    return values if cuda.takes(values) else tensors.to_host(values)
 
 
 def fill(packed: "_core._Packed", values: Tensor, scheme: Scheme, is_finite: bool = False) -> None:
     """Encode what `source` gave, into buffers on the same device."""
-    if _cuda.takes(values):
-        _cuda.quantize(packed, values, scheme, is_finite=is_finite)
+    if cuda.takes(values):
+        cuda.quantize(packed, values, scheme, is_finite=is_finite)
     else:
         _core.quantize(packed, values, None, 0, 0, 0)
 
@@ -111,8 +112,8 @@ def decode(
     scales = absmax.to(codes.device, torch.float32).reshape(-1).contiguous()
     packed = _packed(scheme, tuple(shape), codes.contiguous(), scales)
     if out is not None:
-        _tensors.check_output(out, shape, dtype)
-    return _cuda.decode(packed, dtype, codes.device, out)
+        tensors.check_output(out, shape, dtype)
+    return cuda.decode(packed, dtype, codes.device, out)
 
 
 def deliver(result: Tensor, out: Tensor | None) -> Tensor:

@@ -8,7 +8,7 @@ from roundel._storage import layout_code
 from roundel.compat.bitsandbytes import _blocks
 from roundel.compat.bitsandbytes._maps import FOUR_BIT_SCHEMES, SIZE
 from roundel.compat.bitsandbytes._quant_state import QuantState
-from roundel.torch._packed import Weights, linear
+from roundel.torch._operators.packed import Weights, linear
 
 _BLOCKS = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 _NATIVE = layout_code("native")

@@ -4,12 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from roundel import _core, _cuda, _tensors
+from roundel import _core
+from roundel._bridge import cuda, tensors
 from roundel._matmul import RESULT_CODES, result_shape
 from roundel._scheme import Scheme
 from roundel._storage import layout_code
 from roundel.compat.bitsandbytes import _blocks
-from roundel.torch._packed import Weights, linear
+from roundel.torch._operators.packed import Weights, linear
 
 _LARGEST = 127.0
 _TERMS_THAT_FIT = 2**31 // 128**2
@@ -57,7 +58,7 @@ def int8_vectorwise_dequant(A: Tensor, stats: Tensor) -> Tensor:
     """The float32 values of codes, given each row's absmax."""
     weights = weights_of(A.flatten(0, -2) if A.ndim > 2 else A, stats)
     packed = _ROWS._handle, _NATIVE, *weights[2:]
-    return _cuda.decode(packed, torch.float32, A.device).view(A.shape)
+    return cuda.decode(packed, torch.float32, A.device).view(A.shape)
 
 
 def int8_linear_matmul(
@@ -70,7 +71,7 @@ def int8_linear_matmul(
         raise ValueError(f"A has dtype {A.dtype}, but must be int8")
     _check_codes(B)
     shape = result_shape(A.shape, B.shape)
-    if _cuda.is_gpu(A.device) and B.device == A.device and B.shape[1] < _TERMS_THAT_FIT:
+    if cuda.is_gpu(A.device) and B.device == A.device and B.shape[1] < _TERMS_THAT_FIT:
         # Exact in any order. Torch's own int8 product takes only some shapes.
         return _blocks.deliver((A.double() @ B.double().t()).to(dtype), out)
     sums = torch.empty(shape, dtype=dtype, device="cpu")
@@ -119,11 +120,11 @@ def mixed_product(x: Tensor, weights: Weights, threshold: float) -> tuple[Tensor
 
 def _step(absmax: Tensor) -> Tensor:
     """On a GPU, torch would multiply by the reciprocal of a plain number, and round twice."""
-    return absmax / (absmax.new_full((), _LARGEST) if _cuda.is_gpu(absmax.device) else _LARGEST)
+    return absmax / (absmax.new_full((), _LARGEST) if cuda.is_gpu(absmax.device) else _LARGEST)
 
 
 def _operand(codes: Tensor) -> "_core._Packed":
-    array = _tensors.to_array(codes.contiguous(), "the codes").view(np.uint8)
+    array = tensors.to_array(codes.contiguous(), "the codes").view(np.uint8)
     return _WHOLE_NUMBERS._handle, _NATIVE, tuple(codes.shape), array, None, None, None
 
 
@@ -135,7 +136,7 @@ def _check_codes(codes: Tensor) -> None:
 
 
 def _check_absmax(absmax: Tensor, count: int, name: str) -> None:
-    _tensors.check_floats(absmax, name)
+    tensors.check_floats(absmax, name)
     if absmax.numel() != count:
         raise ValueError(f"{name} has {absmax.numel()} values, but must have {count}")
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundel import _tensors
+from roundel._bridge import tensors
 from roundel.compat.bitsandbytes import _blocks, _four_bit, _int8
 from roundel.compat.bitsandbytes._quant_state import QuantState
-from roundel.torch._packed import linear, linear_transposed
+from roundel.torch._operators.packed import linear, linear_transposed
 
 
 @dataclasses.dataclass(eq=False)
@@ -48,7 +48,7 @@ def matmul(
     bias: Tensor | None = None,
 ) -> Tensor:
     """LLM.int8's A[..., K] B[N, K]^T. While `state.is_training`, `A` is not quantized."""
-    _tensors.check_floats(A, "A")
+    tensors.check_floats(A, "A")
     state = MatmulLtState() if state is None else state
     if threshold > 0:
         state.threshold = threshold

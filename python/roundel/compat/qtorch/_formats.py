@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 import roundel
-from roundel import Scheme, _cuda
-from roundel._tensors import is_eager
+from roundel import Scheme
+from roundel._bridge import cuda
+from roundel._bridge.tensors import is_eager
 from roundel.compat.qtorch._checks import ArgumentError, check_rounding, integer
 from roundel.compat.qtorch.number import BlockFloatingPoint, FixedPoint, FloatingPoint
-from roundel.torch._rounding import Observer, round_with_mask
+from roundel.torch._operators.rounding import Observer, round_with_mask
 
 _WIDEST = 32
 _FRACTION_LIMIT = 960
@@ -43,14 +44,14 @@ class Format:
         """What a call gives for a block format, which `observer` is shown too."""
         x = x.detach()
         finite = x.nan_to_num(0.0, 0.0, 0.0)
-        seed = _cuda.draw_seed(finite) if self.scheme._stochastic else 0
+        seed = cuda.draw_seed(finite) if self.scheme._stochastic else 0
         rounded, clipped = round_with_mask(finite, self.scheme, seed, 0, None)
         observer(x, rounded.add_(x - finite), clipped)
         return rounded
 
     def clamp(self, x: Tensor) -> Tensor:
         # As a tensor, a bound that the dtype cannot hold is rounded rather than refused.
-        if _cuda.is_gpu(x.device):  # A copy from the host would wait.
+        if cuda.is_gpu(x.device):  # A copy from the host would wait.
             ends = [x.new_full((), end, dtype=torch.float64) for end in self.bounds or ()]
             low, high = torch.stack(ends).to(x)
         else:

@@ -10,12 +10,12 @@ from torch._compile import _disable_dynamo
 
 import roundel.torch
 from roundel import Scheme
-from roundel._tensors import is_eager
+from roundel._bridge.tensors import is_eager
 from roundel.compat.qtorch._checks import ArgumentError, check_rounding
 from roundel.compat.qtorch._formats import Format, contiguous, format_of
 from roundel.compat.qtorch.number import FixedPoint, Number
-from roundel.torch._ops import is_exporting
-from roundel.torch._rounding import Observer
+from roundel.torch._operators.registry import is_exporting
+from roundel.torch._operators.rounding import Observer
 
 _PARAMETERS = ("wl", "fl", "clamp", "symmetric", "exp", "man", "dim")
 

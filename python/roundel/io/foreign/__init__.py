@@ -10,10 +10,10 @@ from roundel._patterns import Names
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme
 from roundel.io import directory
-from roundel.io.container import Slot
 from roundel.io.entries import Entry, Model, naming
 from roundel.io.foreign import bitsandbytes, compressed_tensors
 from roundel.io.foreign.readers import decode as decode
+from roundel.io.formats.container import Slot
 
 _CONFIG_KEY = "quantization_config"
 

@@ -14,11 +14,11 @@ from roundel._plan.rules import with_default
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme
 from roundel._text import abridged
-from roundel.io.container import Slot
 from roundel.io.entries import FLOAT_DTYPES, Entry, naming
 from roundel.io.foreign import layers
 from roundel.io.foreign.arrays import Arrays, as_bytes, matrix_shape
 from roundel.io.foreign.schemes import has_plain_scales
+from roundel.io.formats.container import Slot
 
 NAME = "bitsandbytes"
 

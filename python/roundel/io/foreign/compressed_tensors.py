@@ -13,9 +13,9 @@ from roundel._plan.rules import with_default
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme
 from roundel._text import abridged
-from roundel.io.container import Slot
 from roundel.io.entries import FLOAT_DTYPES, Entry
 from roundel.io.foreign.schemes import has_element, has_plain_scales
+from roundel.io.formats.container import Slot
 
 NAME = "compressed-tensors"
 

@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from roundel.io import directory, json_files
+from roundel.io import directory
 from roundel.io.entries import Model, naming
 from roundel.io.foreign import awq, bitsandbytes, compressed_tensors_reader, fp8, gptq, mxfp4, signs
 from roundel.io.foreign.arrays import Arrays, Settings
+from roundel.io.formats import model_json
 
 _CONFIG_KEY = "quantization_config"
 _OWN_METHOD = "roundel"
@@ -116,7 +117,7 @@ def _in_own_file(model: Model) -> tuple[str, Settings] | None:
     for name, method in directory.SETTINGS_FILES.items():
         # Such a file is copied along with the tokenizer's, so it may lie beside plain floats.
         if os.path.lexists(model.path / name) and signs.find(model.entries):
-            settings = json_files.read(model.path / name)
+            settings = model_json.read(model.path / name)
             return _method(settings, method), settings
     return None
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from roundel._tensors import check_floats
+from roundel._bridge.tensors import check_floats
 from roundel.torch._inference.tensor import QuantizedTensor
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from roundel._arrays import float_dtype
-from roundel._tensors import numpy_dtype, to_array, torch_dtype
+from roundel._bridge.tensors import numpy_dtype, to_array, torch_dtype
 from roundel.io.entries import Entry
 from roundel.torch._inference.storage import empty_weights, weights_of
 from roundel.torch._inference.tensor import QuantizedTensor, as_weight

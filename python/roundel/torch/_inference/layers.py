@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from roundel._arrays import float_dtype
+from roundel._bridge.tensors import check_floats, is_eager, refuse_script, torch_dtype
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme
 from roundel._storage import buffer_shapes
-from roundel._tensors import check_floats, is_eager, refuse_script, torch_dtype
 from roundel.torch._inference import hosts, state
 from roundel.torch._inference.tensor import QuantizedTensor
-from roundel.torch._packed import embedding, linear, linear_directly
+from roundel.torch._operators.packed import embedding, linear, linear_directly
 
 
 def activation_scheme(activations: str | Scheme | None, width: int) -> Scheme | None:

@@ -19,7 +19,7 @@ from roundel._text import naming
 from roundel.io import directory, hub, own_config
 from roundel.io.entries import Entry, Model
 from roundel.io.foreign import readers
-from roundel.io.notes import Notes
+from roundel.io.formats.notes import Notes
 from roundel.io.reading import open_path
 from roundel.torch._inference import entries, placing
 from roundel.torch._inference.layers import activation_scheme

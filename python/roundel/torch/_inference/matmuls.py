@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from roundel._bridge.tensors import is_eager, is_float_dtype
 from roundel._round import round
-from roundel._tensors import is_eager, is_float_dtype
 from roundel.torch._inference.storage import Storage, pick
 from roundel.torch._inference.tensor import QuantizedTensor, aten, implements, view_of
-from roundel.torch._packed import embedding, linear, linear_transposed
+from roundel.torch._operators.packed import embedding, linear, linear_transposed
 
 
 def _rows(w: QuantizedTensor, axis: int) -> tuple[int, int] | None:

@@ -11,7 +11,7 @@ from roundel._plan.plan import Plan, plan_weights
 from roundel._scheme import Scheme
 from roundel.torch._inference import placing, state
 from roundel.torch._inference.survey import Slot, check_module, is_pretrained, survey
-from roundel.torch._lowered import release_weights, scheme_of_weight
+from roundel.torch._simulate.forward import release_weights, scheme_of_weight
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -9,9 +9,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from roundel.io import atomic, directory, native, own_config, writing
+from roundel.io import directory, own_config
 from roundel.io.entries import Entry
-from roundel.io.notes import Notes
+from roundel.io.formats import native
+from roundel.io.formats.notes import Notes
+from roundel.io.output import atomic, writing
 from roundel.io.reading import open_path
 from roundel.torch._inference import entries, state
 from roundel.torch._inference.survey import Slot, check_module, is_pretrained, slots_of

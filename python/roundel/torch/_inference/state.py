@@ -13,7 +13,7 @@ from roundel._storage import PARTS
 from roundel.torch._inference.casting import OwnMethod, apply
 from roundel.torch._inference.storage import Storage, flat_bytes, parts_of
 from roundel.torch._inference.tensor import QuantizedTensor, as_weight, check_parts, view_of
-from roundel.torch._packed import Weights
+from roundel.torch._operators.packed import Weights
 
 STATE_VERSION = 1
 

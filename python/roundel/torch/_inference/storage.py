@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from roundel import _cuda
 from roundel._arrays import float_dtype
+from roundel._bridge import cuda
+from roundel._bridge.tensors import to_array
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme
 from roundel._storage import LAYOUTS, PARTS, buffer_shapes, bytes_of_rows
-from roundel._tensors import to_array
-from roundel.torch._packed import Weights, embedding
+from roundel.torch._operators.packed import Weights, embedding
 
 
 class Undo(NamedTuple):
@@ -95,7 +95,7 @@ def as_quantized(weights: Weights, dtype: torch.dtype) -> Quantized:
     scheme, layout, shape, device = *weights[:3], weights.codes.device
     shapes = buffer_shapes(scheme, shape, layout)
     parts = {name: part.view(shapes[name]) for name, part in parts_of(weights).items()}
-    if _cuda.reaches((None, LAYOUTS.index(layout), *weights[2:]), device):
+    if cuda.reaches((None, LAYOUTS.index(layout), *weights[2:]), device):
         return Quantized._new(scheme, shape, float_dtype(dtype), layout, parts, str(device))
     buffers = {name: to_array(part, "the weight") for name, part in parts.items()}
     result = Quantized._from_buffers(scheme, shape, float_dtype(dtype), layout, buffers)

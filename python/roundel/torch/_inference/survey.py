@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from roundel._bridge.tensors import is_float_dtype
 from roundel._fold import Fold
 from roundel._plan import roles
 from roundel._plan.plan import Member
 from roundel._plan.roles import Role
-from roundel._tensors import is_float_dtype
 from roundel.torch._inference.state import is_conv1d
 from roundel.torch._inference.tensor import QuantizedTensor
 

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from roundel._bridge.tensors import Decodable, is_float_dtype, torch_dtype
 from roundel._fold import Fold
 from roundel._plan.guard import quantize_weight
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme
 from roundel._storage import PARTS, buffer_shapes
-from roundel._tensors import Decodable, is_float_dtype, torch_dtype
 from roundel.torch._inference import writes
 from roundel.torch._inference.storage import (
     Storage,
@@ -28,7 +28,7 @@ from roundel.torch._inference.storage import (
     parts_of,
     weights_of,
 )
-from roundel.torch._packed import Weights
+from roundel.torch._operators.packed import Weights
 
 PICKLE_VERSION = 1
 

@@ -17,7 +17,7 @@ from roundel._quantized import Quantized
 from roundel._round import quantize
 from roundel._scheme import Scheme
 from roundel.torch._inference.storage import Storage, Undo, decode, weights_of
-from roundel.torch._packed import Weights
+from roundel.torch._operators.packed import Weights
 
 # The most rounding error that a change may get under the weight's own scheme, as a share of it.
 _SHARE = 1 / 4

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from roundel import Int8Model
-from roundel._agreement import MIN_SQNR, Agreement
-from roundel._graph import Graph
+from roundel._int8.agreement import MIN_SQNR, Agreement
+from roundel._int8.graph import Graph
 from roundel.torch._int8.deciding import blame, suspects
 from roundel.torch._int8.deployed import deploy, deployed_program, run_deployed
+from roundel.torch._int8.dynamic_layers import Packed
 from roundel.torch._int8.partition import Partition
 from roundel.torch._int8.plan import Plan
 from roundel.torch._int8.prepared import Int8Module, PreparedModel, check_prepared
-from roundel.torch._int8.products import Packed
 from roundel.torch._int8.program import Int8Call, Program, Values, detached, hold, keys_in
 from roundel.torch._int8.sample import Sample
 from roundel.torch._int8.sensitivity import sensitivity

@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from roundel._agreement import MIN_SQNR
-from roundel._graph import Node
+from roundel._int8.agreement import MIN_SQNR
+from roundel._int8.graph import Node
+from roundel.torch._int8.dynamic_layers import Product, Scales, is_int8
 from roundel.torch._int8.partition import Partition, key_of
 from roundel.torch._int8.plan import Plan
-from roundel.torch._int8.products import Product, Scales, is_int8
 from roundel.torch._int8.segment import Op
 from roundel.torch._int8.sensitivity import Sensitivity, sensitivity
 from roundel.torch._int8.trials import Trials

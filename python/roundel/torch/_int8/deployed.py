@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from roundel import Int8Model
+from roundel.torch._int8.dynamic_layers import Packed, Product, is_int8
 from roundel.torch._int8.partition import Partition
-from roundel.torch._int8.products import Packed, Product, is_int8
 from roundel.torch._int8.program import Call, Int8Call, Program, Step, Values, keys_in
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from roundel._graph import Node
+from roundel._int8.graph import Node
 from roundel.torch._int8.floats import along, layer, move, window_sums
 from roundel.torch._int8.program import Values
 from roundel.torch._int8.segment import LAYERS, LEAST_SCALE, MOVES, Op, Segment, scale_of

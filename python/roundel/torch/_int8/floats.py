@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from roundel._graph import Node
+from roundel._int8.graph import Node
 from roundel.torch._int8.program import EVAL, Mode, Values
 from roundel.torch._int8.segment import LAYERS, LEAST_SCALE, MOVES, Op, Segment
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 from torch import Tensor
 
-from roundel._graph import Node, Observer
+from roundel._int8.graph import Node, Observer
 from roundel.torch._collectives import Group, gather_bytes
 
 

@@ -14,8 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from roundel._patterns import Patterns
-from roundel.torch._int8.capture import Capture, in_eval, is_added, modules_of, operator_name
-from roundel.torch._int8.products import Product
+from roundel.torch._int8.dynamic_layers import Product
 from roundel.torch._int8.program import (
     DROPOUTS,
     Call,
@@ -28,6 +27,13 @@ from roundel.torch._int8.program import (
 )
 from roundel.torch._int8.segment import LAYERS, Op, Segment
 from roundel.torch._int8.tables import is_non_negative
+from roundel.torch._int8.tracing.capture import (
+    Capture,
+    in_eval,
+    is_added,
+    modules_of,
+    operator_name,
+)
 from roundel.torch._int8.translate import Declined, Piece, Translator, product_of, shape_of
 
 Pieces = dict[fx.Node, list[Piece]]

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from roundel.torch._collectives import Group, gather_bytes
+from roundel.torch._int8.dynamic_layers import Product, Scales
 from roundel.torch._int8.partition import Partition
-from roundel.torch._int8.products import Product, Scales
 from roundel.torch._int8.splitting import split
 
 _PLAN_VERSION = 1

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from roundel._compare import compare, decibels
-from roundel._graph import Node
+from roundel._int8.graph import Node
 from roundel._text import printable
+from roundel.torch._int8.dynamic_layers import BLOCK, Product, Scales, is_int8
 from roundel.torch._int8.exact import Coded
 from roundel.torch._int8.partition import Partition
-from roundel.torch._int8.products import BLOCK, Product, Scales, is_int8
 from roundel.torch._int8.segment import scale_of
 
 _NO_FLOATS = "Nothing stays in float."

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from roundel._arrays import Array
-from roundel._graph import Graph, Grid, Node
+from roundel._int8.graph import Graph, Grid, Node
 from roundel.torch._int8.program import Call, Values
 from roundel.torch._int8.tables import Table
 

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundel._graph import Node
+from roundel._int8.graph import Node
+from roundel.torch._int8.dynamic_layers import BLOCK, Packed, Product, Scales
 from roundel.torch._int8.partition import key_of
-from roundel.torch._int8.products import BLOCK, Packed, Product, Scales
 from roundel.torch._int8.program import Mode, Step, Values
 from roundel.torch._int8.segment import scale_of
 from roundel.torch._int8.trials import Trials, repeatable

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from roundel._graph import Node
+from roundel._int8.graph import Node
+from roundel.torch._int8.dynamic_layers import Product, is_int8
 from roundel.torch._int8.floats import run_op
 from roundel.torch._int8.partition import FloatRow, Partition, key_of
-from roundel.torch._int8.products import Product, is_int8
 from roundel.torch._int8.program import EVAL, Int8Call, Mode, Step, Values
 from roundel.torch._int8.segment import LAYERS, Op, Segment
 

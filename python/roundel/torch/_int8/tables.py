@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from roundel.torch._int8.capture import operator_name
 from roundel.torch._int8.program import EVAL, Call, Mode, Values
+from roundel.torch._int8.tracing.capture import operator_name
 
 _NEVER_NEGATIVE = {"abs", "hardsigmoid", "relu", "relu6", "sigmoid", "square"}
 # Each is finite at every code, which log, sqrt and their like are not.

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from roundel._graph import Graph
-from roundel.torch._int8.capture import Capture, in_eval, is_added, operator_name
-from roundel.torch._int8.products import Product
+from roundel._int8.graph import Graph
+from roundel.torch._int8.dynamic_layers import Product
 from roundel.torch._int8.program import DROPOUTS, Call, Values
 from roundel.torch._int8.segment import Op, Operand
 from roundel.torch._int8.tables import Table, is_elementwise, is_non_negative, is_single
+from roundel.torch._int8.tracing.capture import Capture, in_eval, is_added, operator_name
 
 
 class Declined(Exception):

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from roundel._agreement import Agreement, Comparison
 from roundel._arrays import Array
+from roundel._int8.agreement import Agreement, Comparison
 from roundel.torch._int8.deployed import deploy, run_deployed
 from roundel.torch._int8.partition import Partition
 from roundel.torch._int8.program import Program, Ref, RunStep, Values, keys_in, step_as_it_is

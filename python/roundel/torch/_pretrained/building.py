@@ -13,7 +13,7 @@ import transformers
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from roundel._tensors import torch_dtype
+from roundel._bridge.tensors import torch_dtype
 from roundel.io import directory, own_config, transformers_view
 from roundel.io.entries import FLOAT_DTYPES, Model
 

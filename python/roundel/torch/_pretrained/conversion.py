@@ -21,7 +21,7 @@ from roundel.torch._inference import entries as tensors
 from roundel.torch._inference.storage import join
 from roundel.torch._inference.survey import slots_of
 from roundel.torch._inference.tensor import QuantizedTensor, as_weight
-from roundel.torch._packed import Weights
+from roundel.torch._operators.packed import Weights
 
 _loading: Any = core_model_loading
 _mapping: Any = conversion_mapping

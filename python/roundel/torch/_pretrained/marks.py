@@ -9,7 +9,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from roundel.io import atomic, directory, own_config
+from roundel.io import directory, own_config
+from roundel.io.output import atomic
 from roundel.torch._inference.saving import check_not_source
 from roundel.torch._inference.survey import is_pretrained
 from roundel.torch._inference.tensor import QuantizedTensor

@@ -13,15 +13,16 @@ from transformers.integrations.accelerate import get_device, load_offloaded_para
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
+from roundel._bridge.tensors import to_array
 from roundel._plan import roles, rules
 from roundel._plan.plan import Choice, Plan, plan_weights
 from roundel._storage import PARTS
-from roundel._tensors import to_array
 from roundel._text import naming
-from roundel.io import checksums, container, native, own_config
+from roundel.io import own_config
 from roundel.io.entries import Entry, Model
 from roundel.io.foreign import readers
-from roundel.io.notes import Notes
+from roundel.io.formats import checksums, container, native
+from roundel.io.formats.notes import Notes
 from roundel.io.reading import open_files
 from roundel.torch._inference import entries, hosts, placing, saving
 from roundel.torch._inference.layers import activation_scheme

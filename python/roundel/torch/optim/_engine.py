@@ -7,7 +7,8 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from roundel import _core, _cuda, _tensors
+from roundel import _core
+from roundel._bridge import cuda, tensors
 from roundel._scheme import Scheme
 from roundel._storage import LAYOUTS
 
@@ -99,7 +100,7 @@ def is_stochastic(weight_rounding: object) -> bool:
 
 def home(weight: Tensor) -> torch.device:
     """Where the steps of `weight` run, and so where its state belongs."""
-    return weight.device if _cuda.serves(weight.device) else _HOST
+    return weight.device if cuda.serves(weight.device) else _HOST
 
 
 def step(settings: Settings, parameters: Sequence[ParameterFields | Parameter]) -> int:
@@ -110,11 +111,11 @@ def step(settings: Settings, parameters: Sequence[ParameterFields | Parameter]) 
 
 def step_groups(groups: Sequence[Group], gpus: Gpus) -> int:
     """`step` for each group in turn, once all have been checked. It counts only the host's."""
-    _tensors._refuse_tracing("an optimizer's step")
+    tensors._refuse_tracing("an optimizer's step")
     weights = [p[0] for _, parameters in groups for p in parameters]
     skipped: int | None = 0
     try:
-        if weights and isinstance(weights[0], Tensor) and _cuda.serves(weights[0].device):
+        if weights and isinstance(weights[0], Tensor) and cuda.serves(weights[0].device):
             if any(p[8:] and p[-1] is not None for _, parameters in groups for p in parameters):
                 skipped = None
             else:
@@ -148,7 +149,7 @@ def _step_on_gpu(groups: Sequence[Group], gpus: Gpus | None) -> None:
             "an optimizer's step cannot be captured in a CUDA graph, whose every replay would have "
             "the same step number and random bits: call step() outside the graph"
         )
-    new_call = None if gpus is None else functools.partial(_cuda.new_call, device)
+    new_call = None if gpus is None else functools.partial(cuda.new_call, device)
     counter = 0 if gpus is None else gpus.counter(device)
     _core.cuda_optimizer_step(groups, weight.get_device(), new_call, counter)
 
@@ -184,7 +185,7 @@ class _Copies:
                 device = home(parameter.weight) if parameter.squares is None else _HOST
                 split.setdefault(device, []).append(self._parameter(parameter, device))
             for device, parameters in (split or {_HOST: []}).items():
-                some = self.on_gpus.setdefault(device, []) if _cuda.serves(device) else self.on_host
+                some = self.on_gpus.setdefault(device, []) if cuda.serves(device) else self.on_host
                 some.append((settings, parameters))
 
     def _parameter(self, parameter: Parameter, device: torch.device) -> Parameter:
@@ -221,11 +222,11 @@ class _Copies:
 
 
 def _placed(tensor: Tensor, name: str, device: torch.device) -> Tensor:
-    values = _tensors._resolved(tensor, name)
-    if _cuda.serves(device):
-        return _cuda.dense(values).to(device)
+    values = tensors._resolved(tensor, name)
+    if cuda.serves(device):
+        return cuda.dense(values).to(device)
     # State that was left on a GPU is no reason to warn of a missing backend.
-    return values.cpu() if _cuda.serves(values.device) else _tensors.to_host(values)
+    return values.cpu() if cuda.serves(values.device) else tensors.to_host(values)
 
 
 @torch.no_grad()
@@ -258,7 +259,7 @@ def new_state(scheme: Scheme, count: int, value: float = 0.0) -> State:
 
 def encode(scheme: Scheme, values: Tensor) -> State:
     """A state that holds `values` in row-major order. Its parts are flat uint8."""
-    flat = _tensors.readable(values, "a state").reshape(-1)
+    flat = tensors.readable(values, "a state").reshape(-1)
     codes, scales, zero_points = (
         torch.empty(size, dtype=torch.uint8, device="cpu")
         for size in buffer_sizes(scheme, len(flat))
@@ -272,9 +273,9 @@ def encode(scheme: Scheme, values: Tensor) -> State:
 
 def decode(state: StateFields, count: int) -> Tensor:
     """The `count` values of a state, as a new flat float32 tensor on the host."""
-    return _tensors.dequantize(_packed(state, count), torch.float32)
+    return tensors.dequantize(_packed(state, count), torch.float32)
 
 
 def _packed(state: StateFields, count: int) -> "_core._Packed":
-    parts = [None if part is None else _tensors.to_array(part, "a state") for part in state[1:]]
+    parts = [None if part is None else tensors.to_array(part, "a state") for part in state[1:]]
     return state[0]._handle, _NATIVE, (count,), parts[0], parts[1], parts[2], None

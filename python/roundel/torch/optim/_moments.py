@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from roundel import _tensors
+from roundel._bridge import tensors
 from roundel._scheme import Scheme, resolve
 from roundel.torch.optim import _engine
 from roundel.torch.optim._stepper import at_home
@@ -67,8 +67,8 @@ def decoded(state: Mapping[str, Any], name: str, shape: torch.Size) -> Tensor:
         scheme, codes, scales, zero_points = keys_of(name)[1:]
         fields = Scheme(state[scheme]), state[codes], state.get(scales), state.get(zero_points)
         return _engine.decode(fields, shape.numel()).view(shape)
-    _tensors.check_floats(state[name], name)
-    values = _tensors._resolved(state[name], name).cpu()
+    tensors.check_floats(state[name], name)
+    values = tensors._resolved(state[name], name).cpu()
     if values.shape != shape:
         raise ValueError(
             f"{name} has shape {tuple(values.shape)}, but its parameter has {tuple(shape)}"

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from roundel._tensors import draw_seed
+from roundel._bridge.tensors import draw_seed
 from roundel.torch.optim import _ranks
 
 _SAMPLE = 1024

@@ -12,7 +12,7 @@ from roundel.compat.bitsandbytes import _four_bit, _int8
 from roundel.compat.bitsandbytes._products import MatmulLtState, matmul
 from roundel.compat.bitsandbytes._quant_state import QuantState
 from roundel.compat.bitsandbytes.nn._parameters import Int8Params, Params4bit
-from roundel.torch._packed import linear
+from roundel.torch._operators.packed import linear
 
 
 class _PackedLinear(torch.nn.Linear):

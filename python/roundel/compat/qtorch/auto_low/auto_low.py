@@ -10,7 +10,7 @@ import roundel.torch
 from roundel.compat.qtorch._checks import ArgumentError
 from roundel.compat.qtorch.number import Number
 from roundel.compat.qtorch.quant import Quantizer
-from roundel.torch._lowered import lowering_of
+from roundel.torch._simulate.forward import lowering_of
 
 __all__ = ["lower", "sequential_lower"]
 

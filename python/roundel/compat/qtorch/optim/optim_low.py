@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import SGD, Adam, Optimizer
 
 from roundel.compat.qtorch._checks import ArgumentError
-from roundel.torch._rounding import Observer
+from roundel.torch._operators.rounding import Observer
 from roundel.torch.optim._low_precision import LowPrecision, Slot
 
 __all__ = ["OptimLP"]

@@ -1,0 +1,1 @@
+"""Torch tensors on their way into and out of the extension."""

@@ -1,0 +1,208 @@
+"""Torch's CUDA tensors, handed to the kernels on their own device and torch's current stream.
+
+The extension sees only addresses, so each tensor is checked here. Torch's allocator reuses memory
+in the order of the stream, so a temporary may be dropped as soon as its work is queued.
+"""
+
+import functools
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from roundel import _core
+from roundel._arrays import DTYPE_CODES
+from roundel._bridge import tensors as _tensors
+from roundel._scheme import Scheme
+from roundel._storage import LAYOUTS
+
+# Scheme, layout code, shape, then the four buffers: contiguous tensors on one device, or None.
+Packed: TypeAlias = tuple[Any, ...]
+# A number, or an integer tensor of one value, which on the same device is not waited for.
+Seed: TypeAlias = Any
+
+DTYPES = {
+    _tensors.torch_dtype(dtype): code for dtype, code in DTYPE_CODES.items() if dtype.itemsize < 8
+}
+
+_GGUF = LAYOUTS.index("gguf")
+_IS_NVIDIAS = torch.version.cuda is not None  # A ROCm build calls its devices "cuda" too.
+
+
+def is_gpu(device: torch.device) -> bool:
+    """Whether `device` is an NVIDIA GPU. Dynamo can trace this."""
+    return _IS_NVIDIAS and device.type == "cuda"
+
+
+@functools.cache
+def _has_kernels(index: int) -> bool:
+    return index < _core.cuda_device_count() and _core.cuda_prepare(index)
+
+
+def serves(device: torch.device) -> bool:
+    """Whether the kernels run on `device`, which is that of some tensor."""
+    return is_gpu(device) and _has_kernels(device.index or 0)
+
+
+def takes(x: Tensor) -> bool:
+    """Whether the kernels can read a real tensor, once it is dense."""
+    return serves(x.device) and x.dtype in DTYPES and x.layout == torch.strided and not x.is_nested
+
+
+def reaches(packed: Packed, device: torch.device) -> bool:
+    """Whether the kernels can read and write `packed` on `device`."""
+    parts = (part for part in packed[3:] if part is not None)
+    return (
+        serves(device)
+        and packed[1] != _GGUF
+        and all(isinstance(part, Tensor) and part.device == device for part in parts)
+    )
+
+
+def draw_seed(x: Tensor) -> Seed:
+    """A seed for rounding `x`. A GPU draws its own, so that a replayed graph draws another."""
+    if is_gpu(device := x.device):
+        return torch.randint(_tensors.SEED_LIMIT, (), dtype=torch.int64, device=device)
+    return _tensors.draw_seed()
+
+
+def _with_memory(tensor: Tensor) -> Tensor:
+    """A bad address would end every use of the device, and torch's own copies do not look."""
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise BufferError("this tensor has no memory: its storage was freed or never made")
+    return tensor
+
+
+def address(tensor: Tensor) -> int:
+    """Where a contiguous tensor starts."""
+    if not tensor.is_contiguous():
+        raise BufferError("this tensor is not contiguous")
+    return _with_memory(tensor).data_ptr()
+
+
+def dense(x: Tensor) -> Tensor:
+    """The values of `x` in row-major memory, which is its own if that will do."""
+    x = x.detach()
+    return (x.clone() if x._is_zerotensor() else _with_memory(x).resolve_neg()).contiguous()
+
+
+def new_call(
+    device: torch.device, size: int, seed: Tensor | None = None
+) -> tuple["_core._CudaCall", Tensor | None]:
+    """An rdl_cuda_call with `size` bytes of workspace, and the tensor to hold until it is made."""
+    index = device.index or 0
+    workspace = torch.empty(size, dtype=torch.uint8, device=device) if size else None
+    start = 0 if workspace is None else workspace.data_ptr()
+    stream = torch.cuda.current_stream(index).cuda_stream
+    return (index, stream, start, size, 0 if seed is None else address(seed)), workspace
+
+
+def _split_seed(seed: Seed, device: torch.device) -> tuple[Any, Tensor | None]:
+    """The seed as a number or, with a number that is not read, as an int64 on the device."""
+    if not isinstance(seed, Tensor):
+        return seed, None
+    _tensors.check_seed(seed)
+    return (0, seed.long()) if seed.device == device else (int(seed.item()) % 2**64, None)
+
+
+def _described(x: Tensor) -> "_core._CudaTensor":
+    return address(x), DTYPES[x.dtype], tuple(x.shape)
+
+
+def _stored(packed: Packed) -> tuple[Any, ...]:
+    spans = ((0, 0) if part is None else (address(part), part.nbytes) for part in packed[3:])
+    return *packed[:3], *spans
+
+
+def _target(out: Tensor) -> Tensor:
+    """Where a kernel writes what is meant for `out`."""
+    if _with_memory(out).is_contiguous() and not out.is_neg():
+        return out
+    return torch.empty(out.shape, dtype=out.dtype, device=out.device)
+
+
+def round_into(
+    x: Tensor,
+    out: Tensor,
+    scheme: Scheme,
+    seed: Seed,
+    stream: Any,
+    offset: Any,
+    clipped: Tensor | None = None,
+) -> Tensor:
+    """Fill `out`, which is like `x` but for its strides, and a contiguous clip mask."""
+    x, target = dense(x), _target(out)
+    number, held = _split_seed(seed, x.device)
+    size = _core.cuda_workspace_size(scheme._handle, tuple(x.shape))
+    call, _workspace = new_call(x.device, size, held)
+    mask = 0 if clipped is None else address(clipped)
+    tensors = _described(x), _described(target)
+    _core.cuda_round(call, scheme._handle, *tensors, number, stream, offset, mask)
+    if target is not out:
+        out.detach().copy_(target)
+    return out
+
+
+def quantize(
+    packed: Packed,
+    x: Tensor,
+    scheme: Scheme,
+    seed: Seed = 0,
+    stream: Any = 0,
+    offset: Any = 0,
+    *,
+    is_finite: bool = False,
+) -> None:
+    """Fill `packed`. If the scheme could refuse a value, this waits unless `x` `is_finite`."""
+    x, refused = dense(x), None
+    if _core.can_refuse(scheme._handle):
+        if not is_finite and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"quantizing to {scheme} waits for the GPU, to refuse a NaN or an infinity that it "
+                "cannot store, so it cannot be captured in a CUDA graph: use roundel.round"
+            )
+        refused = torch.empty((), dtype=torch.int64, device=x.device)
+    number, held = _split_seed(seed, x.device)
+    call, _workspace = new_call(x.device, _core.cuda_workspace_size(packed[0], packed[2]), held)
+    report = 0 if refused is None else address(refused)
+    _core.cuda_quantize(call, _stored(packed), _described(x), number, stream, offset, report)
+    if refused is not None and not is_finite and (position := int(refused)) >= 0:
+        index = [int(step) for step in np.unravel_index(position, x.shape)]
+        kind = "NaN" if math.isnan(x.view(-1)[position].item()) else "infinite"
+        raise ValueError(f"the value at index {index} is {kind}, which {scheme} cannot store")
+
+
+def dequantize_into(packed: Packed, out: Tensor) -> Tensor:
+    """Fill `out`, which has the shape of `packed` and is on its device."""
+    target = _target(out)
+    call, _workspace = new_call(out.device, _core.cuda_workspace_size(packed[0], packed[2]))
+    _core.cuda_dequantize(call, _stored(packed), _described(target))
+    if target is not out:
+        out.detach().copy_(target)
+    return out
+
+
+def dequantize(packed: Packed, dtype: torch.dtype) -> Tensor:
+    """The values, in a new tensor on the device of `packed`."""
+    return dequantize_into(packed, torch.empty(packed[2], dtype=dtype, device=packed[3].device))
+
+
+def decode(packed: Packed, dtype: torch.dtype, device: Any, out: Tensor | None = None) -> Tensor:
+    """The values on `device`, or in a checked `out`: by the kernels, or else through the host."""
+    codes = packed[3]
+    if isinstance(codes, Tensor) and dtype in DTYPES and reaches(packed, codes.device):
+        _tensors._refuse_tracing("the result" if out is None else "out")
+        if out is None:
+            return dequantize(packed, dtype)
+        if out.device != codes.device or not _tensors._has_values(out):
+            return out.copy_(dequantize(packed, dtype))
+        torch.autograd.graph.increment_version(dequantize_into(packed, out))
+        return out
+    parts = (_tensors.to_host(part) if isinstance(part, Tensor) else part for part in packed[3:])
+    host: Any = *packed[:3], *parts
+    if out is None:
+        return _tensors.dequantize(host, dtype).to(device)
+    _tensors.dequantize_into(host, out)
+    return out

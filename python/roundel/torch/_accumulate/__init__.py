@@ -1,0 +1,1 @@
+"""Matmuls and convolutions that accumulate in a narrow format."""

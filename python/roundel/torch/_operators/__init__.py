@@ -1,0 +1,1 @@
+"""The library's calls as torch operators."""

@@ -1,0 +1,82 @@
+"""Makes the operators known to both of torch's ONNX exporters, with no argument from the user."""
+
+import functools
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.onnx import register_custom_op_symbolic  # type: ignore[attr-defined]
+
+from roundel.torch._operators.onnx.graph import Graph, Type, Value
+from roundel.torch._operators.onnx.operators import Input, translate
+
+_TYPES = {
+    "Float": Type.FLOAT32,
+    "Double": Type.FLOAT64,
+    "Half": Type.FLOAT16,
+    "BFloat16": Type.BFLOAT16,
+}
+
+
+def make_exportable(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
+    """Have `roundel::name` translated or refused. Register the result as its fake kernel."""
+    symbolic = functools.partial(_for_torchscript, name)
+    register_custom_op_symbolic(f"roundel::{name}", symbolic, 1)
+
+    @functools.wraps(fake)
+    def announcing_fake(*arguments: Any, **keywords: Any) -> Any:
+        if torch.onnx.is_in_onnx_export():
+            _join_running_export(name)
+        return fake(*arguments, **keywords)
+
+    return announcing_fake
+
+
+def _join_running_export(name: str) -> None:
+    """Do what `custom_translation_table` does.
+
+    The default exporter has no global table that this package could count on: it fills its own
+    before it runs the model, which may be what first imports this module. Should the table not be
+    found, the exporter reports an unknown operator.
+    """
+    operator = getattr(torch.ops.roundel, name).default
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__", "").startswith("torch.onnx."):
+            registry = frame.f_locals.get("registry")
+            if registry is not None and not registry.is_registered(operator):
+                registry.register_op(operator, _for_onnxscript(name))
+
+
+def _for_onnxscript(name: str) -> Callable[..., Any]:
+    from onnxscript import ir, opset18
+
+    def emit(operator: str, *inputs: Any, **attributes: Any) -> Any:
+        if operator == "Constant":
+            attributes["value"] = ir.tensor(attributes["value"])
+        return getattr(opset18, operator)(*inputs, **attributes)
+
+    def translation(x: Any, *arguments: Any) -> Any:
+        return _handles(translate(name, Input(Value(Graph(emit, 18), x), x.dtype), *arguments))
+
+    return translation
+
+
+def _for_torchscript(name: str, context: Any, x: Any, *_: Any) -> Any:
+    def emit(operator: str, *inputs: Any, **attributes: Any) -> Any:
+        if operator == "Constant":
+            return context.op(operator, value_t=torch.from_numpy(attributes["value"]))
+        return context.op(operator, *inputs, **{f"{key}_i": n for key, n in attributes.items()})
+
+    # Schemes and flags are constants of the traced graph, and no other argument matters.
+    traced, *others = context.original_node.inputs()
+    dtype = _TYPES.get(x.type().scalarType() or traced.type().scalarType())
+    first = Input(Value(Graph(emit, context.opset), x), dtype)
+    rounded, *rest = translate(name, first, *(other.toIValue() for other in others))
+    if traced.type().dim() == 0:  # This exporter infers the wrong rank for a Reshape to 0-d.
+        rounded = rounded.apply("Squeeze")
+    return _handles((rounded, *rest))
+
+
+def _handles(outputs: tuple[Value, ...]) -> Any:
+    return outputs[0].handle if len(outputs) == 1 else tuple(value.handle for value in outputs)

@@ -1,0 +1,154 @@
+"""Computed scales: their rules, their storage and the outer level. Each is a column of groups."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from roundel._scheme import Scheme
+from roundel.torch._operators.onnx.elements import round_element
+from roundel.torch._operators.onnx.fields import field, float32_field
+from roundel.torch._operators.onnx.graph import Value, binade, fl32, fl32_product, where
+from roundel.torch._operators.onnx.groups import Groups, reshape, split
+
+_FLOAT32 = Scheme("fp32")
+
+
+class Scales(NamedTuple):
+    zero: Value
+    spoiled: Value
+    """Marks the groups that are not finite, whose other fields mean nothing."""
+    stored: Value
+    divisor: Value
+    """1 for a group of zeros, whose quotients are its values."""
+    reciprocal: Value
+    """Not yet held within the finite range."""
+
+
+def compute_scales(scheme: Scheme, groups: Groups, fl: Callable[[Value], Value]) -> Scales:
+    storage = scheme.scale_format
+    assert storage is not None
+    size = abs(groups.rows)
+    largest = _row_max(where(size < math.inf, size, math.inf))
+    zero, spoiled = largest.equals(0), largest.equals(math.inf)
+    raw = where(zero | spoiled, 0, _raw_size(scheme, groups.rows, largest))
+    sign = where(_first_largest(groups.rows) > 0, -1, 1) if scheme.scale == "signed_max" else None
+    exact = fl32(raw)
+
+    if storage.scale is None:
+        stored, unchanged = _store(scheme, storage, exact, sign, zero)
+        reciprocal = fl(1 / stored)
+    else:
+        outer = _outer_scales(storage, raw, zero | spoiled, groups.scale_shape)
+        inner, unchanged = _store(scheme, storage, where(zero, 0, fl32(exact / outer)), sign, zero)
+        stored = _combine(inner, outer)
+        reciprocal = fl(fl(1 / outer) / inner)
+
+    divisor = stored
+    if field(scheme, "scale_use") == "exact":
+        divisor = where(unchanged, exact if sign is None else exact * sign, stored)
+        reciprocal = where(unchanged, fl(1 / divisor), reciprocal)
+    return Scales(zero, spoiled, stored, where(zero, 1, divisor), where(zero, 1, reciprocal))
+
+
+def zero_points(scheme: Scheme, rows: Value, divisor: Value, fl: Callable[[Value], Value]) -> Value:
+    """`min - RNE(fl(lo / s))`, which cannot be below `min`."""
+    return (fl(_reach(-rows) / divisor).apply("Round") + scheme.min).at_most(scheme.max)
+
+
+def _row_max(rows: Value) -> Value:
+    if rows.graph.opset < 18:
+        return rows.apply("ReduceMax", axes=[1], keepdims=1)
+    return rows.apply("ReduceMax", rows.graph.integers(1), keepdims=1)
+
+
+def _reach(rows: Value) -> Value:
+    return _row_max(rows).at_least(0)
+
+
+def _first_largest(rows: Value) -> Value:
+    padded = rows.apply("Pad", rows.graph.integers(0, 0, 0, 1))  # ArgMax refuses an empty row.
+    return padded.apply("GatherElements", abs(padded).apply("ArgMax", axis=1, keepdims=1), axis=1)
+
+
+def _raw_size(scheme: Scheme, rows: Value, largest: Value) -> Value:
+    """The magnitude of the raw scale."""
+    if scheme.scale == "absmax":
+        return _ratio(largest, _extent(scheme))
+    if scheme.scale == "signed_max":
+        return _ratio(largest, -scheme.min)
+    if scheme.scale == "minmax":
+        return _ratio(_reach(rows) + _reach(-rows), scheme.max - scheme.min)
+    return _power_of_two(scheme, largest)
+
+
+def _ratio(size: Value, divisor: float) -> Value:
+    if np.float32(min(divisor, 2)) == 1:  # onnxruntime would drop the division.
+        return size / (2 * divisor) * 2
+    return size / divisor
+
+
+def _power_of_two(scheme: Scheme, size: Value) -> Value:
+    def tame(size: Value) -> Value:
+        """Sizes beyond these all give the least scale, or all the largest."""
+        return size.at_least(2.0**-800).at_most(2.0**800)
+
+    size = tame(size)
+    if scheme.scale == "pow2_rceil":
+        size = tame(fl32_product(size, float(np.float32(1 / _extent(scheme)))))
+    power = binade(size)
+    if scheme.scale == "pow2_even":
+        power = where(size >= power * (2 - 2.0**-scheme.precision), power * 2, power)
+    elif scheme.scale != "pow2":
+        power = where(size > power, power * 2, power)
+    return power if scheme.scale == "pow2_rceil" else power / _top_power(_extent(scheme))
+
+
+def _extent(scheme: Scheme) -> float:
+    """The `max` of the scale rules."""
+    return max(scheme.max, -scheme.min) if scheme.kind == "codebook" else scheme.max
+
+
+def _top_power(largest: float) -> float:
+    return math.ldexp(0.5, math.frexp(largest)[1])
+
+
+def _store(
+    scheme: Scheme, storage: Scheme, size: Value, sign: Value | None, zero: Value
+) -> tuple[Value, Value]:
+    """The value of each scale's code, and whether holding left the scale as it was."""
+    scale_min = float32_field(scheme, "scale_min")
+    powers = str(scheme.scale).startswith("pow2") and storage.scale is None
+    top = _top_power(storage.max) if powers else storage.max
+    held = size.at_least(min(max(scale_min, storage.min_positive), top)).at_most(top)
+    value = held if sign is None else held * sign
+    if storage != _FLOAT32:
+        value = round_element(storage, value, fl32)
+    if scale_min == 0:
+        value = where(zero, _scale_of_zeros(storage), value)
+    return value, held.equals(size)
+
+
+def _scale_of_zeros(storage: Scheme) -> float:
+    """+0, or the value of code 0 in a format with no zero."""
+    if (table := storage.table) is None:
+        return max(storage.min, 0)
+    return 0 if 0 in table else float(table[0])
+
+
+def _outer_scales(storage: Scheme, raw: Value, left_out: Value, shape: Value) -> Value:
+    """The outer scale over each group."""
+    if storage.scale_format is None:
+        return raw.graph.real(float32_field(storage, "scale"))
+    sizes = where(left_out, 0, raw.at_least(2.0**-500).at_most(_FLOAT32.max))
+    groups = split(sizes, shape, str(storage.group))
+    outer = compute_scales(storage, groups, lambda exact: exact).stored
+    spread = outer.apply("Expand", groups.rows.apply("Shape"))
+    return reshape(groups.restore(spread), raw.apply("Shape"))
+
+
+def _combine(inner: Value, outer: Value) -> Value:
+    product = inner * outer
+    size = fl32(abs(product)).at_least(_FLOAT32.min_positive).at_most(_FLOAT32.max)
+    return where(abs(product) > 0, size * where(product < 0, -1, 1), product)
