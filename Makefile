@@ -83,7 +83,7 @@ $(CONDA_GGML):
 	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --override-channels \
 	    --channel conda-forge 'llama.cpp=*=cpu*'
 
-# Records additions to what docs/stability.md promises. It needs clang.
+# Records additions to what docs/reference/stability.md promises. It needs clang.
 snapshot: extension $(VENV)/extra-test
 	PYTHONPATH=tests/python $(BIN)/python -m stability
 
@@ -101,11 +101,11 @@ fuzz: $(VENV)/created
 	$(BIN)/cmake --build build/fuzz --parallel $(JOBS) --target fuzz
 
 fuzz-files: extension $(VENV)/extra-test
-	OMP_NUM_THREADS=1 $(BIN)/python tests/python/fuzz_files.py --seconds $(FUZZ_SECONDS)
+	OMP_NUM_THREADS=1 $(BIN)/python tests/python/support/fuzz_files.py --seconds $(FUZZ_SECONDS)
 
 # It needs 5 GB each of memory and disk. A failed test keeps its memory, so the first ends the run.
 huge: extension $(VENV)/extra-test
-	$(BIN)/python -m pytest -m huge --exitfirst tests/python/test_huge.py
+	$(BIN)/python -m pytest -m huge --exitfirst tests/python/core/test_huge.py
 
 test-gpu: extension-gpu
 	cmake --build $(GPU_BUILD) --parallel $(JOBS) --target cuda_tests

@@ -1,4 +1,4 @@
-"""Time and peak memory at the usual size and ten times it, against the bounds in docs/limits.md.
+"""Time and peak memory at the usual size and ten times it, against docs/reference/limits.md.
 
 Each measurement has a process of its own, which imports torch only if the operation needs it.
 """

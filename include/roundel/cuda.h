@@ -1,5 +1,5 @@
-/* The same operations on an NVIDIA GPU, with the same bits. docs/backends.md says how to build
- * them.
+/* The same operations on an NVIDIA GPU, with the same bits. docs/reference/backends.md says how to
+ * build them.
  *
  * Every tensor and buffer is in the device's memory; descriptions and schemes are the host's.
  * Tensors are dense, aligned to their values, and float32, float16 or bfloat16. The GGUF layout is

@@ -1,6 +1,6 @@
 /* Networks that run in int8. A float graph is built node by node, *prepared* (fused, with the
  * places of its quantizers settled), and *converted* under the ranges of its values. The operators
- * and their formulas are in docs/int8-formulas.md. */
+ * and their formulas are in docs/reference/int8-formulas.md. */
 #ifndef ROUNDEL_GRAPH_H
 #define ROUNDEL_GRAPH_H
 

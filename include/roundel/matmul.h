@@ -10,7 +10,7 @@ typedef enum rdl_activation_function {
     RDL_FUNCTION_RELU6 = 2
 } rdl_activation_function;
 
-/* function(x[..., K] weights[N, K]^T + bias[N]). docs/matmul.md has the formulas. */
+/* function(x[..., K] weights[N, K]^T + bias[N]). docs/reference/matmul.md has the formulas. */
 typedef struct rdl_product {
     size_t struct_size;
     const rdl_quantized *weights; /* Any scheme and layout. They are read where they are. */
@@ -39,7 +39,7 @@ typedef struct rdl_product {
  * bits for every thread count. */
 RDL_API rdl_status rdl_matmul(rdl_context *context, const rdl_product *product);
 
-/* How products are summed. The schemes are unscaled. docs/schemes.md has the formula. */
+/* How products are summed. The schemes are unscaled. docs/reference/schemes.md has the formula. */
 typedef struct rdl_accumulation {
     size_t struct_size;
     const rdl_scheme *accumulator; /* Rounds each partial sum. Required. */

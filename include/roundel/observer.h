@@ -1,5 +1,5 @@
 /* Observers watch batches of a tensor, in constant memory, and choose the range that its int8 grid
- * is to hold. docs/int8-formulas.md defines the methods. */
+ * is to hold. docs/reference/int8-formulas.md defines the methods. */
 #ifndef ROUNDEL_OBSERVER_H
 #define ROUNDEL_OBSERVER_H
 

@@ -1,4 +1,4 @@
-/* Optimizer steps on packed state. docs/update-rules.md has the formulas. */
+/* Optimizer steps on packed state. docs/reference/update-rules.md has the formulas. */
 #ifndef ROUNDEL_OPTIMIZER_H
 #define ROUNDEL_OPTIMIZER_H
 

@@ -1,4 +1,4 @@
-/* Packed tensors. docs/schemes.md describes the bytes. */
+/* Packed tensors. docs/reference/schemes.md describes the bytes. */
 #ifndef ROUNDEL_QUANTIZED_H
 #define ROUNDEL_QUANTIZED_H
 

@@ -1,5 +1,5 @@
-/* Schemes: an element format, a grouping, a scale rule and a rounding mode. docs/schemes.md has the
- * text form and the formulas. */
+/* Schemes: an element format, a grouping, a scale rule and a rounding mode.
+ * docs/reference/schemes.md has the text form and the formulas. */
 #ifndef ROUNDEL_SCHEME_H
 #define ROUNDEL_SCHEME_H
 

@@ -1,4 +1,4 @@
-"""Products with quantized weights. docs/matmul.md has the formulas."""
+"""Products with quantized weights. docs/reference/matmul.md has the formulas."""
 
 from __future__ import annotations
 

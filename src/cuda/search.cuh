@@ -1,5 +1,5 @@
 /* scale=mse. The host launches each trial: first its scales, then their errors, which are summed
- * piece by piece as docs/schemes.md says. */
+ * piece by piece as docs/reference/schemes.md says. */
 #ifndef RDL_CUDA_SEARCH_CUH
 #define RDL_CUDA_SEARCH_CUH
 

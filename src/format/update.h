@@ -1,4 +1,4 @@
-/* An update rule at one step, as the float32 constants of docs/update-rules.md. */
+/* An update rule at one step, as the float32 constants of docs/reference/update-rules.md. */
 #ifndef RDL_FORMAT_UPDATE_H
 #define RDL_FORMAT_UPDATE_H
 

@@ -1,4 +1,4 @@
-/* The nodes of a converted graph. docs/int8-formulas.md has the formulas. */
+/* The nodes of a converted graph. docs/reference/int8-formulas.md has the formulas. */
 #ifndef RDL_GRAPH_CONVERTED_H
 #define RDL_GRAPH_CONVERTED_H
 

@@ -1,5 +1,5 @@
-/* A converted graph as bytes. docs/files.md has the layout. One walk over a node both writes and
- * reads it, so the two cannot disagree. */
+/* A converted graph as bytes. docs/reference/files.md has the layout. One walk over a node both
+ * writes and reads it, so the two cannot disagree. */
 #include <inttypes.h>
 #include <string.h>
 

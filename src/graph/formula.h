@@ -1,4 +1,5 @@
-/* A table's function as a list of instructions. docs/int8-formulas.md has the primitives. */
+/* A table's function as a list of instructions. docs/reference/int8-formulas.md has the primitives.
+ */
 #ifndef RDL_GRAPH_FORMULA_H
 #define RDL_GRAPH_FORMULA_H
 

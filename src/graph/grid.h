@@ -1,4 +1,4 @@
-/* Grids. docs/int8-formulas.md has the formulas. */
+/* Grids. docs/reference/int8-formulas.md has the formulas. */
 #ifndef RDL_GRAPH_GRID_H
 #define RDL_GRAPH_GRID_H
 

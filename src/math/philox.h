@@ -4,7 +4,7 @@
 
 #include "math/common.h"
 
-/* A *block* of 128 or 64 values draws on 16 counters; see docs/schemes.md. */
+/* A *block* of 128 or 64 values draws on 16 counters; see docs/reference/schemes.md. */
 enum { PHILOX_ROUNDS = 10, PHILOX_COUNTERS = 16 };
 
 typedef struct philox_key {

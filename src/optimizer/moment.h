@@ -27,7 +27,7 @@ const char *rdl_moment_name(rdl_moment moment);
 rdl_status rdl_moment_open(const rdl_team *team, rdl_moment moment, const rdl_quantized *quantized,
                            int64_t count, rdl_stored_moment *stored);
 
-/* Whether the scheme can hold the moment; see docs/update-rules.md. */
+/* Whether the scheme can hold the moment; see docs/reference/update-rules.md. */
 rdl_status rdl_moment_check_scheme(rdl_moment moment, const rdl_scheme *scheme);
 
 /* Whether a momentum and a second moment are as rdl_fused_span asks. */

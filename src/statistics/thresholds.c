@@ -1,4 +1,4 @@
-/* Where to clip, given a histogram. docs/int8-formulas.md has the definitions. */
+/* Where to clip, given a histogram. docs/reference/int8-formulas.md has the definitions. */
 #include "math/logarithm.h"
 #include "statistics/histogram.h"
 

@@ -1,5 +1,5 @@
-/* The formulas of docs/int8-formulas.md as plain loops. Of a converted graph's numbers they read
- * only grids, clamps, weight scales and the codes of weights and biases. */
+/* The formulas of docs/reference/int8-formulas.md as plain loops. Of a converted graph's numbers
+ * they read only grids, clamps, weight scales and the codes of weights and biases. */
 #ifndef RDL_TESTS_GRAPH_REFERENCE_H
 #define RDL_TESTS_GRAPH_REFERENCE_H
 

@@ -1,5 +1,5 @@
-/* The formulas of docs/matmul.md in plain loops. Operands are read through rdl_unpack() and
- * rdl_dequantize(), which have tests of their own. */
+/* The formulas of docs/reference/matmul.md in plain loops. Operands are read through rdl_unpack()
+ * and rdl_dequantize(), which have tests of their own. */
 #ifndef RDL_TESTS_PRODUCT_REFERENCE_H
 #define RDL_TESTS_PRODUCT_REFERENCE_H
 

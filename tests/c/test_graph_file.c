@@ -41,7 +41,7 @@ static rdl_status load_edited(file f, size_t place, uint8_t value) {
 #define I64(n) I32(n), I32(0)
 #define ONE 0, 0, 0x80, 0x3F
 
-/* Written from docs/files.md. Files of version 1 must go on loading. */
+/* Written from docs/reference/files.md. Files of version 1 must go on loading. */
 static void test_layout(void) {
     // clang-format off
     file f = {{

@@ -1,4 +1,4 @@
-/* What each name means, against the tables in docs/schemes.md. */
+/* What each name means, against the tables in docs/reference/schemes.md. */
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-"""PyTorch/XLA's quantized products over Roundel. docs/xla.md lists each difference."""
+"""PyTorch/XLA's quantized products over Roundel. docs/migrating/xla.md lists each difference."""
 
 import operator
 from typing import Any, cast

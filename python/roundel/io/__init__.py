@@ -1,4 +1,4 @@
-"""Reading and writing tensors in files. docs/files.md describes the stored form."""
+"""Reading and writing tensors in files. docs/reference/files.md describes the stored form."""
 
 import os
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-/* The random bits of stochastic rounding, in the order of docs/schemes.md. */
+/* The random bits of stochastic rounding, in the order of docs/reference/schemes.md. */
 #ifndef RDL_KERNELS_CAST_RANDOM_H
 #define RDL_KERNELS_CAST_RANDOM_H
 

@@ -1,5 +1,6 @@
-/* What the kernels must compute, transcribed from docs/schemes.md one value at a time. Numbers are
- * doubles whatever their dtype. Nothing here is shared with the library but the parsed scheme. */
+/* What the kernels must compute, transcribed from docs/reference/schemes.md one value at a time.
+ * Numbers are doubles whatever their dtype. Nothing here is shared with the library but the parsed
+ * scheme. */
 #ifndef CHECK_REFERENCE_H
 #define CHECK_REFERENCE_H
 

@@ -1,4 +1,4 @@
-/* One step of docs/update-rules.md, from the constants on. */
+/* One step of docs/reference/update-rules.md, from the constants on. */
 #include <math.h>
 
 #include "reference.h"

@@ -1,1 +1,1 @@
-"""Running the manual's code blocks. docs/architecture.md says what each kind of fence asks for."""
+"""Running the manual's code blocks."""

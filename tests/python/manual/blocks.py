@@ -12,9 +12,9 @@ import torch
 
 import roundel
 import roundel.torch
-from c_programs import compile_c
 from manual import inputs, shell
-from small_int8 import classifier
+from support.c_programs import compile_c
+from support.small_int8 import classifier
 
 # A C fragment is compiled inside the program here that is named after its section.
 FRAMES = Path(__file__).parent / "frames"

@@ -11,11 +11,11 @@ from torch import distributed, nn
 
 import roundel
 import roundel.torch
-from byte_tokenizer import save_tokenizer
-from checkpoints import write_gguf
-from onnx_models import Net
 from roundel.cli import main
-from small_int8 import classifier, images
+from support.byte_tokenizer import save_tokenizer
+from support.checkpoints import write_gguf
+from support.onnx_models import Net
+from support.small_int8 import classifier, images
 
 # A local path wins over a hub name, so these directories keep the hub from being asked.
 _MODELS = (
@@ -68,7 +68,7 @@ def provide(names, folder):
 
 
 def _one_rank(cleanup):
-    """tests/python/distributed makes the same calls on four ranks."""
+    """tests/python/torch/distributed/scenarios makes the same calls on four ranks."""
     if not distributed.is_initialized():
         distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
         cleanup.callback(distributed.destroy_process_group)

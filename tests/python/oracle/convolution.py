@@ -1,4 +1,4 @@
-"""The three products of a rounded convolution, index by index, from docs/rounded-matmul.md."""
+"""The three matmuls of a rounded convolution, by docs/reference/rounded-matmul.md."""
 
 from dataclasses import dataclass
 

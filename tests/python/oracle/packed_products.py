@@ -1,4 +1,4 @@
-"""The formulas of docs/matmul.md, on the oracle's own quantized matrices."""
+"""The formulas of docs/reference/matmul.md, on the oracle's own quantized matrices."""
 
 import numpy as np
 

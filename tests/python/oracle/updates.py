@@ -1,4 +1,4 @@
-"""One optimizer step, by docs/update-rules.md."""
+"""One optimizer step, by docs/reference/update-rules.md."""
 
 import math
 from dataclasses import dataclass, replace

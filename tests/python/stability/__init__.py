@@ -1,1 +1,1 @@
-"""What a release must keep, and the records that hold it to that. See docs/stability.md."""
+"""What a release must keep, and the records of it. See docs/reference/stability.md."""

@@ -15,8 +15,8 @@ from oracle.codebooks import CODEBOOKS
 from oracle.formats import NAMED, PRESETS, Integer, Recipe
 from oracle.precision import DTYPES
 from roundel.torch import rounded_matmul
-from tensors import as_numpy
-from update_cases import PLAIN, Twin, as_tensor, engine_step, formats
+from support.tensors import as_numpy
+from support.update_cases import PLAIN, Twin, as_tensor, engine_step, formats
 
 from .inputs import values
 from .records import HERE, Record

@@ -40,7 +40,7 @@ class Record:
         if found := self.breaks(old, new):
             raise AssertionError(
                 f"This breaks what {self.path.name} promises, and `make snapshot` refuses to "
-                "record a break. Keep the old form working, or see docs/stability.md.\n  "
+                "record a break. Keep the old form working, or see docs/reference/stability.md.\n  "
                 + "\n  ".join(found)
             )
         return [f"{name}: {text}" for name, text in new.items() if old.get(name) != text]

@@ -14,7 +14,7 @@ import roundel
 from oracle.precision import BFLOAT16
 from roundel import _core
 from roundel._int8.graph import Graph, Instruction, Observer, Precision
-from small_int8 import convert
+from support.small_int8 import convert
 
 from .inputs import values
 from .stored import Format, command, substitute

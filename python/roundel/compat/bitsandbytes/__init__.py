@@ -1,4 +1,4 @@
-"""The interface of bitsandbytes over Roundel. docs/bitsandbytes.md lists each difference."""
+"""The interface of bitsandbytes over Roundel. See docs/migrating/bitsandbytes.md."""
 
 from roundel.compat.bitsandbytes import functional, nn, optim
 from roundel.compat.bitsandbytes._products import MatmulLtState, matmul, matmul_4bit

@@ -1,6 +1,7 @@
 """Layers between float tensors, whose input gets its int8 scales anew for each token.
 
-docs/int8-formulas.md has the formulas. `Product.exact` works them out with torch's operators alone,
+docs/reference/int8-formulas.md has the formulas.
+`Product.exact` works them out with torch's operators alone,
 and `Packed` runs them on the library's.
 """
 

@@ -1,4 +1,4 @@
-"""A segment's codes, from the formulas of docs/int8-formulas.md and torch's own operators.
+"""A segment's codes, from docs/reference/int8-formulas.md and torch's own operators.
 
 Nothing here calls the library, so agreement with it is evidence. Codes are held as whole numbers in
 float32, and every zero point is 0.

@@ -1,4 +1,4 @@
-"""The fused optimizers. docs/optimizers.md is their guide, and docs/update-rules.md their spec."""
+"""The fused optimizers. docs/reference/update-rules.md has their formulas."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, Unpack

@@ -1,4 +1,4 @@
-"""`rdl_optimizer_step` on torch's tensors. docs/update-rules.md has the formulas."""
+"""`rdl_optimizer_step` on torch's tensors. docs/reference/update-rules.md has the formulas."""
 
 import functools
 from collections.abc import Sequence

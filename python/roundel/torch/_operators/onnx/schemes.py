@@ -1,4 +1,4 @@
-"""Whole schemes as graphs of standard ONNX nodes, by the formulas of docs/schemes.md."""
+"""Whole schemes as graphs of standard ONNX nodes, by the formulas of docs/reference/schemes.md."""
 
 import math
 from collections.abc import Callable
