@@ -332,7 +332,7 @@ FORMATS = [
     Format("distributed-checkpoint", None, stored_ranks.write, stored_ranks.read),
     Format(
         "compression",
-        "python/roundel/torch/distributed.py:_STATE_VERSION",
+        "python/roundel/torch/distributed/__init__.py:_STATE_VERSION",
         _write_compression,
         _read_compression,
         _editing(lambda saved, version: saved.update(version=version)),
