@@ -39,7 +39,7 @@ typedef struct rdl_product {
  * bits for every thread count. */
 RDL_API rdl_status rdl_matmul(rdl_context *context, const rdl_product *product);
 
-/* How products are summed. The schemes are unscaled. docs/reference/schemes.md has the formula. */
+/* How products are summed. The schemes are unscaled. See docs/reference/rounded-matmul.md. */
 typedef struct rdl_accumulation {
     size_t struct_size;
     const rdl_scheme *accumulator; /* Rounds each partial sum. Required. */
