@@ -52,7 +52,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 export MODEL
 
 .PHONY: test test-c test-python demo bench exhaustive huge sweep lint lint-python lint-c format
-.PHONY: fuzz fuzz-files snapshot lint-exported $(NATIVE_GGML)
+.PHONY: fuzz fuzz-files snapshot docs lint-exported $(NATIVE_GGML)
 .PHONY: test-gpu bench-gpu extension extension-gpu configure clean
 .NOTPARALLEL:
 # For the make that CMake runs.
@@ -115,10 +115,13 @@ test-gpu: extension-gpu
 bench-gpu: extension-gpu
 	$(GPU_PYTHON) -m bench.gpu
 
-lint: lint-python lint-c lint-exported
+docs: $(VENV)/extra-docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
-# mypy reads the types of the packages that the tests install.
-lint-python: $(VENV)/extra-lint $(VENV)/extra-test
+lint: docs lint-python lint-c lint-exported
+
+# mypy reads the types of the packages that the tests and the site install.
+lint-python: $(VENV)/extra-docs $(VENV)/extra-lint $(VENV)/extra-test
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy

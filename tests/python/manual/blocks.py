@@ -120,6 +120,7 @@ KINDS = {
     "text output": Reader.output,
     "text sample": Reader.output,
     "text operators": Reader.operators,
+    "c header": lambda *_: None,  # The site puts a public header here.
     "text": lambda *_: None,  # A formula or a grammar.
 }
 

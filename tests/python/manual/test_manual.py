@@ -1,7 +1,8 @@
-"""Every code block and link of the README and docs/, and every example in --help."""
+"""Every code block of the README and docs/, and every example in --help."""
 
 import contextlib
 import doctest
+import importlib
 import os
 import re
 import shlex
@@ -14,12 +15,19 @@ import torch
 import roundel
 from manual import inputs, shell
 from manual.blocks import FRAMES, Reader, frame_of
-from manual.pages import PATHS, ROOT, Page, broken_links
+from manual.pages import PATHS, ROOT, blocks
 from roundel.cli import _parser, main
 from roundel.io import hub
 
 (COMMANDS,) = [list(action.choices) for action in _parser()._actions if action.choices]
-each_page = pytest.mark.parametrize("path", PATHS, ids=lambda path: path.name)
+PUBLIC_MODULES = [
+    "roundel",
+    "roundel.compat",
+    "roundel.torch",
+    "roundel.torch.distributed",
+    "roundel.torch.optim",
+    "roundel.transformers",
+]
 # torch's ONNX exporter raises these about its own code.
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:TypedStorage"
@@ -43,7 +51,7 @@ def follow(files, tmp_path, monkeypatch, capsys):
 
     def page(path):
         reader = Reader(files, capsys, cleanup)
-        for block in Page(path).blocks:
+        for block in blocks(path):
             try:
                 reader.follow(block)
             except BaseException as error:
@@ -57,14 +65,21 @@ def follow(files, tmp_path, monkeypatch, capsys):
         yield page
 
 
-@each_page
+@pytest.mark.parametrize("path", PATHS, ids=lambda path: str(path.relative_to(ROOT)))
 def test_blocks(follow, path):
     follow(path)
 
 
-@each_page
-def test_links(path):
-    assert broken_links(path) == []
+def test_the_api_pages_have_every_public_name_and_header():
+    text = "".join(path.read_text("utf-8") for path in ROOT.glob("docs/reference/*-api.md"))
+    public = {
+        f"{module}.{name}"
+        for module in PUBLIC_MODULES
+        for name in importlib.import_module(module).__all__
+    }
+    assert set(re.findall(r"^::: (.*)", text, re.M)) == public - set(PUBLIC_MODULES)
+    headers = re.findall(r'^--8<-- "(.*)"', text, re.M)
+    assert {ROOT / name for name in headers} == set(ROOT.glob("include/roundel/*.h"))
 
 
 def test_the_readme_lists_every_page():
@@ -73,7 +88,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_every_frame_and_variable_is_for_a_block():
-    sections = {block.section for path in PATHS for block in Page(path).blocks}
+    sections = {block.section for path in PATHS for block in blocks(path)}
     assert set(inputs.VARIABLES) <= sections
     assert set(FRAMES.glob("*.c")) <= set(map(frame_of, sections))
 
@@ -118,9 +133,3 @@ def test_a_wrong_block_fails(follow, text):
     Path("page.md").write_text(text + "\n")
     with pytest.raises((AssertionError, pytest.fail.Exception)):
         follow(Path("page.md"))
-
-
-def test_a_wrong_link_is_found(tmp_path):
-    path = tmp_path / "page.md"
-    path.write_text("# A `b`, c\n# A b c\n[1](#a-b-c) [2](page.md#a-b-c-1) [3](#d) ![4](e.png)")
-    assert broken_links(path) == ["#d", "e.png"]
