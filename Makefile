@@ -101,7 +101,8 @@ fuzz: $(VENV)/created
 	$(BIN)/cmake --build build/fuzz --parallel $(JOBS) --target fuzz
 
 fuzz-files: extension $(VENV)/extra-test
-	OMP_NUM_THREADS=1 $(BIN)/python tests/python/support/fuzz_files.py --seconds $(FUZZ_SECONDS)
+	OMP_NUM_THREADS=1 PYTHONPATH=tests/python $(BIN)/python -m support.fuzz_files \
+	    --seconds $(FUZZ_SECONDS)
 
 # It needs 5 GB each of memory and disk. A failed test keeps its memory, so the first ends the run.
 huge: extension $(VENV)/extra-test

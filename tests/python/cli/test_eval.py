@@ -18,10 +18,9 @@ from safetensors.torch import load_file, save_file
 import roundel
 from roundel.cli import main, scoring
 from roundel.cli.text_files import read_text
-from support.byte_tokenizer import save_tokenizer
+from support.byte_tokenizer import TINY, save_tokenizer
 
 TEXT = "Round the café's prices.\nThen <|endoftext|> them up,\nand round again.\n"
-TINY = {"vocab_size": 257, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
 
 
 @pytest.fixture(scope="module")

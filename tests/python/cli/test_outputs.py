@@ -17,7 +17,7 @@ from support.processes import contents
 from support.small_int8 import classifier
 
 WEIGHTS = {"a.weight": np.ones((4, 32), np.float32)}
-RELEASED = Path(__file__).parent / "stability/stored/shards-v1"
+RELEASED = Path(__file__).parents[1] / "stability/stored/shards-v1"
 
 
 @pytest.fixture(autouse=True)

@@ -14,6 +14,7 @@ import pytest
 
 import roundel
 from roundel.cli import main
+from support import children
 
 ROUNDEL = [sys.executable, "-m", "roundel"]
 QUANTIZE = ["quantize", "m.safetensors", "-s", "int8", "-o", "out.safetensors", "--force"]
@@ -29,7 +30,7 @@ sys.exit(roundel.cli.main(sys.argv[2:]))
 
 @pytest.fixture(autouse=True)
 def _model(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(roundel.__file__).parents[1]))
+    monkeypatch.setenv("PYTHONPATH", children.environment()["PYTHONPATH"])
     monkeypatch.chdir(tmp_path)
     roundel.save("m.safetensors", {"poids é": np.ones((256, 256), np.float32)})
     Path("out.safetensors").touch()

@@ -1,7 +1,4 @@
-"""`roundel quantize` under torchrun. Starting ranks is slow, so one launch runs all the commands.
-
-This file is also the program of each rank.
-"""
+"""`roundel quantize` under torchrun. Starting ranks is slow, so one launch runs every command."""
 
 import contextlib
 import io
@@ -9,9 +6,7 @@ import json
 import os
 import signal
 import socket
-import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +15,11 @@ import pytest
 import roundel
 from roundel._plan import guard
 from roundel.cli import main
+from support.checkpoints import LAYERS, write_gguf, write_sharded
+from support.children import python
+from support.processes import contents
+
+from .interrupted import cut_short
 
 RANKS = 3
 STOCHASTIC = "-s int4:group=32,rounding=stochastic"
@@ -72,12 +72,6 @@ def run_as_rank():
 
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory):
-    from test_cli_resume import cut_short
-
-    from support.checkpoints import LAYERS, write_gguf, write_sharded
-
-    if find_spec("torch") is None:
-        pytest.skip("torchrun comes with torch")
     folder = tmp_path_factory.mktemp("ranks")
     with contextlib.chdir(folder):
         write_sharded("model")
@@ -94,18 +88,11 @@ def launch(tmp_path_factory):
         port = probe.getsockname()[1]
     options = [f"--nproc-per-node={RANKS}", "--master-addr=127.0.0.1", f"--master-port={port}"]
     options += ["--run-path", "--start-method=fork"]  # So that torch is imported only once.
-    variables = {
-        "PYTHONPATH": str(Path(roundel.__file__).parents[1]),
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-    }
-    result = subprocess.run(
-        [sys.executable, "-m", "torch.distributed.run", *options, __file__],
-        cwd=folder,
-        env=os.environ | variables,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
+    program = folder / "rank.py"
+    program.write_text(f"from {__name__} import run_as_rank; run_as_rank()")
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    launcher = ["-m", "torch.distributed.run", *options, program]
+    result = python(*launcher, check=False, cwd=folder, GLOO_SOCKET_IFNAME=loopback)
     assert "SIGKILL" in result.stderr, result.stderr
     return folder, [json.loads((folder / f"rank{r}.json").read_text()) for r in range(RANKS)]
 
@@ -119,8 +106,6 @@ def ranks(launch, monkeypatch):
 
 
 def assert_as_one_process(line, output):
-    from support.processes import contents
-
     assert main(f"{line} -o alone-{output}".replace("RANK", "0").split()) == 0
     assert contents(output) == contents(f"alone-{output}")
 
@@ -173,7 +158,3 @@ def test_a_rank_that_dies_ends_the_rest_and_one_process_resumes(ranks, capsys):
     assert main(f"{COMMANDS['native']} -o killed".split()) == 0
     assert "had finished 3 of 4 files" in capsys.readouterr().out
     assert_as_one_process(COMMANDS["native"], "killed")
-
-
-if __name__ == "__main__":
-    run_as_rank()

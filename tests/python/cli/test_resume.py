@@ -12,36 +12,15 @@ import roundel
 from roundel._plan import guard
 from roundel.cli import main
 from support.checkpoints import write_sharded
-from support.processes import contents, in_child, signalled_in_a_long_call
+from support.processes import contents, in_child
 
-LINE = "quantize model -s int4:group=32,rounding=stochastic"
-QUANTIZE = roundel.quantize
+from .interrupted import LINE, QUANTIZE, at_third_tensor, cut_short
 
 
 @pytest.fixture(autouse=True)
 def shards(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return write_sharded("model")
-
-
-def at_third_tensor(action):
-    calls = []
-
-    def quantize(*arguments, **options):
-        calls.append(None)
-        if len(calls) == 3:
-            action()
-        return QUANTIZE(*arguments, **options)
-
-    return quantize
-
-
-def cut_short(line=f"{LINE} -o out", number=signal.SIGKILL):
-    def work():
-        guard.quantize = at_third_tensor(signalled_in_a_long_call(number))
-        return main(line.split())
-
-    assert in_child(work) == (-number if number == signal.SIGKILL else 128 + number)
 
 
 @pytest.fixture

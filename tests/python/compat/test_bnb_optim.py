@@ -3,15 +3,13 @@
 import copy
 import inspect
 import io
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
 
 from roundel.compat import bitsandbytes as bnb
 from support.bitsandbytes_original import assert_same, original, pure_backend
+from support.children import python
 
 WRAPPED = "__bnb_optimizer_quant_state__"
 FAMILIES = {
@@ -296,10 +294,7 @@ assert all(map(torch.equal, model.parameters(), resumed.parameters()))
 
 
 def test_the_trainer_of_transformers(tmp_path):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    command = [sys.executable, "-m", "roundel.compat", "-c", TRAIN]
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    python("-m", "roundel.compat", "-c", TRAIN, cwd=tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")

@@ -1,10 +1,10 @@
 """transformers and peft on `roundel.compat.bitsandbytes`, in a process of their own."""
 
 import importlib.util
-import subprocess
-import sys
 
 import pytest
+
+from support.children import python
 
 SCRIPT = """
 import os, sys
@@ -58,6 +58,4 @@ for options, limit in (four, 0.2), (dict(load_in_8bit=True), 0.02):
 
 @pytest.mark.skipif(not importlib.util.find_spec("peft"), reason="it needs peft and transformers")
 def test_loading_saving_and_lora(tmp_path):
-    command = [sys.executable, "-c", SCRIPT, tmp_path]
-    run = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert run.returncode == 0, run.stderr
+    python("-c", SCRIPT, tmp_path)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import roundel
+from support.children import environment
 
 LAUNCH = ("-m", "roundel.compat")
 
@@ -46,13 +47,13 @@ def python(tmp_path):
     (tmp_path / "qtorch" / "__init__.py").write_text("from qtorch import number")
     (tmp_path / "qtorch" / "number.py").write_text("")
     (tmp_path / "site").mkdir()
-    path = os.pathsep.join([str(tmp_path / "site"), str(Path(roundel.__file__).parents[1])])
+    path = os.pathsep.join([str(tmp_path / "site"), environment()["PYTHONPATH"]])
 
     def run(*arguments):
         finished = subprocess.run(
             [sys.executable, *arguments],
             cwd=tmp_path,
-            env=os.environ | {"PYTHONPATH": path},
+            env=environment(PYTHONPATH=path),
             input="typed\n",
             capture_output=True,
             text=True,

@@ -8,7 +8,6 @@ import importlib
 import inspect
 import os
 import shutil
-import subprocess
 import sys
 import sysconfig
 import warnings
@@ -19,12 +18,14 @@ import pytest
 import torch
 from torch import nn
 
+from support.children import ROOT, python
+
 HERE = Path(__file__).resolve().parent
 MODULES = ["", ".number", ".quant", ".quant.quant_function", ".quant.quant_module", ".optim"]
 MODULES += [".optim.optim_low", ".auto_low", ".auto_low.auto_low"]
 ENVIRONMENT = {
     # One release of torch would wait for ever on the lock file that another leaves.
-    "TORCH_EXTENSIONS_DIR": str(HERE.parents[1] / "build" / "test-extensions" / torch.__version__),
+    "TORCH_EXTENSIONS_DIR": str(ROOT / "build" / "test-extensions" / torch.__version__),
     "PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"],  # For ninja.
     "CUDA_VISIBLE_DEVICES": "",  # Or it would need a CUDA compiler too.
 }
@@ -231,13 +232,7 @@ def test_training_takes_the_same_steps(real, prepare, kind, family, arguments):
 @pytest.mark.usefixtures("real")
 def test_an_unchanged_script_prints_the_same():
     original, layer = (
-        subprocess.run(
-            [sys.executable, *launch, HERE / "qtorch_script.py"],
-            env=os.environ | environment,
-            stdout=subprocess.PIPE,
-            text=True,
-            check=True,
-        ).stdout.split()
+        python(*launch, HERE / "qtorch_script.py", **environment).stdout.split()
         # With no compiler or ninja to be found, the original could not have served the second run.
         for launch, environment in [([], ENVIRONMENT), (["-m", "roundel.compat"], {"PATH": ""})]
     )

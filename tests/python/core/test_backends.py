@@ -1,10 +1,7 @@
-"""Every backend of this machine gives the same bits. Run as a script, this prints their digests."""
+"""Every backend of this machine gives the same bits."""
 
 import hashlib
 import itertools
-import os
-import subprocess
-import sys
 
 import numpy as np
 
@@ -13,6 +10,7 @@ from oracle import codebook_samples, samples
 from oracle.codebooks import CODEBOOK_MODES, CODEBOOKS
 from oracle.formats import NAMED, PRESETS, Recipe
 from oracle.precision import DTYPES
+from support import children
 
 
 def recipes(rng, shape):
@@ -55,14 +53,12 @@ def digests():
         yield f"{text} {x.dtype} {digest.hexdigest()}"
 
 
+def print_digests():
+    print(*digests(), sep="\n")
+
+
 def test_backends_agree():
     expected = list(digests())
     for backend in roundel.backends():
-        printed = subprocess.check_output(
-            [sys.executable, __file__], env=os.environ | {"ROUNDEL_BACKEND": backend}, text=True
-        )
+        printed = children.call(print_digests, ROUNDEL_BACKEND=backend).stdout
         assert printed.splitlines() == expected, backend
-
-
-if __name__ == "__main__":
-    print(*digests(), sep="\n")

@@ -1,14 +1,12 @@
 """Both sides of each limit in docs/reference/limits.md, in a process with little memory and time.
 
-Run as a script, this file is that process: it tries every case and prints a line of JSON for each.
+That process runs `try_all`, which tries every case and prints a line of JSON for each.
 """
 
 import functools
 import json
 import math
-import os
 import resource
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -22,7 +20,7 @@ from numpy.lib.stride_tricks import as_strided
 import roundel
 from roundel import Quantized, Scheme
 from roundel._int8.graph import Graph, Observer
-from support import file_limits
+from support import children, file_limits
 
 MEMORY_CAP = 512 << 20  # Beyond what the imports have mapped.
 SECONDS_CAP = 10  # Of processor time, for each case.
@@ -199,14 +197,8 @@ def try_all():
 def outcome(tmp_path_factory):
     if sys.platform != "linux":
         pytest.skip("only Linux enforces a cap on address space")
-    package = str(Path(roundel.__file__).parent.parent)
-    child = subprocess.run(
-        [sys.executable, __file__],
-        cwd=tmp_path_factory.mktemp("limits"),
-        env=os.environ | {"PYTHONPATH": package, "OPENBLAS_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-    )
+    folder = tmp_path_factory.mktemp("limits")
+    child = children.call(try_all, check=False, cwd=folder, OPENBLAS_NUM_THREADS="1")
     outcomes = dict(map(json.loads, child.stdout.splitlines()))
     fatal = next((name for name, _ in cases() if name not in outcomes), None)
     ending = ["killed", f"status {child.returncode} in {fatal!r}: {child.stderr[-2000:]}"]
@@ -229,7 +221,3 @@ def test_input_at_a_limit_is_accepted_and_past_it_refused_by_name(outcome, name)
 def test_what_does_not_fit_in_memory_raises_memory_error(outcome, name):
     kind, message = outcome(name)
     assert kind == "MemoryError", message
-
-
-if __name__ == "__main__":
-    try_all()

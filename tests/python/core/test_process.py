@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import roundel
-from support.scripts import run
+from support.children import run
 
 # Large enough to be split among threads.
 X = np.random.default_rng(2).standard_normal((512, 1024), np.float32)

@@ -1,12 +1,11 @@
 """The tests of CUDA tensors, on CPU tensors that pose as those of the emulator's device.
 
-The driver is found when a process starts, so pytest runs this file again as a script.
+The driver is found when a process starts, so `Emulated` runs in a new one.
 """
 
 import contextlib
 import copy
 import os
-import subprocess
 import sys
 import tempfile
 import types
@@ -14,30 +13,30 @@ import unittest
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
-from test_cuda_gpu import REFUSING, Dispatch, bits, sample
-from test_cuda_gpu_optim import MAKERS, Run
 
 import roundel
 from roundel import _core
 from roundel._bridge import cuda
+from support import children
+
+from .dispatch import REFUSING, Dispatch, bits, sample
+from .training import MAKERS, Run
 
 HOST_CALLS = "round", "quantize", "dequantize", "dequantize_rows", "matmul"
 NO_KERNELS = 77
 
 
 def test_on_the_emulator():
-    import pytest
-
-    build = Path(__file__).parents[3] / "build"
-    drivers = list(build.glob("*/tests/cuda/emulator/libcuda.so.1"))
+    drivers = list(children.ROOT.glob("build/*/tests/cuda/emulator/libcuda.so.1"))
     if not drivers:
         pytest.skip("no build has the CUDA emulator, which needs nvcc")
     newest = max(drivers, key=lambda path: path.stat().st_mtime)
     paths = filter(None, [str(newest.parent), os.environ.get("LD_LIBRARY_PATH")])
-    environment = os.environ | {"LD_LIBRARY_PATH": ":".join(paths), "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, __file__, "Emulated"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    done = children.call(
+        run_emulated, check=False, LD_LIBRARY_PATH=":".join(paths), CUDA_VISIBLE_DEVICES=""
+    )
     if done.returncode == NO_KERNELS:
         pytest.skip("the extension was built without CUDA")
     assert done.returncode == 0, done.stderr
@@ -144,7 +143,7 @@ class Emulated(Dispatch, unittest.TestCase):
         self.assertEqual(bits(values), bits(roundel.round(x, "nvfp4")))
 
 
-if __name__ == "__main__":
+def run_emulated():
     if not _core.cuda_device_count():
         sys.exit(NO_KERNELS)
-    unittest.main()
+    unittest.main(__name__, "Emulated")

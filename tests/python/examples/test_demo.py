@@ -3,8 +3,6 @@
 import hashlib
 import json
 import os
-import subprocess
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -15,6 +13,7 @@ import safetensors.numpy
 
 import roundel
 from roundel.cli.compare import DEFAULT_SCHEMES
+from support import children
 
 DEMO = str(Path(__file__).parents[3] / "examples" / "demo.py")
 COMMIT = "1" * 40
@@ -83,7 +82,6 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    monkeypatch.setenv("PYTHONPATH", str(Path(roundel.__file__).parents[1]))
     monkeypatch.delenv("COLUMNS", raising=False)
     monkeypatch.chdir(tmp_path)
     yield server
@@ -93,7 +91,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def python(*arguments):
-    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+    return children.python(*arguments, check=False)
 
 
 def assert_table(result, *, generated):

@@ -1,9 +1,7 @@
 """The training recipes in their quick mode, their command line, and their reader of idx files."""
 
 import gzip
-import os
 import struct
-import subprocess
 import sys
 from pathlib import Path
 
@@ -13,6 +11,7 @@ import torch
 
 import roundel
 from roundel.torch import RoundedConv2d, RoundedLinear
+from support.children import python
 
 RECIPES = Path(__file__).parents[3] / "examples" / "recipes"
 sys.path.insert(0, str(RECIPES))
@@ -122,13 +121,8 @@ def run_here(monkeypatch, *arguments):
 
 def test_a_script_prints_the_same_table_from_two_processes_as_from_one(monkeypatch, capsys):
     arguments = ["--quick", "--seeds", "2", "--epochs", "2"]
-    finished = subprocess.run(
-        [sys.executable, RECIPES / "swalp.py", "--threads", "2", *arguments],
-        env=os.environ | {"PYTHONPATH": str(Path(roundel.__file__).parents[1])},
-        capture_output=True,
-        text=True,
-    )
-    assert (finished.returncode, finished.stderr) == (0, "")
+    finished = python(RECIPES / "swalp.py", "--threads", "2", *arguments)
+    assert finished.stderr == ""
     run_here(monkeypatch, *arguments)
     table = finished.stdout.split("\n\n")[1]
     assert table == capsys.readouterr().out.split("\n\n")[1]

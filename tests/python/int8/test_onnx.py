@@ -1,9 +1,5 @@
 """Int8 models from and to ONNX, against onnxruntime."""
 
-import os
-import subprocess
-import sys
-
 import numpy as np
 import onnx
 import pytest
@@ -13,6 +9,7 @@ from roundel import Int8Model, _core
 from roundel._int8.graph import Graph, Grid
 from roundel._int8.onnx import exporting
 from roundel.cli import main
+from support.children import python
 from support.onnx_models import MODELS, Net, run, sqnr
 
 # Rounding a normal variable to 8 bits leaves about 40 dB, and these models round a few times.
@@ -269,8 +266,7 @@ def test_command(rng, tmp_path, capsys):
     np.savez("data.npz", images=x, labels=np.arange(8))
     line = "convert float.onnx --calibrate data.npz --method mse -o model.rdl"
     script = "import sys, roundel.cli as c; sys.modules['torch'] = None; sys.exit(c.main())"
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "-c", script, *line.split()], check=True, env=environment)
+    python("-c", script, *line.split())
     expected = Int8Model.from_onnx("float.onnx", x, method="mse")
     np.testing.assert_array_equal(Int8Model.load("model.rdl")(x), expected(x))
     assert sqnr(run("float.onnx", x), expected(x)) > LEAST_SQNR

@@ -12,12 +12,12 @@ import onnx
 import pytest
 import torch
 import transformers
-from test_cli_eval import TINY, save_tokenizer
 
 import roundel
 import roundel.torch
 from roundel.cli import main, scoring
 from support import small_int8
+from support.byte_tokenizer import TINY, save_tokenizer
 from support.onnx_models import Net
 
 STAND_INS = {

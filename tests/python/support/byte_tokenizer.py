@@ -4,6 +4,8 @@ import tokenizers
 import transformers
 
 END = "<|endoftext|>"
+# The sizes of a model to go with it.
+TINY = {"vocab_size": 257, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
 
 
 def save_tokenizer(folder, **options):

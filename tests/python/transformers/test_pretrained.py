@@ -4,8 +4,6 @@ import copy
 import gc
 import json
 import pickle
-import subprocess
-import sys
 import weakref
 from pathlib import Path
 
@@ -22,6 +20,7 @@ from roundel.torch import QuantizedTensor, dequantize_model, load_model, quantiz
 from roundel.torch._inference import placing
 from roundel.transformers import RoundelConfig
 from support.architectures import ARCHITECTURES
+from support.children import python
 from support.tensors import same
 
 TOKENS = torch.tensor([[3, 5, 9, 4], [9, 11, 6, 7]])
@@ -98,8 +97,7 @@ def test_without_roundel_our_directories_raise():
             except ValueError as error:
                 print(error)
     """
-    command = [sys.executable, "-c", script, "command", "pretrained", "part", "saved"]
-    said = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    said = python("-c", script, "command", "pretrained", "part", "saved").stdout
     assert said.count("import roundel.transformers") == 4
 
 

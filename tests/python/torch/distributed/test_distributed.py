@@ -1,4 +1,4 @@
-"""The scenarios in distributed/, on four gloo ranks that torchrun starts once, on loopback.
+"""The scenarios in scenarios/, on four gloo ranks that torchrun starts once, on loopback.
 
 Only the scenarios that pytest selects are run: choose them with -k. Under -s, what the ranks
 print is shown, with each scenario's processor time.
@@ -14,13 +14,16 @@ import sys
 
 import pytest
 
+from support import children
+
 RANKS = 4
-FOLDER = pathlib.Path(__file__).parent / "distributed"
+FOLDER = pathlib.Path(__file__).parent / "scenarios"
 SCENARIOS = [
     f"{path.stem}.{name}"
     for path in sorted(FOLDER.glob("[!_]*.py"))
     for name in re.findall(r"^def scenario_(\w+)", path.read_text(), re.MULTILINE)
 ]
+assert SCENARIOS, f"{FOLDER} holds no scenario"
 # The ranks are forked, so they share the slow imports that the launcher makes first.
 TORCHRUN = """
 import gc, pytest, roundel.torch, torch._dynamo, torch.export._trace
@@ -37,7 +40,7 @@ def launch(folder, names):
     command += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
     command += ["--start-method=fork", "--run-path", FOLDER / "_run.py", folder, *names]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    environment = children.environment(GLOO_SOCKET_IFNAME=loopback, OMP_NUM_THREADS="1")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, env=environment, **pipes) as launcher:
         try:

@@ -3,8 +3,6 @@
 import copy
 import io
 import math
-import subprocess
-import sys
 
 import pytest
 import safetensors.torch
@@ -12,9 +10,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-import roundel
 from roundel import _core
 from roundel.torch import calibrate, convert, prepare
+from support.children import python
 from support.int8_zoo import ZOO, assert_identical, flat, made, sqnr
 
 # An 8-bit grid that spans four standard deviations gives 41 dB, and ten in a row 31. A call that is
@@ -215,8 +213,7 @@ for model, x, y in torch.load("models.pt", weights_only=False):
     assert torch.equal(model(x), y)
 assert torch.equal(roundel.Int8Model.load("model.rdl")(x), y)
 """
-    path = f"import sys; sys.path.insert(0, {roundel.__path__[0]!r} + '/..')"
-    subprocess.run([sys.executable, "-c", path + script], cwd=tmp_path, check=True)
+    python("-c", script, cwd=tmp_path)
     assert (converted.model.input_names, converted.model.output_names) == (("x",), ("output",))
 
 

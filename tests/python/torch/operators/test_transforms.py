@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import roundel
 from roundel.torch import Quantizer
-from support.scripts import run
+from support.children import run
 from support.tensors import NOISY, reference, same, sample, seeds_after, value_and_gradient
 from support.torch_features import needs_torchscript
 

@@ -3,9 +3,6 @@
 import copy
 import io
 import math
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +10,7 @@ from torch import nn
 
 import roundel
 from roundel.torch import optim
+from support.children import python
 from support.optimizer_runs import (
     CLASSES,
     assert_near,
@@ -28,8 +26,7 @@ NESTED = "__bnb_optimizer_quant_state__"
 
 RESUME = """
 import sys, torch
-sys.path.insert(0, sys.argv[2])
-from optimizer_runs import make, run, weights
+from support.optimizer_runs import make, run, weights
 
 results = []
 for name, values, saved in torch.load(sys.argv[1], weights_only=True):
@@ -59,7 +56,7 @@ def test_a_new_process_resumes_bit_for_bit(tmp_path):
     ]
     path = tmp_path / "checkpoints.pt"
     torch.save([(name, run(o, range(2)), o.state_dict()) for name, o in cases], path)
-    subprocess.run([sys.executable, "-c", RESUME, path, Path(__file__).parent], check=True)
+    python("-c", RESUME, path)
     expected = [[run(o, range(2, 4)), o.state_dict()] for _, o in cases]
     assert_same(torch.load(path, weights_only=True), expected)
 

@@ -3,8 +3,6 @@
 import copy
 import functools
 import pickle
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -12,6 +10,7 @@ from torch import nn, optim
 
 from roundel.torch import Quantizer, lower
 from roundel.torch.optim import LowPrecision
+from support import children
 
 STOCHASTIC = "e5m2:rounding=stochastic"
 NOISY = {
@@ -300,7 +299,7 @@ def test_a_loaded_quantizer_shows_overflow_to_scalers_with_their_own_scale():
     program = """
 import pickle, sys, torch
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
-quantizer, x = pickle.load(sys.stdin.buffer), torch.ones(1, requires_grad=True)
+quantizer, x = pickle.loads(bytes.fromhex(sys.argv[1])), torch.ones(1, requires_grad=True)
 class Later(torch.amp.GradScaler):
     def scale(self, loss):
         self._lazy_init_scale_growth_tracker(loss.device)
@@ -309,8 +308,7 @@ for kind in (ShardedGradScaler, Later):
     print(torch.autograd.grad(kind("cpu").scale(quantizer(x).sum()), x)[0].item())
 """
     saved = pickle.dumps(Quantizer(backward="e4m3"))
-    printed = subprocess.check_output([sys.executable, "-c", program], input=saved)
-    assert printed.split() == [b"inf", b"inf"]
+    assert children.python("-c", program, saved.hex()).stdout.split() == ["inf", "inf"]
 
 
 @pytest.mark.parametrize("scheme", ["e4m3", "e2m1", "int8", "mxfp4", "nf4", "fixed:wl=8,fl=4"])
@@ -444,8 +442,7 @@ def test_a_run_resumed_in_a_new_process_has_the_bits_of_an_unbroken_one(tmp_path
         saved.append(copy.deepcopy((model.state_dict(), optimizer.state_dict())))
         expected.append(train(model, optimizer, 3))
     torch.save(saved, path := tmp_path / "run.pt")
-    code = "import runpy, sys; runpy.run_path(sys.argv[1])['resume'](sys.argv[2])"
-    subprocess.run([sys.executable, "-c", code, __file__, path], check=True)
+    children.call(resume, path)
     assert_same(torch.load(path), expected)
 
 

@@ -1,9 +1,6 @@
 """Optimizer steps equal the oracle bit for bit. Run as a script, this checks one backend."""
 
 import itertools
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +13,7 @@ from oracle.codebooks import CODEBOOK_MODES, Codebook
 from oracle.elements import decode
 from oracle.formats import DETERMINISTIC_MODES
 from oracle.precision import largest, narrow
+from support import children
 from support.tensors import as_numpy
 from support.update_cases import (
     DTYPES,
@@ -279,9 +277,4 @@ def check_backend():
 
 @pytest.mark.parametrize("backend", roundel.backends()[:-1])
 def test_the_other_backends(backend):
-    environment = os.environ | {"ROUNDEL_BACKEND": backend}
-    subprocess.run([sys.executable, __file__], env=environment, check=True)
-
-
-if __name__ == "__main__":
-    check_backend()
+    children.call(check_backend, ROUNDEL_BACKEND=backend)

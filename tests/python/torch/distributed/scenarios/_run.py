@@ -23,7 +23,7 @@ SECONDS = 240
 
 
 def main(folder, names):
-    sys.path[:0] = map(str, pathlib.Path(__file__).parents[:2])
+    sys.path.insert(0, str(pathlib.Path(__file__).parent))
     from _world import World
 
     torch.set_num_threads(1)
