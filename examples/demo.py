@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from roundel import Scheme
-from roundel.cli.compare import DEFAULT_SCHEMES, print_results
+from roundel.cli.commands.compare import DEFAULT_SCHEMES, print_results
 from roundel.cli.failures import run_guarded
-from roundel.cli.measure import measure
+from roundel.cli.measuring.measure import measure
 from roundel.cli.selection import select
 from roundel.cli.terminal import say
 from roundel.io import hub

@@ -1,25 +1,29 @@
-"""The `roundel` command. Each module that has a `register` function adds its subcommands."""
+"""The `roundel` command. To add a subcommand, give it a module in `commands` and list it here."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
 import roundel
-from roundel.cli import (
+from roundel.cli.arguments import Parser
+from roundel.cli.commands import (
     compare,
     convert,
-    evaluate,
+    dequantize,
+    eval,
     formats,
-    inspection,
+    inspect,
     quantize,
-    rounding,
-    running,
+    round,
+    run,
     selftest,
 )
-from roundel.cli.arguments import Parser
 from roundel.cli.failures import run_guarded
 
 __all__ = ["main"]
+
+# In the order of `roundel --help`.
+_COMMANDS = (formats, round, compare, eval, quantize, dequantize, convert, run, inspect, selftest)
 
 _EPILOG = """\
 examples:
@@ -44,12 +48,11 @@ def _parser() -> Parser:
     )
     parser.add_argument("--version", action="version", version=f"roundel {roundel.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    tools = (formats, rounding, compare, evaluate, quantize, convert, running, inspection)
-    for module in (*tools, selftest):
+    for module in _COMMANDS:
         module.register(commands)
     return parser
 
 
 def _run(argv: Sequence[str]) -> None:
-    options = _parser().parse_args(rounding.shield_negative_values(argv) or ["--help"])
+    options = _parser().parse_args(round.shield_negative_values(argv) or ["--help"])
     options.run(options)

@@ -83,6 +83,19 @@ def add_force(parser: Parser) -> None:
     )
 
 
+def add_output(parser: Parser, *, required: bool = True) -> None:
+    """Add the --output and --force of a command that writes a model."""
+    parser.add_argument(
+        "-o",
+        "--output",
+        required=required,
+        metavar="OUT",
+        help="a .safetensors file; a .gguf file, if MODEL is one; or, if MODEL is a directory or "
+        "a hub name, a directory, which also gets the configuration and tokenizer files",
+    )
+    add_force(parser)
+
+
 def add_json(parser: Parser) -> None:
     """Add --json."""
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")

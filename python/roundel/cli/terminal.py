@@ -24,6 +24,11 @@ def say(text: str = "") -> None:
     print(printable(text))
 
 
+def code_text(code: int, bits: int) -> str:
+    """Write the bit pattern of a code in hexadecimal."""
+    return f"0x{code % 2**bits:0{math.ceil(bits / 4)}x}"
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> None:
     """Print a table. `align` has a letter per column: `l` for words, `r` for numbers.
 

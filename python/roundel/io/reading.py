@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from roundel.io import directory, foreign
+from roundel.io import directory
 from roundel.io.entries import Model, Shard, naming
+from roundel.io.foreign import readers
 from roundel.io.formats import container, gguf, native, npy, pytorch
 from roundel.io.placeholders import first_bytes
 
@@ -20,7 +21,7 @@ def open_path(path: Path) -> Model:
     """Read and check the headers of a model, and none of its data."""
     if path.is_dir():
         model = _open_directory(path)
-        return foreign.decode(replace(model, files=[path / s.file_name for s in model.shards]))
+        return readers.decode(replace(model, files=[path / s.file_name for s in model.shards]))
     (shard,) = open_files([path])
     return Model(path, [shard], files=[path, *shard.other_parts])
 

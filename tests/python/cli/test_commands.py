@@ -335,7 +335,7 @@ def test_compare_agrees_with_the_files_that_quantize_writes(run, tensors):
 
 def test_speed_is_source_bytes_over_the_best_time(run, monkeypatch):
     clock = iter([0, 4e-6, 0, 1e-6, 0, 2e-6] * 2)
-    monkeypatch.setattr("roundel.cli.measure.perf_counter", lambda: next(clock))
+    monkeypatch.setattr("roundel.cli.measuring.measure.perf_counter", lambda: next(clock))
     (result,) = strict_json(run(f"compare {MODEL} -s e4m3 --json"))["results"]
     assert result["gb_per_second"] == 2816 / 2e-6 / 1e9
 
@@ -374,7 +374,7 @@ def test_plot(run, fail, suffix, start):
 
 
 def test_plot_without_matplotlib(fail, monkeypatch):
-    monkeypatch.setattr("roundel.cli.plot.find_spec", lambda _: None)
+    monkeypatch.setattr("roundel.cli.measuring.plot.find_spec", lambda _: None)
     assert "needs matplotlib" in fail(f"compare {MODEL} --plot error.png")
 
 

@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 
 import roundel
-from roundel.cli.compare import DEFAULT_SCHEMES
+from roundel.cli.commands.compare import DEFAULT_SCHEMES
 from support import children
 
 DEMO = str(Path(__file__).parents[3] / "examples" / "demo.py")

@@ -15,7 +15,8 @@ import transformers
 
 import roundel
 import roundel.torch
-from roundel.cli import main, scoring
+from roundel.cli import main
+from roundel.cli.measuring import scoring
 from support import small_int8
 from support.byte_tokenizer import TINY, save_tokenizer
 from support.onnx_models import Net

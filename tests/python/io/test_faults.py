@@ -82,7 +82,7 @@ def write(output, capsys, monkeypatch):
     if output == "plot.png":  # Drawing is slow, and only the writing is at stake.
         figure = pytest.importorskip("matplotlib.figure").Figure(figsize=(2, 2))
         save = partial(figure.savefig, metadata={"Creator": replacing.SIGNATURE})
-        monkeypatch.setattr("roundel.cli.plot.draw", lambda *given: save(given[2]))
+        monkeypatch.setattr("roundel.cli.measuring.plot.draw", lambda *given: save(given[2]))
 
     def attempt():
         if isinstance(writer := WRITERS[output], str):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from roundel._text import abridged, printable
-from roundel.cli.measure import Result
+from roundel.cli.measuring.measure import Result
 from roundel.io.output.replacing import SIGNATURE
 
 _FORMATS = ("png", "svg", "pdf")

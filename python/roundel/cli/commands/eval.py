@@ -13,12 +13,12 @@ import roundel
 from roundel._plan.rules import for_models
 from roundel._text import abridged, byte_size, counted
 from roundel.cli import arguments
+from roundel.cli.measuring.text_files import read_text
 from roundel.cli.terminal import print_json, print_table, say
-from roundel.cli.text_files import read_text
 from roundel.io import hub
 
 if TYPE_CHECKING:
-    from roundel.cli.scoring import Score
+    from roundel.cli.measuring.scoring import Score
 
 DEFAULT_SCHEMES = ("int8:group=row", "q4_0", "nf4")
 DEFAULT_TOKENS = 4096
@@ -91,7 +91,7 @@ def _run(options: Namespace) -> None:
     for package in ("torch", "transformers"):
         if find_spec(package) is None:
             raise ValueError(f"eval needs {package}: pip install 'roundel[transformers]'")
-    from roundel.cli import language_models, scoring  # They import both, which takes seconds.
+    from roundel.cli.measuring import language_models, scoring  # They take seconds to import.
     from roundel.torch._pretrained.building import quietly
 
     with quietly():

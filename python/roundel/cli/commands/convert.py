@@ -23,7 +23,7 @@ def register(commands: arguments.Commands) -> None:
     parser = arguments.add_command(
         commands,
         "convert",
-        _convert,
+        _run,
         summary="turn an ONNX model into one that runs in int8",
         details="A float model needs --calibrate. A QDQ model brings its own scales, and needs "
         "it only for tensors that it leaves in float. What 8 bits cannot hold stays in floats, "
@@ -63,7 +63,7 @@ def register(commands: arguments.Commands) -> None:
     arguments.add_force(parser)
 
 
-def _convert(options: Namespace) -> None:
+def _run(options: Namespace) -> None:
     out: Path = options.output
     if options.method and options.calibrate is None:
         raise UsageError("--method needs --calibrate (see 'roundel convert --help')")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import roundel
 from roundel.cli import arguments
-from roundel.cli.terminal import print_table
+from roundel.cli.terminal import code_text, print_table
 
 _NEGATIVE = re.compile(r"-([\d.]|inf|nan)", re.IGNORECASE)
 _POWER_OF_TWO = re.compile(r"([+-]?)2\^([+-]?\d+)")
@@ -40,11 +40,6 @@ def shield_negative_values(argv: Sequence[str]) -> list[str]:
     if not argv or argv[0] != "round":
         return list(argv)
     return [f" {word}" if _NEGATIVE.match(word) else word for word in argv]
-
-
-def code_text(code: int, bits: int) -> str:
-    """Write the bit pattern of a code in hexadecimal."""
-    return f"0x{code % 2**bits:0{math.ceil(bits / 4)}x}"
 
 
 def _run(options: Namespace) -> None:

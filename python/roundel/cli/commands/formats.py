@@ -5,8 +5,7 @@ from argparse import Namespace
 
 from roundel import Scheme
 from roundel.cli import arguments
-from roundel.cli.rounding import code_text
-from roundel.cli.terminal import print_table, say
+from roundel.cli.terminal import code_text, print_table, say
 
 _MOST_BITS_LISTED = 6
 

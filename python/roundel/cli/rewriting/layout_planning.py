@@ -20,11 +20,11 @@ from roundel._plan.roles import Role
 from roundel._plan.rules import Rule
 from roundel._scheme import Scheme
 from roundel._text import abridged, naming
-from roundel.cli import planning
+from roundel.cli.rewriting import planning
 from roundel.cli.selection import check_patterns, floats_of
-from roundel.io import directory, foreign
+from roundel.io import directory
 from roundel.io.entries import Entry, Model, total_bytes
-from roundel.io.foreign import bitsandbytes, compressed_tensors, layers
+from roundel.io.foreign import bitsandbytes, compressed_tensors, layers, writers
 from roundel.io.formats.notes import with_notes
 
 if TYPE_CHECKING:
@@ -50,14 +50,14 @@ class _UnloadableError(ValueError):
 class _Request:
     reader: Reader
     config: Mapping[str, Any]
-    layout: foreign.Layout
+    layout: writers.Layout
     text: str
     include: Sequence[str]
     exclude: Sequence[str]
 
 
 def for_layout(
-    source: Model, text: str, include: list[str], exclude: list[str], layout: foreign.Layout
+    source: Model, text: str, include: list[str], exclude: list[str], layout: writers.Layout
 ) -> planning.Planned:
     """Plan for `layout`, or refuse with the cause and with what works instead."""
     model = planning.decoded(source)
@@ -78,14 +78,14 @@ def for_layout(
         plan, scheme = _plan(request)
     except _UnloadableError as error:
         raise ValueError(f"{model.path}: {error}; {_advice(request)}") from None
-    encode = partial(foreign.encode, layout=layout, scheme=scheme, skipped=_skipped(request, plan))
+    encode = partial(writers.encode, layout=layout, scheme=scheme, skipped=_skipped(request, plan))
     remarks = (
         [_CANNOT_GENERATE] if layout is compressed_tensors and reader.generates_by_parts else []
     )
     return planning.Planned(model, plan, total_bytes(source.entries), remarks, encode)
 
 
-def _reader_of(model: Model, layout: foreign.Layout) -> Reader:
+def _reader_of(model: Model, layout: writers.Layout) -> Reader:
     need = f"the {layout.NAME} layout needs the model that config.json describes"
     if not (find_spec("torch") and find_spec("transformers")):
         raise ValueError(f"{need}; install torch and transformers, or {_OWN_LAYOUT}")
@@ -110,7 +110,7 @@ def _advice(request: _Request) -> str:
     own, bits = request.layout.NAME, Scheme(request.text).bits
     for name, text in sorted(_ALTERNATIVES, key=lambda a: (a[0] != own, Scheme(a[1]).bits != bits)):
         with suppress(_UnloadableError):
-            _plan(replace(request, layout=foreign.LAYOUTS[name], text=text))
+            _plan(replace(request, layout=writers.LAYOUTS[name], text=text))
             return f"use -s {text} --layout {name}, or {_OWN_LAYOUT}"
     return _OWN_LAYOUT
 
@@ -292,4 +292,4 @@ def _skipped(request: _Request, plan: Plan) -> list[str]:
     # A base model has no prefix, and gains a tied head when it is loaded to generate text.
     bare = (name.removeprefix(f"{reader.prefix}.") for name in floats)
     elsewhere = {*matrices, *bare, "lm_head"} - in_file
-    return foreign.skip_list(request.layout, packed | in_file, floats, elsewhere)
+    return writers.skip_list(request.layout, packed | in_file, floats, elsewhere)

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import roundel
 from roundel._text import abridged, byte_size, counted
-from roundel.cli import arguments, plot
-from roundel.cli.measure import TIMED_RUNS, Result, measure
+from roundel.cli import arguments
+from roundel.cli.measuring import plot
+from roundel.cli.measuring.measure import TIMED_RUNS, Result, measure
 from roundel.cli.selection import select, share
 from roundel.cli.terminal import print_json, print_table, say
 from roundel.io import hub

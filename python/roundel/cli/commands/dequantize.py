@@ -1,0 +1,39 @@
+"""`roundel dequantize`: a quantized model as plain floats."""
+
+from argparse import Namespace
+from functools import partial
+
+from roundel._text import counted
+from roundel.cli import arguments
+from roundel.cli.rewriting import jobs, planning
+from roundel.io.entries import FLOAT_DTYPES, total_bytes
+from roundel.io.formats.notes import without_activations
+
+
+def register(commands: arguments.Commands) -> None:
+    """Add the command."""
+    parser = arguments.add_command(
+        commands,
+        "dequantize",
+        partial(jobs.run, _job),
+        summary="turn a quantized model back into plain floats",
+        details="The result is ordinary safetensors, which any loader reads.",
+        examples=["small.safetensors -o restored.safetensors", "my-int4 -o restored"],
+    )
+    arguments.add_model(parser)
+    arguments.add_output(parser)
+    parser.add_argument(
+        "--dtype",
+        choices=FLOAT_DTYPES,
+        help="for the dequantized tensors (default: the dtype that each one had)",
+    )
+
+
+def _job(options: Namespace) -> jobs.Job:
+    model = without_activations(jobs.open_source(options))
+    dtype = FLOAT_DTYPES.get(options.dtype)
+    if not (packed := [entry for entry in model.entries if entry.quantized]):
+        raise ValueError(f"{options.model} holds no tensor that Roundel quantized")
+    summary = [f"Dequantized {len(packed):,} of {counted(len(model.entries), 'tensor')}."]
+    floats = planning.as_checkpoint(planning.decoded(model, dtype))
+    return jobs.Job("Dequantizing", floats, [], summary, total_bytes(model.entries), options.dtype)

@@ -1,0 +1,132 @@
+"""`roundel quantize`: a model with its weights packed."""
+
+from argparse import Namespace
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import roundel
+from roundel._plan import rules
+from roundel._plan.guard import quantize_weight
+from roundel._plan.plan import Choice
+from roundel._text import counted
+from roundel.cli import arguments
+from roundel.cli.failures import UsageError
+from roundel.cli.rewriting import jobs, layout_planning, planning
+from roundel.cli.selection import stream_of
+from roundel.cli.terminal import say
+from roundel.io.entries import Entry, naming, total_bytes, total_values
+from roundel.io.foreign import fused, writers
+from roundel.io.formats import gguf
+from roundel.io.output import writing
+
+
+def register(commands: arguments.Commands) -> None:
+    """Add the command."""
+    parser = arguments.add_command(
+        commands,
+        "quantize",
+        _run,
+        summary="store a model's weights packed under a scheme",
+        details="By default this takes the weights of the model that config.json describes. "
+        "Heads and embeddings get at least 8 bits; routers, norms and constants pass through "
+        "untouched, as does the metadata. Under torchrun, the ranks share out the files. "
+        "An interrupted run to a directory resumes when it is given again.",
+        examples=[
+            "model.safetensors -s mxfp4 -o small.safetensors",
+            "my-model -s int4:group=32 --exclude '*embed*' -o my-int4",
+            "my-model -s nf4 --layout bitsandbytes -o my-nf4",
+            "model-f16.gguf -s q4_0 -o model-q4_0.gguf",
+        ],
+    )
+    arguments.add_model(parser)
+    parser.add_argument(
+        "-s", "--scheme", required=True, action="append", help="for example int8:group=row"
+    )
+    arguments.add_output(parser, required=False)
+    parser.add_argument(
+        "--plan", action="store_true", help="print what each tensor would get, and write nothing"
+    )
+    parser.add_argument(
+        "--layout",
+        choices=["native", *writers.LAYOUTS, "gguf"],
+        metavar="LAYOUT",
+        help=f"native (default); or {' or '.join(writers.LAYOUTS)}, for a model directory that "
+        "transformers loads, with its linear layers quantized; or gguf, which an OUT that "
+        "ends in .gguf implies",
+    )
+    arguments.add_patterns(parser, "the weights")
+    arguments.add_seed(parser)
+
+
+def _run(options: Namespace) -> None:
+    if len(options.scheme) > 1:  # `compare` takes several, so this slip is an easy one.
+        raise UsageError(f"quantize takes one scheme, but -s was given {len(options.scheme)} times")
+    if options.plan:
+        planned = _plan(options)
+        print(planned.plan)
+        for line in planned.remarks:
+            say(line)
+    elif options.output is None:
+        raise UsageError("quantize needs -o OUT, or else --plan")
+    else:
+        jobs.run(_job, options)
+
+
+def _plan(options: Namespace) -> planning.Planned:
+    text, output = options.scheme[0], Path(options.output or "")
+    scheme = rules.for_models(text)
+    model = jobs.open_source(options)
+    patterns = options.include, options.exclude
+    if options.layout == "gguf" or gguf.is_named(output):
+        gguf.source_of(model)
+        if options.layout not in (None, "gguf") or not (options.plan or gguf.is_named(output)):
+            raise UsageError(
+                f"--layout {options.layout} does not go with the output {options.output}; "
+                "the gguf layout is for names that end in .gguf"
+            )
+        allowed = partial(gguf.packable, model, scheme=scheme)
+        return planning.by_names(model, text, *patterns, allowed=allowed)
+    if layout := writers.LAYOUTS.get(options.layout):
+        if writing.names_file(output):
+            raise ValueError(f"the {layout.NAME} layout is a directory, not {options.output}")
+        return layout_planning.for_layout(model, text, *patterns, layout)
+    return planning.for_roundel(model, text, *patterns)
+
+
+def _job(options: Namespace) -> jobs.Job:
+    planned = _plan(options)
+    model, plan = planned.model, planned.plan
+    entries = {entry.name: entry for entry in model.entries}
+    matrices = [_folded(entries[choice.name], choice) for choice in plan.quantized]
+    schemes = [choice.scheme for choice in plan.quantized if choice.scheme is not None]
+    quantizer, encode = partial(_quantized, seed=options.seed), planned.encode
+    if layout := writers.LAYOUTS.get(options.layout):
+        changed = fused.quantize(matrices, schemes[0], quantizer)
+    else:
+        changed = list(map(quantizer, matrices, schemes))
+    bits = 8 * total_bytes(changed) / total_values(changed)
+    count = f"{len(changed):,} of {counted(len(entries), 'tensor')}"
+    summary = [
+        *planned.remarks,
+        f"Quantized {count}, at {bits:.2f} bits per weight:",
+        *(f"  {line}" for line in plan.summary()),
+    ]
+    forms = [(entry.scheme and entry.scheme.expansion, str(entry.fold)) for entry in changed]
+    settings = forms, options.seed, layout and layout.NAME
+    return jobs.Job("Quantizing", model, changed, summary, planned.bytes_before, settings, encode)
+
+
+def _folded(entry: Entry, choice: Choice) -> Entry:
+    """The matrix that a weight is quantized as."""
+    if (fold := choice.member.fold) is None or fold.is_plain:
+        return entry
+    return replace(entry, shape=fold.matrix, read=lambda: fold.to_matrix(entry.read()), fold=fold)
+
+
+def _quantized(entry: Entry, scheme: roundel.Scheme, seed: int) -> Entry:
+    def read() -> roundel.Quantized:
+        with naming(f"tensor {entry.name!r}"):
+            return quantize_weight(entry.read(), scheme, seed=seed, stream=stream_of(entry.name))
+
+    return replace(entry, read=read, scheme=scheme)

@@ -1,0 +1,1 @@
+"""What `compare` and `eval` measure: the error of tensors, and a language model's perplexity."""

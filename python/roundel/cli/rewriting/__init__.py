@@ -1,0 +1,1 @@
+"""What `quantize` and `dequantize` share: planning a model's new form, and writing it."""
