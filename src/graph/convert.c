@@ -99,10 +99,10 @@ static rdl_status set_grid(converter *c, int32_t index, rdl_node *node) {
 
 static rdl_status evaluate(converter *c, const rdl_node *node, float values[256]) {
     if (node->instructions) {
-        float *room = rdl_heap_take(&c->scratch, (size_t)node->instruction_count,
-                                    RDL_FORMULA_ROOM * sizeof *room);
-        if (!room) return RDL_OUT_OF_MEMORY;
-        rdl_formula_evaluate(node->instructions, node->instruction_count, values, 256, room,
+        float *workspace = rdl_heap_take(&c->scratch, (size_t)node->instruction_count,
+                                         RDL_FORMULA_LANES * sizeof *workspace);
+        if (!workspace) return RDL_OUT_OF_MEMORY;
+        rdl_formula_evaluate(node->instructions, node->instruction_count, values, 256, workspace,
                              values);
         return RDL_OK;
     }

@@ -46,14 +46,14 @@ static void copy_numbers(uint8_t *to, const uint8_t *from, size_t count, size_t 
         to[i] = from[i ^ (size - 1)];
 }
 
-static bool has_room(stream *s, size_t count, size_t size) {
+static bool has_space(stream *s, size_t count, size_t size) {
     if (s->status == RDL_OK && count > (s->size - s->used) / size)
         s->status = RDL_INVALID("it runs past the end of the model");
     return s->status == RDL_OK;
 }
 
 static void numbers(stream *s, void *values, size_t count, size_t size) {
-    if (count == 0 || !has_room(s, count, size)) return;
+    if (count == 0 || !has_space(s, count, size)) return;
     if (s->source) copy_numbers(values, s->source + s->used, count, size);
     if (s->target) copy_numbers(s->target + s->used, values, count, size);
     s->used += count * size;
@@ -71,7 +71,7 @@ static unsigned byte(stream *s, const char *what, unsigned value, unsigned most)
 
 /* Returns `values` if writing. What is read is followed by a zero. */
 static const void *array(stream *s, const void *values, size_t count, size_t size) {
-    if (!has_room(s, count, size)) return NULL;
+    if (!has_space(s, count, size)) return NULL;
     void *own = s->source ? rdl_heap_take(&s->heap, count + 1, size) : (void *)values;
     if (s->source && !own) s->status = RDL_OUT_OF_MEMORY;
     if (own) numbers(s, own, count, size);

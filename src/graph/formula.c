@@ -82,10 +82,11 @@ static void apply(const rdl_instruction *own, const float *x, const float *a, co
 }
 
 void rdl_formula_evaluate(const rdl_instruction *instructions, int32_t count,
-                          const float *arguments, int64_t length, float *room, float *results) {
-    float(*values)[RDL_FORMULA_ROOM] = (float(*)[RDL_FORMULA_ROOM])room;
-    for (int64_t done = 0; done < length; done += RDL_FORMULA_ROOM) {
-        const int64_t part = length - done < RDL_FORMULA_ROOM ? length - done : RDL_FORMULA_ROOM;
+                          const float *arguments, int64_t length, float *workspace,
+                          float *results) {
+    float(*values)[RDL_FORMULA_LANES] = (float(*)[RDL_FORMULA_LANES])workspace;
+    for (int64_t done = 0; done < length; done += RDL_FORMULA_LANES) {
+        const int64_t part = length - done < RDL_FORMULA_LANES ? length - done : RDL_FORMULA_LANES;
         for (int32_t at = 0; at < count; at++) {
             const rdl_instruction *own = &instructions[at];
             apply(own, arguments + done, values[own->operands[0]], values[own->operands[1]], part,

@@ -5,13 +5,13 @@
 
 #include <roundel/graph.h>
 
-/* The floats of room that each instruction needs. */
-enum { RDL_FORMULA_ROOM = 64 };
+/* The floats of workspace that each instruction needs. */
+enum { RDL_FORMULA_LANES = 64 };
 
 rdl_status rdl_formula_check(const rdl_instruction *instructions, int32_t count);
 
 /* `results` may be `arguments`. */
 void rdl_formula_evaluate(const rdl_instruction *instructions, int32_t count,
-                          const float *arguments, int64_t length, float *room, float *results);
+                          const float *arguments, int64_t length, float *workspace, float *results);
 
 #endif

@@ -6,27 +6,28 @@
 
 #include "core/status.h"
 
-typedef union rdl_block {
-    union rdl_block *previous;
+typedef union rdl_allocation {
+    union rdl_allocation *previous;
     max_align_t alignment;
-} rdl_block;
+} rdl_allocation;
 
 void *rdl_heap_take(rdl_heap *heap, size_t count, size_t size) {
-    rdl_block *block = count < SIZE_MAX / 2 / size ? calloc(1, sizeof *block + count * size) : NULL;
-    if (!block) {
+    rdl_allocation *allocation =
+        count < SIZE_MAX / 2 / size ? calloc(1, sizeof *allocation + count * size) : NULL;
+    if (!allocation) {
         rdl_set_error("out of memory for %zu items of %zu bytes", count, size);
         return NULL;
     }
-    block->previous = heap->last;
-    heap->last = block;
-    return block + 1;
+    allocation->previous = heap->last;
+    heap->last = allocation;
+    return allocation + 1;
 }
 
 void rdl_heap_free(rdl_heap *heap) {
     while (heap->last) {
-        rdl_block *block = heap->last;
-        heap->last = block->previous;
-        free(block);
+        rdl_allocation *allocation = heap->last;
+        heap->last = allocation->previous;
+        free(allocation);
     }
 }
 
@@ -85,7 +86,7 @@ rdl_status rdl_blame(rdl_status status, int32_t index, const rdl_node *node) {
                     rdl_quote(node->name, strlen(node->name)).text, rdl_last_error());
 }
 
-static rdl_status make_room(rdl_graph *graph) {
+static rdl_status reserve_node(rdl_graph *graph) {
     const int most =
         graph->stage == RDL_STAGE_FLOAT ? RDL_GRAPH_MAX_NODES : RDL_GRAPH_MAX_MADE_NODES;
     if (graph->count == most) return RDL_INVALID("the graph may hold at most %d nodes", most);
@@ -110,7 +111,7 @@ static const void *keep(rdl_graph *graph, const void *array, int64_t count, size
 rdl_status rdl_graph_append(rdl_graph *graph, const rdl_node *node) {
     const int64_t channels = rdl_node_channels(node);
     const int64_t weights = channels * rdl_node_depth(graph, node);
-    rdl_status status = make_room(graph);
+    rdl_status status = reserve_node(graph);
     rdl_node own = *node;
     own.struct_size = sizeof own;
 #define KEEP(field, count) own.field = keep(graph, own.field, count, sizeof *own.field, &status)

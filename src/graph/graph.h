@@ -11,7 +11,7 @@ typedef enum rdl_stage { RDL_STAGE_FLOAT, RDL_STAGE_PREPARED, RDL_STAGE_CONVERTE
 
 /* Allocations that are freed together. */
 typedef struct rdl_heap {
-    union rdl_block *last;
+    union rdl_allocation *last;
 } rdl_heap;
 
 /* Zeros; or NULL, with the error's message set. */
@@ -55,6 +55,6 @@ int64_t rdl_node_span(const rdl_node *node, int first, int end);
 /* The length of the node's arrays that have one value a channel, and its weights for each. */
 int64_t rdl_node_channels(const rdl_node *node);
 int64_t rdl_node_depth(const rdl_graph *graph, const rdl_node *node);
-int64_t rdl_filter_depth(const rdl_node *node, const rdl_node *input);
+int64_t rdl_weights_depth(const rdl_node *node, const rdl_node *input);
 
 #endif

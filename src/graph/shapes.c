@@ -42,10 +42,10 @@ int64_t rdl_node_channels(const rdl_node *node) {
 }
 
 int64_t rdl_node_depth(const rdl_graph *graph, const rdl_node *node) {
-    return rdl_is(node, RDL_WEIGHTED) ? rdl_filter_depth(node, rdl_input_of(graph, node, 0)) : 1;
+    return rdl_is(node, RDL_WEIGHTED) ? rdl_weights_depth(node, rdl_input_of(graph, node, 0)) : 1;
 }
 
-int64_t rdl_filter_depth(const rdl_node *node, const rdl_node *input) {
+int64_t rdl_weights_depth(const rdl_node *node, const rdl_node *input) {
     if (node->op == RDL_OP_LINEAR) return input->shape[input->rank - 1];
     return input->shape[1] / node->groups * node->window[0] *
            (input->rank == 4 ? node->window[1] : 1);

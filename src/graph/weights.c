@@ -31,7 +31,7 @@ static double mean_loss(const float *weights, const int8_t *codes, int64_t depth
 
 rdl_status rdl_quantize_weights(rdl_node *node, const rdl_node *input, const float *means,
                                 rdl_heap *heap) {
-    const int64_t depth = rdl_filter_depth(node, input);
+    const int64_t depth = rdl_weights_depth(node, input);
     const size_t channels = (size_t)node->channels;
     int8_t *codes = rdl_heap_take(heap, channels, (size_t)depth);
     int32_t *biases = rdl_heap_take(heap, channels, sizeof *biases);

@@ -55,8 +55,8 @@ RDL_INLINE bool rdl_rule_reads_signs(rdl_scale_rule rule) {
     return rule == RDL_SCALE_MINMAX || rule == RDL_SCALE_SIGNED_MAX;
 }
 
-/* A rounded matrix product is computed in strips of this many columns, four rows at a time. */
-enum { RDL_STRIP = 16, RDL_STRIP_ROWS = 4 };
+/* Low-precision accumulation works on panels of this many columns, so many rows at a time. */
+enum { RDL_SUM_COLUMNS = 16, RDL_SUM_ROWS = 4 };
 
 typedef enum rdl_sum_role {
     RDL_ROLE_ACCUMULATOR,
@@ -70,7 +70,7 @@ typedef struct rdl_sum_method {
     bool odd_sums, odd_totals; /* ...if these are rounded to odd before their scheme rounds them. */
 } rdl_sum_method;
 
-/* Steps [first, first + steps) of `depth`, for some rows of one strip. */
+/* Steps [first, first + steps) of `depth`, for some rows of one panel. */
 typedef struct rdl_sum_block {
     const rdl_scheme *schemes[RDL_ROLES]; /* The product's may be NULL. */
     rdl_sum_method method;                /* 64-bit lanes ignore it. */
@@ -78,12 +78,12 @@ typedef struct rdl_sum_block {
     int64_t rows, first, steps;
     const char *a; /* float32, at the first row and step. */
     int64_t row_stride, step_stride;
-    const float *b; /* [steps][RDL_STRIP] */
-    /* For a stochastic role, with at most RDL_STRIP_ROWS rows: each row's [steps][RDL_STRIP]. The
-     * total's is [chunks][RDL_STRIP], from the chunk that holds `first`. */
-    const uint32_t *random[RDL_ROLES][RDL_STRIP_ROWS];
-    /* [rows][RDL_STRIP], with the rows rounded up to RDL_STRIP_ROWS. The first two are reals that
-     * carry over from block to block; the first block sets them, and the last one `out`. */
+    const float *b; /* [steps][RDL_SUM_COLUMNS] */
+    /* For a stochastic role, with at most RDL_SUM_ROWS rows: each row's [steps][RDL_SUM_COLUMNS].
+     * The total's is [chunks][RDL_SUM_COLUMNS], from the chunk that holds `first`. */
+    const uint32_t *random[RDL_ROLES][RDL_SUM_ROWS];
+    /* [rows][RDL_SUM_COLUMNS], with the rows rounded up to RDL_SUM_ROWS. The first two are reals
+     * that carry over from block to block; the first block sets them, and the last one `out`. */
     void *partial, *total;
     float *out;
 } rdl_sum_block;

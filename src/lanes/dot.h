@@ -1,4 +1,4 @@
-/* The operations of matrix products, on 32-bit lanes. A dot_ISA.h header includes this after it
+/* The operations of matmuls, on 32-bit lanes. A dot_ISA.h header includes this after it
  * has supplied:
  *
  *   v_fma(a, b, c)             a * b + c, rounded once
@@ -8,10 +8,10 @@
  *   v_nibble_value(table, x)   table[x % 16] in each lane. A header may instead define
  *                              LANES_OWN_SHUFFLES, and its own v_load_shorts,
  *                              v_nibbles_of_lanes, v_nibbles_in_order, v_transpose
- *   v_nibble_levels(table, x)  table[x] in each byte, which is below 16
+ *   v_nibble_bytes(table, x)  table[x] in each byte, which is below 16
  *   v_store_bytes(p, x)        each lane, which is below 256, as a byte
- *   v_dot(sum, levels, x)      adds the products of the integers in each lane, which have DOT_SIZE
- *                              bytes. `x` is signed; `levels` is unsigned if DOT_BIAS is 0, and
+ *   v_dot(sum, w, x)      adds the products of the integers in each lane, which have DOT_SIZE
+ *                              bytes. `x` is signed; `w` is unsigned if DOT_BIAS is 0, and
  *                              signed if it is 128
  *
  * Where DOT_SIZE is 2 (LANES_SUM_PAIRS), v_pair_products adds the products of two bytes into 16
@@ -22,25 +22,24 @@
 #include "lanes/nibbles.h"
 
 /* v_dot on bytes, whatever DOT_SIZE is. */
-LANE_INLINE vbits v_dot_bytes(vbits sum, vbits levels, vbits x) {
+LANE_INLINE vbits v_dot_bytes(vbits sum, vbits w, vbits x) {
 #ifdef LANES_SUM_PAIRS
     /* A product alone in its pair cannot saturate. */
     const vbits ones = v_splat_bits(0x00010001);
-    return v_dot(sum, v_pair_products(levels, x & 0x00FF00FF), ones) +
-           v_dot(v_splat_bits(0), v_pair_products(levels, x & 0xFF00FF00), ones);
+    return v_dot(sum, v_pair_products(w, x & 0x00FF00FF), ones) +
+           v_dot(v_splat_bits(0), v_pair_products(w, x & 0xFF00FF00), ones);
 #else
-    return v_dot(sum, levels, x);
+    return v_dot(sum, w, x);
 #endif
 }
 
-/* The same for two vectors, whose levels are below 64 before the bias. */
-LANE_INLINE vbits v_dot_small(vbits sum, const vbits levels[2], const vbits x[2]) {
+/* The same for two vectors, whose `w` are below 64 before the bias. */
+LANE_INLINE vbits v_dot_small(vbits sum, const vbits w[2], const vbits x[2]) {
 #ifdef LANES_SUM_PAIRS
-    const vbits pairs =
-        v_add_halves(v_pair_products(levels[0], x[0]), v_pair_products(levels[1], x[1]));
+    const vbits pairs = v_add_halves(v_pair_products(w[0], x[0]), v_pair_products(w[1], x[1]));
     return v_dot(sum, pairs, v_splat_bits(0x00010001));
 #else
-    return v_dot(v_dot(sum, levels[0], x[0]), levels[1], x[1]);
+    return v_dot(v_dot(sum, w[0], x[0]), w[1], x[1]);
 #endif
 }
 

@@ -1,4 +1,4 @@
-/* What matrix products need beyond lanes/avx2.h; see lanes/dot.h. LANES_DOT asks for AVX-VNNI. */
+/* What matmuls need beyond lanes/avx2.h; see lanes/dot.h. LANES_DOT asks for AVX-VNNI. */
 #ifndef RDL_LANES_DOT_AVX2_H
 #define RDL_LANES_DOT_AVX2_H
 
@@ -80,7 +80,7 @@ LANE_INLINE void v_nibbles_in_order(const nibble_table *table, const uint8_t *co
     avx2_look_up_planes(table, high_first ? x >> 4 | x << 8 : x | x << 4, out, 1);
 }
 
-LANE_INLINE vbits v_nibble_levels(const uint8_t *table, vbits nibbles) {
+LANE_INLINE vbits v_nibble_bytes(const uint8_t *table, vbits nibbles) {
     const __m256i items = _mm256_broadcastsi128_si256(avx2_load_low(table, 16));
     return (vbits)_mm256_shuffle_epi8(items, (__m256i)nibbles);
 }
@@ -89,22 +89,22 @@ LANE_INLINE vbits v_nibble_levels(const uint8_t *table, vbits nibbles) {
 
 enum { DOT_SIZE = 1 };
 
-LANE_INLINE vbits v_dot(vbits sum, vbits levels, vbits x) {
-    return (vbits)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)levels, (__m256i)x);
+LANE_INLINE vbits v_dot(vbits sum, vbits w, vbits x) {
+    return (vbits)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)w, (__m256i)x);
 }
 
 #else
 
 enum { DOT_SIZE = 2 };
 
-LANE_INLINE vbits v_dot(vbits sum, vbits levels, vbits x) {
-    return sum + (vbits)_mm256_madd_epi16((__m256i)levels, (__m256i)x);
+LANE_INLINE vbits v_dot(vbits sum, vbits w, vbits x) {
+    return sum + (vbits)_mm256_madd_epi16((__m256i)w, (__m256i)x);
 }
 
 #define LANES_SUM_PAIRS
 
-LANE_INLINE vbits v_pair_products(vbits levels, vbits x) {
-    return (vbits)_mm256_maddubs_epi16((__m256i)levels, (__m256i)x);
+LANE_INLINE vbits v_pair_products(vbits w, vbits x) {
+    return (vbits)_mm256_maddubs_epi16((__m256i)w, (__m256i)x);
 }
 
 LANE_INLINE vbits v_add_halves(vbits a, vbits b) {

@@ -1,4 +1,4 @@
-/* What matrix products need beyond lanes/avx512.h; see lanes/dot.h. LANES_DOT asks for VNNI. */
+/* What matmuls need beyond lanes/avx512.h; see lanes/dot.h. LANES_DOT asks for VNNI. */
 #ifndef RDL_LANES_DOT_AVX512_H
 #define RDL_LANES_DOT_AVX512_H
 
@@ -35,7 +35,7 @@ LANE_INLINE vreal v_nibble_value(const word *table, vbits x) {
     return v_real(v_permute(v_load_bits(table), x));
 }
 
-LANE_INLINE vbits v_nibble_levels(const uint8_t *table, vbits nibbles) {
+LANE_INLINE vbits v_nibble_bytes(const uint8_t *table, vbits nibbles) {
     const __m512i items = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
     return (vbits)_mm512_shuffle_epi8(items, (__m512i)nibbles);
 }
@@ -44,22 +44,22 @@ LANE_INLINE vbits v_nibble_levels(const uint8_t *table, vbits nibbles) {
 
 enum { DOT_SIZE = 1 };
 
-LANE_INLINE vbits v_dot(vbits sum, vbits levels, vbits x) {
-    return (vbits)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)levels, (__m512i)x);
+LANE_INLINE vbits v_dot(vbits sum, vbits w, vbits x) {
+    return (vbits)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
 }
 
 #else
 
 enum { DOT_SIZE = 2 };
 
-LANE_INLINE vbits v_dot(vbits sum, vbits levels, vbits x) {
-    return sum + (vbits)_mm512_madd_epi16((__m512i)levels, (__m512i)x);
+LANE_INLINE vbits v_dot(vbits sum, vbits w, vbits x) {
+    return sum + (vbits)_mm512_madd_epi16((__m512i)w, (__m512i)x);
 }
 
 #define LANES_SUM_PAIRS
 
-LANE_INLINE vbits v_pair_products(vbits levels, vbits x) {
-    return (vbits)_mm512_maddubs_epi16((__m512i)levels, (__m512i)x);
+LANE_INLINE vbits v_pair_products(vbits w, vbits x) {
+    return (vbits)_mm512_maddubs_epi16((__m512i)w, (__m512i)x);
 }
 
 LANE_INLINE vbits v_add_halves(vbits a, vbits b) {

@@ -1,4 +1,4 @@
-/* What matrix products need beyond lanes/neon.h; see lanes/dot.h. LANES_DOT asks for the
+/* What matmuls need beyond lanes/neon.h; see lanes/dot.h. LANES_DOT asks for the
  * dot-product instructions. */
 #ifndef RDL_LANES_DOT_NEON_H
 #define RDL_LANES_DOT_NEON_H
@@ -33,12 +33,12 @@ LANE_INLINE vreal v_nibble_value(const word *table, vbits x) {
     return (vreal)vqtbl4q_u8(vld1q_u8_x4((const uint8_t *)table), neon_bytes_of(x & 15));
 }
 
-LANE_INLINE vbits v_nibble_levels(const uint8_t *table, vbits nibbles) {
+LANE_INLINE vbits v_nibble_bytes(const uint8_t *table, vbits nibbles) {
     return (vbits)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)nibbles);
 }
 
-LANE_INLINE vbits v_dot(vbits sum, vbits levels, vbits x) {
-    const int8x16_t a = (int8x16_t)levels, b = (int8x16_t)x;
+LANE_INLINE vbits v_dot(vbits sum, vbits w, vbits x) {
+    const int8x16_t a = (int8x16_t)w, b = (int8x16_t)x;
 #ifdef LANES_DOT
     return (vbits)vdotq_s32((int32x4_t)sum, a, b);
 #else

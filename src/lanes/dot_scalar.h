@@ -1,4 +1,4 @@
-/* What matrix products need beyond lanes/scalar.h; see lanes/dot.h. */
+/* What matmuls need beyond lanes/scalar.h; see lanes/dot.h. */
 #ifndef RDL_LANES_DOT_SCALAR_H
 #define RDL_LANES_DOT_SCALAR_H
 
@@ -31,15 +31,14 @@ LANE_INLINE void v_store_bytes(uint8_t *target, vbits x) { *target = (uint8_t)x;
 LANE_INLINE vbits v_permute(vbits x, vbits index) { return (void)index, x; }
 LANE_INLINE vreal v_nibble_value(const word *table, vbits x) { return v_real(table[x & 15]); }
 
-LANE_INLINE vbits v_nibble_levels(const uint8_t *table, vbits nibbles) {
-    vbits levels = 0;
-    UNROLLED for (int i = 0; i < 32; i += 8) levels |= (word)table[(nibbles >> i) & 15] << i;
-    return levels;
+LANE_INLINE vbits v_nibble_bytes(const uint8_t *table, vbits nibbles) {
+    vbits w = 0;
+    UNROLLED for (int i = 0; i < 32; i += 8) w |= (word)table[(nibbles >> i) & 15] << i;
+    return w;
 }
 
-LANE_INLINE vbits v_dot(vbits sum, vbits levels, vbits x) {
-    UNROLLED for (int i = 0; i < 32; i += 8) sum +=
-        (word)((uint8_t)(levels >> i) * (int8_t)(x >> i));
+LANE_INLINE vbits v_dot(vbits sum, vbits w, vbits x) {
+    UNROLLED for (int i = 0; i < 32; i += 8) sum += (word)((uint8_t)(w >> i) * (int8_t)(x >> i));
     return sum;
 }
 

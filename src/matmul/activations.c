@@ -1,13 +1,13 @@
-/* Rows of activations become records, and those strips. A strip's rows are quantized and packed
- * while they are in cache. */
+/* Packing the activations. Each row becomes a record, and for GEMM the records are transposed into
+ * panels. A panel's rows are quantized and packed while they are in cache. */
 #include <string.h>
 
 #include "matmul/driver.h"
 #include "quantize/transform.h"
 
-void rdl_read_floats(const rdl_product_kernels *kernels, const rdl_view *view, int64_t begin,
-                     int64_t count, char *panel, float *out) {
-    const char *values = rdl_view_read(view, begin, begin + count, panel);
+void rdl_read_floats(const rdl_matmul_kernels *kernels, const rdl_view *view, int64_t begin,
+                     int64_t count, char *staging, float *out) {
+    const char *values = rdl_view_read(view, begin, begin + count, staging);
     if (view->dtype != RDL_FLOAT64) {
         kernels->widen(values, (int)view->dtype, count, 1, out);
         return;
@@ -19,25 +19,25 @@ void rdl_read_floats(const rdl_product_kernels *kernels, const rdl_view *view, i
     }
 }
 
-static void clear_padding(const rdl_product_job *job, char *record, int64_t size) {
+static void clear_padding(const rdl_matmul_job *job, char *record, int64_t size) {
     memset(record + job->k * size, 0, (size_t)((job->padded_k - job->k) * size));
 }
 
-static void stage_levels(const rdl_product_job *job, const rdl_rows *row, int size, char *record) {
-    job->kernels->stage_levels(row, 0, rdl_round_up(job->k, 64),
-                               rdl_activation_offset(&job->x_form), size, record, 0);
+static void pack_integers(const rdl_matmul_job *job, const rdl_rows *row, int size, char *record) {
+    job->kernels->pack_integers(row, 0, rdl_round_up(job->k, 64),
+                                rdl_activation_offset(&job->x_form), size, record, 0);
     clear_padding(job, record, size);
 }
 
-static void record_integers(const rdl_product_job *job, const rdl_rows *row, char *record,
+static void record_integers(const rdl_matmul_job *job, const rdl_rows *row, char *record,
                             rdl_row_terms *terms) {
     float *sums = (float *)(record + rdl_record_sums(job));
     float *scales = (float *)(record + rdl_record_scales(job));
     const int64_t segments = rdl_ceil_div(job->k, RDL_SEGMENT);
-    stage_levels(job, row, 1, record);
+    pack_integers(job, row, 1, record);
     job->kernels->sum_segments(record, job->padded_k, sums);
-    if (job->value_size == 2) stage_levels(job, row, 2, record);
-    if (job->kind == RDL_PRODUCT_BLOCKS) {
+    if (job->value_size == 2) pack_integers(job, row, 2, record);
+    if (job->kind == RDL_MATMUL_SEGMENTS) {
         for (int64_t i = 0; i < job->padded_k / RDL_SEGMENT; i++)
             scales[i] = i < segments ? row->scales[i * RDL_SEGMENT >> row->shift] : 0;
         return;
@@ -49,14 +49,15 @@ static void record_integers(const rdl_product_job *job, const rdl_rows *row, cha
         terms->sum += (int32_t)sums[i];
 }
 
-/* Quantizes `count` rows into the room. Their scheme was chosen so that nothing can fail. */
-static void quantize_rows(const rdl_product_job *job, rdl_product_room *room, const rdl_team *alone,
-                          const int64_t shape[2], int64_t first, rdl_operand *operand) {
+/* Quantizes `count` rows into the workspace. Their scheme was chosen so that nothing can fail. */
+static void quantize_rows(const rdl_matmul_job *job, rdl_matmul_workspace *workspace,
+                          const rdl_team *alone, const int64_t shape[2], int64_t first,
+                          rdl_operand *operand) {
     const char *values =
-        rdl_view_read(&job->x, first * job->k, (first + shape[0]) * job->k, room->panel);
+        rdl_view_read(&job->x, first * job->k, (first + shape[0]) * job->k, workspace->staging);
     rdl_view view;
     (void)rdl_view_input("x", &(rdl_tensor){(void *)values, job->x.dtype, 2, shape, NULL}, &view);
-    rdl_quantized quantized = room->quantized;
+    rdl_quantized quantized = workspace->quantized;
     quantized.shape = shape;
     (void)rdl_quantized_sizes(&quantized);
     (void)rdl_storage_open("x", &quantized, &operand->decoder.storage);
@@ -67,10 +68,10 @@ static void quantize_rows(const rdl_product_job *job, rdl_product_room *room, co
     operand->form = &job->x_form;
     operand->kernels = job->kernels;
     (void)rdl_operand_open(alone, operand);
-    operand->rows_in_place = plan.codes->bits == 8 ? shape[0] : 0; /* The room is padded. */
+    operand->rows_in_place = plan.codes->bits == 8 ? shape[0] : 0; /* The workspace is padded. */
 }
 
-static void record_rows(const rdl_product_job *job, rdl_product_room *room, int64_t first,
+static void record_rows(const rdl_matmul_job *job, rdl_matmul_workspace *workspace, int64_t first,
                         int64_t count, char *records) {
     const rdl_operand *operand = job->given.quantized_x ? &job->quantized_x : NULL;
     int64_t row = job->first + first;
@@ -79,37 +80,38 @@ static void record_rows(const rdl_product_job *job, rdl_product_room *room, int6
     rdl_operand fresh;
     const int64_t shape[2] = {count, job->k};
     if (job->given.activations) {
-        quantize_rows(job, room, &alone, shape, row, &fresh);
+        quantize_rows(job, workspace, &alone, shape, row, &fresh);
         operand = &fresh;
         row = 0;
     }
     for (int64_t i = 0; i < count; i++, row++) {
         char *record = records + i * job->record_size;
-        const rdl_rows rows = operand ? rdl_operand_rows(operand, row, 1, &room->x) : (rdl_rows){0};
-        if (operand && job->kind != RDL_PRODUCT_FLOATS) {
+        const rdl_rows rows =
+            operand ? rdl_operand_rows(operand, row, 1, &workspace->x) : (rdl_rows){0};
+        if (operand && job->kind != RDL_MATMUL_FLOATS) {
             record_integers(job, &rows, record, &job->row_terms[first + i]);
             continue;
         }
         if (operand) {
-            job->kernels->stage_floats(&rows, 0, rdl_round_up(job->k, 64), record, 0);
+            job->kernels->pack_floats(&rows, 0, rdl_round_up(job->k, 64), record, 0);
         } else {
-            rdl_read_floats(job->kernels, &job->x, row * job->k, job->k, room->panel,
+            rdl_read_floats(job->kernels, &job->x, row * job->k, job->k, workspace->staging,
                             (float *)record);
         }
         clear_padding(job, record, sizeof(float));
     }
 }
 
-static void transpose_records(const rdl_product_job *job, const char *records, int64_t offset,
-                              int64_t size, char *strip) {
+static void transpose_records(const rdl_matmul_job *job, const char *records, int64_t offset,
+                              int64_t size, char *panel) {
     const int64_t lanes = job->kernels->lanes;
     job->kernels->transpose(records + offset, job->record_size, lanes, rdl_ceil_div(size, 4),
-                            strip + offset * lanes, 4 * lanes);
+                            panel + offset * lanes, 4 * lanes);
 }
 
-void rdl_product_prepare(void *argument, int worker) {
-    const rdl_product_job *job = argument;
-    rdl_product_room *room = &job->rooms[worker];
+void rdl_pack_activations(void *argument, int worker) {
+    const rdl_matmul_job *job = argument;
+    rdl_matmul_workspace *workspace = &job->workspaces[worker];
     const rdl_row_format *format = &job->weight_form.format;
     const int64_t lanes = job->kernels->lanes;
     const int workers = (int)rdl_min(job->team.workers, rdl_ceil_div(job->count, lanes));
@@ -117,22 +119,22 @@ void rdl_product_prepare(void *argument, int worker) {
     for (int64_t first = rdl_share_start(job->count, lanes, worker, workers); first < last;
          first += lanes) {
         const int64_t count = rdl_min(lanes, last - first);
-        char *prepared = job->prepared + first * job->record_size;
-        record_rows(job, room, first, count, job->by_rows ? prepared : room->records);
-        if (job->by_rows) {
+        char *packed = job->packed + first * job->record_size;
+        record_rows(job, workspace, first, count, job->uses_gemv ? packed : workspace->records);
+        if (job->uses_gemv) {
             for (int64_t i = 0; format->form == RDL_FORM_NIBBLES && i < count; i++) {
-                job->kernels->arrange(prepared + i * job->record_size, job->k, (int)job->value_size,
+                job->kernels->arrange(packed + i * job->record_size, job->k, (int)job->value_size,
                                       format->high_first);
             }
             continue;
         }
-        memset(room->records + count * job->record_size, 0,
+        memset(workspace->records + count * job->record_size, 0,
                (size_t)((lanes - count) * job->record_size));
-        transpose_records(job, room->records, 0,
-                          rdl_round_up(job->k, RDL_SEGMENT) * job->value_size, prepared);
-        if (job->kind == RDL_PRODUCT_BLOCKS) {
+        transpose_records(job, workspace->records, 0,
+                          rdl_round_up(job->k, RDL_SEGMENT) * job->value_size, packed);
+        if (job->kind == RDL_MATMUL_SEGMENTS) {
             const int64_t size = rdl_record_scales(job) - rdl_record_sums(job);
-            transpose_records(job, room->records, rdl_record_sums(job), 2 * size, prepared);
+            transpose_records(job, workspace->records, rdl_record_sums(job), 2 * size, packed);
         }
     }
 }

@@ -8,11 +8,11 @@
 #include "matmul/driver.h"
 
 typedef struct matmul_call {
-    rdl_product_job job;
+    rdl_matmul_job job;
     rdl_context *context;
     rdl_shape x_shape;
     rdl_view bias;
-    rdl_quantized whole_x; /* The activations, if they are quantized ahead of the product. */
+    rdl_quantized whole_x; /* The activations, if they are quantized ahead of the matmul. */
     void *x_memory, *memory;
     rdl_watch watch;
 } matmul_call;
@@ -33,14 +33,14 @@ static rdl_status check_choices(const rdl_product *given) {
         return RDL_INVALID("integer sums take neither a bias nor a function");
     }
     if (given->activations && given->activations->cast.random_bits > 0) {
-        return RDL_INVALID("activations is %.200s, but a product has no seed; quantize x first",
+        return RDL_INVALID("activations is %.200s, but a matmul has no seed; quantize x first",
                            given->activations->text);
     }
     return RDL_OK;
 }
 
 static rdl_status open_inputs(matmul_call *call) {
-    rdl_product_job *job = &call->job;
+    rdl_matmul_job *job = &call->job;
     const rdl_product *given = &job->given;
     const rdl_storage *weights = &job->weights.decoder.storage;
     rdl_status status = rdl_storage_open("weights", given->weights, &job->weights.decoder.storage);
@@ -65,7 +65,7 @@ static rdl_status open_inputs(matmul_call *call) {
                            (rdl_shape){1, &job->n});
 }
 
-static rdl_status open_quantized_out(rdl_product_job *job) {
+static rdl_status open_quantized_out(rdl_matmul_job *job) {
     rdl_storage *storage = &job->output.encoder.storage;
     const rdl_status status = rdl_storage_open("out", job->given.quantized_out, storage);
     if (status != RDL_OK) return status;
@@ -79,7 +79,7 @@ static rdl_status open_quantized_out(rdl_product_job *job) {
 }
 
 static rdl_status open_output(matmul_call *call) {
-    rdl_product_job *job = &call->job;
+    rdl_matmul_job *job = &call->job;
     const rdl_product *given = &job->given;
     int64_t sizes[RDL_MAX_RANK], count = 0;
     const rdl_shape shape = {call->x_shape.rank, sizes};
@@ -111,7 +111,7 @@ static rdl_status open_output(matmul_call *call) {
 }
 
 /* Whether rows can be quantized apart from each other, with no allocation and no refusal. */
-static bool quantizes_by_strips(const rdl_scheme *scheme, const rdl_operand_form *form) {
+static bool quantizes_by_panels(const rdl_scheme *scheme, const rdl_operand_form *form) {
     const rdl_group_kind group = scheme->group.kind;
     return (group == RDL_GROUP_ROW || group == RDL_GROUP_RUN) && rdl_scale_is_computed(scheme) &&
            !rdl_scale_is_nested(scheme) && scheme->scale_format->cast.element.nan_code >= 0 &&
@@ -143,7 +143,7 @@ static rdl_status quantize_whole(matmul_call *call) {
                             : status;
 }
 
-static rdl_status open_operand(rdl_product_job *job, rdl_operand_form *form, rdl_operand *operand) {
+static rdl_status open_operand(rdl_matmul_job *job, rdl_operand_form *form, rdl_operand *operand) {
     const rdl_storage *storage = &operand->decoder.storage;
     rdl_operand_describe(&job->team, storage->scheme, storage->shape,
                          storage->planes[RDL_PART_CODES].count, form);
@@ -154,20 +154,20 @@ static rdl_status open_operand(rdl_product_job *job, rdl_operand_form *form, rdl
 }
 
 static rdl_status open_operands(matmul_call *call) {
-    rdl_product_job *job = &call->job;
+    rdl_matmul_job *job = &call->job;
     const rdl_product *given = &job->given;
     rdl_status status = open_operand(job, &job->weight_form, &job->weights);
     if (status == RDL_OK && given->activations) {
         rdl_operand_describe(&job->team, given->activations, call->x_shape, job->x.count,
                              &job->x_form);
-        if (!quantizes_by_strips(given->activations, &job->x_form)) status = quantize_whole(call);
+        if (!quantizes_by_panels(given->activations, &job->x_form)) status = quantize_whole(call);
     }
     if (status == RDL_OK && given->quantized_x)
         status = open_operand(job, &job->x_form, &job->quantized_x);
-    rdl_product_classify(job);
+    rdl_matmul_classify(job);
     if (status != RDL_OK || (!given->sums32 && !given->sums64)) return status;
 
-    if (job->kind != RDL_PRODUCT_INTEGERS) {
+    if (job->kind != RDL_MATMUL_INTEGERS) {
         return RDL_INVALID("integer sums need x and the weights to be integers of at most 8 bits, "
                            "with one scale a row or fewer; the weights are %.200s",
                            job->weights.decoder.storage.scheme->text);
@@ -180,9 +180,9 @@ static rdl_status open_operands(matmul_call *call) {
     return RDL_OK;
 }
 
-/* The bias as float32, and room for quantized results. */
+/* The bias as float32, and memory for quantized results. */
 static rdl_status prepare_extras(matmul_call *call) {
-    rdl_product_job *job = &call->job;
+    rdl_matmul_job *job = &call->job;
     const rdl_product *given = &job->given;
     if (!given->bias && !given->quantized_out) return RDL_OK;
     const int64_t floats = given->bias ? job->n + RDL_PADDING : 0;
@@ -201,7 +201,7 @@ static rdl_status prepare_extras(matmul_call *call) {
                                 : RDL_OK;
 }
 
-static rdl_status store_codes(const rdl_product_job *job) {
+static rdl_status store_codes(const rdl_matmul_job *job) {
     const rdl_storage *storage = &job->output.encoder.storage;
     if (job->output.unstorable) {
         return RDL_FAIL(RDL_UNREPRESENTABLE,
@@ -213,21 +213,21 @@ static rdl_status store_codes(const rdl_product_job *job) {
 }
 
 /* In values that would take as long to round. */
-static int64_t work_of(const rdl_product_job *job) {
+static int64_t work_of(const rdl_matmul_job *job) {
     const double work = (double)job->n * (double)job->k * (1 + (double)job->m / 8) / 6;
     return work < 0x1p60 ? (int64_t)work : INT64_C(1) << 60;
 }
 
 static rdl_status multiply(matmul_call *call) {
-    rdl_product_job *job = &call->job;
+    rdl_matmul_job *job = &call->job;
     rdl_status status = rdl_team_make(call->context, work_of(job), 0, &job->team);
     if (status != RDL_OK || job->m == 0 || job->n == 0) return status;
     job->kernels =
-        rdl_product_kernels_for(job->team.executor.backend, job->team.executor.dot_products);
+        rdl_matmul_kernels_for(job->team.executor.backend, job->team.executor.dot_products);
     if (job->k > 0) status = open_operands(call);
     if (status == RDL_OK) status = prepare_extras(call);
     job->team.watch = rdl_watch_start(&job->team.executor, work_of(job), &call->watch);
-    if (status == RDL_OK) status = rdl_watch_end(job->team.watch, rdl_product_run(job));
+    if (status == RDL_OK) status = rdl_watch_end(job->team.watch, rdl_matmul_run(job));
     return status == RDL_OK && job->given.quantized_out ? store_codes(job) : status;
 }
 
@@ -235,9 +235,9 @@ rdl_status rdl_matmul(rdl_context *context, const rdl_product *product) {
     if (!product) return RDL_INVALID("product must not be NULL");
     /* Too large for a stack on which the first worker also runs. */
     matmul_call *call = calloc(1, sizeof *call);
-    if (!call) return RDL_FAIL(RDL_OUT_OF_MEMORY, "out of memory for a product");
+    if (!call) return RDL_FAIL(RDL_OUT_OF_MEMORY, "out of memory for a matmul");
     call->context = context;
-    rdl_product_job *job = &call->job;
+    rdl_matmul_job *job = &call->job;
     rdl_float_env saved;
     rdl_float_env_enter(&saved);
     rdl_status status = rdl_read_struct("rdl_product", product, &job->given, sizeof job->given);

@@ -5,23 +5,23 @@
 
 enum { LEAST_SHIFT = 4, SMALL_REACH = 31 };
 
-/* Whether the groups are stretches of rows, or whole rows, that kernels can find by a shift. */
+/* Whether the groups are whole rows, or parts of rows that kernels can index with a shift. */
 static bool describe_groups(const rdl_scheme *scheme, rdl_shape shape, rdl_operand_form *form) {
     const rdl_group group = scheme->group;
     const int64_t depth = form->depth;
-    int64_t length = depth, band = 1;
-    if (group.kind == RDL_GROUP_TENSOR) band = form->rows;
+    int64_t length = depth, sharing_rows = 1;
+    if (group.kind == RDL_GROUP_TENSOR) sharing_rows = form->rows;
     if (group.kind == RDL_GROUP_AXIS || group.kind == RDL_GROUP_TILE) {
         if (shape.rank != 2 || (group.kind == RDL_GROUP_AXIS && group.axis % 2 != 0)) return false;
     }
     if (group.kind == RDL_GROUP_RUN || group.kind == RDL_GROUP_TILE) length = group.length;
-    if (group.kind == RDL_GROUP_TILE) band = group.rows;
+    if (group.kind == RDL_GROUP_TILE) sharing_rows = group.rows;
     if (group.kind == RDL_GROUP_FLAT) {
         length = group.length;
         if (depth % length != 0 && length % depth != 0) return false;
-        band = rdl_max(1, length / depth);
+        sharing_rows = rdl_max(1, length / depth);
     }
-    form->band = band;
+    form->sharing_rows = sharing_rows;
     form->length = rdl_min(length, depth);
     form->per_row = rdl_ceil_div(depth, form->length);
     form->shift = form->per_row == 1 ? RDL_ONE_SCALE : __builtin_ctzll((uint64_t)length);
@@ -46,7 +46,7 @@ static void describe_nibbles(const rdl_team *team, const rdl_scheme *scheme,
     }
     for (int code = 0; form->reach > 0 && code < 16; code++) {
         format->values[code] /= form->unit;
-        format->levels[code] = (uint8_t)((int)format->values[code] + format->origin);
+        format->unsigned_codes[code] = (uint8_t)((int)format->values[code] + format->origin);
     }
 }
 
@@ -68,7 +68,7 @@ void rdl_operand_describe(const rdl_team *team, const rdl_scheme *scheme, rdl_sh
         !describe_groups(scheme, shape, form))
         return;
     if (element->kind == RDL_ELEMENT_INTEGER) {
-        format->form = RDL_FORM_LEVELS;
+        format->form = RDL_FORM_BYTES;
         format->origin = format->flip = (uint8_t)(element->is_signed << (element->bits - 1));
         form->unit = (float)element->min_positive;
         form->zero_points = scheme->scale == RDL_SCALE_MINMAX || scheme->fixed_zero_point != 0;
@@ -121,15 +121,15 @@ rdl_status rdl_operand_open(const rdl_team *team, rdl_operand *operand) {
     return RDL_OK;
 }
 
-rdl_operand_room rdl_operand_room_take(rdl_arena *arena, const rdl_operand_form *form,
-                                       int64_t rows) {
-    rdl_operand_room room;
-    room.codes = rdl_arena_take(
+rdl_operand_workspace rdl_operand_workspace_take(rdl_arena *arena, const rdl_operand_form *form,
+                                                 int64_t rows) {
+    rdl_operand_workspace workspace;
+    workspace.codes = rdl_arena_take(
         arena, 1, rows * row_size_of(form, form->depth) + row_size_of(form, RDL_ROW_GRAIN));
     const int64_t entries = rows * form->per_row * form->repeat + 2 * (int64_t)RDL_PADDING;
-    room.scales = rdl_arena_take(arena, entries, sizeof(float));
-    room.zeros = form->zero_points ? rdl_arena_take(arena, entries, sizeof(float)) : NULL;
-    return room;
+    workspace.scales = rdl_arena_take(arena, entries, sizeof(float));
+    workspace.zeros = form->zero_points ? rdl_arena_take(arena, entries, sizeof(float)) : NULL;
+    return workspace;
 }
 
 static void copy_codes(const rdl_operand *operand, int64_t first, int64_t count, uint8_t *out) {
@@ -151,12 +151,13 @@ static void copy_codes(const rdl_operand *operand, int64_t first, int64_t count,
     }
 }
 
-/* Of `count` groups from `first`, to the room's arrays from `place`. */
+/* Of `count` groups from `first`, to the workspace's arrays from `place`. */
 static void read_scales(const rdl_operand *operand, int64_t first, int64_t count,
-                        const rdl_operand_room *room, int64_t place) {
+                        const rdl_operand_workspace *workspace, int64_t place) {
     const rdl_plan *plan = &operand->decoder.plan;
     const float unit = operand->form->unit;
-    float *scales = room->scales + place, *zeros = room->zeros ? room->zeros + place : NULL;
+    float *scales = workspace->scales + place,
+          *zeros = workspace->zeros ? workspace->zeros + place : NULL;
     if (operand->scale_type >= 0) {
         operand->kernels->widen(rdl_plane_direct(plan->scales, first), operand->scale_type, count,
                                 unit, scales);
@@ -182,56 +183,56 @@ static void repeat_entries(float *entries, int64_t count, int64_t repeat) {
     }
 }
 
-/* Returns the stride. */
-static int64_t stage_scales(const rdl_operand *operand, int64_t first, int64_t count,
-                            const rdl_operand_room *room) {
+/* Fills the workspace's scales and zero points for `count` rows, and returns their row stride. */
+static int64_t load_scales(const rdl_operand *operand, int64_t first, int64_t count,
+                           const rdl_operand_workspace *workspace) {
     const rdl_operand_form *form = operand->form;
-    const int64_t per_row = form->per_row, band = first / form->band;
-    const bool shared = (first + count - 1) / form->band == band;
+    const int64_t per_row = form->per_row, scale_row = first / form->sharing_rows;
+    const bool shared = (first + count - 1) / form->sharing_rows == scale_row;
     if (shared) count = 1;
-    if (shared || form->band == 1) {
-        read_scales(operand, band * per_row, count * per_row, room, 0);
+    if (shared || form->sharing_rows == 1) {
+        read_scales(operand, scale_row * per_row, count * per_row, workspace, 0);
     } else {
         for (int64_t row = 0; row < count; row++)
-            read_scales(operand, (first + row) / form->band * per_row, per_row, room,
+            read_scales(operand, (first + row) / form->sharing_rows * per_row, per_row, workspace,
                         row * per_row);
     }
-    repeat_entries(room->scales, count * per_row, form->repeat);
-    repeat_entries(room->zeros, count * per_row, form->repeat);
+    repeat_entries(workspace->scales, count * per_row, form->repeat);
+    repeat_entries(workspace->zeros, count * per_row, form->repeat);
     /* Kernels read past the last entry, and what they find must not slow them. */
     const int64_t used = count * per_row * form->repeat;
-    memset(room->scales + used, 0, sizeof(float[RDL_PADDING]));
-    if (room->zeros) memset(room->zeros + used, 0, sizeof(float[RDL_PADDING]));
+    memset(workspace->scales + used, 0, sizeof(float[RDL_PADDING]));
+    if (workspace->zeros) memset(workspace->zeros + used, 0, sizeof(float[RDL_PADDING]));
     return shared ? 0 : per_row * form->repeat;
 }
 
 rdl_rows rdl_operand_rows(const rdl_operand *operand, int64_t first, int64_t most,
-                          const rdl_operand_room *room) {
+                          const rdl_operand_workspace *workspace) {
     const rdl_operand_form *form = operand->form;
     const int64_t safe = operand->rows_in_place - first;
-    const int64_t in_place = safe >= most ? most : safe - safe % RDL_TILE_GROUP;
+    const int64_t in_place = safe >= most ? most : safe - safe % RDL_TILE_ROWS;
     rdl_rows rows = {.format = &form->format,
-                     .codes = room->codes,
+                     .codes = workspace->codes,
                      .stride = operand->row_size,
                      .count = in_place > 0 ? in_place : most,
                      .depth = form->depth,
-                     .scales = room->scales,
-                     .zeros = room->zeros,
+                     .scales = workspace->scales,
+                     .zeros = workspace->zeros,
                      .shift = form->shift};
     if (in_place > 0) {
         rows.codes = operand->decoder.plan.codes->bytes + first * rows.stride;
     } else {
         if (form->format.form == RDL_FORM_FLOATS) {
             rdl_decoder_values(&operand->decoder, first * rows.depth, (first + most) * rows.depth,
-                               room->codes);
+                               workspace->codes);
         } else {
-            copy_codes(operand, first, most, room->codes);
+            copy_codes(operand, first, most, workspace->codes);
         }
-        memset(room->codes + most * rows.stride, 0, (size_t)row_size_of(form, RDL_ROW_GRAIN));
+        memset(workspace->codes + most * rows.stride, 0, (size_t)row_size_of(form, RDL_ROW_GRAIN));
     }
     if (form->format.form != RDL_FORM_FLOATS)
-        rows.scale_stride = stage_scales(operand, first, rows.count, room);
-    if (operand->scale_type >= 0 && form->band == 1) {
+        rows.scale_stride = load_scales(operand, first, rows.count, workspace);
+    if (operand->scale_type >= 0 && form->sharing_rows == 1) {
         const rdl_plane *scales = operand->decoder.plan.scales;
         rows.next_scales = rdl_plane_direct(scales, (first + rows.count) * form->per_row);
         rows.next_scale_size = form->per_row * scales->bits / 8;

@@ -1,4 +1,4 @@
-/* A packed matrix as the product kernels read it: in place wherever they can. */
+/* A packed matrix as the matmul kernels read it: in place wherever they can. */
 #ifndef RDL_MATMUL_OPERAND_H
 #define RDL_MATMUL_OPERAND_H
 
@@ -10,17 +10,19 @@
 typedef struct rdl_operand_form {
     rdl_row_format format;
     int64_t rows, depth;
-    /* Unless the form is FLOATS, `band` rows share `per_row` scales, one for each `length` values.
+    /* Unless the form is FLOATS, `sharing_rows` rows share `per_row` scales, one for each
+     * `length` values.
      */
-    int64_t band, per_row, length;
+    int64_t sharing_rows, per_row, length;
     int shift;
     int64_t repeat; /* Entries of rdl_rows for each scale. */
-    float unit;     /* The value of one level, which goes into the scales. */
-    int reach;      /* The largest magnitude of a level less its zero; 0 if there are no levels. */
+    float unit;     /* The step between two integer codes, which goes into the scales. */
+    /* The largest magnitude of a code less its zero point; 0 if the codes are not integers. */
+    int reach;
     bool zero_points;
 } rdl_operand_form;
 
-/* The rows are along the last axis, and there are values. */
+/* The rows are along the last axis, and the matrix is not empty. */
 void rdl_operand_describe(const rdl_team *team, const rdl_scheme *scheme, rdl_shape shape,
                           int64_t count, rdl_operand_form *form);
 
@@ -29,7 +31,7 @@ bool rdl_operand_is_high_first(const rdl_storage *storage);
 
 typedef struct rdl_operand {
     const rdl_operand_form *form;
-    const rdl_product_kernels *kernels;
+    const rdl_matmul_kernels *kernels;
     rdl_decoder decoder;
     int64_t row_size;      /* Bytes of a row as the kernels read it. */
     int64_t rows_in_place; /* The later ones are copied, as kernels read past the end of a row. */
@@ -39,16 +41,16 @@ typedef struct rdl_operand {
 /* As rdl_decoder_open(), with `form`, `kernels` and `decoder.storage` set. */
 rdl_status rdl_operand_open(const rdl_team *team, rdl_operand *operand);
 
-typedef struct rdl_operand_room {
+typedef struct rdl_operand_workspace {
     uint8_t *codes;
     float *scales, *zeros;
-} rdl_operand_room;
+} rdl_operand_workspace;
 
-rdl_operand_room rdl_operand_room_take(rdl_arena *arena, const rdl_operand_form *form,
-                                       int64_t rows);
+rdl_operand_workspace rdl_operand_workspace_take(rdl_arena *arena, const rdl_operand_form *form,
+                                                 int64_t rows);
 
-/* Rows from `first`: `most`, or fewer but then a multiple of RDL_TILE_GROUP. */
+/* At most `most` rows from `first`. If fewer, their number is a multiple of RDL_TILE_ROWS. */
 rdl_rows rdl_operand_rows(const rdl_operand *operand, int64_t first, int64_t most,
-                          const rdl_operand_room *room);
+                          const rdl_operand_workspace *workspace);
 
 #endif

@@ -4,7 +4,7 @@
 #include "matmul/driver.h"
 #include "quantize/round.h"
 
-static void write_codes(rdl_product_output *output, int64_t index, int64_t count,
+static void write_codes(rdl_matmul_output *output, int64_t index, int64_t count,
                         const float *results) {
     const rdl_plan *plan = &output->encoder.plan;
     bool nan, infinity;
@@ -22,7 +22,7 @@ static void write_codes(rdl_product_output *output, int64_t index, int64_t count
     plan->values->encode(&span);
 }
 
-static void write_values(const rdl_product_job *job, int64_t index, int64_t count,
+static void write_values(const rdl_matmul_job *job, int64_t index, int64_t count,
                          const float *results) {
     const rdl_view *view = &job->output.view;
     double converted[RDL_BLOCK_ROWS + RDL_PADDING];
@@ -34,8 +34,8 @@ static void write_values(const rdl_product_job *job, int64_t index, int64_t coun
     rdl_view_write(view, index, index + count, values);
 }
 
-void rdl_product_write(rdl_product_job *job, int64_t row, int64_t column, int64_t count,
-                       const uint32_t *results) {
+void rdl_matmul_write(rdl_matmul_job *job, int64_t row, int64_t column, int64_t count,
+                      const uint32_t *results) {
     const rdl_product *given = &job->given;
     const int64_t index = row * job->n + column;
     if (given->out) write_values(job, index, count, (const float *)results);

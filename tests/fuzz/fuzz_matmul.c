@@ -1,4 +1,4 @@
-/* Products of any descriptors and bytes, in each of their forms. */
+/* Matmuls of any descriptors and bytes, in each of their forms. */
 #include <stdio.h>
 #include <string.h>
 
@@ -103,7 +103,7 @@ static bool take_output(trial *t, int64_t form) {
     return take_packed(t->schemes[2], t->rank, t->out_shape, &t->quantized_out);
 }
 
-static bool try_product(trial *t) {
+static bool try_matmul(trial *t) {
     const int64_t form = take(0, 7);
     t->schemes[0] =
         form >= 6 && !one_in(2) ? parse_scheme("int8:group=row") : take_operand_scheme();
@@ -130,7 +130,7 @@ static bool try_product(trial *t) {
 
 bool try_input(void) {
     trial t = {0};
-    const bool accepted = try_product(&t);
+    const bool accepted = try_matmul(&t);
     for (size_t i = 0; i < COUNT(t.schemes); i++)
         rdl_scheme_free(t.schemes[i]);
     return accepted;

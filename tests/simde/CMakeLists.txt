@@ -1,5 +1,5 @@
 # The AVX-512 and VNNI kernels, compiled against SIMDe for a processor without them, under the
-# kernel harness and the tests of products and graphs.
+# kernel harness and the tests of matmuls and graphs.
 find_path(RDL_SIMDE_HEADERS simde/x86/avx512.h REQUIRED)
 
 # The flags that these files have in the library do not reach this directory.
@@ -9,7 +9,7 @@ add_library(simde_kernels OBJECT ${sources})
 target_include_directories(simde_kernels PRIVATE . ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(simde_kernels SYSTEM PRIVATE ${RDL_SIMDE_HEADERS})
 # With names of their own, the tables cannot be mistaken for the library's.
-foreach(table kernels32_avx512 products_avx512 products_avx512_dot products_avx2_dot)
+foreach(table kernels32_avx512 matmul_avx512 matmul_avx512_dot matmul_avx2_dot)
   target_compile_definitions(simde_kernels PRIVATE rdl_${table}=emulated_${table})
 endforeach()
 # Left to the linter, these files would be read a second time.
@@ -19,7 +19,7 @@ target_compile_options(simde_kernels PRIVATE -O0 -Wno-psabi)
 add_library(simde_stand_in OBJECT stand_in.c)
 target_link_libraries(simde_stand_in PRIVATE roundel_test_support)
 target_link_options(simde_stand_in INTERFACE
-  LINKER:--wrap=rdl_cpu_supports,--wrap=rdl_cpu_has_dot_products,--wrap=rdl_kernels_for,--wrap=rdl_product_kernels_for)
+  LINKER:--wrap=rdl_cpu_supports,--wrap=rdl_cpu_has_dot_products,--wrap=rdl_kernels_for,--wrap=rdl_matmul_kernels_for)
 
 # A program passes only if it reached exactly these instruction sets.
 function(add_simde_test name objects instructions)
@@ -31,6 +31,6 @@ function(add_simde_test name objects instructions)
 endfunction()
 
 add_simde_test(check roundel_check avx512 /avx512/32)
-add_simde_test(product test_api_product avx512,avx512bw,avx512_vnni,avx_vnni)
-add_simde_test(runner test_api_runner avx512,avx512bw,avx512_vnni,avx_vnni 100)
+add_simde_test(matmul test_matmul avx512,avx512bw,avx512_vnni,avx_vnni)
+add_simde_test(runner test_graph_runner avx512,avx512bw,avx512_vnni,avx_vnni 100)
 target_link_options(simde_runner PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=aligned_alloc)

@@ -9,8 +9,8 @@
 
 extern const rdl_kernels32 rdl_kernels32_scalar, emulated_kernels32_avx512;
 extern const rdl_kernels64 rdl_kernels64_scalar;
-extern const rdl_product_kernels rdl_products_scalar, emulated_products_avx512,
-    emulated_products_avx512_dot, emulated_products_avx2_dot;
+extern const rdl_matmul_kernels rdl_matmul_scalar, emulated_matmul_avx512,
+    emulated_matmul_avx512_dot, emulated_matmul_avx2_dot;
 
 atomic_bool reached[REACHED_COUNT];
 
@@ -25,11 +25,11 @@ rdl_kernels __wrap_rdl_kernels_for(rdl_backend backend) {
                          &rdl_kernels64_scalar};
 }
 
-const rdl_product_kernels *__wrap_rdl_product_kernels_for(rdl_backend backend, bool dot_products) {
+const rdl_matmul_kernels *__wrap_rdl_matmul_kernels_for(rdl_backend backend, bool dot_products) {
     if (backend == RDL_BACKEND_AVX512)
-        return dot_products ? &emulated_products_avx512_dot : &emulated_products_avx512;
-    return backend == RDL_BACKEND_AVX2 && dot_products ? &emulated_products_avx2_dot
-                                                       : &rdl_products_scalar;
+        return dot_products ? &emulated_matmul_avx512_dot : &emulated_matmul_avx512;
+    return backend == RDL_BACKEND_AVX2 && dot_products ? &emulated_matmul_avx2_dot
+                                                       : &rdl_matmul_scalar;
 }
 /* NOLINTEND(bugprone-reserved-identifier) */
 

@@ -17,7 +17,7 @@ static void unlink_item(rdl_draft *draft, const rdl_item *item) {
     *(item->next ? &item->next->previous : &draft->last) = item->previous;
 }
 
-/* Leaves room for a residual. */
+/* Leaves space for a residual. */
 static rdl_item **take_inputs(rdl_draft *draft, int32_t count) {
     return (rdl_item **)rdl_heap_take(&draft->heap, (size_t)count + 1, sizeof(rdl_item *));
 }
@@ -94,7 +94,7 @@ void rdl_draft_absorb(rdl_draft *draft, rdl_item *producer, rdl_item *item) {
     producer->last_fused = item;
 }
 
-bool rdl_item_is_open_filter(const rdl_item *item) {
+bool rdl_item_can_absorb(const rdl_item *item) {
     return rdl_is(&item->node, RDL_WEIGHTED) && item->readers == 1 && item->node.input_count == 1 &&
            item->node.function == RDL_FUNCTION_NONE && !rdl_grid_is_set(item->node.grid);
 }

@@ -56,6 +56,6 @@ void rdl_draft_bypass(rdl_draft *draft, rdl_item *item);
 void rdl_draft_absorb(rdl_draft *draft, rdl_item *producer, rdl_item *item);
 
 /* Whether this is a convolution or linear node whose bare sums have only one reader. */
-bool rdl_item_is_open_filter(const rdl_item *item);
+bool rdl_item_can_absorb(const rdl_item *item);
 
 #endif

@@ -114,9 +114,9 @@ static void combine_line(const rdl_step_task *task, const int64_t places[ARRAYS]
     rdl_term terms[2] = {0};
     for (int i = 0; i < step->input_count; i++) {
         terms[i] = (rdl_term){task->inputs[i] + places[i], strides[i] == 0,
-                              rdl_zero_level(step->inputs[i].grid), step->multipliers[i]};
+                              rdl_unsigned_zero(step->inputs[i].grid), step->multipliers[i]};
     }
-    task->kernels->layers.combine(step->combination, terms, count, step->levels,
+    task->kernels->layers.combine(step->combination, terms, count, step->clamp,
                                   task->output + places[OUTPUT]);
 }
 
@@ -173,7 +173,7 @@ static rdl_status step_formula(const rdl_node *node, rdl_step *step) {
     if (status == RDL_OK) memcpy(step->memory, node->instructions, (size_t)size);
     step->run = run_formula;
     step->instruction_count = node->instruction_count;
-    step->room = node->instruction_count * (int64_t)sizeof(float[RDL_FORMULA_ROOM]);
+    step->room = node->instruction_count * (int64_t)sizeof(float[RDL_FORMULA_LANES]);
     step->work *= 4 * (int64_t)node->instruction_count;
     return status;
 }
@@ -183,8 +183,8 @@ rdl_status rdl_step_table(const rdl_node *node, rdl_step *step) {
     const rdl_status status = rdl_allocate(256, 1, &step->memory);
     uint8_t *table = step->memory;
     for (int code = 0; status == RDL_OK && code < 256; code++) {
-        table[(uint8_t)rdl_level_of(step->inputs[0].grid, code)] =
-            (uint8_t)rdl_level_of(node->grid, node->table[code]);
+        table[(uint8_t)rdl_unsigned_code(step->inputs[0].grid, code)] =
+            (uint8_t)rdl_unsigned_code(node->grid, node->table[code]);
     }
     step->run = run_table;
     return status;
@@ -194,13 +194,13 @@ void rdl_run_quantize(const rdl_step_task *task) {
     const int64_t begin = share_of_values(task, 0);
     const float *values = task->floats ? task->floats : rdl_float_input(task, 0);
     task->kernels->layers.quantize(values + begin, share_of_values(task, 1) - begin,
-                                   task->step->output.grid.scale, task->step->levels,
+                                   task->step->output.grid.scale, task->step->clamp,
                                    task->output + begin);
 }
 
 void rdl_run_dequantize(const rdl_step_task *task) {
     const rdl_grid grid = task->step->inputs[0].grid;
-    const int32_t zero = rdl_zero_level(grid);
+    const int32_t zero = rdl_unsigned_zero(grid);
     const uint8_t *restrict source = task->inputs[0];
     float *restrict target = task->floats ? task->floats : rdl_float_output(task);
     for (int64_t i = share_of_values(task, 0), end = share_of_values(task, 1); i < end; i++)

@@ -56,7 +56,7 @@ static void add_levels(const rdl_step_task *task, int64_t place, int64_t tap, vo
     const int64_t channels = task->step->geometry.channels;
     const int8_t *weights = (const int8_t *)task->step->filter.weights + tap * channels;
     const uint8_t *levels = task->inputs[0] + place;
-    const int zero = rdl_zero_level(task->step->inputs[0].grid);
+    const int zero = rdl_unsigned_zero(task->step->inputs[0].grid);
     int32_t *restrict own = sums;
     for (int64_t c = 0; c < channels; c++)
         own[c] += (int16_t)((levels[c] - zero) * weights[c]);

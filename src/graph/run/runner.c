@@ -20,7 +20,7 @@ enum { SERIES_WORK = 1 << 20, SERIES_STEPS = 8 };
 
 struct rdl_runner {
     rdl_context *context;
-    const rdl_product_kernels *kernels;
+    const rdl_matmul_kernels *kernels;
     rdl_schedule schedule;
     int64_t samples, room_size;
     int64_t series_work; /* Of one sample. */
@@ -40,7 +40,7 @@ static rdl_status set_up(const rdl_graph *graph, rdl_runner *runner) {
     rdl_status status = rdl_executor_get(runner->context, &executor);
     if (status != RDL_OK) return status;
     const rdl_schedule *schedule = &runner->schedule;
-    runner->kernels = rdl_product_kernels_for(executor.backend, executor.dot_products);
+    runner->kernels = rdl_matmul_kernels_for(executor.backend, executor.dot_products);
     runner->workers = executor.num_threads;
     status = rdl_schedule_make(graph, runner->kernels, &runner->schedule);
     if (status != RDL_OK) return status;
@@ -128,7 +128,7 @@ static void copy_codes(const pass *p, const rdl_array *result, uint8_t *codes) {
     const rdl_step copy = {.input_count = 1,
                            .inputs = {*result},
                            .output = rdl_array_dense(*result, false),
-                           .flip = (uint8_t)rdl_level_of(result->grid, 0)};
+                           .flip = (uint8_t)rdl_unsigned_code(result->grid, 0)};
     rdl_run_copy(&(rdl_step_task){&copy, .samples = p->samples,
                                   .inputs = {address_of(p->runner, result)},
                                   .output = codes + p->first * result->count, .workers = 1});

@@ -9,7 +9,7 @@
 
 typedef struct scheduler {
     rdl_schedule *schedule;
-    const rdl_product_kernels *kernels;
+    const rdl_matmul_kernels *kernels;
     rdl_array (*arrays)[2]; /* For each node: its own, then any copy in the other order. */
     int32_t *ports;         /* For each node: which of the run's inputs it is, or -1. */
     /* For each node: whether its floats need a buffer. An input is quantized straight from the
@@ -64,8 +64,9 @@ static rdl_step *add_step(scheduler *s, rdl_step_function *run, int input_count,
                        .output = output,
                        .port = -1,
                        .work = output.count,
-                       .levels = {rdl_zero_level(node->grid), rdl_level_of(node->grid, node->low),
-                                  rdl_level_of(node->grid, node->high)},
+                       .clamp = {rdl_unsigned_zero(node->grid),
+                                 rdl_unsigned_code(node->grid, node->low),
+                                 rdl_unsigned_code(node->grid, node->high)},
                        .multipliers = {node->input_multipliers[0], node->input_multipliers[1]}};
     if (rdl_holds_floats(&output)) {
         step->function = node->function ? node->function : rdl_operator_info_of(node->op)->function;
@@ -240,7 +241,7 @@ static void find_buffered(const rdl_graph *graph, int32_t count, bool *buffered)
     }
 }
 
-rdl_status rdl_schedule_make(const rdl_graph *graph, const rdl_product_kernels *kernels,
+rdl_status rdl_schedule_make(const rdl_graph *graph, const rdl_matmul_kernels *kernels,
                              rdl_schedule *schedule) {
     *schedule = (rdl_schedule){0};
     rdl_status status = rdl_graph_node_count(graph, &schedule->node_count);

@@ -122,28 +122,28 @@ typedef struct filter_memory {
 static filter_memory take_filter(rdl_arena *arena, const rdl_step *step, int64_t strips) {
     const int64_t channels = step->filter.groups * step->filter.channels + RDL_PADDING;
     filter_memory memory;
-    memory.weights = rdl_arena_take(arena, strips, step->filter.strip_stride);
+    memory.weights = rdl_arena_take(arena, strips, step->filter.panel_stride);
     memory.offsets = rdl_arena_take(arena, channels, sizeof *memory.offsets);
     memory.multipliers = rdl_arena_take(arena, channels, sizeof *memory.multipliers);
     memory.padding = rdl_arena_take(arena, padding_size(&step->geometry), 1);
     return memory;
 }
 
-rdl_status rdl_step_filter(const rdl_node *node, const rdl_product_kernels *kernels,
+rdl_status rdl_step_filter(const rdl_node *node, const rdl_matmul_kernels *kernels,
                            rdl_step *step) {
     rdl_geometry *g = &step->geometry;
     rdl_filter *filter = &step->filter;
     *g = geometry_of(node, step);
     const int64_t groups = rdl_max(1, node->groups), taps = g->window[0] * g->window[1];
     const int64_t inputs = g->channels / groups, lanes = kernels->lanes;
-    const int size = kernels->level_size, zero = rdl_zero_level(step->inputs[0].grid);
+    const int size = kernels->integer_size, zero = rdl_unsigned_zero(step->inputs[0].grid);
     const bool depthwise = groups > 1 && inputs == 1 && groups == node->channels;
     *filter = (rdl_filter){groups, node->channels / groups, .depth = taps * inputs};
     if (node->weights || (depthwise && rdl_holds_floats(&step->output)))
         return pack_plainly(node, step);
     const int64_t group_strips = rdl_ceil_div(filter->channels, lanes);
     const int64_t strips = depthwise ? taps : groups * group_strips;
-    filter->strip_stride = depthwise ? 4 * rdl_round_up(groups, lanes)
+    filter->panel_stride = depthwise ? 4 * rdl_round_up(groups, lanes)
                                      : 4 * lanes * (rdl_ceil_div(filter->depth * size, 4) | 1);
     step->run = depthwise ? rdl_run_window : rdl_run_convolution;
     step->room = depthwise ? taps * (int64_t)sizeof(void *) : rdl_convolution_room(filter, kernels);
@@ -163,10 +163,10 @@ rdl_status rdl_step_filter(const rdl_node *node, const rdl_product_kernels *kern
         const int64_t strip = channel / filter->channels * group_strips + inside / lanes;
         const int8_t *weights = node->weight_codes + channel * filter->depth;
         const int64_t sum = depthwise
-                                ? pack_channel(weights, taps, 1, size, 1, filter->strip_stride,
+                                ? pack_channel(weights, taps, 1, size, 1, filter->panel_stride,
                                                memory.weights + 4 * channel)
                                 : pack_channel(weights, taps, inputs, size, 4 / size, 4 * lanes,
-                                               memory.weights + strip * filter->strip_stride +
+                                               memory.weights + strip * filter->panel_stride +
                                                    4 * (inside % lanes));
         memory.offsets[channel] =
             (uint32_t)(node->bias_codes[channel] + (kernels->bias - zero) * sum);

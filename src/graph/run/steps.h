@@ -37,7 +37,7 @@ typedef struct rdl_geometry {
 typedef struct rdl_filter {
     int64_t groups, channels, depth; /* Outputs of a group, and the products in each. */
     const char *weights;             /* Strips for each group, or as rdl_window has them. */
-    int64_t strip_stride;
+    int64_t panel_stride;
     const uint32_t *offsets;
     const float *multipliers;
     const float *bias; /* With float weights. */
@@ -48,7 +48,7 @@ typedef struct rdl_step rdl_step;
 /* One worker's part of a step, on `samples` samples. */
 typedef struct rdl_step_task {
     const rdl_step *step;
-    const rdl_product_kernels *kernels;
+    const rdl_matmul_kernels *kernels;
     int64_t samples;
     const uint8_t *inputs[2];
     uint8_t *output;
@@ -67,7 +67,7 @@ struct rdl_step {
     rdl_array inputs[2], output, result;
     int32_t port;       /* Which of the run's inputs, if there are none here, or of its outputs. */
     int64_t work, room; /* Of a sample, in values that take as long to round; a worker's bytes. */
-    rdl_levels levels;
+    rdl_clamp clamp;
     float multipliers[2];
     rdl_combination combination;
     rdl_window_kind window_kind;
@@ -87,17 +87,19 @@ typedef struct rdl_schedule {
 } rdl_schedule;
 
 /* Whatever this returns, follow it with rdl_schedule_free(). */
-rdl_status rdl_schedule_make(const rdl_graph *graph, const rdl_product_kernels *kernels,
+rdl_status rdl_schedule_make(const rdl_graph *graph, const rdl_matmul_kernels *kernels,
                              rdl_schedule *schedule);
 void rdl_schedule_free(rdl_schedule *schedule);
 
 /* Gives each buffer a place that no other has while it is in use, and sets `memory_size`. */
 rdl_status rdl_memory_plan(rdl_schedule *schedule);
 
-static inline int32_t rdl_level_of(rdl_grid grid, int32_t code) {
+static inline int32_t rdl_unsigned_code(rdl_grid grid, int32_t code) {
     return grid.min < 0 ? code + 128 : code;
 }
-static inline int32_t rdl_zero_level(rdl_grid grid) { return rdl_level_of(grid, grid.zero_point); }
+static inline int32_t rdl_unsigned_zero(rdl_grid grid) {
+    return rdl_unsigned_code(grid, grid.zero_point);
+}
 
 static inline bool rdl_holds_floats(const rdl_array *array) { return array->grid.scale == 0; }
 static inline int64_t rdl_value_size(const rdl_array *array) {
@@ -116,8 +118,7 @@ rdl_array rdl_array_dense(rdl_array array, bool channels_last);
 
 /* Each completes a step whose arrays are set. Those of a convolution or a pool have the channels
  * last, and those of a linear node are row-major. */
-rdl_status rdl_step_filter(const rdl_node *node, const rdl_product_kernels *kernels,
-                           rdl_step *step);
+rdl_status rdl_step_filter(const rdl_node *node, const rdl_matmul_kernels *kernels, rdl_step *step);
 void rdl_step_pool(const rdl_node *node, rdl_step *step);
 rdl_status rdl_step_table(const rdl_node *node, rdl_step *step);
 
@@ -132,7 +133,7 @@ void rdl_sums_to_floats(const rdl_step_task *task, const uint32_t *sums, int64_t
                         int64_t channel, int64_t count);
 
 /* The room that rdl_run_convolution() needs. */
-int64_t rdl_convolution_room(const rdl_filter *filter, const rdl_product_kernels *kernels);
+int64_t rdl_convolution_room(const rdl_filter *filter, const rdl_matmul_kernels *kernels);
 
 /* Output pixels of one row whose windows leave the image in the same places. */
 typedef struct rdl_pixel_run {

@@ -3,7 +3,7 @@
 #include "graph/run/steps.h"
 
 enum {
-    MOST_PIXELS = 5 * RDL_TILE_GROUP,
+    MOST_PIXELS = 5 * RDL_TILE_ROWS,
     BLOCK_CHANNELS = 64,
 };
 
@@ -15,14 +15,14 @@ static rdl_requantizer requantizer_at(const rdl_step_task *task, int64_t pixel, 
     const int64_t stride = filter->weights ? filter->groups * filter->channels : g->channels;
     const int64_t place = pixel * stride + channel;
     rdl_requantizer out = {rows, channels, .target = task->output + place, .stride = stride,
-                           .levels = step->levels};
+                           .clamp = step->clamp};
     if (filter->weights) {
         out.offsets = filter->offsets + channel;
         out.multipliers = filter->multipliers + channel;
     }
     if (step->input_count == 2) {
         out.residual = task->inputs[1] + place;
-        out.residual_zero = rdl_zero_level(step->inputs[1].grid);
+        out.residual_zero = rdl_unsigned_zero(step->inputs[1].grid);
         out.residual_multiplier = step->multipliers[1];
     }
     return out;
@@ -65,10 +65,10 @@ void rdl_run_window(const rdl_step_task *task) {
                          0,
                          g->stride[1] * g->channels,
                          (const uint32_t *)(const void *)step->filter.weights,
-                         step->filter.strip_stride / 4,
+                         step->filter.panel_stride / 4,
                          .multiplier = 1};
     const bool sums = window.kind == RDL_WINDOW_SUM;
-    const int32_t zero = rdl_zero_level(step->inputs[0].grid);
+    const int32_t zero = rdl_unsigned_zero(step->inputs[0].grid);
     const int64_t pixels = task->samples * g->output[0] * g->output[1];
     const int64_t end = rdl_share_start(pixels, 1, task->worker + 1, task->workers);
     for (int64_t pixel = rdl_share_start(pixels, 1, task->worker, task->workers); pixel < end;) {
@@ -82,20 +82,20 @@ void rdl_run_window(const rdl_step_task *task) {
     }
 }
 
-static int64_t stretch_of(const rdl_product_kernels *kernels) {
-    return RDL_TILE_BYTES / kernels->level_size;
+static int64_t stretch_of(const rdl_matmul_kernels *kernels) {
+    return RDL_GEMM_BYTES / kernels->integer_size;
 }
 
-int64_t rdl_convolution_room(const rdl_filter *filter, const rdl_product_kernels *kernels) {
+int64_t rdl_convolution_room(const rdl_filter *filter, const rdl_matmul_kernels *kernels) {
     const int64_t tiles = rdl_ceil_div(filter->depth, stretch_of(kernels));
-    return MOST_PIXELS * (4 * (int64_t)BLOCK_CHANNELS + tiles * (int64_t)sizeof(rdl_tile_row));
+    return MOST_PIXELS * (4 * (int64_t)BLOCK_CHANNELS + tiles * (int64_t)sizeof(rdl_gemm_row));
 }
 
 typedef struct convolution {
     const rdl_step_task *task;
     rdl_geometry geometry;
     uint32_t *sums;
-    rdl_tile_row *tiles; /* MOST_PIXELS rows for each stretch of the depth. */
+    rdl_gemm_row *tiles; /* MOST_PIXELS rows for each stretch of the depth. */
     int64_t group, pixel, count;
 } convolution;
 
@@ -103,20 +103,20 @@ typedef struct convolution {
  * past them is overwritten by the next copy, or meets weights of zero. */
 static void copy_levels(const convolution *c, rdl_rows rows, int64_t length, int64_t row,
                         int64_t column) {
-    const rdl_product_kernels *kernels = c->task->kernels;
+    const rdl_matmul_kernels *kernels = c->task->kernels;
     const int shift = __builtin_ctzll((uint64_t)stretch_of(kernels));
     for (int64_t done = 0; done < length;) {
         const int64_t tile = (column + done) >> shift, inside = column + done - (tile << shift);
         const int64_t count = rdl_min(length - done, (INT64_C(1) << shift) - inside);
-        char *target = (char *)&c->tiles[tile * MOST_PIXELS + row] + inside * kernels->level_size;
-        kernels->stage_levels(&rows, done, count, kernels->bias, kernels->level_size, target,
-                              sizeof *c->tiles);
+        char *target = (char *)&c->tiles[tile * MOST_PIXELS + row] + inside * kernels->integer_size;
+        kernels->pack_integers(&rows, done, count, kernels->bias, kernels->integer_size, target,
+                               sizeof *c->tiles);
         done += count;
     }
 }
 
 static void gather_windows(const convolution *c) {
-    static const rdl_row_format format = {.form = RDL_FORM_LEVELS};
+    static const rdl_row_format format = {.form = RDL_FORM_BYTES};
     const rdl_geometry *g = &c->geometry;
     const int64_t channels = g->channels / c->task->step->filter.groups;
     const bool adjoining = channels == g->channels && g->dilation[1] == 1;
@@ -140,27 +140,27 @@ static void gather_windows(const convolution *c) {
 
 /* Some of the group's channels, from `first`. */
 static void multiply_windows(const convolution *c, int64_t first, int64_t channels) {
-    const rdl_product_kernels *kernels = c->task->kernels;
+    const rdl_matmul_kernels *kernels = c->task->kernels;
     const rdl_filter *filter = &c->task->step->filter;
     const int64_t lanes = kernels->lanes, stretch = stretch_of(kernels);
     const int64_t strip = c->group * rdl_ceil_div(filter->channels, lanes) + first / lanes;
-    const char *strips = filter->weights + strip * filter->strip_stride;
-    rdl_tile_product product = {.kind = RDL_PRODUCT_INTEGERS,
-                                .rows = c->count,
-                                .strip_count = rdl_ceil_div(channels, lanes),
-                                .strip_stride = filter->strip_stride,
-                                .sums = c->sums,
-                                .sum_stride = BLOCK_CHANNELS};
-    product.ahead = strips + product.strip_count * filter->strip_stride;
+    const char *strips = filter->weights + strip * filter->panel_stride;
+    rdl_gemm gemm = {.kind = RDL_MATMUL_INTEGERS,
+                     .rows = c->count,
+                     .panel_count = rdl_ceil_div(channels, lanes),
+                     .panel_stride = filter->panel_stride,
+                     .sums = c->sums,
+                     .sum_stride = BLOCK_CHANNELS};
+    gemm.ahead = strips + gemm.panel_count * filter->panel_stride;
     for (int64_t column = 0; column < filter->depth; column += stretch) {
-        product.tile = c->tiles + column / stretch * MOST_PIXELS;
-        product.steps =
-            rdl_ceil_div(rdl_min(stretch, filter->depth - column) * kernels->level_size, 4);
-        product.strips = strips + column * kernels->level_size * lanes;
-        product.first = column == 0;
-        product.ahead_start += product.ahead_size;
-        product.ahead_size = product.strip_count * product.steps * 4 * lanes;
-        kernels->multiply_tile(&product);
+        gemm.block = c->tiles + column / stretch * MOST_PIXELS;
+        gemm.steps =
+            rdl_ceil_div(rdl_min(stretch, filter->depth - column) * kernels->integer_size, 4);
+        gemm.panels = strips + column * kernels->integer_size * lanes;
+        gemm.first = column == 0;
+        gemm.ahead_start += gemm.ahead_size;
+        gemm.ahead_size = gemm.panel_count * gemm.steps * 4 * lanes;
+        kernels->gemm(&gemm);
     }
     const int64_t channel = c->group * filter->channels + first;
     if (rdl_holds_floats(&c->task->step->output)) {
@@ -185,7 +185,7 @@ static void join_pixels(rdl_geometry *g, int64_t pixels) {
 void rdl_run_convolution(const rdl_step_task *task) {
     const rdl_filter *filter = &task->step->filter;
     convolution c = {task, task->step->geometry, .sums = (uint32_t *)(void *)task->room};
-    c.tiles = (rdl_tile_row *)(void *)(c.sums + (int64_t)MOST_PIXELS * BLOCK_CHANNELS);
+    c.tiles = (rdl_gemm_row *)(void *)(c.sums + (int64_t)MOST_PIXELS * BLOCK_CHANNELS);
     const int64_t pixels = task->samples * c.geometry.output[0] * c.geometry.output[1];
     join_pixels(&c.geometry, pixels);
 
@@ -194,7 +194,7 @@ void rdl_run_convolution(const rdl_step_task *task) {
     const bool by_channels = pixels < (int64_t)MOST_PIXELS * task->workers &&
                              filter->channels >= (int64_t)BLOCK_CHANNELS * task->workers;
     const int64_t whole = bounds[by_channels][1],
-                  unit = by_channels ? BLOCK_CHANNELS : RDL_TILE_GROUP;
+                  unit = by_channels ? BLOCK_CHANNELS : RDL_TILE_ROWS;
     for (int i = 0; i < 2; i++)
         bounds[by_channels][i] = rdl_share_start(whole, unit, task->worker + i, task->workers);
 

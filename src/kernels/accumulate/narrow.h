@@ -1,12 +1,12 @@
-/* The rounded product where float32 arithmetic is known to be exact enough: a tile of sums stays in
- * registers, and each step is one multiply-add and a rounding by addition. */
+/* Low-precision accumulation where float32 arithmetic is known to be exact enough: a tile of sums
+ * stays in registers, and each step is one multiply-add and a rounding by addition. */
 #ifndef RDL_KERNELS_ACCUMULATE_NARROW_H
 #define RDL_KERNELS_ACCUMULATE_NARROW_H
 
 #include "kernels/accumulate/accumulate.h"
 
 /* Eight chains of sums hide the latency of a step. */
-enum { TILE_ROWS = LANES >= 8 ? 4 : (LANES + 1) / 2, TILE_VECTORS = TILE_ROWS * STRIP_VECTORS };
+enum { TILE_ROWS = LANES >= 8 ? 4 : (LANES + 1) / 2, TILE_VECTORS = TILE_ROWS * PANEL_VECTORS };
 
 typedef struct narrow_sums {
     float_adder adders[RDL_ROLES];
@@ -23,13 +23,13 @@ LANE_INLINE vreal narrow_round(narrow_sums *state, rdl_sum_role role, vreal x) {
 }
 
 LANE_INLINE void narrow_steps(narrow_sums *state, const rdl_sum_block *block, int64_t top,
-                              sum_stage stage, narrow_form form, vreal sums[TILE_VECTORS]) {
+                              step_range range, narrow_form form, vreal sums[TILE_VECTORS]) {
     const char *rows[TILE_ROWS];
     UNROLLED for (int row = 0; row < TILE_ROWS; row++) rows[row] = operand_row(block, top + row);
-    for (int64_t step = stage.begin; step < stage.end; step++) {
+    for (int64_t step = range.begin; step < range.end; step++) {
         UNROLLED for (int64_t i = 0; i < TILE_VECTORS; i++) {
-            const vreal a = splat_operand(rows[i / STRIP_VECTORS] + step * block->step_stride);
-            const vreal b = v_load(block->b + step * RDL_STRIP + i % STRIP_VECTORS * LANES);
+            const vreal a = splat_operand(rows[i / PANEL_VECTORS] + step * block->step_stride);
+            const vreal b = v_load(block->b + step * RDL_SUM_COLUMNS + i % PANEL_VECTORS * LANES);
             const vreal product =
                 form.round_products ? narrow_round(state, RDL_ROLE_PRODUCT, a * b) : a * b;
             vreal sum = form.round_products ? sums[i] + product : v_exact_mul_add(a, b, sums[i]);
@@ -40,16 +40,16 @@ LANE_INLINE void narrow_steps(narrow_sums *state, const rdl_sum_block *block, in
 }
 
 LANE_INLINE void narrow_tiles(narrow_sums *state, const rdl_sum_block *block, narrow_form form) {
-    const sum_stage first = first_stage(block);
+    const step_range first = first_range(block);
     for (int64_t top = 0; top < block->rows; top += TILE_ROWS) {
-        real *partial = (real *)block->partial + top * RDL_STRIP;
-        real *total = (real *)block->total + top * RDL_STRIP;
+        real *partial = (real *)block->partial + top * RDL_SUM_COLUMNS;
+        real *total = (real *)block->total + top * RDL_SUM_COLUMNS;
         vreal sums[TILE_VECTORS];
         UNROLLED for (int64_t i = 0; i < TILE_VECTORS; i++) sums[i] = v_load(partial + i * LANES);
-        for (sum_stage stage = first; stage.begin < block->steps;
-             stage = next_stage(block, stage)) {
-            narrow_steps(state, block, top, stage, form, sums);
-            if (!ends_chunk(block, stage)) break;
+        for (step_range range = first; range.begin < block->steps;
+             range = next_range(block, range)) {
+            narrow_steps(state, block, top, range, form, sums);
+            if (!ends_chunk(block, range)) break;
             UNROLLED for (int64_t i = 0; i < TILE_VECTORS; i++) {
                 const vreal before = v_load(total + i * LANES);
                 const vreal sum =

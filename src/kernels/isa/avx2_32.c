@@ -2,6 +2,6 @@
 #include "lanes/avx2.h"
 #include "lanes/nibbles_avx2.h"
 
-#include "kernels/isa/table.h"
+#include "kernels/isa/value_kernels.h"
 
-const rdl_kernels32 rdl_kernels32_avx2 = KERNEL_TABLE;
+const rdl_kernels32 rdl_kernels32_avx2 = ALL_KERNELS;

@@ -2,6 +2,6 @@
 #define LANES_DOT
 #include "lanes/dot_avx2.h"
 
-#include "kernels/isa/matmul_table.h"
+#include "kernels/isa/matmul_kernels.h"
 
-const rdl_product_kernels rdl_products_avx2_dot = PRODUCT_TABLE;
+const rdl_matmul_kernels rdl_matmul_avx2_dot = MATMUL_KERNELS;

@@ -3,38 +3,38 @@
 extern const rdl_kernels32 rdl_kernels32_scalar, rdl_kernels32_avx2, rdl_kernels32_avx512,
     rdl_kernels32_neon;
 extern const rdl_kernels64 rdl_kernels64_scalar, rdl_kernels64_avx2, rdl_kernels64_neon;
-extern const rdl_product_kernels rdl_products_scalar, rdl_products_avx2, rdl_products_avx2_dot,
-    rdl_products_avx512, rdl_products_avx512_dot, rdl_products_neon, rdl_products_neon_dot;
+extern const rdl_matmul_kernels rdl_matmul_scalar, rdl_matmul_avx2, rdl_matmul_avx2_dot,
+    rdl_matmul_avx512, rdl_matmul_avx512_dot, rdl_matmul_neon, rdl_matmul_neon_dot;
 
 /* A row for each backend that rdl_cpu_supports() can accept. */
 static const struct {
     rdl_kernels values;
-    const rdl_product_kernels *products, *dot_products;
+    const rdl_matmul_kernels *matmul, *matmul_dot;
 } backends[] = {
     [RDL_BACKEND_SCALAR] = {{&rdl_kernels32_scalar, &rdl_kernels64_scalar},
-                            &rdl_products_scalar,
-                            &rdl_products_scalar},
+                            &rdl_matmul_scalar,
+                            &rdl_matmul_scalar},
 #ifdef RDL_HAVE_AVX2
     [RDL_BACKEND_AVX2] = {{&rdl_kernels32_avx2, &rdl_kernels64_avx2},
-                          &rdl_products_avx2,
-                          &rdl_products_avx2_dot},
+                          &rdl_matmul_avx2,
+                          &rdl_matmul_avx2_dot},
 #endif
 #ifdef RDL_HAVE_AVX512
     [RDL_BACKEND_AVX512] = {{&rdl_kernels32_avx512, &rdl_kernels64_avx2},
-                            &rdl_products_avx512,
-                            &rdl_products_avx512_dot},
+                            &rdl_matmul_avx512,
+                            &rdl_matmul_avx512_dot},
 #endif
 #ifdef RDL_HAVE_NEON
     [RDL_BACKEND_NEON] = {{&rdl_kernels32_neon, &rdl_kernels64_neon},
-                          &rdl_products_neon,
-                          &rdl_products_neon_dot},
+                          &rdl_matmul_neon,
+                          &rdl_matmul_neon_dot},
 #endif
 };
 
 rdl_kernels rdl_kernels_for(rdl_backend backend) { return backends[backend].values; }
 
-const rdl_product_kernels *rdl_product_kernels_for(rdl_backend backend, bool dot_products) {
-    return dot_products ? backends[backend].dot_products : backends[backend].products;
+const rdl_matmul_kernels *rdl_matmul_kernels_for(rdl_backend backend, bool dot_products) {
+    return dot_products ? backends[backend].matmul_dot : backends[backend].matmul;
 }
 
 bool rdl_fits_narrow_lanes(const rdl_scheme *scheme, bool codes) {

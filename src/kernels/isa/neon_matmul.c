@@ -1,6 +1,6 @@
 #define LANE_BITS 32
 #include "lanes/dot_neon.h"
 
-#include "kernels/isa/matmul_table.h"
+#include "kernels/isa/matmul_kernels.h"
 
-const rdl_product_kernels rdl_products_neon = PRODUCT_TABLE;
+const rdl_matmul_kernels rdl_matmul_neon = MATMUL_KERNELS;

@@ -1,6 +1,6 @@
 #define LANE_BITS 64
 #include "lanes/scalar.h"
 
-#include "kernels/isa/table.h"
+#include "kernels/isa/value_kernels.h"
 
-const rdl_kernels64 rdl_kernels64_scalar = KERNEL_TABLE;
+const rdl_kernels64 rdl_kernels64_scalar = ALL_KERNELS;

@@ -1,6 +1,6 @@
 #define LANE_BITS 32
 #include "lanes/dot_scalar.h"
 
-#include "kernels/isa/matmul_table.h"
+#include "kernels/isa/matmul_kernels.h"
 
-const rdl_product_kernels rdl_products_scalar = PRODUCT_TABLE;
+const rdl_matmul_kernels rdl_matmul_scalar = MATMUL_KERNELS;

@@ -1,38 +1,38 @@
-/* The kernels of a converted graph, other than the products that it shares with matmul. */
+/* The kernels of a converted graph, other than the GEMM that it shares with rdl_matmul(). */
 #ifndef RDL_KERNELS_LAYERS_LOOPS_H
 #define RDL_KERNELS_LAYERS_LOOPS_H
 
 #include "kernels/layers/layers.h"
 #include "math/requantize.h"
 
-typedef struct level_constants {
+typedef struct clamp_constants {
     vreal low, high;
     vbits zero;
-} level_constants;
+} clamp_constants;
 
-LANE_INLINE level_constants levels_prepare(rdl_levels levels) {
-    return (level_constants){v_splat((float)(levels.low - levels.zero)),
-                             v_splat((float)(levels.high - levels.zero)),
-                             v_splat_bits((word)levels.zero)};
+LANE_INLINE clamp_constants clamp_prepare(rdl_clamp clamp) {
+    return (clamp_constants){v_splat((float)(clamp.low - clamp.zero)),
+                             v_splat((float)(clamp.high - clamp.zero)),
+                             v_splat_bits((word)clamp.zero)};
 }
 
 /* Writes nothing from `limit` on. */
-LANE_INLINE void store_levels(const level_constants *c, vreal steps, uint8_t *target,
-                              const uint8_t *limit) {
-    const vbits levels = requantize(steps, c->low, c->high, c->zero);
+LANE_INLINE void store_codes(const clamp_constants *c, vreal steps, uint8_t *target,
+                             const uint8_t *limit) {
+    const vbits codes = requantize(steps, c->low, c->high, c->zero);
     if (__builtin_expect(limit - target >= LANES, 1)) {
-        v_store_bytes(target, levels);
+        v_store_bytes(target, codes);
         return;
     }
     uint8_t all[LANES];
-    v_store_bytes(all, levels);
+    v_store_bytes(all, codes);
     for (int64_t i = 0; i < limit - target; i++)
         target[i] = all[i];
 }
 
 /* What stays the same down the rows, for a vector of channels. */
 typedef struct channel_vector {
-    level_constants levels;
+    clamp_constants clamp;
     vbits offset;
     vreal multiplier;
     int64_t channel;
@@ -53,12 +53,12 @@ LANE_INLINE void finish_row(const rdl_requantizer *out, const channel_vector *c,
                          v_splat(out->residual_multiplier));
     }
     const int64_t last = out->stride == out->channels ? out->rows - 1 : row;
-    store_levels(&c->levels, steps, out->target + place,
-                 out->target + last * out->stride + out->channels);
+    store_codes(&c->clamp, steps, out->target + place,
+                out->target + last * out->stride + out->channels);
 }
 
 LANE_INLINE channel_vector channels_at(const rdl_requantizer *out, int64_t channel) {
-    return (channel_vector){levels_prepare(out->levels), v_load_bits(out->offsets + channel),
+    return (channel_vector){clamp_prepare(out->clamp), v_load_bits(out->offsets + channel),
                             v_load(out->multipliers + channel), channel};
 }
 
@@ -79,9 +79,9 @@ static void kernel_requantize(const uint32_t *sums, int64_t sum_stride,
 
 enum { USUAL_TAPS = 9 };
 
-/* A level alone in its word, against a weight alone in its own. */
-LANE_INLINE vbits weigh_tap(vbits sum, const uint8_t *levels, vbits weights) {
-    return v_dot(sum, v_load_narrow(levels, 1) ^ DOT_BIAS, weights);
+/* Each code and each weight is alone in its word, so the dot product is one multiplication. */
+LANE_INLINE vbits weigh_tap(vbits sum, const uint8_t *codes, vbits weights) {
+    return v_dot(sum, v_load_narrow(codes, 1) ^ DOT_BIAS, weights);
 }
 
 static void window_of_usual_taps(rdl_window window, rdl_requantizer out) {
@@ -107,16 +107,16 @@ LANE_INLINE void window_by(rdl_window window, rdl_window_kind kind, rdl_requanti
         const channel_vector c =
             kind == RDL_WINDOW_WEIGHTS
                 ? channels_at(&out, channel)
-                : (channel_vector){levels_prepare(out.levels), v_splat_bits((word)window.offset),
+                : (channel_vector){clamp_prepare(out.clamp), v_splat_bits((word)window.offset),
                                    v_splat(window.multiplier), channel};
         for (int64_t row = 0; row < out.rows; row++) {
             vbits sum = v_splat_bits(0);
             for (int64_t t = 0; t < window.tap_count; t++) {
-                const uint8_t *levels = window.taps[t] + row * window.step + channel;
-                if (kind == RDL_WINDOW_MAX) sum = v_max_bits(sum, v_load_narrow(levels, 1));
-                if (kind == RDL_WINDOW_SUM) sum += v_load_narrow(levels, 1);
+                const uint8_t *codes = window.taps[t] + row * window.step + channel;
+                if (kind == RDL_WINDOW_MAX) sum = v_max_bits(sum, v_load_narrow(codes, 1));
+                if (kind == RDL_WINDOW_SUM) sum += v_load_narrow(codes, 1);
                 if (kind != RDL_WINDOW_WEIGHTS) continue;
-                sum = weigh_tap(sum, levels,
+                sum = weigh_tap(sum, codes,
                                 v_load_bits(window.weights + t * window.weight_stride + channel));
             }
             finish_row(&out, &c, out.residual != NULL, row, sum);
@@ -137,14 +137,13 @@ static void kernel_window(const rdl_window *window, const rdl_requantizer *out) 
 }
 
 LANE_INLINE vbits load_term(const rdl_term *term, int64_t index) {
-    return (term->repeated ? v_splat_bits(term->levels[0])
-                           : v_load_narrow(term->levels + index, 1)) -
+    return (term->repeated ? v_splat_bits(term->codes[0]) : v_load_narrow(term->codes + index, 1)) -
            (word)term->zero;
 }
 
 static void kernel_combine(rdl_combination combination, const rdl_term terms[2], int64_t count,
-                           rdl_levels levels, uint8_t *target) {
-    const level_constants c = levels_prepare(levels);
+                           rdl_clamp clamp, uint8_t *target) {
+    const clamp_constants c = clamp_prepare(clamp);
     const rdl_term a = terms[0], b = terms[1];
     for (int64_t i = 0; i < count; i += LANES) {
         vbits first = load_term(&a, i);
@@ -152,20 +151,20 @@ static void kernel_combine(rdl_combination combination, const rdl_term terms[2],
         vreal steps = rescale(first, v_splat(a.multiplier));
         if (combination == RDL_COMBINE_ADD)
             steps += rescale(load_term(&b, i), v_splat(b.multiplier));
-        store_levels(&c, steps, target + i, target + count);
+        store_codes(&c, steps, target + i, target + count);
     }
 }
 
-static void kernel_quantize(const float *values, int64_t count, float scale, rdl_levels levels,
+static void kernel_quantize(const float *values, int64_t count, float scale, rdl_clamp clamp,
                             uint8_t *target) {
-    const level_constants c = levels_prepare(levels);
+    const clamp_constants c = clamp_prepare(clamp);
     int64_t i = 0;
     for (; i + LANES <= count; i += LANES)
-        store_levels(&c, v_load(values + i) / scale, target + i, target + count);
+        store_codes(&c, v_load(values + i) / scale, target + i, target + count);
     if (i >= count) return;
     vreal rest = v_splat(0);
     memcpy(&rest, values + i, (size_t)(count - i) * sizeof *values);
-    store_levels(&c, rest / scale, target + i, target + count);
+    store_codes(&c, rest / scale, target + i, target + count);
 }
 
 #endif

@@ -1,6 +1,6 @@
-/* The kernels for one row of activations. They read each row of weights straight through, as it is
- * stored, so memory is one stream. Float sums here have no fixed order, so whether a backend fuses
- * v_exact_mul_add does not matter. */
+/* GEMV: the kernels for one row of activations. They read each row of weights straight through, as
+ * it is stored, so memory is one stream. Float sums here have no fixed order, so whether a backend
+ * fuses v_exact_mul_add does not matter. */
 #ifndef RDL_KERNELS_MATMUL_GEMV_H
 #define RDL_KERNELS_MATMUL_GEMV_H
 
@@ -97,7 +97,7 @@ LANE_INLINE vreal dot_floats(const format_constants *c, rdl_row_form form, const
 
 /* Bytes are bound by memory. Nibbles are bound by arithmetic, and can spare none for addresses. */
 LANE_INLINE void prefetch_codes(rdl_row_form form, const uint8_t *codes) {
-    if (form == RDL_FORM_LEVELS) prefetch_across_pages((const char *)codes);
+    if (form == RDL_FORM_BYTES) prefetch_across_pages((const char *)codes);
     if (form == RDL_FORM_NIBBLES) prefetch((const char *)codes, ROW_LOOKAHEAD, 1);
 }
 
@@ -107,14 +107,14 @@ LANE_INLINE vbits dot_code_vector(const format_constants *c, rdl_row_form form, 
     if (VECTOR >= 64 || place % 64 == 0) prefetch_codes(form, codes + place);
     const vbits given = v_load_bits(codes + place);
     const word bias = DOT_BIAS * EVERY_BYTE;
-    if (form == RDL_FORM_LEVELS) {
+    if (form == RDL_FORM_BYTES) {
         return v_dot_bytes(sum, given ^ ((c->format.flip * EVERY_BYTE) ^ bias),
                            v_load_bits(x + place));
     }
-    const vbits levels[2] = {v_nibble_levels(c->format.levels, given & NIBBLES) ^ bias,
-                             v_nibble_levels(c->format.levels, (given >> 4) & NIBBLES) ^ bias};
+    const vbits w[2] = {v_nibble_bytes(c->format.unsigned_codes, given & NIBBLES) ^ bias,
+                        v_nibble_bytes(c->format.unsigned_codes, (given >> 4) & NIBBLES) ^ bias};
     const vbits values[2] = {v_load_bits(x + 2 * place), v_load_bits(x + 2 * place + VECTOR)};
-    return v_dot_small(sum, levels, values);
+    return v_dot_small(sum, w, values);
 }
 
 LANE_INLINE vbits dot_integers(const format_constants *c, rdl_row_form form, const uint8_t *codes,
@@ -131,7 +131,7 @@ LANE_INLINE vbits dot_integers(const format_constants *c, rdl_row_form form, con
 }
 
 LANE_INLINE void dot_terms(const format_constants *c, rdl_row_form form, const row_reader *row,
-                           const rdl_dot_row *x, int64_t depth, float *terms) {
+                           const rdl_gemv_input *x, int64_t depth, float *terms) {
     const bool nibbles = form == RDL_FORM_NIBBLES;
     for (int64_t segment = 0; segment * RDL_SEGMENT < depth; segment += LANES) {
         const int64_t column = segment * RDL_SEGMENT;
@@ -145,11 +145,11 @@ LANE_INLINE void dot_terms(const format_constants *c, rdl_row_form form, const r
     /* In one loop, the chain of each step would be too long for the processor to overlap them. */
     for (int64_t segment = 0; segment * RDL_SEGMENT < depth; segment += LANES) {
         const int64_t column = segment * RDL_SEGMENT;
-        const vreal term = product_term(v_load_bits(terms + segment * LANES),
-                                        segment_zeros(row, c->format.origin, column),
-                                        v_load(x->segment_sums + segment),
-                                        spread_entries(row, row->scales, column, RDL_SEGMENT_SHIFT),
-                                        v_load(x->segment_scales + segment));
+        const vreal term = matmul_term(v_load_bits(terms + segment * LANES),
+                                       segment_zeros(row, c->format.origin, column),
+                                       v_load(x->segment_sums + segment),
+                                       spread_entries(row, row->scales, column, RDL_SEGMENT_SHIFT),
+                                       v_load(x->segment_scales + segment));
         v_store(terms + segment * LANES, term);
     }
 }
@@ -167,44 +167,44 @@ static vbits sum_terms(const float *terms, int64_t segments) {
     return v_bits(total);
 }
 
-LANE_INLINE void multiply_row_by(rdl_product_kind kind, rdl_row_form form, rdl_rows rows,
-                                 rdl_dot_row x, uint32_t *out) {
+LANE_INLINE void gemv_by(rdl_matmul_kind kind, rdl_row_form form, rdl_rows rows, rdl_gemv_input x,
+                         uint32_t *out) {
     const format_constants c = format_prepare(rows.format, form);
     for (int64_t first = 0; first < rows.count; first += LANES) {
         vbits sums[LANES];
         for (int64_t lane = 0; lane < LANES; lane++) {
             const row_reader row = row_at(&rows, rdl_min(first + lane, rows.count - 1));
             prefetch_scales(&rows, first + lane);
-            if (kind == RDL_PRODUCT_FLOATS) {
+            if (kind == RDL_MATMUL_FLOATS) {
                 sums[lane] = v_bits(dot_floats(&c, form, &row, x.values, rows.depth));
-            } else if (kind == RDL_PRODUCT_INTEGERS) {
+            } else if (kind == RDL_MATMUL_INTEGERS) {
                 sums[lane] = dot_integers(&c, form, row.codes, x.values, rows.depth);
             } else {
                 dot_terms(&c, form, &row, &x, rows.depth, x.terms + lane * LANES);
             }
         }
         v_store_bits(out + first,
-                     kind == RDL_PRODUCT_BLOCKS
+                     kind == RDL_MATMUL_SEGMENTS
                          ? sum_terms(x.terms, (rows.depth + RDL_SEGMENT - 1) / RDL_SEGMENT)
-                         : v_sum_across(sums, kind == RDL_PRODUCT_FLOATS));
+                         : v_sum_across(sums, kind == RDL_MATMUL_FLOATS));
     }
 }
 
-LANE_INLINE void multiply_row_of(rdl_product_kind kind, const rdl_rows *rows, const rdl_dot_row *x,
-                                 uint32_t *sums) {
+LANE_INLINE void gemv_of(rdl_matmul_kind kind, const rdl_rows *rows, const rdl_gemv_input *x,
+                         uint32_t *sums) {
     const rdl_row_form form = rows->format->form;
-    if (form == RDL_FORM_NIBBLES) multiply_row_by(kind, RDL_FORM_NIBBLES, *rows, *x, sums);
-    if (form == RDL_FORM_LEVELS) multiply_row_by(kind, RDL_FORM_LEVELS, *rows, *x, sums);
-    if (kind != RDL_PRODUCT_FLOATS) return;
-    if (form == RDL_FORM_FLOAT8) multiply_row_by(kind, RDL_FORM_FLOAT8, *rows, *x, sums);
-    if (form == RDL_FORM_FLOATS) multiply_row_by(kind, RDL_FORM_FLOATS, *rows, *x, sums);
+    if (form == RDL_FORM_NIBBLES) gemv_by(kind, RDL_FORM_NIBBLES, *rows, *x, sums);
+    if (form == RDL_FORM_BYTES) gemv_by(kind, RDL_FORM_BYTES, *rows, *x, sums);
+    if (kind != RDL_MATMUL_FLOATS) return;
+    if (form == RDL_FORM_FLOAT8) gemv_by(kind, RDL_FORM_FLOAT8, *rows, *x, sums);
+    if (form == RDL_FORM_FLOATS) gemv_by(kind, RDL_FORM_FLOATS, *rows, *x, sums);
 }
 
-static void kernel_multiply_row(rdl_product_kind kind, const rdl_rows *rows, const rdl_dot_row *x,
-                                uint32_t *sums) {
-    if (kind == RDL_PRODUCT_FLOATS) multiply_row_of(RDL_PRODUCT_FLOATS, rows, x, sums);
-    if (kind == RDL_PRODUCT_INTEGERS) multiply_row_of(RDL_PRODUCT_INTEGERS, rows, x, sums);
-    if (kind == RDL_PRODUCT_BLOCKS) multiply_row_of(RDL_PRODUCT_BLOCKS, rows, x, sums);
+static void kernel_gemv(rdl_matmul_kind kind, const rdl_rows *rows, const rdl_gemv_input *x,
+                        uint32_t *sums) {
+    if (kind == RDL_MATMUL_FLOATS) gemv_of(RDL_MATMUL_FLOATS, rows, x, sums);
+    if (kind == RDL_MATMUL_INTEGERS) gemv_of(RDL_MATMUL_INTEGERS, rows, x, sums);
+    if (kind == RDL_MATMUL_SEGMENTS) gemv_of(RDL_MATMUL_SEGMENTS, rows, x, sums);
 }
 
 #endif

@@ -1,4 +1,4 @@
-/* Reading packed rows a vector at a time, and laying them out for the products. */
+/* Reading quantized rows a vector at a time, and packing them for GEMM. */
 #ifndef RDL_KERNELS_MATMUL_WEIGHTS_H
 #define RDL_KERNELS_MATMUL_WEIGHTS_H
 
@@ -157,13 +157,13 @@ LANE_INLINE void read_elements(vreal x[UNROLL], const format_constants *c, rdl_r
     UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
         const int64_t i = column + k * LANES;
         if (form == RDL_FORM_FLOATS) x[k] = v_load(row->codes + 4 * i);
-        if (form == RDL_FORM_LEVELS) {
-            /* As the last bits of 2^23, a level needs no conversion. */
-            const vbits level = v_load_narrow(row->codes + i, 1) ^ (0x4B000000U | format->flip);
-            x[k] = v_real(level) - (0x1p23F + (float)format->origin);
+        if (form == RDL_FORM_BYTES) {
+            /* As the last bits of 2^23, an unsigned code needs no conversion. */
+            const vbits bits = v_load_narrow(row->codes + i, 1) ^ (0x4B000000U | format->flip);
+            x[k] = v_real(bits) - (0x1p23F + (float)format->origin);
         }
     }
-    if ((form == RDL_FORM_NIBBLES || form == RDL_FORM_LEVELS) && row->zeros) {
+    if ((form == RDL_FORM_NIBBLES || form == RDL_FORM_BYTES) && row->zeros) {
         UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
             x[k] -= row->zeros[(column + k * LANES) >> row->shift];
         }
@@ -184,8 +184,8 @@ LANE_INLINE void read_values(vreal x[UNROLL], const format_constants *c, rdl_row
     }
 }
 
-LANE_INLINE void stage_floats_by(const rdl_rows *rows, rdl_row_form form, int64_t column,
-                                 int64_t count, char *out, int64_t stride) {
+LANE_INLINE void pack_floats_by(const rdl_rows *rows, rdl_row_form form, int64_t column,
+                                int64_t count, char *out, int64_t stride) {
     const format_constants c = format_prepare(rows->format, form);
     for (int64_t r = 0; r < rows->count; r++, out += stride) {
         const row_reader row = row_at(rows, r);
@@ -198,21 +198,21 @@ LANE_INLINE void stage_floats_by(const rdl_rows *rows, rdl_row_form form, int64_
     }
 }
 
-static void kernel_stage_floats(const rdl_rows *rows, int64_t column, int64_t count, void *out,
-                                int64_t stride) {
+static void kernel_pack_floats(const rdl_rows *rows, int64_t column, int64_t count, void *out,
+                               int64_t stride) {
     switch (rows->format->form) {
     case RDL_FORM_NIBBLES:
-        stage_floats_by(rows, RDL_FORM_NIBBLES, column, count, out, stride);
+        pack_floats_by(rows, RDL_FORM_NIBBLES, column, count, out, stride);
         break;
-    case RDL_FORM_LEVELS: stage_floats_by(rows, RDL_FORM_LEVELS, column, count, out, stride); break;
-    case RDL_FORM_FLOAT8: stage_floats_by(rows, RDL_FORM_FLOAT8, column, count, out, stride); break;
-    case RDL_FORM_FLOATS: stage_floats_by(rows, RDL_FORM_FLOATS, column, count, out, stride); break;
+    case RDL_FORM_BYTES: pack_floats_by(rows, RDL_FORM_BYTES, column, count, out, stride); break;
+    case RDL_FORM_FLOAT8: pack_floats_by(rows, RDL_FORM_FLOAT8, column, count, out, stride); break;
+    case RDL_FORM_FLOATS: pack_floats_by(rows, RDL_FORM_FLOATS, column, count, out, stride); break;
     }
 }
 
-/* The levels of a vector of values in bytes, or of half as many in the low bytes of 16 bits. */
-LANE_INLINE vbits read_levels(const rdl_row_format *format, bool nibbles, int size,
-                              const uint8_t *codes, int64_t column) {
+/* The unsigned codes of a vector of values in bytes, or of half as many in 16 bits each. */
+LANE_INLINE vbits read_unsigned_codes(const rdl_row_format *format, bool nibbles, int size,
+                                      const uint8_t *codes, int64_t column) {
     const word bytes = size == 1 ? UINT32_MAX : 0x00FF00FFU;
     if (!nibbles) {
         const vbits x = size == 1 ? v_load_bits(codes + column) : v_load_shorts(codes + column);
@@ -221,21 +221,21 @@ LANE_INLINE vbits read_levels(const rdl_row_format *format, bool nibbles, int si
     vbits x = size == 1 ? v_load_shorts(codes + column / 2) : v_load_narrow(codes + column / 2, 1);
     const word next = 8 * (word)size;
     x = format->high_first ? x >> 4 | x << next : x | x << (next - 4);
-    return v_nibble_levels(format->levels, x & NIBBLES & bytes) & bytes;
+    return v_nibble_bytes(format->unsigned_codes, x & NIBBLES & bytes) & bytes;
 }
 
-LANE_INLINE void stage_levels_by(const rdl_rows *rows, bool nibbles, int64_t column, int64_t count,
-                                 int offset, int size, char *out, int64_t stride) {
+LANE_INLINE void pack_integers_by(const rdl_rows *rows, bool nibbles, int64_t column, int64_t count,
+                                  int offset, int size, char *out, int64_t stride) {
     const rdl_row_format format = *rows->format;
     const int64_t row_count = rows->count, row_stride = rows->stride;
     const uint8_t *codes = rows->codes;
     for (int64_t r = 0; r < row_count; r++, out += stride, codes += row_stride) {
         for (int64_t i = 0; i < count; i += VECTOR / size) {
-            const vbits levels = read_levels(&format, nibbles, size, codes, column + i);
+            const vbits read = read_unsigned_codes(&format, nibbles, size, codes, column + i);
             vbytes bytes;
             vshorts shorts;
-            memcpy(&bytes, &levels, VECTOR);
-            memcpy(&shorts, &levels, VECTOR);
+            memcpy(&bytes, &read, VECTOR);
+            memcpy(&shorts, &read, VECTOR);
             bytes -= (uint8_t)offset;
             shorts -= (int16_t)offset;
             memcpy(out + i * size, size == 1 ? (void *)&bytes : (void *)&shorts, VECTOR);
@@ -243,31 +243,32 @@ LANE_INLINE void stage_levels_by(const rdl_rows *rows, bool nibbles, int64_t col
     }
 }
 
-static void kernel_stage_levels(const rdl_rows *rows, int64_t column, int64_t count, int offset,
-                                int size, void *out, int64_t stride) {
+static void kernel_pack_integers(const rdl_rows *rows, int64_t column, int64_t count, int offset,
+                                 int size, void *out, int64_t stride) {
     const bool nibbles = rows->format->form == RDL_FORM_NIBBLES;
-    if (size == 1 && nibbles) stage_levels_by(rows, true, column, count, offset, 1, out, stride);
-    if (size == 1 && !nibbles) stage_levels_by(rows, false, column, count, offset, 1, out, stride);
+    if (size == 1 && nibbles) pack_integers_by(rows, true, column, count, offset, 1, out, stride);
+    if (size == 1 && !nibbles) pack_integers_by(rows, false, column, count, offset, 1, out, stride);
     if (DOT_SIZE == 1 || size == 1) return;
-    if (nibbles) stage_levels_by(rows, true, column, count, offset, 2, out, stride);
-    if (!nibbles) stage_levels_by(rows, false, column, count, offset, 2, out, stride);
+    if (nibbles) pack_integers_by(rows, true, column, count, offset, 2, out, stride);
+    if (!nibbles) pack_integers_by(rows, false, column, count, offset, 2, out, stride);
 }
 
-/* For LANES segments from `column`: the level, less the bias, that stands for 0. */
+/* For LANES segments from `column`: the unsigned code that stands for 0, less the bias. */
 LANE_INLINE vreal segment_zeros(const row_reader *row, int origin, int64_t column) {
     const vreal zero = v_splat((float)(origin - DOT_BIAS));
     return row->zeros ? zero + spread_entries(row, row->zeros, column, RDL_SEGMENT_SHIFT) : zero;
 }
 
-static void kernel_stage_segments(const rdl_rows *rows, int64_t column, int64_t count,
-                                  rdl_tile_row *tile) {
+static void kernel_pack_scales(const rdl_rows *rows, int64_t column, int64_t count,
+                               rdl_gemm_row *block) {
     for (int64_t r = 0; r < rows->count; r++) {
         const row_reader row = row_at(rows, r);
         if (column == 0) prefetch_scales(rows, r);
         for (int64_t i = 0; i * RDL_SEGMENT < count; i += LANES) {
             const int64_t first = column + i * RDL_SEGMENT;
-            v_store(tile[r].scales + i, spread_entries(&row, row.scales, first, RDL_SEGMENT_SHIFT));
-            v_store(tile[r].zeros + i, segment_zeros(&row, rows->format->origin, first));
+            v_store(block[r].scales + i,
+                    spread_entries(&row, row.scales, first, RDL_SEGMENT_SHIFT));
+            v_store(block[r].zeros + i, segment_zeros(&row, rows->format->origin, first));
         }
     }
 }

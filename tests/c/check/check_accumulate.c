@@ -6,13 +6,14 @@
 
 enum { MOST_ROWS = 9, MOST_DEPTH = 40 };
 
-/* One strip. `a` is [rows][depth], `b` is [depth][RDL_STRIP], and each row's random bits alike. */
+/* One panel. `a` is [rows][depth], `b` is [depth][RDL_SUM_COLUMNS], and each row's random bits
+ * alike. */
 typedef struct sum_case {
     rdl_scheme *schemes[RDL_ROLES];
     int64_t rows, depth, chunk;
     bool tame; /* Far from overflow. */
-    uint64_t a[MOST_ROWS * MOST_DEPTH], b[MOST_DEPTH * RDL_STRIP];
-    uint64_t random[RDL_ROLES][MOST_ROWS][MOST_DEPTH * RDL_STRIP];
+    uint64_t a[MOST_ROWS * MOST_DEPTH], b[MOST_DEPTH * RDL_SUM_COLUMNS];
+    uint64_t random[RDL_ROLES][MOST_ROWS][MOST_DEPTH * RDL_SUM_COLUMNS];
 } sum_case;
 
 static sum_case test;
@@ -60,7 +61,7 @@ static void draw_operand(uint64_t *values, int64_t count, int bits) {
 static rdl_sum_method method(void) {
     return rdl_sum_method_for((const rdl_scheme *const *)test.schemes,
                               reference_digits(test.a, test.rows * test.depth),
-                              reference_digits(test.b, test.depth * RDL_STRIP));
+                              reference_digits(test.b, test.depth * RDL_SUM_COLUMNS));
 }
 
 static void draw_case(bool narrow, int64_t depth) {
@@ -73,17 +74,17 @@ static void draw_case(bool narrow, int64_t depth) {
         if (role == RDL_ROLE_PRODUCT && draw_one_in(2)) continue;
         test.schemes[role] = draw_format(narrow || draw_one_in(3));
         const int bits = test.schemes[role]->cast.random_bits;
-        if (bits > 0) test.rows = rdl_min(test.rows, RDL_STRIP_ROWS);
-        for (int64_t i = 0; bits > 0 && i < RDL_STRIP_ROWS * depth * RDL_STRIP; i++) {
-            test.random[role][i % RDL_STRIP_ROWS][i / RDL_STRIP_ROWS] = draw_bits(bits);
+        if (bits > 0) test.rows = rdl_min(test.rows, RDL_SUM_ROWS);
+        for (int64_t i = 0; bits > 0 && i < RDL_SUM_ROWS * depth * RDL_SUM_COLUMNS; i++) {
+            test.random[role][i % RDL_SUM_ROWS][i / RDL_SUM_ROWS] = draw_bits(bits);
         }
     }
     draw_operand(test.a, test.rows * depth, draw_between(1, draw_one_in(2) ? 5 : 24));
-    draw_operand(test.b, depth * RDL_STRIP, draw_between(1, draw_one_in(2) ? 5 : 24));
+    draw_operand(test.b, depth * RDL_SUM_COLUMNS, draw_between(1, draw_one_in(2) ? 5 : 24));
 }
 
 static rdl_sum_block whole_block(const check_target *target) {
-    const int64_t padded = (test.rows + RDL_STRIP_ROWS - 1) / RDL_STRIP_ROWS * RDL_STRIP_ROWS;
+    const int64_t padded = (test.rows + RDL_SUM_ROWS - 1) / RDL_SUM_ROWS * RDL_SUM_ROWS;
     const int64_t real_size = target->values->real_size;
     rdl_sum_block block = {
         .method = method(),
@@ -94,10 +95,11 @@ static rdl_sum_block whole_block(const check_target *target) {
         .a = buffer_freeze(buffer_new("a", BUFFER_UNALIGNED, test.a, test.rows * test.depth, 4)),
         .row_stride = 4 * test.depth,
         .step_stride = 4,
-        .b = buffer_freeze(buffer_new("b", BUFFER_ALIGNED, test.b, test.depth * RDL_STRIP, 4)),
-        .partial = buffer_new("partial", BUFFER_ALIGNED, NULL, padded * RDL_STRIP, real_size),
-        .total = buffer_new("total", BUFFER_ALIGNED, NULL, padded * RDL_STRIP, real_size),
-        .out = buffer_new("out", BUFFER_ALIGNED, NULL, padded * RDL_STRIP, 4)};
+        .b =
+            buffer_freeze(buffer_new("b", BUFFER_ALIGNED, test.b, test.depth * RDL_SUM_COLUMNS, 4)),
+        .partial = buffer_new("partial", BUFFER_ALIGNED, NULL, padded * RDL_SUM_COLUMNS, real_size),
+        .total = buffer_new("total", BUFFER_ALIGNED, NULL, padded * RDL_SUM_COLUMNS, real_size),
+        .out = buffer_new("out", BUFFER_ALIGNED, NULL, padded * RDL_SUM_COLUMNS, 4)};
     for (int role = 0; role < RDL_ROLES; role++)
         block.schemes[role] = test.schemes[role];
     return block;
@@ -105,19 +107,19 @@ static rdl_sum_block whole_block(const check_target *target) {
 
 /* Steps [first, end) of the whole. */
 static bool run_steps(const check_target *target, rdl_sum_block block, int64_t first, int64_t end) {
-    static uint32_t random[RDL_ROLES][RDL_STRIP_ROWS][MOST_DEPTH * RDL_STRIP];
+    static uint32_t random[RDL_ROLES][RDL_SUM_ROWS][MOST_DEPTH * RDL_SUM_COLUMNS];
     for (int role = 0; role < RDL_ROLES; role++) {
-        for (int row = 0; row < RDL_STRIP_ROWS; row++) {
-            for (int64_t i = 0; i < test.depth * RDL_STRIP; i++)
+        for (int row = 0; row < RDL_SUM_ROWS; row++) {
+            for (int64_t i = 0; i < test.depth * RDL_SUM_COLUMNS; i++)
                 random[role][row][i] = (uint32_t)test.random[role][row][i];
             const int64_t skipped = role == RDL_ROLE_TOTAL ? first / test.chunk : first;
-            block.random[role][row] = random[role][row] + skipped * RDL_STRIP;
+            block.random[role][row] = random[role][row] + skipped * RDL_SUM_COLUMNS;
         }
     }
     block.first = first;
     block.steps = end - first;
     block.a += first * block.step_stride;
-    block.b += first * RDL_STRIP;
+    block.b += first * RDL_SUM_COLUMNS;
     return target->values->accumulate(&block);
 }
 
@@ -126,9 +128,9 @@ static uint64_t expected_at(int64_t row, int64_t column) {
     uint32_t random[RDL_ROLES][MOST_DEPTH];
     for (int64_t k = 0; k < test.depth; k++) {
         a[k] = reference_value(RDL_FLOAT32, test.a[row * test.depth + k]);
-        b[k] = reference_value(RDL_FLOAT32, test.b[k * RDL_STRIP + column]);
+        b[k] = reference_value(RDL_FLOAT32, test.b[k * RDL_SUM_COLUMNS + column]);
         for (int role = 0; role < RDL_ROLES; role++)
-            random[role][k] = (uint32_t)test.random[role][row][k * RDL_STRIP + column];
+            random[role][k] = (uint32_t)test.random[role][row][k * RDL_SUM_COLUMNS + column];
     }
     const uint32_t *const draws[RDL_ROLES] = {random[0], random[1], random[2]};
     return reference_bits(RDL_FLOAT32, reference_sum((const rdl_scheme *const *)test.schemes,
@@ -150,20 +152,20 @@ static void trial_sums(const check_target *target, int64_t count) {
     bool finished = cut == 0 || run_steps(target, block, 0, cut);
     finished = finished && run_steps(target, block, cut, test.depth);
     if (!finished && (!narrow || test.tame)) report_failure("gave up without cause");
-    for (int64_t i = 0; finished && !report_failed() && i < test.rows * RDL_STRIP; i++) {
+    for (int64_t i = 0; finished && !report_failed() && i < test.rows * RDL_SUM_COLUMNS; i++) {
         expect_bits("out", i, buffer_entry(block.out, i, 4),
-                    expected_at(i / RDL_STRIP, i % RDL_STRIP));
+                    expected_at(i / RDL_SUM_COLUMNS, i % RDL_SUM_COLUMNS));
     }
     release_schemes();
 }
 
 static void bench_sums(const check_target *target) {
-    test = (sum_case){.rows = RDL_STRIP_ROWS, .tame = true};
-    test.chunk = test.depth = MAX_COUNT / (RDL_STRIP_ROWS * RDL_STRIP);
+    test = (sum_case){.rows = RDL_SUM_ROWS, .tame = true};
+    test.chunk = test.depth = MAX_COUNT / (RDL_SUM_ROWS * RDL_SUM_COLUMNS);
     test.schemes[RDL_ROLE_ACCUMULATOR] = parsed("fp16");
     test.schemes[RDL_ROLE_TOTAL] = parsed("fp16");
     draw_operand(test.a, test.rows * test.depth, 3);
-    draw_operand(test.b, test.depth * RDL_STRIP, 3);
+    draw_operand(test.b, test.depth * RDL_SUM_COLUMNS, 3);
     const rdl_sum_block block = whole_block(target);
     for (timer t = timer_start("fp16"); timer_continues(&t);)
         target->values->accumulate(&block);

@@ -96,7 +96,8 @@ uint32_t reference_random(uint64_t seed, uint64_t stream, uint64_t index, int bi
 
 /* reference_accumulate.c */
 
-/* One output of a rounded product. `random[role]` has an entry for each step, or each chunk. */
+/* One output of low-precision accumulation. `random[role]` has an entry for each step, or each
+ * chunk. */
 double reference_sum(const rdl_scheme *const schemes[RDL_ROLES], int64_t chunk, const double *a,
                      const double *b, int64_t depth, const uint32_t *const random[RDL_ROLES]);
 rdl_digits reference_digits(const uint64_t *values, int64_t count);

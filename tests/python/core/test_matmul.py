@@ -1,4 +1,4 @@
-"""roundel.matmul on arrays. tests/c/test_api_product.c covers the backends and awkward sizes."""
+"""roundel.matmul on arrays. tests/c/matmul covers the backends and awkward sizes."""
 
 import numpy as np
 import pytest

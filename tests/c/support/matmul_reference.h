@@ -1,7 +1,7 @@
 /* The formulas of docs/reference/matmul.md in plain loops. Operands are read through rdl_unpack()
  * and rdl_dequantize(), which have tests of their own. */
-#ifndef RDL_TESTS_PRODUCT_REFERENCE_H
-#define RDL_TESTS_PRODUCT_REFERENCE_H
+#ifndef RDL_TESTS_MATMUL_REFERENCE_H
+#define RDL_TESTS_MATMUL_REFERENCE_H
 
 #include "support.h"
 
@@ -9,7 +9,7 @@ typedef struct plain_operand {
     int64_t rows, depth;
     float *values;
     /* For an integer operand, `q` and `s` of each value. */
-    int32_t *levels;
+    int32_t *integers;
     float *scales;
     bool by_rows, by_blocks; /* Each group is whole rows; or that, or a multiple of 32 in a row. */
     bool offset;             /* It has a zero point, or is uint8. */
@@ -23,10 +23,10 @@ void free_operand(plain_operand *operand);
 int64_t exact_sum(const plain_operand *x, int64_t i, const plain_operand *w, int64_t j,
                   int64_t begin, int64_t end);
 
-/* The sum of a product with quantized activations. */
+/* The sum of a matmul with quantized activations. */
 float ordered_sum(const plain_operand *x, int64_t i, const plain_operand *w, int64_t j);
 
-/* Whether `sum` is one that a product with float activations may give. */
+/* Whether `sum` is one that a matmul with float activations may give. */
 bool is_within_bound(float sum, const float *x, const float *w, int64_t depth);
 
 float apply_function(rdl_activation_function function, float x);

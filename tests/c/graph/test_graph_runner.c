@@ -193,8 +193,8 @@ static void test_random_graph(int number) {
     check(&b, x, batch, "random graph", number);
 }
 
-/* Sizes at which tiles, strips and the shares of threads end. A window of 0 is a linear node. */
-static void test_large_filters(void) {
+/* Sizes at which blocks, panels and the shares of threads end. A window of 0 is a linear node. */
+static void test_large_layers(void) {
     static const struct {
         int64_t inputs, height, width, channels, groups, window, stride, dilation, pad, batch;
     } cases[] = {
@@ -232,8 +232,7 @@ static void test_large_filters(void) {
         const int32_t y = add_node(&b, node, x, -1);
         const int32_t sum =
             add_node(&b, (rdl_node){.op = RDL_OP_ADD}, add_node(&b, node, x, -1), y);
-        check(&b, add_node(&b, (rdl_node){.op = RDL_OP_RELU}, sum, -1), cases[i].batch, "filter",
-              i);
+        check(&b, add_node(&b, (rdl_node){.op = RDL_OP_RELU}, sum, -1), cases[i].batch, "layer", i);
     }
 }
 
@@ -358,7 +357,7 @@ int main(int argc, char **argv) {
         test_random_graph(i);
     for (int i = 0; i < graphs / 20; i++)
         test_large_tensors(i);
-    test_large_filters();
+    test_large_layers();
 
     set_case("what the graphs covered");
     for (rdl_operator op = 0; rdl_operator_name(op); op++) {

@@ -100,7 +100,7 @@ static void draw_window(builder *b, const rdl_node *x, rdl_node *node) {
 }
 
 /* A convolution or a linear node, perhaps with a residual. */
-static int32_t add_filter(builder *b, int32_t x, const rdl_node *input, rdl_operator op) {
+static int32_t add_weighted(builder *b, int32_t x, const rdl_node *input, rdl_operator op) {
     rdl_node node = {.op = op};
     const int64_t size = input->shape[op == RDL_OP_LINEAR ? input->rank - 1 : 1];
     const int64_t most = 1 + LARGE * size / sample_size(input);
@@ -196,7 +196,7 @@ int32_t add_random(builder *b, int32_t x) {
     } while (!suits(node.op, input.rank));
     switch (node.op) {
     case RDL_OP_CONVOLUTION:
-    case RDL_OP_LINEAR: return add_filter(b, x, &input, node.op);
+    case RDL_OP_LINEAR: return add_weighted(b, x, &input, node.op);
     case RDL_OP_ADD:
     case RDL_OP_MULTIPLY: {
         const int32_t y = find_partner(b, x, &input, 0);

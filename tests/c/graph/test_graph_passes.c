@@ -112,7 +112,7 @@ static void test_bias(void) {
 }
 
 static void test_residual(void) {
-    const int32_t early = conv(start_graph("a residual that is made after the filter"));
+    const int32_t early = conv(start_graph("a residual that is made after the convolution"));
     output(sum(relu(0), early));
     apply(rdl_fuse_residual);
     EXPECT_GRAPH("inpu relu(0) conv(0,1) outp(2)");

@@ -1,6 +1,7 @@
-/* Every kernel for the lanes in use. A backend's translation unit includes this once. */
-#ifndef RDL_KERNELS_ISA_TABLE_H
-#define RDL_KERNELS_ISA_TABLE_H
+/* Every kernel of kernels/kernels.h for the lanes in use. A backend's translation unit includes
+ * this once. */
+#ifndef RDL_KERNELS_ISA_VALUE_KERNELS_H
+#define RDL_KERNELS_ISA_VALUE_KERNELS_H
 
 #include "kernels/cast/cast.h"
 #include "kernels/reduce/measure.h"
@@ -21,7 +22,7 @@
 #include "kernels/optimizer/fused_adam.h"
 #include "kernels/scale/short_scale.h"
 
-#define KERNEL_TABLE                                                                               \
+#define ALL_KERNELS                                                                                \
     {                                                                                              \
         .values = VALUE_KERNELS(kernel_encode_or_shortcut, kernel_decode_or_shortcut),             \
         .only.random = kernel_random, .only.digits = kernel_digits,                                \
@@ -39,7 +40,7 @@
 #include "kernels/reduce/squares.h"
 #include "kernels/scale/batches.h"
 
-#define KERNEL_TABLE                                                                               \
+#define ALL_KERNELS                                                                                \
     {                                                                                              \
         .values = VALUE_KERNELS(kernel_encode, kernel_decode),                                     \
         .only.compute_scales = kernel_compute_scales, .only.raw_scales = kernel_raw_scales,        \

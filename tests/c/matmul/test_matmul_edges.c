@@ -1,4 +1,4 @@
-/* What rdl_matmul refuses, its empty products and its limits; and rdl_dequantize_rows. */
+/* What rdl_matmul refuses, its empty matmuls and its limits; and rdl_dequantize_rows. */
 #define _POSIX_C_SOURCE 200809L
 
 #include <math.h>
@@ -19,8 +19,8 @@ static union {
     float floats[M * N];
     int32_t sums32[M * N];
     int64_t sums64[M * N];
-} room;
-static const rdl_tensor out = {&room, RDL_FLOAT32, 2, out_shape, NULL};
+} memory;
+static const rdl_tensor out = {&memory, RDL_FLOAT32, 2, out_shape, NULL};
 
 static rdl_scheme *schemes[MOST_SCHEMES];
 static size_t scheme_count;
@@ -38,9 +38,9 @@ static rdl_quantized quantize(const rdl_tensor *values, const char *text) {
 
 static rdl_status multiply(rdl_product product) {
     product.struct_size = sizeof product;
-    memset(&room, UNTOUCHED, sizeof room);
+    memset(&memory, UNTOUCHED, sizeof memory);
     const rdl_status status = rdl_matmul(NULL, &product);
-    EXPECT(status == RDL_OK || is_untouched(&room, sizeof room));
+    EXPECT(status == RDL_OK || is_untouched(&memory, sizeof memory));
     return status;
 }
 
@@ -57,22 +57,22 @@ static void check_choices(const rdl_quantized *q) {
     REFUSED("one of x", .weights = q, .x = &x, .quantized_x = &qx, .out = &out);
     REFUSED("already", .weights = q, .quantized_x = &qx, .activations = qx.scheme, .out = &out);
     REFUSED("one of out", .weights = q, .x = &x);
-    REFUSED("one of out", .weights = q, .x = &x, .out = &out, .sums32 = room.sums32);
+    REFUSED("one of out", .weights = q, .x = &x, .out = &out, .sums32 = memory.sums32);
     REFUSED("function is 3", .weights = q, .x = &x, .out = &out, .function = 3);
     REFUSED("no seed", .weights = q, .x = &x, .out = &out,
             .activations = scheme("int8:rounding=stochastic"));
-    REFUSED("neither", .weights = q, .quantized_x = &qx, .sums64 = room.sums64, .bias = &bias);
-    REFUSED("neither", .weights = q, .quantized_x = &qx, .sums32 = room.sums32,
+    REFUSED("neither", .weights = q, .quantized_x = &qx, .sums64 = memory.sums64, .bias = &bias);
+    REFUSED("neither", .weights = q, .quantized_x = &qx, .sums32 = memory.sums32,
             .function = RDL_FUNCTION_RELU);
-    REFUSED("integer sums", .weights = q, .x = &x, .sums32 = room.sums32);
-    REFUSED("integer sums", .weights = &blocks, .quantized_x = &qx, .sums64 = room.sums64);
+    REFUSED("integer sums", .weights = q, .x = &x, .sums32 = memory.sums32);
+    REFUSED("integer sums", .weights = &blocks, .quantized_x = &qx, .sums64 = memory.sums64);
 }
 
 static void check_shapes_and_memory(const rdl_quantized *q) {
     const rdl_tensor narrow = {x_values, RDL_FLOAT32, 2, out_shape, NULL};
     const rdl_tensor scalar = {x_values, RDL_FLOAT32, 0, NULL, NULL};
     const rdl_tensor short_bias = {bias_values, RDL_FLOAT32, 1, x_shape, NULL};
-    const rdl_tensor flat_out = {&room, RDL_FLOAT32, 1, w_shape, NULL};
+    const rdl_tensor flat_out = {&memory, RDL_FLOAT32, 1, w_shape, NULL};
     REFUSED("[..., K]", .weights = q, .x = &narrow, .out = &out);
     REFUSED("[..., K]", .weights = q, .x = &scalar, .out = &out);
     REFUSED("bias", .weights = q, .x = &x, .bias = &short_bias, .out = &out);
@@ -83,8 +83,8 @@ static void check_shapes_and_memory(const rdl_quantized *q) {
 
     const rdl_quantized qx = quantize(&x, "int8");
     const rdl_tensor over_codes = {q->codes.data, RDL_FLOAT32, 2, out_shape, NULL};
-    const rdl_tensor bias_in_out = {&room, RDL_FLOAT32, 1, w_shape, NULL};
-    const rdl_tensor repeated = {&room, RDL_FLOAT32, 2, out_shape, (const int64_t[]){0, 4}};
+    const rdl_tensor bias_in_out = {&memory, RDL_FLOAT32, 1, w_shape, NULL};
+    const rdl_tensor repeated = {&memory, RDL_FLOAT32, 2, out_shape, (const int64_t[]){0, 4}};
     REFUSED("overlaps", .weights = q, .x = &x, .out = &narrow);
     REFUSED("overlaps", .weights = q, .x = &x, .out = &over_codes);
     REFUSED("overlaps", .weights = q, .x = &x, .bias = &bias_in_out, .out = &out);
@@ -115,15 +115,15 @@ static void check_ranks(const rdl_quantized *q) {
     const rdl_scheme *by_row = scheme("int8:group=row");
     float wanted[M * N];
     EXPECT_OK(MULTIPLY(.weights = q, .x = &x, .activations = by_row, .out = &out));
-    memcpy(wanted, &room, sizeof wanted);
+    memcpy(wanted, &memory, sizeof wanted);
     const rdl_tensor x3 = {x_values, RDL_FLOAT32, 3, (const int64_t[]){M, 1, K}, NULL};
-    const rdl_tensor out3 = {&room, RDL_FLOAT32, 3, (const int64_t[]){M, 1, N}, NULL};
+    const rdl_tensor out3 = {&memory, RDL_FLOAT32, 3, (const int64_t[]){M, 1, N}, NULL};
     EXPECT_OK(MULTIPLY(.weights = q, .x = &x3, .activations = by_row, .out = &out3));
-    EXPECT(same_bytes(&room, wanted, sizeof wanted));
+    EXPECT(same_bytes(&memory, wanted, sizeof wanted));
     const rdl_tensor x1 = {x_values, RDL_FLOAT32, 1, x_shape + 1, NULL};
-    const rdl_tensor out1 = {&room, RDL_FLOAT32, 1, w_shape, NULL};
+    const rdl_tensor out1 = {&memory, RDL_FLOAT32, 1, w_shape, NULL};
     EXPECT_OK(MULTIPLY(.weights = q, .x = &x1, .activations = by_row, .out = &out1));
-    EXPECT(same_bytes(&room, wanted, sizeof(float[N])));
+    EXPECT(same_bytes(&memory, wanted, sizeof(float[N])));
 }
 
 static void check_empty(int64_t m, int64_t n, int64_t k) {
@@ -131,17 +131,17 @@ static void check_empty(int64_t m, int64_t n, int64_t k) {
     const rdl_tensor some_x = {x_values, RDL_FLOAT32, 2, (const int64_t[]){m, k}, NULL};
     const rdl_tensor some_w = {w_values, RDL_FLOAT32, 2, (const int64_t[]){n, k}, NULL};
     const rdl_tensor some_bias = {bias_values, RDL_FLOAT32, 1, &n, NULL};
-    const rdl_tensor some_out = {&room, RDL_FLOAT32, 2, (const int64_t[]){m, n}, NULL};
+    const rdl_tensor some_out = {&memory, RDL_FLOAT32, 2, (const int64_t[]){m, n}, NULL};
     const rdl_quantized q = quantize(&some_w, "int8:group=row"), table = quantize(&some_w, "nf4");
     EXPECT_OK(MULTIPLY(.weights = &table, .x = &some_x, .bias = &some_bias, .out = &some_out,
                        .function = RDL_FUNCTION_RELU6));
     for (int64_t i = 0; i < m * n; i += N)
-        EXPECT(same_bytes(room.floats + i, activated, sizeof activated));
-    EXPECT(m * n > 0 || is_untouched(&room, sizeof room));
+        EXPECT(same_bytes(memory.floats + i, activated, sizeof activated));
+    EXPECT(m * n > 0 || is_untouched(&memory, sizeof memory));
     EXPECT_OK(
-        MULTIPLY(.weights = &q, .x = &some_x, .activations = q.scheme, .sums64 = room.sums64));
+        MULTIPLY(.weights = &q, .x = &some_x, .activations = q.scheme, .sums64 = memory.sums64));
     for (int64_t i = 0; i < m * n; i++)
-        EXPECT(room.sums64[i] == 0);
+        EXPECT(memory.sums64[i] == 0);
 }
 
 /* `depth` is the first that is refused. Every code is `code`, whose square is `square`. */
@@ -150,11 +150,12 @@ static void check_int32_limit(const char *text, int code, int64_t square, int64_
         const int64_t shape[] = {1, k};
         const rdl_quantized q = fence_packed(scheme(text), shape, RDL_LAYOUT_NATIVE, 0);
         memset(q.codes.data, code, q.codes.size);
-        EXPECT_OK(MULTIPLY(.weights = &q, .quantized_x = &q, .sums64 = room.sums64));
-        EXPECT(room.sums64[0] == k * square);
-        const rdl_status status = MULTIPLY(.weights = &q, .quantized_x = &q, .sums32 = room.sums32);
+        EXPECT_OK(MULTIPLY(.weights = &q, .quantized_x = &q, .sums64 = memory.sums64));
+        EXPECT(memory.sums64[0] == k * square);
+        const rdl_status status =
+            MULTIPLY(.weights = &q, .quantized_x = &q, .sums32 = memory.sums32);
         if (k == depth) EXPECT_INVALID(status, "int64");
-        if (k < depth) EXPECT(status == RDL_OK && room.sums32[0] == k * square);
+        if (k < depth) EXPECT(status == RDL_OK && memory.sums32[0] == k * square);
     }
 }
 

@@ -6,20 +6,20 @@
 #include "support.h"
 
 /* Ragged against every tile, and enough work for several threads. */
-enum { ROWS = 37, DEPTH = 261, COLUMNS = 53, ROOM = 2 * DEPTH * COLUMNS };
+enum { ROWS = 37, DEPTH = 261, COLUMNS = 53, CAPACITY = 2 * DEPTH * COLUMNS };
 
 static const int64_t a_shape[] = {ROWS, DEPTH}, b_shape[] = {DEPTH, COLUMNS},
                      out_shape[] = {ROWS, COLUMNS};
 static float a_values[ROWS * DEPTH], b_values[DEPTH * COLUMNS], out_values[ROWS * COLUMNS];
 
-typedef struct product {
+typedef struct matmul_call {
     rdl_accumulation accumulation;
     rdl_tensor a, b, out;
     rdl_round_options options;
-} product;
+} matmul_call;
 
-static product dense_product(const rdl_scheme *accumulator) {
-    return (product){
+static matmul_call dense_call(const rdl_scheme *accumulator) {
+    return (matmul_call){
         .accumulation = {.struct_size = sizeof(rdl_accumulation), .accumulator = accumulator},
         .a = {a_values, RDL_FLOAT32, 2, a_shape, NULL},
         .b = {b_values, RDL_FLOAT32, 2, b_shape, NULL},
@@ -28,17 +28,17 @@ static product dense_product(const rdl_scheme *accumulator) {
     };
 }
 
-static rdl_status multiply(rdl_context *context, const product *call) {
+static rdl_status multiply(rdl_context *context, const matmul_call *call) {
     return rdl_rounded_matmul(context, &call->accumulation, &call->a, &call->b, &call->out,
                               &call->options);
 }
 
-static void test_small_product(void) {
+static void test_small_matmul(void) {
     /* In e4m3, 16 + 1 is a tie that goes back to 16, but 16 + 2 is exact. */
     float a[] = {16, 0, 1, 1}, b[] = {1, 1, 1, 1}, out = -1;
     const int64_t row[] = {1, 4}, column[] = {4, 1}, one[] = {1, 1};
     rdl_scheme *scheme = parse_scheme("e4m3");
-    product call = dense_product(scheme);
+    matmul_call call = dense_call(scheme);
     call.a = (rdl_tensor){a, RDL_FLOAT32, 2, row, NULL};
     call.b = (rdl_tensor){b, RDL_FLOAT32, 2, column, NULL};
     call.out = (rdl_tensor){&out, RDL_FLOAT32, 2, one, NULL};
@@ -60,14 +60,14 @@ static void test_small_product(void) {
 }
 
 /* Expects a refusal that names `part`, then puts the call back as it was in `good`. */
-static void expect_refusal(product *call, const product *good, const char *part) {
+static void expect_refusal(matmul_call *call, const matmul_call *good, const char *part) {
     EXPECT_INVALID(multiply(NULL, call), part);
     *call = *good;
 }
 
-static void refuse_bad_accumulations(const product *good) {
+static void refuse_bad_accumulations(const matmul_call *good) {
     rdl_scheme *scaled = parse_scheme("mxfp8");
-    product call = *good;
+    matmul_call call = *good;
     call.accumulation.struct_size = 0;
     expect_refusal(&call, good, "struct_size");
     call.accumulation.accumulator = NULL;
@@ -86,10 +86,10 @@ static void refuse_bad_accumulations(const product *good) {
     rdl_scheme_free(scaled);
 }
 
-static void refuse_bad_tensors(const product *good) {
+static void refuse_bad_tensors(const matmul_call *good) {
     const int64_t shallow[] = {DEPTH - 1, COLUMNS}, short_out[] = {ROWS - 1, COLUMNS},
                   narrow_out[] = {ROWS, COLUMNS - 1}, repeating[] = {0, sizeof(float)};
-    product call = *good;
+    matmul_call call = *good;
     call.a.dtype = RDL_FLOAT16;
     expect_refusal(&call, good, "float32");
     call.out.dtype = RDL_BFLOAT16;
@@ -125,7 +125,7 @@ static void test_refusals_write_nothing(void) {
     memcpy(b_values, before, sizeof b_values);
     memcpy(out_values, before, sizeof out_values);
     rdl_scheme *scheme = parse_scheme("fp16");
-    const product good = dense_product(scheme);
+    const matmul_call good = dense_call(scheme);
     refuse_bad_accumulations(&good);
     refuse_bad_tensors(&good);
     EXPECT(same_bytes(a_values, before, sizeof a_values));
@@ -137,7 +137,7 @@ static void test_refusals_write_nothing(void) {
 typedef enum arrangement { TRANSPOSED, BACKWARDS, SPACED_UNALIGNED, ARRANGEMENTS } arrangement;
 
 typedef struct strided_matrix {
-    char bytes[ROOM * sizeof(float) + 1];
+    char bytes[CAPACITY * sizeof(float) + 1];
     int64_t strides[2];
 } strided_matrix;
 
@@ -162,10 +162,10 @@ static rdl_tensor rearrange(const rdl_tensor *source, arrangement how, strided_m
 }
 
 /* `call` has just been run, so its output is the one to match. */
-static void expect_same_for_any_strides(const product *call) {
+static void expect_same_for_any_strides(const matmul_call *call) {
     static strided_matrix a, b, out, wanted;
     for (int turn = 0; turn < ARRANGEMENTS; turn++) {
-        product strided = *call;
+        matmul_call strided = *call;
         strided.a = rearrange(&call->a, (arrangement)((turn + 1) % ARRANGEMENTS), &a);
         strided.b = rearrange(&call->b, (arrangement)((turn + 2) % ARRANGEMENTS), &b);
         strided.out = rearrange(&call->out, (arrangement)turn, &out);
@@ -176,10 +176,10 @@ static void expect_same_for_any_strides(const product *call) {
     }
 }
 
-static void expect_same_in(rdl_context_options options, const product *call) {
+static void expect_same_in(rdl_context_options options, const matmul_call *call) {
     static float other[ROWS * COLUMNS];
     memset(other, 0xff, sizeof other);
-    product again = *call;
+    matmul_call again = *call;
     again.out.data = other;
     rdl_context *context = create_context(options);
     EXPECT_OK(multiply(context, &again));
@@ -187,7 +187,7 @@ static void expect_same_in(rdl_context_options options, const product *call) {
     EXPECT(same_bytes(other, call->out.data, sizeof other));
 }
 
-static void expect_same_in_any_context(const product *call) {
+static void expect_same_in_any_context(const matmul_call *call) {
     for (size_t i = 0; rdl_backend_name(i); i++)
         expect_same_in((rdl_context_options){.backend = rdl_backend_name(i), .num_threads = 1},
                        call);
@@ -223,7 +223,7 @@ static void test_same_bits(void) {
         rdl_scheme *rounds_product = cases[i].product ? parse_scheme(cases[i].product) : NULL;
         rdl_scheme *total = cases[i].total ? parse_scheme(cases[i].total) : NULL;
         rdl_scheme *accumulator = parse_scheme(cases[i].accumulator);
-        product call = dense_product(accumulator);
+        matmul_call call = dense_call(accumulator);
         call.accumulation.product = rounds_product;
         call.accumulation.total = total;
         call.accumulation.chunk = cases[i].chunk;
@@ -240,7 +240,7 @@ static void test_same_bits(void) {
 }
 
 int main(void) {
-    test_small_product();
+    test_small_matmul();
     test_refusals_write_nothing();
     test_same_bits();
     return EXIT_SUCCESS;

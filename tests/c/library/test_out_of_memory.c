@@ -118,7 +118,7 @@ static void use_tensors(void) {
     }
 }
 
-static void use_products(void) {
+static void use_matmuls(void) {
     static const char *const pairs[][2] = {{"int8:group=row", "uint8"},
                                            {"q4_0", "q8_0"},
                                            {"nvfp4", NULL},
@@ -304,7 +304,7 @@ int main(int argc, char **argv) {
     fill_values(input, SIZE, 1);
     run_in_scarcity("handles", use_handles);
     run_in_scarcity("tensors", use_tensors);
-    run_in_scarcity("products", use_products);
+    run_in_scarcity("matmuls", use_matmuls);
     run_in_scarcity("optimizer", use_optimizer);
     run_in_scarcity("observers", use_observers);
     run_in_scarcity("graphs", use_graphs);

@@ -9,7 +9,7 @@
 #include <string.h>
 
 #include "fenced.h"
-#include "product_reference.h"
+#include "matmul_reference.h"
 
 static const char *const weight_texts[] = {"int8",
                                            "int8:group=row",
@@ -97,7 +97,7 @@ static rdl_scheme *float32;
 
 typedef enum range_end { NO_END, LOWEST, HIGHEST } range_end;
 
-typedef struct product_case {
+typedef struct matmul_case {
     const char *weight_text, *activation_text;
     int64_t m, n, k;
     range_end extreme; /* Of every weight's code. The activations then have their lowest. */
@@ -110,7 +110,7 @@ typedef struct product_case {
     plain_operand plain_x, plain_w;
     float *plain_bias;
     rdl_product product;
-} product_case;
+} matmul_case;
 
 static size_t size_of(rdl_dtype dtype) {
     return dtype == RDL_FLOAT64 ? 8 : dtype == RDL_FLOAT32 ? 4 : 2;
@@ -224,7 +224,7 @@ static rdl_quantized quantize(const rdl_tensor *x, const rdl_scheme *scheme) {
     return packed;
 }
 
-static void make_weights(product_case *c) {
+static void make_weights(matmul_case *c) {
     const rdl_tensor w = any_tensor(RDL_FLOAT32, 2, c->w_shape);
     fill(&w, c->n > 1 && below(4) == 0 && holds_nan(c->weight_scheme));
     const rdl_quantized native = quantize(&w, c->weight_scheme);
@@ -234,7 +234,7 @@ static void make_weights(product_case *c) {
     c->product.weights = &c->weights;
 }
 
-static void make_activations(product_case *c) {
+static void make_activations(matmul_case *c) {
     c->x = any_tensor(any_dtype(), 2, c->x_shape);
     fill(&c->x, c->m > 1 && below(6) == 0 && holds_nan(c->activation_scheme));
     c->product.x = &c->x;
@@ -254,7 +254,7 @@ static void make_activations(product_case *c) {
 static bool same_float(float a, float b) { return same_bytes(&a, &b, sizeof a); }
 
 /* `wanted` holds the bits for quantized activations, and otherwise the activations. */
-static void check_floats(const product_case *c, rdl_context *context, const float *wanted,
+static void check_floats(const matmul_case *c, rdl_context *context, const float *wanted,
                          float *sums) {
     rdl_product product = c->product;
     product.out = &(rdl_tensor){sums, RDL_FLOAT32, 2, c->out_shape, NULL};
@@ -271,7 +271,7 @@ static void check_floats(const product_case *c, rdl_context *context, const floa
 }
 
 /* The bias, the function and each kind of output, on sums that have been checked. */
-static void check_epilogue(const product_case *c, rdl_context *context, const float *sums) {
+static void check_epilogue(const matmul_case *c, rdl_context *context, const float *sums) {
     rdl_product product = c->product;
     product.bias = below(4) ? &c->bias : NULL;
     product.function = (rdl_activation_function)below(3);
@@ -299,7 +299,7 @@ static void check_epilogue(const product_case *c, rdl_context *context, const fl
     EXPECT(same_bytes(start_of(&out), wanted, size));
 }
 
-static void check_integers(const product_case *c, rdl_context *context) {
+static void check_integers(const matmul_case *c, rdl_context *context) {
     rdl_product product = c->product;
     int64_t *wide = product.sums64 = allocate_fenced(8 * (size_t)(c->m * c->n), 0);
     if (!c->plain_x.by_rows || !c->plain_w.by_rows) {
@@ -319,7 +319,7 @@ static void check_integers(const product_case *c, rdl_context *context) {
 }
 
 /* Threads, their order and the caller's floating-point flags change no bit. */
-static void check_threads(const product_case *c, const float *sums) {
+static void check_threads(const matmul_case *c, const float *sums) {
     const size_t size = 4 * (size_t)(c->m * c->n);
     for (int threads = 2; threads <= 3; threads++) {
         rdl_context *context = create_context(
@@ -339,7 +339,7 @@ static void check_threads(const product_case *c, const float *sums) {
     }
 }
 
-static void name_case(const product_case *c, const struct runner *runner) {
+static void name_case(const matmul_case *c, const struct runner *runner) {
     char name[400];
     snprintf(name, sizeof name, "%s%s by %s in layout %d, M %d, N %d, K %d, on %s",
              c->product.quantized_x ? "packed " : "",
@@ -348,7 +348,7 @@ static void name_case(const product_case *c, const struct runner *runner) {
     set_case(name);
 }
 
-static void check_on_runners(const product_case *c) {
+static void check_on_runners(const matmul_case *c) {
     float *sums = allocate_fenced(4 * (size_t)(c->m * c->n), 0);
     float *wanted =
         c->activation_scheme ? allocate_fenced(4 * (size_t)(c->m * c->n), 0) : read_floats(&c->x);
@@ -365,7 +365,7 @@ static void check_on_runners(const product_case *c) {
     }
 }
 
-static void check(product_case c) {
+static void check(matmul_case c) {
     c.x_shape[0] = c.out_shape[0] = c.m;
     c.w_shape[0] = c.out_shape[1] = c.n;
     c.x_shape[1] = c.w_shape[1] = c.k;
@@ -387,15 +387,15 @@ static void check(product_case c) {
     rdl_scheme_free(c.activation_scheme);
 }
 
-/* Sizes lie on both sides of a vector, a strip, a tile and a block of rows. */
+/* Sizes lie on both sides of a vector, a panel, a tile and a block of rows. */
 static void check_every_pair(void) {
     static const int64_t ms[] = {1, 1, 1, 2, 3, 4, 5, 8, 9, 16, 17, 33, 65, 81};
     static const int64_t ns[] = {1, 2, 5, 6, 7, 12, 13, 17, 31, 48, 49, 97, 110};
     static const int64_t ks[] = {1,   2,   15,  16,  31,  32,  33,  64,  65,   96,  127,
                                  128, 130, 192, 255, 256, 320, 513, 576, 1056, 2113};
     for (size_t i = 0; i < COUNT(weight_texts) * COUNT(activation_texts); i++) {
-        product_case c = {.weight_text = weight_texts[i / COUNT(activation_texts)],
-                          .activation_text = activation_texts[i % COUNT(activation_texts)]};
+        matmul_case c = {.weight_text = weight_texts[i / COUNT(activation_texts)],
+                         .activation_text = activation_texts[i % COUNT(activation_texts)]};
         do {
             c.m = PICK(ms);
             c.n = PICK(ns);
@@ -409,15 +409,15 @@ static void check_extremes(range_end end) {
     static const char *const texts[] = {"int8:group=row", "uint8:group=row", "uint4:group=row"};
     for (size_t i = 0; i < 2 * COUNT(texts); i++) {
         const char *w = texts[i / 2], *x = texts[i % 2];
-        check((product_case){w, x, 17, 7, 300, .extreme = end});
-        check((product_case){w, x, 1, 7, 300, .extreme = end});
-        check((product_case){w, x, 2, 2, i == 3 ? 33025 : 70001, .extreme = end});
+        check((matmul_case){w, x, 17, 7, 300, .extreme = end});
+        check((matmul_case){w, x, 1, 7, 300, .extreme = end});
+        check((matmul_case){w, x, 2, 2, i == 3 ? 33025 : 70001, .extreme = end});
     }
-    check((product_case){"int8:group=row", "int8:group=row", 1, 2, 140001, .extreme = end});
-    check((product_case){"uint8:group=row", "uint8:group=row", 17, 1, 33026, .extreme = NO_END});
-    check((product_case){"uint4:group=row", "uint8", 1, 1, 561500, .extreme = end});
-    check((product_case){"q8_0", "q8_0", 17, 7, 320, .extreme = end});
-    check((product_case){"uint8:group=32", "q8_0", 1, 7, 320, .extreme = end});
+    check((matmul_case){"int8:group=row", "int8:group=row", 1, 2, 140001, .extreme = end});
+    check((matmul_case){"uint8:group=row", "uint8:group=row", 17, 1, 33026, .extreme = NO_END});
+    check((matmul_case){"uint4:group=row", "uint8", 1, 1, 561500, .extreme = end});
+    check((matmul_case){"q8_0", "q8_0", 17, 7, 320, .extreme = end});
+    check((matmul_case){"uint8:group=32", "q8_0", 1, 7, 320, .extreme = end});
 }
 
 /* More rows than are prepared at once, and work that threads share by weights or by activations. */
@@ -425,11 +425,11 @@ static void check_large(void) {
     static const char *const pairs[][2] = {
         {"uint8:group=row", "int8:group=row"}, {"q4_0", "q8_0"}, {"nf4", NULL}};
     for (size_t i = 0; i < COUNT(pairs); i++) {
-        check((product_case){pairs[i][0], pairs[i][1], 531, 3, 64, .large = false});
-        check((product_case){pairs[i][0], pairs[i][1], 70, 301, 320, .large = true});
-        check((product_case){pairs[i][0], pairs[i][1], 1, 701, 704, .large = true});
+        check((matmul_case){pairs[i][0], pairs[i][1], 531, 3, 64, .large = false});
+        check((matmul_case){pairs[i][0], pairs[i][1], 70, 301, 320, .large = true});
+        check((matmul_case){pairs[i][0], pairs[i][1], 1, 701, 704, .large = true});
     }
-    check((product_case){"q4_0", "q8_0", 520, 23, 4160, .large = true});
+    check((matmul_case){"q4_0", "q8_0", 520, 23, 4160, .large = true});
 }
 
 static void add_runners(const char *dot_products) {

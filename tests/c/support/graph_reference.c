@@ -89,8 +89,8 @@ static int64_t dot(const rdl_node *node, const operand *x, place p) {
     return sum;
 }
 
-static float filter(const rdl_node *node, const operand *x, const operand *residual,
-                    const place *p) {
+static float weighted_sum(const rdl_node *node, const operand *x, const operand *residual,
+                          const place *p) {
     const bool linear = node->op == RDL_OP_LINEAR;
     const int64_t channel = p->at[linear ? node->rank - 1 : 1];
     const int64_t sum = linear ? dot(node, x, *p) : convolve(node, x, p);
@@ -143,7 +143,7 @@ static float steps_of(const rdl_node *node, const operand *a, const operand *b, 
     const double scale = node->grid.scale;
     switch (node->op) {
     case RDL_OP_CONVOLUTION:
-    case RDL_OP_LINEAR: return filter(node, a, b, p);
+    case RDL_OP_LINEAR: return weighted_sum(node, a, b, p);
     case RDL_OP_ADD:
         return times(u_at(a, p), a->scale / scale) + times(u_at(b, p), b->scale / scale);
     case RDL_OP_MULTIPLY:

@@ -1,4 +1,4 @@
-#include "product_reference.h"
+#include "matmul_reference.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -40,14 +40,14 @@ static bool is_integer(const rdl_scheme_info *info) {
     return strcmp(info->kind, "codebook") != 0 && info->bits <= 8;
 }
 
-static int level_of(const rdl_scheme_info *info, uint8_t code) {
+static int integer_of(const rdl_scheme_info *info, uint8_t code) {
     static const int halves[] = {0, 1, 2, 3, 4, 6, 8, 12};
     if (is_e2m1(info)) return code & 8 ? -halves[code & 7] : halves[code];
     return info->signed_codes && code >= 128 ? code - 256 : code;
 }
 
-static void read_levels(const rdl_quantized *quantized, const rdl_scheme_info *info, tiling tiles,
-                        plain_operand *operand) {
+static void read_integers(const rdl_quantized *quantized, const rdl_scheme_info *info, tiling tiles,
+                          plain_operand *operand) {
     const int64_t count = operand->rows * operand->depth;
     const int64_t groups = group_of(tiles, operand->depth, count - 1) + 1;
     uint8_t *codes = allocate(count, 1), *zeros = allocate(groups, 1);
@@ -58,11 +58,11 @@ static void read_levels(const rdl_quantized *quantized, const rdl_scheme_info *i
         EXPECT_OK(rdl_unpack(NULL, quantized, RDL_PART_SCALES, scales, 4 * (size_t)groups));
     if (info->has_zero_point)
         EXPECT_OK(rdl_unpack(NULL, quantized, RDL_PART_ZERO_POINTS, zeros, (size_t)groups));
-    operand->levels = allocate(count, sizeof *operand->levels);
+    operand->integers = allocate(count, sizeof *operand->integers);
     operand->scales = allocate(count, sizeof *operand->scales);
     for (int64_t i = 0; i < count; i++) {
         const int64_t group = group_of(tiles, operand->depth, i);
-        operand->levels[i] = level_of(info, codes[i]) - level_of(info, zeros[group]);
+        operand->integers[i] = integer_of(info, codes[i]) - integer_of(info, zeros[group]);
         operand->scales[i] = scales[group] * (float)info->min_positive;
     }
     free(codes);
@@ -80,7 +80,7 @@ plain_operand read_operand(const rdl_quantized *quantized) {
     if (!is_integer(&info)) return operand;
 
     const tiling tiles = tiling_of(info.group, rows, depth);
-    read_levels(quantized, &info, tiles, &operand);
+    read_integers(quantized, &info, tiles, &operand);
     operand.offset = info.has_zero_point || (strcmp(info.kind, "uint") == 0 && info.bits == 8);
     if (info.group && strcmp(info.group, "axis1") == 0) return operand;
     operand.by_rows = tiles.flat ? tiles.flat % depth == 0 : tiles.width >= depth;
@@ -92,7 +92,7 @@ plain_operand read_operand(const rdl_quantized *quantized) {
 
 void free_operand(plain_operand *operand) {
     free(operand->values);
-    free(operand->levels);
+    free(operand->integers);
     free(operand->scales);
 }
 
@@ -100,7 +100,7 @@ int64_t exact_sum(const plain_operand *x, int64_t i, const plain_operand *w, int
                   int64_t begin, int64_t end) {
     int64_t sum = 0;
     for (int64_t k = begin; k < end; k++)
-        sum += (int64_t)x->levels[i * x->depth + k] * w->levels[j * w->depth + k];
+        sum += (int64_t)x->integers[i * x->depth + k] * w->integers[j * w->depth + k];
     return sum;
 }
 
