@@ -3,7 +3,10 @@
 >>> model = AutoModelForCausalLM.from_pretrained(name, quantization_config=RoundelConfig("nf4"))
 """
 
-from roundel.torch._pretrained.config import RoundelConfig
-from roundel.torch._pretrained.quantizer import RoundelQuantizer as _RoundelQuantizer  # noqa: F401
+from roundel.transformers import _model_patches
+from roundel.transformers._config import RoundelConfig
+from roundel.transformers._quantizer import RoundelQuantizer as _RoundelQuantizer  # noqa: F401
 
 __all__ = ["RoundelConfig"]
+
+_model_patches.install()

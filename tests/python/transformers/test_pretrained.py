@@ -197,6 +197,7 @@ def test_a_quantized_model_is_still_a_model():
     model = quantize_model(transformers.LlamaForCausalLM(floats.config).eval(), "nf4")
     assert not hasattr(floats.config, "quantization_config")
     assert model.is_quantized
+    assert type(model) is transformers.LlamaForCausalLM
     assert model.num_parameters() == floats.num_parameters()
     for other in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         assert same(logits(other), logits(model))

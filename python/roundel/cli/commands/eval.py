@@ -16,6 +16,7 @@ from roundel.cli import arguments
 from roundel.cli.measuring.text_files import read_text
 from roundel.cli.terminal import print_json, print_table, say
 from roundel.io import hub
+from roundel.io.transformers_logs import quietly
 
 if TYPE_CHECKING:
     from roundel.cli.measuring.scoring import Score
@@ -92,7 +93,6 @@ def _run(options: Namespace) -> None:
         if find_spec(package) is None:
             raise ValueError(f"eval needs {package}: pip install 'roundel[transformers]'")
     from roundel.cli.measuring import language_models, scoring  # They take seconds to import.
-    from roundel.torch._pretrained.building import quietly
 
     with quietly():
         source = language_models.Source(hub.locate(options.model, companions=True))

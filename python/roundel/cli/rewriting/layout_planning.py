@@ -26,9 +26,10 @@ from roundel.io import directory
 from roundel.io.entries import Entry, Model, total_bytes
 from roundel.io.foreign import bitsandbytes, compressed_tensors, layers, writers
 from roundel.io.formats.notes import with_notes
+from roundel.io.transformers_logs import quietly
 
 if TYPE_CHECKING:
-    from roundel.torch._pretrained.reader import Reader, Use
+    from roundel.transformers._reader import Reader, Use
 
 # What a refusal may advise, once it has been tried.
 _ALTERNATIVES = (
@@ -89,14 +90,12 @@ def _reader_of(model: Model, layout: writers.Layout) -> Reader:
     need = f"the {layout.NAME} layout needs the model that config.json describes"
     if not (find_spec("torch") and find_spec("transformers")):
         raise ValueError(f"{need}; install torch and transformers, or {_OWN_LAYOUT}")
-    from roundel.torch._pretrained import building
-
-    with naming(model.path), building.quietly():
-        from roundel.torch._pretrained import reader
+    with naming(model.path), quietly():
+        from roundel.transformers import _building, _reader
 
         try:
-            return reader.Reader(model)
-        except (ImportError, building.UnknownModelError) as error:
+            return _reader.Reader(model)
+        except (ImportError, _building.UnknownModelError) as error:
             reason = " ".join(str(error).split())
             raise ValueError(f"{need}, but {reason:.200}; {_OWN_LAYOUT}") from error
 

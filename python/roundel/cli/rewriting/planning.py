@@ -15,6 +15,7 @@ from roundel.cli.selection import DEQUANTIZE_FIRST, check_patterns, floats_of
 from roundel.io import directory, own_config
 from roundel.io.entries import Entry, Model, total_bytes
 from roundel.io.formats.notes import Notes, with_notes
+from roundel.io.transformers_logs import quietly
 
 
 @dataclass(frozen=True)
@@ -80,11 +81,11 @@ def as_checkpoint(model: Model) -> Model:
     """Take apart the float tensors that transformers joins, if the file holds them joined."""
     if Notes.of(model) is None or (module := _build(model)[0]) is None:
         return model
-    from roundel.torch._pretrained import conversion
+    from roundel.transformers import _conversion
 
-    if not conversion.transforms_of(module, legacy=False):
+    if not _conversion.transforms_of(module, legacy=False):
         return model
-    return with_notes(_regrouped(model, conversion.to_checkpoint(module, model.entries)), None)
+    return with_notes(_regrouped(model, _conversion.to_checkpoint(module, model.entries)), None)
 
 
 def _as_floats(model: Model) -> Model:
@@ -99,11 +100,11 @@ def _build(model: Model) -> tuple[Any, list[str]]:
     if not (find_spec("torch") and find_spec("transformers")):
         reason = "transformers and torch are not installed"
     else:
-        from roundel.torch._pretrained import building
-
         try:
-            with building.quietly():
-                return building.build(model, buffers=False), []
+            with quietly():
+                from roundel.transformers import _building
+
+                return _building.build(model, buffers=False), []
         except (ImportError, ValueError) as error:
             reason = " ".join(str(error).split())
     return None, [f"Weights were told by their names, since {reason:.200}"]
@@ -136,11 +137,11 @@ def _member(entry: Entry, role: roles.Role, fold: Fold | None, names: Sequence[s
 
 def _members_of(module: Any, model: Model) -> tuple[Model, list[Member]]:
     """A checkpoint keeps its names, unless transformers rebuilds some of its tensors."""
-    from roundel.torch._inference.survey import survey
-    from roundel.torch._pretrained import conversion
+    from roundel.torch._survey import survey
+    from roundel.transformers import _conversion
 
-    transforms = [] if Notes.of(model) else conversion.transforms_of(module)
-    made = conversion.to_model(module, model.entries, transforms)
+    transforms = [] if Notes.of(model) else _conversion.transforms_of(module)
+    made = _conversion.to_model(module, model.entries, transforms)
     is_rebuilt = any(each.is_rebuilt for each in made)
     own = {name: member for member, _ in survey(module) for name in member.names}
     in_file = {each.entry.name: each.sources for each in made}

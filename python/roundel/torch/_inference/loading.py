@@ -21,11 +21,11 @@ from roundel.io.entries import Entry, Model
 from roundel.io.foreign import readers
 from roundel.io.formats.notes import Notes
 from roundel.io.reading import open_path
-from roundel.torch._inference import entries, placing
+from roundel.torch._inference import entries, placing, transformers_plugin
 from roundel.torch._inference.layers import activation_scheme
 from roundel.torch._inference.saving import unwrap, without_wrappers
-from roundel.torch._inference.survey import Slot, check_module, is_pretrained, slots_of, use_of
 from roundel.torch._inference.tensor import QuantizedTensor
+from roundel.torch._survey import Slot, check_module, is_pretrained, slots_of, use_of
 
 Given = TypeVar("Given", bound=nn.Module)
 
@@ -68,10 +68,8 @@ def load_model(source: str | os.PathLike[str], model: nn.Module | None = None) -
         for slot, value in values:
             setattr(slot.module, slot.key, value)
     placing.adopt(filled)
-    if any(map(is_pretrained, filled.modules())):
-        from roundel.torch._pretrained import quantizer
-
-        quantizer.mark_loaded(filled, asked)
+    if plugin := transformers_plugin.load_for(filled):
+        plugin.mark_loaded(filled, asked)
     return filled if model is None else model
 
 
@@ -80,13 +78,7 @@ def _build(stored: Model) -> nn.Module:
         raise ValueError("it has no config.json to build a model from, so pass one as model")
     if find_spec("transformers") is None:
         raise ImportError("install transformers, or pass load_model a model to fill")
-    from roundel.torch._pretrained import building
-
-    try:
-        model: nn.Module = building.build(stored, buffers=True)
-    except building.UnknownModelError as error:
-        raise ValueError(f"{error}, so pass a model to fill") from error
-    return model
+    return transformers_plugin.load().build(stored)
 
 
 class _Loader:
@@ -116,15 +108,12 @@ class _Loader:
             bare = {name: text.removeprefix("module.") for name, text in bare.items()}
         if not is_pretrained(self.model):
             return [(bare[name], entry, name) for name, entry in by_name.items()]
-        from roundel.torch._pretrained import conversion
-
-        sources = {text: name for name, text in bare.items()}
+        plugin, sources = transformers_plugin.load(), {text: name for name, text in bare.items()}
         if self.notes is not None:  # Such a file holds the model's own tensors.
-            found = conversion.targets(self.model, sources, [])
-            return [(found[bare[name]][0], entry, name) for name, entry in by_name.items()]
+            found = plugin.rename(self.model, sources)
+            return [(found[bare[name]], entry, name) for name, entry in by_name.items()]
         listed = [replace(entry, name=bare[name]) for name, entry in by_name.items()]
-        made = conversion.to_model(self.model, listed, conversion.transforms_of(self.model))
-        return [(each.entry.name, each.entry, sources[each.sources[0]]) for each in made]
+        return [(new.name, new, sources[old]) for new, old in plugin.convert(self.model, listed)]
 
     def read(self) -> list[tuple[Slot, Tensor]]:
         """What to put in each place."""

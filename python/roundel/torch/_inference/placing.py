@@ -10,7 +10,7 @@ from roundel._plan.guard import quantize_weight
 from roundel._plan.plan import Choice
 from roundel._scheme import Scheme
 from roundel._text import naming
-from roundel.torch._inference import hosts, state
+from roundel.torch._inference import hosts, state, transformers_plugin
 from roundel.torch._inference.layers import (
     PackedLayer,
     QuantizedEmbedding,
@@ -18,8 +18,8 @@ from roundel.torch._inference.layers import (
     activation_scheme,
 )
 from roundel.torch._inference.storage import empty_weights, weights_of
-from roundel.torch._inference.survey import slots_of
 from roundel.torch._inference.tensor import QuantizedTensor, as_weight
+from roundel.torch._survey import is_conv1d, slots_of
 
 _PACKED_CLASSES = {nn.Linear: QuantizedLinear, nn.Embedding: QuantizedEmbedding}
 _FUSED = "_fused_unless_packed"
@@ -91,10 +91,8 @@ def _offload_hooks(module: nn.Module) -> list[int]:
 
 def _packed_class(module: nn.Module) -> type:
     """Any other class runs its own forward on the tensor."""
-    if state.is_conv1d(module) and type(module).__name__ == "Conv1D":
-        from roundel.torch._inference.conv1d import QuantizedConv1D
-
-        return QuantizedConv1D
+    if is_conv1d(module) and type(module).__name__ == "Conv1D":
+        return transformers_plugin.load().packed_conv1d
     return _PACKED_CLASSES.get(type(module), type(module))
 
 

@@ -9,9 +9,9 @@ from torch import nn
 from roundel._plan import rules
 from roundel._plan.plan import Plan, plan_weights
 from roundel._scheme import Scheme
-from roundel.torch._inference import placing, state
-from roundel.torch._inference.survey import Slot, check_module, is_pretrained, survey
+from roundel.torch._inference import placing, state, transformers_plugin
 from roundel.torch._simulate.forward import release_weights, scheme_of_weight
+from roundel.torch._survey import Slot, check_module, survey
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -80,10 +80,8 @@ def quantize_model(
                 state.track(slot.module, slot.key, choice.asked)
     release_weights(model)
     placing.adopt(model)
-    if any(map(is_pretrained, model.modules())):
-        from roundel.torch._pretrained import config, quantizer
-
-        quantizer.mark(model, config.RoundelConfig(weights, activations, skip))
+    if plugin := transformers_plugin.load_for(model):
+        plugin.mark(model, weights, activations, skip)
     return model
 
 
@@ -94,8 +92,6 @@ def dequantize_model(model: Model) -> Model:
     """
     check_module(model)
     placing.release(model)
-    if any(map(is_pretrained, model.modules())):
-        from roundel.torch._pretrained import marks
-
-        marks.unmark(model)
+    if plugin := transformers_plugin.load_for(model):
+        plugin.unmark(model)
     return model

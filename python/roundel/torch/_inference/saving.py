@@ -16,8 +16,8 @@ from roundel.io.formats.notes import Notes
 from roundel.io.output import atomic, writing
 from roundel.io.reading import open_path
 from roundel.torch._inference import entries, state
-from roundel.torch._inference.survey import Slot, check_module, is_pretrained, slots_of
 from roundel.torch._inference.tensor import QuantizedTensor
+from roundel.torch._survey import Slot, check_module, is_pretrained, slots_of
 
 
 def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:

@@ -1,7 +1,6 @@
 """Packed weights in a state_dict: ordinary tensors of bytes, which any checkpoint format holds."""
 
 import json
-import sys
 from typing import Any
 
 import torch
@@ -14,16 +13,12 @@ from roundel.torch._inference.casting import OwnMethod, apply
 from roundel.torch._inference.storage import Storage, flat_bytes, parts_of
 from roundel.torch._inference.tensor import QuantizedTensor, as_weight, check_parts, view_of
 from roundel.torch._operators.packed import Weights
+from roundel.torch._survey import is_conv1d
 
 STATE_VERSION = 1
 
 _ASKED = "_roundel_asked"
 _DESCRIPTION = "_extra_state"
-
-
-def is_conv1d(module: nn.Module) -> bool:
-    """Whether this is transformers' linear layer whose weight is [K, N]."""
-    return isinstance(module, getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ()))
 
 
 def track(module: nn.Module, key: str, asked: Scheme | None = None) -> None:

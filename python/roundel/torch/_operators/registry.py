@@ -14,8 +14,8 @@ from roundel import _core
 from roundel._bridge import cuda
 from roundel._bridge.tensors import SEED_LIMIT, check_floats, check_seed, to_host
 from roundel._scheme import Scheme, resolve
+from roundel.torch import _loss_scale
 from roundel.torch._operators.onnx.exporters import make_exportable
-from roundel.torch._simulate import loss_scale
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -133,9 +133,9 @@ def _round_kernel(
 ) -> Tensor:
     scheme = resolve(text, None)
     # In a compiled backward pass, this call is all that is left of a Quantizer.
-    shows = stream == BACKWARD_STREAM and loss_scale.must_show_overflow(scheme)
+    shows = stream == BACKWARD_STREAM and _loss_scale.must_show_overflow(scheme)
     rounded, clipped = round_anywhere(x, scheme, seed, stream % 2**64, offset % 2**64, shows)
-    return loss_scale.show_overflow(rounded, clipped) if shows else rounded
+    return _loss_scale.show_overflow(rounded, clipped) if shows else rounded
 
 
 def _quantizer_kernel(

@@ -8,8 +8,6 @@ from torch import nn
 
 from roundel._patterns import Patterns
 from roundel._scheme import Scheme
-from roundel.torch._inference.state import is_conv1d
-from roundel.torch._inference.survey import check_module
 from roundel.torch._simulate.forward import (
     LoweredForward,
     lowering_of,
@@ -19,6 +17,7 @@ from roundel.torch._simulate.forward import (
 )
 from roundel.torch._simulate.quantizer import Quantizer
 from roundel.torch._simulate.weights import named_weights, planned_weights
+from roundel.torch._survey import check_module, is_conv1d
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -12,6 +12,7 @@ from roundel._bridge.cuda import Seed, draw_seed
 from roundel._bridge.tensors import check_floats, is_eager, refuse_script
 from roundel._round import round
 from roundel._scheme import Scheme
+from roundel.torch import _loss_scale
 from roundel.torch._operators.registry import (
     BACKWARD_STREAM,
     FORWARD_STREAM,
@@ -26,7 +27,6 @@ from roundel.torch._operators.rounding import (
     round_directly,
     round_with_mask,
 )
-from roundel.torch._simulate import loss_scale
 
 Hook: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -75,8 +75,8 @@ class Quantizer(torch.nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("forward_scheme", "backward_scheme") and value is not None:
             value = Scheme(value)
-            if name == "backward_scheme" and loss_scale.depends_on_scale(value):
-                loss_scale.follow_scalers()
+            if name == "backward_scheme" and _loss_scale.depends_on_scale(value):
+                _loss_scale.follow_scalers()
         super().__setattr__(name, value)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -185,13 +185,13 @@ class _Direct(torch.autograd.Function):
         gradient = _run_hooks(hooks, gradients[0]) if hooks else gradients[0]
         if scheme is not None:
             observer = None if observers is None else observers.get("backward")
-            shows, overflowed = loss_scale.must_show_overflow(scheme), None
+            shows, overflowed = _loss_scale.must_show_overflow(scheme), None
             wanted = shows or observer is not None
             if wanted and is_eager(gradient) and torch._C._has_storage(gradient):
                 overflowed = round_with_mask(gradient, scheme, seed, BACKWARD_STREAM, observer)[1]
             gradient = round(gradient, scheme, seed=seed, stream=BACKWARD_STREAM)
             if shows and overflowed is not None:
-                gradient = loss_scale.show_overflow(gradient, overflowed)
+                gradient = _loss_scale.show_overflow(gradient, overflowed)
         if masked:
             gradient = torch.where(ctx.saved_tensors[0], 0.0, gradient)
         return gradient, None, None

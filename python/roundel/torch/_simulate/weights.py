@@ -9,7 +9,6 @@ from torch.nn.utils import parametrize
 from roundel._plan import rules
 from roundel._plan.plan import make_plan
 from roundel._scheme import Scheme
-from roundel.torch._inference.survey import is_pretrained, summed_axes, survey
 from roundel.torch._simulate.forward import (
     Path,
     RoundedWeight,
@@ -19,6 +18,7 @@ from roundel.torch._simulate.forward import (
     weight_paths,
 )
 from roundel.torch._simulate.quantizer import Quantizer
+from roundel.torch._survey import is_pretrained, summed_axes, survey
 
 
 def named_weights(module: nn.Module, how: str | Scheme | Quantizer) -> list[RoundedWeight]:

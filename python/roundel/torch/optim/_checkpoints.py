@@ -1,30 +1,39 @@
 """Reading a state_dict: Roundel's own, torch's, or bitsandbytes'."""
 
-from __future__ import annotations
-
 import copy
-import numbers
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from roundel._scheme import Scheme
-from roundel.torch.optim import _engine, _moments, _ranks, _sharded
+from roundel.torch.optim import _bitsandbytes, _engine, _moments, _ranks, _sharded
+from roundel.torch.optim._groups import Group, Plan, integer
 from roundel.torch.optim._masters import MASTER
 from roundel.torch.optim._stepper import at_home
-
-if TYPE_CHECKING:
-    from roundel.torch.optim._optimizer import FusedOptimizer, Group, Plan
 
 KEY = "roundel"
 _VERSION = 1
 _STARTS_ANY_TIME = ("sgd", "lars", "rmsprop")
-_BNB_NESTED = "__bnb_optimizer_quant_state__"
-_BNB_BLOCKS = (256, 2048)  # Since and before bitsandbytes 0.44.
-_BNB_SETTINGS = ("betas", "eps", "alpha", "t_alpha", "t_beta3")
+
+
+class Target(Protocol):
+    """The optimizer that a state_dict is read for."""
+
+    _names: ClassVar[_moments.Names]
+    _seed: int
+    defaults: Group
+    param_groups: list[Group]
+
+    def _settings(self, group: Group) -> _engine.Settings: ...
+
+    def _check(self, group: Group) -> Plan: ...
+
+    def _from_bitsandbytes(self, saved: Group) -> Group: ...
+
+    def _loaded_group(self, current: Group, saved: Mapping[str, Any]) -> Group: ...
 
 
 class Loaded(NamedTuple):
@@ -34,28 +43,22 @@ class Loaded(NamedTuple):
     skipped: int
 
 
-def integer(value: Any, name: str, bits: int = 63) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | numbers.Integral):
-        raise TypeError(f"{name} is {value!r:.60}, but must be an integer")
-    if not 0 <= int(value) < 2**bits:
-        raise ValueError(f"{name} is {value}, but must be from 0 to 2**{bits} - 1")
-    return int(value)
-
-
 def header(rule: str, seed: int, skipped: int) -> dict[str, Any]:
     return {"version": _VERSION, "rule": rule, "seed": seed, "skipped": skipped}
 
 
-def read(optimizer: FusedOptimizer, saved: Mapping[str, Any]) -> Loaded:
+def read(optimizer: Target, saved: Mapping[str, Any]) -> Loaded:
     """What `optimizer` is to hold. It shares no memory with `saved`."""
     _check_outline(optimizer.param_groups, saved)
     groups = copy.deepcopy(saved["param_groups"])
     own, *_ = [group.pop(KEY, None) for group in groups]
     seed, skipped = (optimizer._seed, 0) if own is None else _read_header(optimizer, own)
-    from_bnb = own is None and _is_bitsandbytes(saved)
+    from_bnb = own is None and _bitsandbytes.is_its_state(saved)
     loaded = Loaded(defaultdict(dict), [], seed, skipped)
     for current, group in zip(optimizer.param_groups, groups, strict=True):
-        entries = _bnb_group(optimizer, group) if from_bnb else group
+        entries = group
+        if from_bnb:
+            entries = _bitsandbytes.common_entries(group) | optimizer._from_bitsandbytes(group)
         loaded.param_groups.append(optimizer._loaded_group(current, entries))
         plan = optimizer._check(loaded.param_groups[-1])
         for index, parameter in zip(group["params"], current["params"], strict=True):
@@ -68,7 +71,7 @@ def read(optimizer: FusedOptimizer, saved: Mapping[str, Any]) -> Loaded:
                 continue
             try:
                 if from_bnb:
-                    state = _bnb_state(state, optimizer._names, plan, parameter.shape)
+                    state = _bitsandbytes.read_state(state, optimizer._names, plan, parameter.shape)
                 state = _read_state(state, optimizer._names, plan, parameter)
                 if _ranks.is_distributed(parameter):
                     state = _sharded.loaded(state, optimizer._names, parameter)
@@ -106,7 +109,7 @@ def _check_containers(states: object, groups: object) -> None:
         raise ValueError("the state_dict's 'param_groups' must be dicts with lists of 'params'")
 
 
-def _read_header(optimizer: FusedOptimizer, own: object) -> tuple[int, int]:
+def _read_header(optimizer: Target, own: object) -> tuple[int, int]:
     if not isinstance(own, Mapping):
         raise ValueError(f"the state_dict's {KEY!r} is {own!r:.60}, but must be a dict")
     if not isinstance(own.get("version"), int) or own["version"] != _VERSION:
@@ -162,73 +165,5 @@ def _copy_packed(saved: Mapping[str, Any], name: str, count: int) -> dict[str, A
     copied = {scheme_key: saved[scheme_key]}
     for key, size in zip(keys, _engine.buffer_sizes(Scheme(saved[scheme_key]), count), strict=True):
         if key in saved or size or key == keys[0]:
-            copied[key] = _tensor(saved, key, torch.uint8, size).clone()
+            copied[key] = _moments.saved_tensor(saved, key, torch.uint8, size).clone()
     return copied
-
-
-def _tensor(saved: Mapping[str, Any], key: str, dtype: torch.dtype, count: int | None) -> Tensor:
-    """A saved tensor, flat and on the host."""
-    tensor = saved.get(key)
-    if not isinstance(tensor, Tensor):
-        raise ValueError(f"it has no tensor {key}")
-    if tensor.dtype != dtype or count not in (None, tensor.numel()):
-        raise ValueError(
-            f"{key} has {tensor.numel()} values of {tensor.dtype}, but must have "
-            f"{tensor.numel() if count is None else count} of {dtype}"
-        )
-    return tensor.detach().cpu().contiguous().view(-1)
-
-
-# bitsandbytes
-
-
-def _is_bitsandbytes(saved: Mapping[str, Any]) -> bool:
-    if states := [state for state in saved["state"].values() if state]:
-        return "state1" in states[0] or _BNB_NESTED in states[0]
-    group = saved["param_groups"][0]  # Saved before the first step.
-    return "betas" in group and "eps" in group and "maximize" not in group
-
-
-def _bnb_group(optimizer: FusedOptimizer, group: Group) -> Group:
-    rest = {key: value for key, value in group.items() if key not in _BNB_SETTINGS}
-    return rest | optimizer._from_bitsandbytes(group)
-
-
-def _bnb_state(
-    nested: Mapping[str, Any], names: _moments.Names, plan: Plan, shape: torch.Size
-) -> dict[str, Any]:
-    """The state under torch's names, in float32."""
-    saved = {**nested, **nested.get(_BNB_NESTED, {})}
-    if plan.settings.rule in ("rmsprop", "adagrad"):
-        held = {"1": [names.second_moment], "2": []}
-    else:
-        held = {"1": [names.momentum, names.slow_momentum], "2": [names.second_moment]}
-    state = {"step": saved.get("step")}
-    for digit, given in held.items():
-        if rows := [name for name in given if name is not None]:
-            state |= zip(rows, _bnb_values(saved, digit, len(rows), shape), strict=True)
-        elif f"state{digit}" in saved:
-            raise ValueError(f"it has 'state{digit}', which this rule does not keep")
-    return state
-
-
-def _bnb_values(saved: Mapping[str, Any], digit: str, rows: int, shape: torch.Size) -> list[Tensor]:
-    key, count = f"state{digit}", shape.numel()
-    dtype = torch.uint8 if f"qmap{digit}" in saved else torch.float32
-    stored = _tensor(saved, key, dtype, rows * count).view(rows, count)
-    if saved[key].shape != (expected := (rows,) * (rows > 1) + tuple(shape)):
-        raise ValueError(f"{key} has shape {tuple(saved[key].shape)}, but must have {expected}")
-    if dtype == torch.float32:
-        return [row.view(shape) for row in stored]
-    table = _tensor(saved, f"qmap{digit}", torch.float32, 256)
-    scales = _tensor(saved, f"absmax{digit}", torch.float32, None)
-    blocks = [size for size in _BNB_BLOCKS if rows * -(-count // size) == len(scales)]
-    if not blocks:
-        raise ValueError(
-            f"absmax{digit} has {len(scales)} values, but must have one for each 256 or 2048 codes"
-        )
-    scheme = Scheme(f"codebook:table=({','.join(map(repr, table.tolist()))}),group=flat{blocks[0]}")
-    return [
-        _engine.decode(_engine.State(scheme, codes, absmax), count).view(shape)
-        for codes, absmax in zip(stored, scales.view(rows, len(scales) // rows), strict=True)
-    ]

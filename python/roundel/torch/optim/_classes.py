@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from roundel.torch.optim._engine import Settings
+from roundel.torch.optim._groups import Group, number
 from roundel.torch.optim._moments import Names
-from roundel.torch.optim._optimizer import FusedOptimizer, Group, Options, StateOptions, number
+from roundel.torch.optim._optimizer import FusedOptimizer, Options, StateOptions
 
 _Number: TypeAlias = float | Tensor
 _MODULE = "roundel.torch.optim"  # Pickles name the public path.

@@ -16,8 +16,8 @@ from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 
 from roundel._scheme import Scheme, resolve
+from roundel.torch._loss_scale import depends_on_scale
 from roundel.torch._operators.rounding import Observer, round_in_place
-from roundel.torch._simulate.loss_scale import depends_on_scale
 from roundel.torch.optim import _masters, _ranks, _scaler, _seeds, _wrapper_checkpoints
 from roundel.torch.optim._rounders import (
     DIVISORS,

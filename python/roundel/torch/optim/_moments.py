@@ -202,3 +202,18 @@ def _check(moment: Moment) -> None:
             _engine.step(_engine.Settings("lion"), [parameter._replace(momentum=state)])
     except ValueError as error:
         raise ValueError(f"state: {str(error).removeprefix('parameter 0: ')}") from None
+
+
+def saved_tensor(
+    saved: Mapping[str, Any], key: str, dtype: torch.dtype, count: int | None
+) -> Tensor:
+    """A saved tensor, flat and on the host."""
+    tensor = saved.get(key)
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"it has no tensor {key}")
+    if tensor.dtype != dtype or count not in (None, tensor.numel()):
+        raise ValueError(
+            f"{key} has {tensor.numel()} values of {tensor.dtype}, but must have "
+            f"{tensor.numel() if count is None else count} of {dtype}"
+        )
+    return tensor.detach().cpu().contiguous().view(-1)

@@ -1,11 +1,9 @@
 """What the fused optimizers share: groups, the step, and the state_dict."""
 
 import contextlib
-import math
-import numbers
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, ClassVar, NamedTuple, TypeAlias, TypedDict
+from typing import Any, ClassVar, TypedDict
 
 import torch
 from torch import Tensor
@@ -15,10 +13,9 @@ from torch.optim.optimizer import ParamsT
 
 from roundel.torch.optim import _checkpoints, _engine, _moments, _ranks, _seeds, _sharded
 from roundel.torch.optim._engine import Settings
-from roundel.torch.optim._moments import Moments, Names, StateFormat
+from roundel.torch.optim._groups import Group, Plan, integer, learning_rate, number
+from roundel.torch.optim._moments import Names, StateFormat
 from roundel.torch.optim._stepper import Stepper
-
-Group: TypeAlias = dict[str, Any]
 
 _NOT_IMPLEMENTED = ("amsgrad", "centered", "capturable", "differentiable")
 _OF_SOME_RULES = ("nesterov", "decoupled_weight_decay")
@@ -42,45 +39,6 @@ class Options(StateOptions, total=False):
     fused: bool | None
     capturable: bool
     differentiable: bool
-
-
-class Plan(NamedTuple):
-    """A group's entries, checked and in the form that a step needs."""
-
-    settings: Settings
-    small: Moments
-    large: Moments
-    min_state_size: int
-    first_value: float
-
-    def moments_for(self, parameter: Tensor) -> Moments:
-        return self.small if parameter.numel() < self.min_state_size else self.large
-
-
-def number(value: Any, name: str, signed: bool = False) -> float:
-    """A setting that is a number, or a tensor of one."""
-    if type(value) is not float:
-        if isinstance(value, Tensor) and value.numel() == 1:
-            value = value.item()
-        if not isinstance(value, numbers.Real):
-            raise TypeError(f"{name} is {value!r:.60}, but must be a number or a tensor of one")
-        try:
-            float(value)
-        except OverflowError:
-            raise ValueError(f"{name} is too large for a float, but must be finite") from None
-    if not 0 <= (abs(value) if signed else value) < math.inf:
-        raise ValueError(
-            f"{name} is {value}, but must be finite{' and not negative' * (not signed)}"
-        )
-    return float(value)
-
-
-def learning_rate(group: Mapping[str, Any], defaults: Mapping[str, Any]) -> float:
-    """A schedule may overshoot 0, as torch's do by rounding. A rate as far below is a mistake."""
-    rate = number(group["lr"], "lr", signed=True)
-    if rate < 0 and -rate >= float(group.get("initial_lr", defaults["lr"])):
-        raise ValueError(f"lr is {rate}, but must not be negative, unless a schedule overshoots")
-    return rate
 
 
 class FusedOptimizer(_seeds.Seeded, Stepper):
@@ -120,7 +78,7 @@ class FusedOptimizer(_seeds.Seeded, Stepper):
             "differentiable": differentiable,
         }
         self.defaults, self.skipped = defaults, 0
-        self._seed = 0 if seed is None else _checkpoints.integer(seed, "seed", 64)
+        self._seed = 0 if seed is None else integer(seed, "seed", 64)
         self._check(defaults)
         super().__init__(params, defaults)
         self._start_seed(None if seed is None else self._seed)
@@ -161,7 +119,7 @@ class FusedOptimizer(_seeds.Seeded, Stepper):
             settings,
             _moments.moments(names, "float32", None),
             _moments.moments(names, group["state"], group["state_rounding"]),
-            _checkpoints.integer(group["min_state_size"], "min_state_size"),
+            integer(group["min_state_size"], "min_state_size"),
             number(group[first], first) if first in self.defaults else 0.0,
         )
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from roundel.torch.optim._engine import Settings, is_stochastic
-from roundel.torch.optim._optimizer import learning_rate
+from roundel.torch.optim._groups import learning_rate
 
 # Its LAMB and LARS are Adam and SGD with a cap on the update's norm, not the published rules.
 RULES = {

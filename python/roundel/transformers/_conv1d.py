@@ -1,4 +1,4 @@
-"""GPT-2's linear layer. Only a model that has one imports this, and so transformers."""
+"""GPT-2's linear layer on a packed weight."""
 
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
@@ -24,7 +24,7 @@ class QuantizedConv1D(PackedMatmul, Conv1D):
         return self.nf  # type: ignore[no-any-return]
 
     def forward(self, x: Tensor) -> Tensor:
-        """The product, in the dtype of `x` or of autocast."""
+        """The matmul, in the dtype of `x` or of autocast."""
         own = self._parameters
         if is_direct(weight := own.get("weight")) and weight._is_transpose:  # type: ignore[union-attr]
             return multiply(x, weight, own["bias"] if "bias" in own else self.bias)  # noqa: SIM401

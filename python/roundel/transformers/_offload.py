@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from roundel.torch._inference.storage import Storage, parts_of
-from roundel.torch._inference.survey import slots_of
 from roundel.torch._inference.tensor import QuantizedTensor
+from roundel.torch._survey import slots_of
 
 
 def spread(name: str, weight: QuantizedTensor) -> dict[str, Tensor]:

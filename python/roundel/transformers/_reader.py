@@ -13,9 +13,9 @@ from transformers.quantizers import base, quantizers_utils
 
 from roundel._plan.plan import Member
 from roundel.io.entries import Entry, Model
-from roundel.torch._inference.state import is_conv1d
-from roundel.torch._inference.survey import survey
-from roundel.torch._pretrained import building, conversion, probing
+from roundel.io.transformers_logs import quietly
+from roundel.torch._survey import is_conv1d, survey
+from roundel.transformers import _building, _conversion, _probing
 
 _loading: Any = core_model_loading
 _quantizers: Any = quantizers_utils
@@ -57,7 +57,7 @@ class Reader:
     def __init__(self, stored: Model) -> None:
         self._stored = stored
         self._model = model = self._build()
-        self._transforms = conversion.transforms_of(model)
+        self._transforms = _conversion.transforms_of(model)
         self.prefix: str = model.base_model_prefix
         self.linear: dict[str, nn.Module] = {
             name: module
@@ -67,14 +67,14 @@ class Reader:
         self.uses = self._uses(stored.entries)
 
     def _build(self) -> Any:
-        with building.quietly():
-            return building.build(self._stored, buffers=False)
+        with quietly():
+            return _building.build(self._stored, buffers=False)
 
     def _uses(self, entries: Sequence[Entry]) -> list[Use]:
         model, transforms = self._model, self._transforms
         members = {name: member for member, _ in survey(model) for name in member.names}
         made: dict[str, list[str]] = {entry.name: [] for entry in entries}
-        for entry, sources, _ in conversion.to_model(model, entries, transforms):
+        for entry, sources, _ in _conversion.to_model(model, entries, transforms):
             member = members.get(entry.name)
             if member is not None and member.role.is_weight and entry.shape != member.shape:
                 raise ValueError(
@@ -89,7 +89,7 @@ class Reader:
             if isinstance(each, _loading.WeightConverter)
             for pattern in each.source_patterns
         }
-        found = conversion.targets(model, made, transforms)
+        found = _conversion.targets(model, made, transforms)
         return [
             Use(e, tuple(made[e.name]), members.get(target), converters.get(pattern))
             for e in entries
@@ -145,12 +145,14 @@ class Reader:
     def initialized_by_weight(self, layers: Iterable[str]) -> set[str]:
         """Those of `layers` that cannot be loaded without a tensor named `weight`."""
         model = self._build()
-        with building.quietly():
-            return probing.initialized_by_weight(model, {n: model.get_submodule(n) for n in layers})
+        with quietly():
+            return _probing.initialized_by_weight(
+                model, {n: model.get_submodule(n) for n in layers}
+            )
 
-    def trace(self, layers: Iterable[str], bits: int) -> probing.Trace:
+    def trace(self, layers: Iterable[str], bits: int) -> _probing.Trace:
         """How the model would use `layers`, if their weights held codes of so many bits."""
         model, codes = self._build(), torch.int8 if bits == 8 else torch.uint8
-        with building.quietly():
+        with quietly():
             chosen = {name: model.get_submodule(name) for name in layers}
-            return probing.trace(model, chosen, codes)
+            return _probing.trace(model, chosen, codes)

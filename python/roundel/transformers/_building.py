@@ -1,9 +1,6 @@
 """The model that a directory's config.json describes, with no weights."""
 
-import logging
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,20 +19,6 @@ _library: Any = transformers  # Its loaders are not typed.
 
 class UnknownModelError(ValueError):
     """transformers has no code for a model, which brings its own."""
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Hold back the advice of transformers and of what it imports. What matters is raised here."""
-    level, bars = logging.root.manager.disable, _library.logging.is_progress_bar_enabled()
-    logging.disable(logging.ERROR)
-    _library.logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.disable(level)
-        if bars:
-            _library.logging.enable_progress_bar()
 
 
 def build(stored: Model, *, buffers: bool) -> Any:

@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from roundel._bridge.tensors import is_float_dtype
+from roundel._bridge.tensors import Decodable, is_float_dtype
 from roundel._fold import Fold
 from roundel._plan import roles
 from roundel._plan.plan import Member
 from roundel._plan.roles import Role
-from roundel.torch._inference.state import is_conv1d
-from roundel.torch._inference.tensor import QuantizedTensor
 
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 _TRANSPOSED_CONVOLUTIONS = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
@@ -64,6 +62,11 @@ def is_pretrained(module: nn.Module) -> bool:
     return isinstance(module, getattr(library, "PreTrainedModel", ()))
 
 
+def is_conv1d(module: nn.Module) -> bool:
+    """Whether this is transformers' linear layer whose weight is [K, N]."""
+    return isinstance(module, getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ()))
+
+
 def survey(
     model: nn.Module, tied: Mapping[str, str] | None = None
 ) -> list[tuple[Member, list[Slot]]]:
@@ -102,7 +105,7 @@ def use_of(module: nn.Module, key: str, prefix: str = "") -> tuple[Role, Fold | 
         return roles.OTHER, None
     role, summed = summed_axes(module, key, tuple(tensor.shape), prefix)
     fold = None if summed is None else Fold(tuple(tensor.shape), summed)
-    if isinstance(tensor, QuantizedTensor):
+    if isinstance(tensor, Decodable):
         return roles.PACKED, fold
     is_plain = type(tensor) is nn.Parameter and is_float_dtype(tensor.dtype)
     if not is_plain or getattr(module, "max_norm", None) is not None:

@@ -16,8 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 from transformers import initialization
 
-from roundel.torch._inference.state import is_conv1d
-from roundel.torch._inference.survey import is_pretrained
+from roundel.torch._survey import is_conv1d, is_pretrained
 
 _initialization: Any = initialization
 _tensor: Any = Tensor

@@ -27,10 +27,10 @@ from roundel.io.reading import open_files
 from roundel.torch._inference import entries, hosts, placing, saving
 from roundel.torch._inference.layers import activation_scheme
 from roundel.torch._inference.storage import parts_of
-from roundel.torch._inference.survey import slots_of, survey
 from roundel.torch._inference.tensor import QuantizedTensor, view_of
-from roundel.torch._pretrained import conversion, marks, offload
-from roundel.torch._pretrained.config import RoundelConfig
+from roundel.torch._survey import slots_of, survey
+from roundel.transformers import _conversion, _marks, _offload
+from roundel.transformers._config import RoundelConfig
 
 # glibc would keep the pages of most of the floats that pass through, between the packed weights.
 _return_free_pages = getattr(ctypes.pythonapi, "malloc_trim", lambda _: 0)
@@ -72,7 +72,7 @@ class _Loading:
             self.plan = plan_weights(self.members, rules.parse(settings.weights, settings.skip))
 
     def _match(self, transforms: list[Any]) -> dict[str, tuple[str, str | None]]:
-        found = conversion.targets(self.model, self.entries, transforms)
+        found = _conversion.targets(self.model, self.entries, transforms)
         self.sources = {target: self.entries[name] for name, (target, _) in found.items()}
         return found
 
@@ -149,7 +149,7 @@ class _Loading:
         vars(like)["_is_hf_initialized"] = True
         layer, _, key = name.rpartition(".")
         setattr(self.model.get_submodule(layer), key, like)
-        return offload.spread(name, weight)
+        return _offload.spread(name, weight)
 
     def finish(self) -> None:
         """Make the ties that only the file knows of, and connect what is on the disk."""
@@ -159,7 +159,7 @@ class _Loading:
         for alias, first in self.notes.aliases.items() if self.notes else ():
             if alias in slots and first in slots and not slots[alias].tensor.is_meta:
                 setattr(slots[alias].module, slots[alias].key, slots[first].tensor)
-        offload.connect(self.model, self.homes)
+        _offload.connect(self.model, self.homes)
 
 
 class _Renaming(WeightRenaming):
@@ -250,19 +250,19 @@ class RoundelQuantizer(HfQuantizer):
         self._loading.finish()
         self._loading = None
         placing.adopt(model)
-        marks.mark(model, self)
-        if not marks.is_packed(model):  # Its config.json was that of a quantized model.
-            marks.unmark(model)
+        _marks.mark(model, self)
+        if not _marks.is_packed(model):  # Its config.json was that of a quantized model.
+            _marks.unmark(model)
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> Any:
         if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapter is saved.
             return None, {}
-        if not marks.is_packed(model):  # Every weight has been unfrozen.
-            marks.unmark(model)
+        if not _marks.is_packed(model):  # Every weight has been unfrozen.
+            _marks.unmark(model)
             return None, {}
         saving.refuse_adapters(model)
-        marks.declare(model, self.quantization_config)
+        _marks.declare(model, self.quantization_config)
         own_config.add_guard(vars(model.config))
         state = model.state_dict(keep_vars=True)
         slots = [slot for slot in slots_of(model) if isinstance(slot.tensor, QuantizedTensor)]
@@ -286,7 +286,7 @@ class RoundelQuantizer(HfQuantizer):
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         placing.release(model)
-        marks.unmark(model)
+        _marks.unmark(model)
         return model if dtype is None else model.to(dtype)
 
 
@@ -297,15 +297,3 @@ def _checksums(model: Any, state: dict[str, Tensor]) -> checksums.Checksums:
         if type(tensor.data) is Tensor:  # No rank has all of a sharded one.
             sums.crc32[name] = checksums.of_array(to_array(tensor, f"tensor {name!r}"))
     return sums
-
-
-def mark(model: Any, settings: RoundelConfig) -> None:
-    """Make a model that was quantized in memory like one that from_pretrained gave."""
-    marks.mark(model, RoundelQuantizer(settings))
-
-
-def mark_loaded(model: Any, asked: dict[str, Any] | None) -> None:
-    """Likewise, with the settings of a config.json, or else with the scheme of each weight."""
-    packed = ((name, p) for name, p in model.named_parameters() if isinstance(p, QuantizedTensor))
-    schemes = {name: weight.scheme for name, weight in packed}
-    mark(model, RoundelConfig(schemes) if asked is None else RoundelConfig.from_dict(asked))

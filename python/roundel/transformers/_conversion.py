@@ -19,9 +19,9 @@ from roundel._text import naming
 from roundel.io.entries import Entry
 from roundel.torch._inference import entries as tensors
 from roundel.torch._inference.storage import join
-from roundel.torch._inference.survey import slots_of
 from roundel.torch._inference.tensor import QuantizedTensor, as_weight
 from roundel.torch._operators.packed import Weights
+from roundel.torch._survey import slots_of
 
 _loading: Any = core_model_loading
 _mapping: Any = conversion_mapping
