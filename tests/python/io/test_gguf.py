@@ -204,6 +204,29 @@ def test_damage_is_reported():
             roundel.load("bad.gguf")
 
 
+@pytest.mark.parametrize(
+    ("after", "skipped", "new", "cause"),
+    [
+        (b"GGUF", 0, b"\4", "version 4"),
+        (b"general.alignment", 4, b"\x30", "must be a power of two"),
+        (b"general.alignment", 0, b"\5", "in a uint32"),
+        (b"tenth", 0, b"\x63", "no value type 99"),
+        (b"Q4_0", -4, b"Q8", "have the same name"),
+        (b"Q4_0", -4, b"\xff", "not valid UTF-8"),
+        (b"Q4_0", 4, b"\x21", "not whole Q4_0 blocks of 32"),
+        (b"Q4_0", 20, b"\xc8", "type 200"),
+        (b"Q4_0", 24, b"\xff" * 8, "ends before its tensors"),
+    ],
+)
+def test_a_damaged_field_is_named(after, skipped, new, cause):
+    write("m.gguf", BLOCKS)
+    whole = Path("m.gguf").read_bytes()
+    at = whole.index(after) + len(after) + skipped
+    Path("m.gguf").write_bytes(whole[:at] + new + whole[at + len(new) :])
+    with pytest.raises(ValueError, match=cause):
+        roundel.load("m.gguf")
+
+
 def test_big_endian_is_refused():
     write("m.gguf", FLOATS, endianess=gguf.GGUFEndian.BIG)
     with pytest.raises(ValueError, match="big-endian"):

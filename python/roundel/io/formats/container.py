@@ -60,7 +60,7 @@ _CAUSES = {
 
 
 class Slot(NamedTuple):
-    """The room that one array takes in a file."""
+    """The dtype and shape of one array of a file."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -131,10 +131,15 @@ def _slot(name: str, view: Any) -> Slot:
     return slot
 
 
+def check_rank(rank: int) -> None:
+    """Refuse more axes than NumPy has."""
+    if rank > MAX_RANK:
+        raise ValueError(f"it has rank {rank:,}, but the limit is {MAX_RANK}")
+
+
 def check_shape(shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
     """Refuse a shape that NumPy cannot give an array, even an empty one."""
-    if len(shape) > MAX_RANK:
-        raise ValueError(f"it has rank {len(shape):,}, but the limit is {MAX_RANK}")
+    check_rank(len(shape))
     if min(shape, default=0) < 0 or math.prod(filter(None, shape)) * dtype.itemsize >= 2**63:
         raise ValueError(f"damaged: no array can have its shape, {list(shape)}")
 

@@ -1,16 +1,18 @@
-"""GGUF files. The gguf package parses the header and decodes the types that have no scheme.
+"""GGUF files. The gguf package decodes the types that have no scheme.
 
 Its writer encodes each value anew and needs a path of its own, so a new file is written here: the
 bytes of the old metadata, then the tensors one by one.
 """
 
+import math
 import re
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,31 +25,33 @@ from roundel.io.formats import checksums, container, extents
 from roundel.io.formats.checksums import Checksums
 from roundel.io.placeholders import first_bytes
 
-if TYPE_CHECKING:
-    import gguf
-
 MAGIC = b"GGUF"
 SUFFIX = ".gguf"
 
-_BLOCK = 32
 _ARRAY_TEXT = "[array of "
 _SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 _PART = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)", re.IGNORECASE | re.DOTALL)
-_SCHEMES = {"Q8_0": "q8_0", "Q4_0": "q4_0", "MXFP4": "mxfp4"}
-_DTYPES: dict[str, np.dtype[Any]] = {
-    "F64": FLOAT_DTYPES["float64"],
-    "F32": FLOAT_DTYPES["float32"],
-    "F16": FLOAT_DTYPES["float16"],
-    "BF16": FLOAT_DTYPES["bfloat16"],
-    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+
+
+class _Type(NamedTuple):
+    """What a ggml type is read as, and the `general.file_type` of a file that is mostly of it."""
+
+    form: str  # A scheme for a type with blocks, and else a dtype.
+    file_type: str | None = None
+
+
+# A type that is in neither table is decoded by the gguf package, and copied as it is.
+_BLOCK_TYPES = {
+    "Q8_0": _Type("q8_0", "MOSTLY_Q8_0"),
+    "Q4_0": _Type("q4_0", "MOSTLY_Q4_0"),
+    "MXFP4": _Type("mxfp4", "MOSTLY_MXFP4_MOE"),
 }
-_FILE_TYPES = {
-    "F32": "ALL_F32",
-    "F16": "MOSTLY_F16",
-    "BF16": "MOSTLY_BF16",
-    "Q8_0": "MOSTLY_Q8_0",
-    "Q4_0": "MOSTLY_Q4_0",
-    "MXFP4": "MOSTLY_MXFP4_MOE",
+_PLAIN_TYPES = {
+    "F32": _Type("float32", "ALL_F32"),
+    "F16": _Type("float16", "MOSTLY_F16"),
+    "BF16": _Type("bfloat16", "MOSTLY_BF16"),
+    "F64": _Type("float64"),
+    **{f"I{bits}": _Type(f"int{bits}") for bits in (8, 16, 32, 64)},
 }
 # Parts of the names of matrices that llama.cpp adds, convolves or routes with, in float alone.
 _FLOAT_ONLY = (
@@ -135,69 +139,41 @@ def _count_parts(file: _File) -> int:
 
 def _read_part(path: Path, sums: Checksums | None = None) -> _File:
     """Only the first part of a split file has the metadata, and so the `sums`."""
+    if find_spec("gguf") is None:
+        raise ValueError("GGUF files need the gguf package: pip install 'roundel[gguf]'")
+    from roundel.io.formats import gguf_header
+
     with path.open("rb") as file:
-        identity = extents.identify(file)
-    reader = _parse(path)
-    fields = list(reader.fields.values())[3:]  # The package lists the version and two counts first.
-    pairs = {field.name: _bytes_of_pair(reader, field) for field in fields}
-    metadata = {field.name: _as_text(field) for field in fields}
+        identity, header = extents.identify(file), gguf_header.read(file)
+    pairs = {key: field.stored for key, field in header.fields.items()}
+    metadata = {
+        key: f"{_ARRAY_TEXT}{field.length:,}]" if field.value is None else str(field.value)
+        for key, field in header.fields.items()
+    }
     # llama.cpp's tools copy all metadata. Those that make new values then add keys of their own.
     last = next((key for key in reversed(metadata) if key not in _SPLIT_KEYS), None)
     sums = sums or Checksums.of(metadata if last == checksums.KEY else {})
     metadata.pop(checksums.KEY, None)
     pairs.pop(checksums.KEY, None)
     entries = []
-    for tensor in reader.tensors:
-        kind = tensor.tensor_type.name
-        crc32 = sums.crc32.get(tensor.name)
-        extent = extents.Extent(path, identity, tensor.name, tensor.data_offset, crc32)
-        place = _Stored(extent, kind, int(tensor.n_bytes))
-        shape = tuple(reversed(tensor.shape.tolist()))
-        with naming(f"tensor {tensor.name!r}"):
-            entries.append(entry := _describe(tensor.name, shape, place))
-            container.check_shape(shape, entry.dtype)
-    alignment = int(reader.alignment)
-    return _File(path.name, entries, metadata, pairs=pairs, alignment=alignment, sums=sums)
-
-
-def _parse(path: Path) -> "gguf.GGUFReader":
-    try:
-        import gguf  # noqa: F401
-    except ImportError as error:
-        raise ValueError("GGUF files need the gguf package: pip install 'roundel[gguf]'") from error
-    from roundel.io.formats import gguf_header
-
-    try:
-        with np.errstate(over="raise"):
-            return gguf_header.Reader(path)
-    except gguf_header.LimitError:
-        raise
-    except (ValueError, LookupError, ArithmeticError, RecursionError) as error:
-        raise ValueError(f"truncated, damaged or too new for the gguf package ({error})") from error
-
-
-def _bytes_of_pair(reader: "gguf.GGUFReader", field: "gguf.ReaderField") -> bytes:
-    end = field.offset + sum(part.nbytes for part in field.parts)
-    return reader.data[field.offset : end].tobytes()
-
-
-def _as_text(field: "gguf.ReaderField") -> str:
-    kind = field.types[0].name
-    if kind == "ARRAY":
-        return f"{_ARRAY_TEXT}{int(field.parts[4][0]):,}]"
-    value = field.parts[-1]
-    return value.tobytes().decode(errors="replace") if kind == "STRING" else str(value[0])
+    for name, info in header.tensors.items():
+        extent = extents.Extent(path, identity, name, info.offset, sums.crc32.get(name))
+        with naming(f"tensor {name!r}"):
+            entry = _describe(name, info.shape, _Stored(extent, info.kind, info.nbytes))
+            container.check_shape(info.shape, entry.dtype)
+        entries.append(entry)
+    return _File(path.name, entries, metadata, pairs=pairs, alignment=header.alignment, sums=sums)
 
 
 def _describe(name: str, shape: tuple[int, ...], place: _Stored) -> Entry:
-    if place.kind in _DTYPES:
-        dtype = _DTYPES[place.kind]
+    if place.kind in _PLAIN_TYPES:
+        dtype = container.DTYPES[_PLAIN_TYPES[place.kind].form]
         return Entry(name, shape, dtype, lambda: place.read().view(dtype).reshape(shape))
     dtype = FLOAT_DTYPES["float32"]
-    if place.kind not in _SCHEMES:
+    if place.kind not in _BLOCK_TYPES:
         encoding = Encoding(place.kind, place.size, place.read)
         return Entry(name, shape, dtype, partial(_decode, name, shape, place), encoding=encoding)
-    scheme = Scheme(_SCHEMES[place.kind])
+    scheme = Scheme(_BLOCK_TYPES[place.kind].form)
 
     def read_blocks() -> Quantized:
         codes = place.read().reshape(buffer_shapes(scheme, shape, "gguf")["codes"])
@@ -224,31 +200,47 @@ def _decode(name: str, shape: tuple[int, ...], place: _Stored) -> NDArray[Any]:
 
 def _block_type(scheme: Scheme) -> str:
     """Name the ggml type whose blocks decode as those of `scheme` do."""
+    row_length = math.lcm(*map(_block_size, _BLOCK_TYPES))
+
+    def block_of(each: Scheme) -> object:
+        # Among the schemes that the layout holds, these tell every type from the others.
+        row_bytes = buffer_shapes(each, (row_length,), "gguf")["codes"]
+        return each.kind == "codebook", each.bits, each.group, row_bytes
+
+    *others, last = (row.form for row in _BLOCK_TYPES.values())
+    refusal = f"a GGUF file cannot hold {abridged(scheme)}; use {', '.join(others)} or {last}"
     try:
-        buffer_shapes(scheme, (_BLOCK,), "gguf")
+        own = block_of(scheme)
     except ValueError as error:
-        raise ValueError(
-            f"a GGUF file cannot hold {abridged(scheme)}; use q8_0, q4_0 or mxfp4"
-        ) from error
-    return "MXFP4" if scheme.kind == "float" else f"Q{scheme.bits}_0"
+        raise ValueError(refusal) from error
+    for kind, row in _BLOCK_TYPES.items():
+        if block_of(Scheme(row.form)) == own:
+            return kind
+    raise ValueError(refusal)
+
+
+def _block_size(kind: str) -> int:
+    import gguf
+
+    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]
 
 
 def packable(model: Model, chosen: Sequence[Entry], scheme: Scheme) -> list[Entry]:
     """Those of `chosen` that llama.cpp takes in blocks."""
     source_of(model)
-    _block_type(scheme)
+    block = _block_size(_block_type(scheme))
     result = [
         entry
         for entry in chosen
         if sum(size > 1 for size in entry.shape) >= 2
-        and entry.shape[-1] % _BLOCK == 0
+        and entry.shape[-1] % block == 0
         and entry.name.endswith("weight")
         and not any(part in entry.name for part in _FLOAT_ONLY)
     ]
     if not result:
         raise ValueError(
             f"{model.path}: no chosen tensor is a float weight matrix that llama.cpp takes in "
-            f"blocks, with rows of a multiple of {_BLOCK} values"
+            f"blocks, with rows of a multiple of {block} values"
         )
     return result
 
@@ -310,7 +302,7 @@ def _type_of(entry: Entry) -> str:
         return _block_type(entry.scheme)
     if entry.encoding is not None:
         return entry.encoding.name
-    return next(kind for kind, dtype in _DTYPES.items() if dtype == entry.dtype)
+    return next(kind for kind, row in _PLAIN_TYPES.items() if row.form == entry.dtype.name)
 
 
 def _bytes_of(entry: Entry) -> NDArray[np.uint8]:
@@ -325,13 +317,16 @@ def _describing_pairs(entries: Sequence[Entry], kinds: Sequence[str]) -> dict[st
     import gguf
 
     counted = [
-        (entry, kind) for entry, kind in zip(entries, kinds, strict=True) if kind not in _DTYPES
+        (entry, kind)
+        for entry, kind in zip(entries, kinds, strict=True)
+        if kind not in _PLAIN_TYPES
     ]
     numbers = {"general.quantization_version": gguf.GGML_QUANT_VERSION} if counted else {}
-    values = dict.fromkeys(_FILE_TYPES, 0)
+    file_types = {kind: row.file_type for kind, row in (_PLAIN_TYPES | _BLOCK_TYPES).items()}
+    values = dict.fromkeys(file_types, 0)
     for entry, kind in counted or zip(entries, kinds, strict=True):
         values[kind] = values.get(kind, 0) + bool(entry.size)
-    if file_type := _FILE_TYPES.get(max(values, key=values.__getitem__)):
+    if file_type := file_types.get(max(values, key=values.__getitem__)):
         numbers["general.file_type"] = gguf.LlamaFileType[file_type]
     return {
         key: _string(key) + struct.pack("<II", gguf.GGUFValueType.UINT32, number)
