@@ -1,10 +1,12 @@
 """Finding a model by a name that is either a local path or a repository on the Hugging Face hub."""
 
 import errno
+import glob
 import logging
 import os
 import re
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
 
@@ -41,7 +43,7 @@ def locate(name: str, *, companions: bool = False) -> Path:
 
 
 def find(name: str, *, companions: bool) -> tuple[Path, list[str]]:
-    """Likewise, with the names of all the files that the hub has, if it was asked."""
+    """As `locate`, with the names of all the repository's files if the hub listed them."""
     if not name:
         raise ValueError("the model's name is empty")
     path = Path(os.path.expanduser(name))  # Path's own method raises on an unknown user.
@@ -60,59 +62,56 @@ def find(name: str, *, companions: bool) -> tuple[Path, list[str]]:
 
 
 def _fetch(repository: str, companions: bool) -> tuple[Path, list[str]]:
+    from huggingface_hub import HfApi, hf_hub_download, snapshot_download  # Slow to import.
+
+    # Patterns cannot tell a model's weights from other copies of them, so the files are listed.
+    # This request has a time limit, while a download would retry for long.
     try:
-        names = _list_files(repository)
-    except HubUnreachableError as error:
-        cached = _find_cached(repository)
-        if cached is None:
-            raise
-        _log.warning("%s: %s; using its cached files", repository, error.reason)
-        return cached, []
+        info = HfApi().model_info(repository, timeout=_TIMEOUT_SECONDS)
+    except Exception as error:  # The types depend on the client's choice of HTTP library.
+        failure = _explain(repository, error, "has no such model that you may read")
+        if not isinstance(failure, HubUnreachableError):
+            raise failure from error
+        return _cached(repository, failure), []
+    names = [file.rfilename for file in info.siblings or []]
+
+    def fetch(name: str) -> Path:
+        with _downloading(repository):
+            return Path(hf_hub_download(repository, name))
 
     with naming(repository):
         index = directory.find_index(names)
-        wanted = [] if index else directory.find_weights(names)
+        wanted = [index] if index else directory.find_weights(names)
     if index:
-        _, weight_map = directory.read_index(_download(repository, index))
-        wanted = sorted(set(weight_map.values()))
-    # These say what the model is, and how foreign weights are packed.
-    settings = [name for name in (directory.CONFIG, *directory.SETTINGS_FILES) if name in names]
-    extras = companion_files.find(names, partial(_download, repository)) if companions else []
-    paths = [_download(repository, name) for name in dict.fromkeys(wanted + settings + extras)]
-    return paths[0].parent, names
+        wanted += sorted(set(directory.read_index(fetch(index))[1].values()))
+    wanted += [directory.CONFIG, *directory.SETTINGS_FILES]
+    if companions:
+        wanted += companion_files.find(names, fetch)
+    with _downloading(repository):
+        folder = snapshot_download(repository, allow_patterns=list(map(glob.escape, wanted)))
+    return Path(folder), names
 
 
-def _list_files(repository: str) -> list[str]:
-    from huggingface_hub import HfApi  # Slow to import, and seldom needed.
-
-    try:
-        # The client's downloads retry for a long time, so this one short request goes first.
-        info = HfApi().model_info(repository, timeout=_TIMEOUT_SECONDS)
-    except Exception as error:  # The types depend on the client's choice of HTTP library.
-        raise _explain(repository, error, "has no such model that you may read") from error
-    return [file.rfilename for file in info.siblings or []]
-
-
-def _download(repository: str, name: str) -> Path:
-    from huggingface_hub import hf_hub_download
+def _cached(repository: str, failure: HubError) -> Path:
+    from huggingface_hub import snapshot_download
 
     try:
-        return Path(hf_hub_download(repository, name))
+        folder = snapshot_download(repository, allow_patterns=[], local_files_only=True)
+    except FileNotFoundError as error:
+        raise failure from error
+    _log.warning("%s: %s; using its cached files", repository, failure.reason)
+    return Path(folder)
+
+
+@contextmanager
+def _downloading(repository: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
             raise
-        refusal = f"refused {name}; a gated model needs 'hf auth login'"
+        refusal = "refused a file; a gated model needs 'hf auth login'"
         raise _explain(repository, error, refusal) from error
-
-
-def _find_cached(repository: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    for name in directory.USUAL_FILES:
-        found = try_to_load_from_cache(repository, name)
-        if isinstance(found, str):
-            return Path(found).parent
-    return None
 
 
 def _explain(repository: str, error: Exception, refusal: str) -> HubError:

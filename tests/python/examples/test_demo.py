@@ -47,6 +47,8 @@ class Hub(BaseHTTPRequestHandler):
 
     def answer(self):
         path = self.path.partition("?")[0]
+        path, is_tree, _ = path.partition("/tree/")
+        path = path.partition("/revision/")[0]
         repository, _, file = path.removeprefix("/api/models").lstrip("/").partition("/resolve/")
         files = REPOSITORIES.get(repository)
         status, body = self.server.failure or 404, b"{}"
@@ -56,6 +58,9 @@ class Hub(BaseHTTPRequestHandler):
                 name = file.partition("/")[2]
                 self.server.fetched.add(name)
                 body = files[name]
+            elif is_tree:
+                tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": n} for n in files]
+                body = json.dumps(tree).encode()
             else:
                 siblings = [{"rfilename": name} for name in files]
                 body = json.dumps({"id": repository, "sha": COMMIT, "siblings": siblings}).encode()
