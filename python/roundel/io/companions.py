@@ -10,6 +10,7 @@ from pathlib import Path
 
 from roundel.io import directory
 from roundel.io.formats import model_json
+from roundel.io.text import open_text
 
 _SETTINGS = (
     r"(|generation_|tokenizer_|audio_tokenizer_|(video_|image_)?(pre)?processor_|adapter_"
@@ -58,11 +59,16 @@ def _is_known(name: str) -> bool:
 
 def _modules_named(path: Path) -> Iterator[str]:
     if path.suffix == ".py":
-        for module, names in _IMPORT.findall(path.read_text("utf-8", "replace")):
+        for module, names in _IMPORT.findall(_text_of(path)):
             yield from [module] if module else re.findall(r"\w+", names)
     elif path.name == _MODULES:
-        yield from _CLASS.findall(path.read_text("utf-8", "replace"))
+        yield from _CLASS.findall(_text_of(path))
     else:
         settings = model_json.read(path)
         for part in (settings, *(each for each in settings.values() if isinstance(each, dict))):
             yield from _CLASS.findall(str([part.get("auto_map"), part.get("custom_pipelines")]))
+
+
+def _text_of(path: Path) -> str:
+    with open_text(path, "replace") as file:
+        return file.read()

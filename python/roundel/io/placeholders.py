@@ -1,6 +1,5 @@
 """What turns up in place of a file: an LFS pointer, a web page, a link to nothing."""
 
-import codecs
 import errno
 import os
 import re
@@ -11,12 +10,10 @@ LFS_POINTER = "version https://git-lfs"
 LFS_CAUSE = "is a Git LFS pointer, not the file itself; run 'git lfs pull'"
 
 _START_BYTES = 256
-_STRANGERS = {
-    LFS_POINTER.encode(): LFS_CAUSE,
+_CAUSES = {
+    LFS_POINTER: LFS_CAUSE,
     # The length of a safetensors header may spell a tag, but not this much of one.
-    rb"\s*<(!doctype|html|\?xml)[^\0]{3}": (
-        "is a web page, not the file itself; download it again"
-    ),
+    r"\s*<(!doctype|html|\?xml)[^\0]{3}": ("is a web page, not the file itself; download it again"),
 }
 
 
@@ -31,7 +28,8 @@ def first_bytes(path: Path) -> bytes:
         start = file.read(_START_BYTES)
     if not start:
         raise ValueError("is empty")
-    for pattern, cause in _STRANGERS.items():
-        if re.match(pattern, start.removeprefix(codecs.BOM_UTF8), re.IGNORECASE):
+    text = start.decode("utf-8-sig", "replace")
+    for pattern, cause in _CAUSES.items():
+        if re.match(pattern, text, re.IGNORECASE | re.ASCII):
             raise ValueError(cause)
     return start

@@ -10,6 +10,7 @@ from roundel.io import directory
 from roundel.io.entries import naming
 from roundel.io.formats import model_json
 from roundel.io.placeholders import first_bytes
+from roundel.io.text import open_text
 
 MAX_LAYERS = 10_000
 
@@ -26,16 +27,13 @@ def view(path: Path, *, tokenizer: bool = False) -> Iterator[Path]:
         if file.name in _SETTINGS:
             content = model_json.read(file)
             with naming(file):
-                if _screen(content):
+                if _screen(content) or not _is_plain_utf8(file):
                     changed[file.name] = json.dumps(content).encode()
-                    continue
-        elif tokenizer and file.name in _VOCABULARIES:
-            with naming(file):
-                first_bytes(file)
-        if file.suffix == ".json" and file.is_file():
-            with file.open("rb") as opened:
-                is_plain = json.detect_encoding(opened.read(4)) == "utf-8"
-            if not is_plain and (tokenizer or file.name in _SETTINGS):
+        elif tokenizer:
+            if file.name in _VOCABULARIES:
+                with naming(file):
+                    first_bytes(file)
+            if file.suffix == ".json" and file.is_file() and not _is_plain_utf8(file):
                 changed[file.name] = json.dumps(model_json.read(file)).encode()
     if not changed:
         yield path
@@ -61,6 +59,12 @@ def check_weights(path: Path) -> None:
         )
     if name.endswith(".index.json"):
         directory.read_index(path / name)
+
+
+def _is_plain_utf8(path: Path) -> bool:
+    """transformers reads no other encoding, and no byte order mark."""
+    with open_text(path) as file:
+        return file.encoding == "utf-8"
 
 
 def _screen(settings: dict[str, object], *, nested: bool = False) -> bool:

@@ -1,39 +1,32 @@
-"""Reading a text file, whichever system saved it."""
+"""The text that `eval` predicts."""
 
-import codecs
-import io
+from itertools import takewhile
 from pathlib import Path
 
 from roundel.io.placeholders import LFS_CAUSE, LFS_POINTER
+from roundel.io.text import open_text
 
-# UTF-32's little-endian mark begins with UTF-16's, so it goes first.
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 _RULE = "save it as UTF-8, or as UTF-16 with a byte order mark"
-_PIECE = 2**16
+_HOLDS_NUL = f"holds NUL characters; if it is text, {_RULE}"
+_CHUNK = 2**16  # `read` reserves memory for all that it is asked for.
 
 
 def read_text(path: Path, most: int) -> str:
-    """Return the first `most` characters, without a byte order mark, and with LF ending lines."""
-    with path.expanduser().open("rb") as file:
-        start = file.peek(4)
-        encoding = next((name for marks, name in _MARKS if start.startswith(marks)), "utf-8-sig")
-        pieces = []
+    """Return the first `most` characters, or say why the file is no text."""
+    with open_text(path.expanduser()) as file:
+        # Only a guess can give the byte order of a file that has no mark.
+        if file.encoding.endswith(("-le", "-be")):
+            raise ValueError(f"{path} {_HOLDS_NUL}")
+        chunks = (file.read(min(_CHUNK, most - at)) for at in range(0, most, _CHUNK))
         try:
-            with io.TextIOWrapper(file, encoding) as reader:
-                while piece := reader.read(min(most, _PIECE)):
-                    pieces.append(piece)
-                    most -= len(piece)
+            text = "".join(takewhile(bool, chunks))
         except UnicodeDecodeError as error:
-            name = encoding.removesuffix("-sig").upper()
+            name = file.encoding.removesuffix("-sig").upper()
             raise ValueError(f"{path} is not valid {name} ({error.reason}); {_RULE}") from error
-    text = "".join(pieces)
     if text.startswith(LFS_POINTER):
         raise ValueError(f"{path} {LFS_CAUSE}")
     if "\0" in text:
-        raise ValueError(f"{path} holds NUL characters; if it is text, {_RULE}")
+        raise ValueError(f"{path} {_HOLDS_NUL}")
     if not text.strip():
         raise ValueError(f"{path} holds no text")
     return text
