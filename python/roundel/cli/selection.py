@@ -1,6 +1,7 @@
 """Which tensors of a model a command works on, and which random bits each one draws."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 
 from roundel._patterns import Patterns, hint
@@ -70,10 +71,9 @@ def share(chosen: Sequence[Entry], model: Model) -> str:
 
 def stream_of(name: str) -> int:
     """Give each tensor its own random stream, whatever the order and sharding of the model."""
-    try:
-        encoded = name.encode(errors="surrogateescape")
-    except UnicodeEncodeError:  # A surrogate that stands for no byte of a file's name.
-        encoded = name.encode(errors="surrogatepass")
+    # A file's name that is not Unicode counts as its bytes. Other surrogates stand for no byte.
+    is_escaped = not re.search("[\ud800-\udc7f\udd00-\udfff]", name)
+    encoded = name.encode(errors="surrogateescape" if is_escaped else "surrogatepass")
     digest = hashlib.sha256(encoded).digest()
     return int.from_bytes(digest[:8], "little")
 

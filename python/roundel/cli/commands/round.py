@@ -81,12 +81,12 @@ def _codes(
     values: NDArray[Any], rounded: NDArray[Any], scheme: roundel.Scheme, seed: int
 ) -> list[int | None]:
     """Return each value's code, or None where the storage has none for it."""
-    try:
-        return list(roundel.quantize(values, scheme, seed=seed).codes.tolist())
-    except ValueError:
-        storable = np.isfinite(rounded)
-    try:
-        codes = roundel.quantize(np.where(storable, values, 0), scheme, seed=seed).codes
-    except ValueError:  # The scheme is unbounded, so it has no codes at all.
+    if math.isinf(scheme.max):  # The values of an unbounded scheme outgrow its codes.
         return [None] * len(values)
-    return [code if kept else None for code, kept in zip(codes.tolist(), storable, strict=True)]
+    if (scale := scheme.scale_format) is not None:  # A NaN scale stands for its whole group.
+        lacking = ~(np.isfinite(values) & np.isfinite(rounded)) & (scale.nan_code is None)
+    else:
+        lacking = np.isnan(values) & (scheme.nan_code is None)
+        lacking |= np.isinf(values) & np.isinf(rounded) & (scheme.inf_code is None)
+    codes = roundel.quantize(np.where(lacking, 0, values), scheme, seed=seed).codes
+    return [None if gone else code for code, gone in zip(codes.tolist(), lacking, strict=True)]
