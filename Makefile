@@ -17,7 +17,7 @@ WITHOUT ?=
 FUZZ_SECONDS ?= 600
 # For test-gpu and bench-gpu, as a CMake list: "80;90". By default, those of the machine's GPUs.
 ARCHITECTURES ?=
-# Options for bench, such as --binding: see python -m bench --help.
+# Options for bench, such as --targets-only: see python -m bench --help.
 BENCH ?=
 # For bench, llama.cpp's source, whose ggml is then built for this processor. Without it micromamba,
 # if there is one, installs conda-forge's, which on x86 may be built without AVX2.

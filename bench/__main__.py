@@ -1,4 +1,4 @@
-"""Measure Roundel beside its peers, and hold the ratios against their targets."""
+"""Measure Roundel beside its peers, and compare the ratios with their targets."""
 
 import argparse
 import sys
@@ -24,13 +24,13 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--memory",
         choices=get_args(Memory),
-        help="only warm outputs (no page faults; targets bind here) or only newly allocated ones",
+        help="only warm outputs (no page faults), to which targets apply, or only new ones",
     )
     add(
-        "--binding",
+        "--targets-only",
         action="store_true",
-        help="only where targets bind: warm outputs, their sizes, and a second thread where a "
-        "target needs it. Every target and all of the chart come from these",
+        help="only the sizes, thread counts and warm outputs to which targets apply, which is "
+        "also all that the chart shows",
     )
     add("--no-peers", action="store_true", help="time only Roundel and the plain copy")
     add(
@@ -66,7 +66,7 @@ def measure(arguments: argparse.Namespace) -> tuple[record.Record, list[str]]:
         arguments.case,
         arguments.size,
         peers=not arguments.no_peers,
-        binding=arguments.binding,
+        targets_only=arguments.targets_only,
     )
     found, failures = record.start(), []
     print(*found.notes, sep="\n", file=sys.stderr)

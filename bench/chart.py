@@ -1,4 +1,4 @@
-"""Roundel's speed-up over the fastest peer of each case, on one thread, where targets bind."""
+"""Roundel's speed-up over the fastest peer of each case, on one thread, where targets apply."""
 
 import itertools
 import math
@@ -71,7 +71,10 @@ def _lead(result: Result) -> _Lead | None:
 def _sections(results: list[Result]) -> list[Section]:
     suites: dict[str, dict[str, _Row]] = {}
     for result in results:
-        shown = result.binding and (result.setting.threads, result.setting.memory) == (1, "warm")
+        shown = result.targets_apply and (result.setting.threads, result.setting.memory) == (
+            1,
+            "warm",
+        )
         if shown and (lead := _lead(result)):
             rows = suites.setdefault(result.heading, {})
             rows.setdefault(result.case, _Row(result.title, [])).leads.append(lead)

@@ -87,7 +87,7 @@ def to_int8(
 
 
 def operations(node: Node) -> int:
-    """Two for each product of a weight, in one sample."""
+    """Two for each multiply-add, in one sample."""
     if node.weight_codes is None:
         return 0
     return 2 * math.prod(node.shape) * int(node.weight_codes[0].size)

@@ -61,7 +61,7 @@ def _roundel(model: nn.Module, calibration: Sequence[Batch], all_integer: bool) 
 
 
 def _onnxruntime(model: nn.Module, calibration: Sequence[Batch]) -> Iterator[Side]:
-    """With a weight scale for each channel, sums that are exact, and only the products in int8."""
+    """With a weight scale for each channel, sums that are exact, and only the matmuls in int8."""
     import onnxruntime
     from onnxruntime import quantization
 

@@ -43,7 +43,7 @@ class Target:
     """A ratio of warm times, which is only reported if it has no bound.
 
     "speed-up" is the fastest of `against` over Roundel, on `threads`, and must reach the bound.
-    Those of `against` that the workload lacks are passed over.
+    Those of `against` that the workload lacks are ignored.
     "time" is its inverse, and must stay within the bound.
     "threads" is Roundel on one thread over Roundel on two, and must reach the bound.
     "scratch" is no ratio, but the MB of temporaries in Roundel's call for each thread, at the worst
@@ -51,11 +51,11 @@ class Target:
     "growth" and "peak" are for a `Measured` case, and must stay within the bound. The first is the
     time for each unit of work over that at the first size, and the second the peak memory over what
     is allowed.
-    "cliff" is Roundel's time over that of the first of `against`, or over half that of the second
-    if that is longer, with any kind of memory. It must stay within the bound.
+    "slowdown" is Roundel's time over that of the first of `against`, or over half that of the
+    second if that is longer, with any kind of memory. It must stay within the bound.
     """
 
-    kind: Literal["speed-up", "time", "threads", "scratch", "growth", "peak", "cliff"]
+    kind: Literal["speed-up", "time", "threads", "scratch", "growth", "peak", "slowdown"]
     against: tuple[str, ...] = ()
     bound: float | None = None
     beyond: str | None = None
@@ -93,7 +93,7 @@ class Suite:
     unit: Unit
     sizes: tuple[str, ...]
     """Labels, which only the suite's own cases interpret."""
-    binding_sizes: tuple[str, ...]
+    target_sizes: tuple[str, ...]
     """Where the targets must hold."""
     cases: tuple[Case, ...]
     only: tuple[int, Memory] | None = None
@@ -140,7 +140,7 @@ class Result:
     work: int
     timings: Mapping[str, Timing]
     targets: tuple[Target, ...]
-    binding: bool
+    targets_apply: bool
     scratch: int | None
     """The bytes of temporaries in Roundel's call, if a target asks and the memory is warm."""
     measured: Measured | None = None

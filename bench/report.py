@@ -31,7 +31,7 @@ def print_tables(record: Record) -> None:
         console.print(_targets_table(judged))
     counts = Counter(verdict.status for verdict in verdicts if verdict.status != "reported")
     summary = ", ".join(f"{count} {status}" for status, count in counts.items())
-    console.print(f"Targets: {summary or 'none binds in this selection'}.")
+    console.print(f"Targets: {summary or 'none applies to this selection'}.")
     if misses := [verdict for verdict in verdicts if verdict.status in ("missed", "faulted")]:
         console.print(_misses_table(misses))
     for note in record.notes:
@@ -113,7 +113,7 @@ def _ratio_name(target: Target) -> str:
         return "speed-up on 2 threads"
     if target.kind == "scratch":
         return "scratch memory, MB a thread"
-    if target.kind == "cliff":
+    if target.kind == "slowdown":
         return "time over the longer of {} and half of {}".format(*target.against)
     if target.kind == "growth":
         return "time a value, over that at the first size"

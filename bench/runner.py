@@ -32,8 +32,8 @@ class Selection:
     cases: list[str]
     sizes: list[str]
     peers: bool
-    binding: bool
-    """Only the settings in which targets bind."""
+    targets_only: bool
+    """Only the settings to which targets apply."""
 
 
 def run(selection: Selection, threads: int, memory: Memory) -> Iterator[Result | str]:
@@ -87,7 +87,7 @@ def _plan(selection: Selection, threads: int, memory: Memory) -> list[tuple[str,
         (name, case.name, setting)
         for name, suite in loaded.items()
         if suite.only in (None, (threads, memory))
-        for size in (suite.binding_sizes if selection.binding else suite.sizes)
+        for size in (suite.target_sizes if selection.targets_only else suite.sizes)
         if not selection.sizes or size in selection.sizes
         for case in suite.cases
         if not selection.cases or case.name in selection.cases
@@ -98,7 +98,7 @@ def _plan(selection: Selection, threads: int, memory: Memory) -> list[tuple[str,
 def _narrow(selection: Selection, suite: Suite, case: Case, setting: Setting) -> Setting | None:
     """The setting, without its peers if they are not wanted, or None if it is not."""
     peers = selection.peers
-    if selection.binding and (setting.threads, setting.memory) != (suite.only or (1, "warm")):
+    if selection.targets_only and (setting.threads, setting.memory) != (suite.only or (1, "warm")):
         bound = [target for target in case.targets if target.bound is not None]
         with_peers = any(target.threads == setting.threads for target in bound)
         alone = any(target.kind in ("threads", "scratch") for target in bound)
@@ -136,7 +136,7 @@ def _measure(name: str, case_name: str, setting: Setting) -> Result:
         work=workload.work,
         timings=timings,
         targets=case.targets,
-        binding=setting.size in suite.binding_sizes,
+        targets_apply=setting.size in suite.target_sizes,
         scratch=scratch,
         measured=measured,
     )

@@ -1,4 +1,4 @@
-"""Train small problems that tell formats of state apart, and print the error that each leaves.
+"""Train small problems under each optimizer state format, and print the error that is left.
 
 Every problem fits a weight to a known one. Its error is a share of the error at the start, so 1 is
 untrained. A seed gives every format the same data.
@@ -59,7 +59,7 @@ def raw_feature() -> Task:
 
 
 def spread(decades: int) -> Task:
-    """Outputs in unlike units: 16 rows share a block, and their gradients span `decades`."""
+    """Badly scaled outputs: 16 rows share a block, and their gradients span 10^decades."""
     scales = torch.logspace(-5, decades - 5, 16).repeat(SIDE * SIDE // 256)[:, None]
     return _from_zero(lambda miss: scales * _regression(miss, 0.5), len(scales))
 
@@ -86,8 +86,8 @@ def fine_tune() -> Task:
 PROBLEMS: dict[str, Callable[[], Task]] = {
     "Noisy": noisy,
     "Raw feature": raw_feature,
-    "8 decades": functools.partial(spread, 8),
-    "14 decades": functools.partial(spread, 14),
+    "Range 1e8": functools.partial(spread, 8),
+    "Range 1e14": functools.partial(spread, 14),
     "Embedding": embedding,
     "Fine-tune": fine_tune,
 }

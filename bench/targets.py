@@ -1,4 +1,4 @@
-"""Holds measured ratios against their targets."""
+"""Compares measured ratios with their targets."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ class Verdict:
 def judge(results: Sequence[Result]) -> Iterator[Verdict]:
     """A verdict for each target, at each size, whose two sides were both measured."""
     yield from _judge_growth(results)
-    yield from _judge_cliffs(results)
+    yield from _judge_slowdowns(results)
     warm = {
         (result.suite, result.case, result.setting.size, result.setting.threads): result
         for result in results
@@ -41,16 +41,16 @@ def judge(results: Sequence[Result]) -> Iterator[Verdict]:
                 ratio, faulted = _ratio(target, result, sides), any(s.faulted for s in sides)
             else:
                 continue
-            status = _status(target, ratio, faulted) if result.binding else "reported"
+            status = _status(target, ratio, faulted) if result.targets_apply else "reported"
             yield Verdict(suite, case, size, target, ratio, status)
 
 
-def _judge_cliffs(results: Sequence[Result]) -> Iterator[Verdict]:
+def _judge_slowdowns(results: Sequence[Result]) -> Iterator[Verdict]:
     for result in results:
         for target in result.targets:
-            if target.kind == "cliff":
-                ours, twin, copy = (result.timings[n].seconds for n in (ROUNDEL, *target.against))
-                ratio = ours / max(twin, copy / 2)
+            if target.kind == "slowdown":
+                ours, base, copy = (result.timings[n].seconds for n in (ROUNDEL, *target.against))
+                ratio = ours / max(base, copy / 2)
                 status = _status(target, ratio, False)
                 yield Verdict(result.suite, result.case, result.setting.size, target, ratio, status)
 
@@ -68,7 +68,7 @@ def _judge_growth(results: Sequence[Result]) -> Iterator[Verdict]:
                 ratio = own.timing.seconds / own.work / (first.timing.seconds / first.work)
             else:
                 continue
-            status = _status(target, ratio, False) if result.binding else "reported"
+            status = _status(target, ratio, False) if result.targets_apply else "reported"
             yield Verdict(result.suite, result.case, result.setting.size, target, ratio, status)
 
 

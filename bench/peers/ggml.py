@@ -19,7 +19,7 @@ from torch import Tensor
 import roundel
 from bench.agreement import Array, Check
 from bench.model import BenchError, Call
-from bench.peers.matmul import Maker, Product
+from bench.peers.matmul import Maker, Matmul
 
 NAME, REPACKED = NAMES = ("ggml", "ggml repacked")
 VARIABLE = "GGML_LIBRARIES"
@@ -189,7 +189,7 @@ def same_blocks(kind: str) -> Check:
     return check
 
 
-def products(kind: str, w: roundel.Quantized) -> dict[str, Maker]:
+def matmuls(kind: str, w: roundel.Quantized) -> dict[str, Maker]:
     """mul_mat, which quantizes activations to Q8_0: on plain blocks, and repacked if it can be."""
     if not is_present():
         return {}
@@ -211,14 +211,14 @@ def products(kind: str, w: roundel.Quantized) -> dict[str, Maker]:
         _, node = nodes(graph, buffer_type, memory(1)[0])
         return bool(ggml.ggml_backend_supports_op(_backend(), node))
 
-    def product(buffer_type: int, values: Array) -> Call:
+    def matmul(buffer_type: int, values: Array) -> Call:
         graph, (x, out) = _Graph(), memory(len(values))
         weights, node = nodes(graph, buffer_type, x.copy_(torch.from_numpy(values)))
         ggml.ggml_backend_tensor_set(weights, blocks.ctypes.data, 0, blocks.nbytes)
         return graph.call(node, out)
 
-    def maker(buffer_type: int) -> Callable[[], Product]:
-        return lambda: functools.partial(product, buffer_type)
+    def maker(buffer_type: int) -> Callable[[], Matmul]:
+        return lambda: functools.partial(matmul, buffer_type)
 
     makers = {NAME: maker(ggml.ggml_backend_cpu_buffer_type())}
     if repacking := next(filter(supports, _extra_buffer_types()), None):

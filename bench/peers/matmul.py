@@ -1,4 +1,4 @@
-"""Other libraries' products `x w^T`, from float32 to float32, on weights that Roundel chose.
+"""Other libraries' matmuls `x w^T`, from float32 to float32, on weights that Roundel chose.
 
 Each function returns a `Maker`, whose every call packs another copy of the weights.
 """
@@ -15,17 +15,17 @@ import torch
 import roundel
 from bench.agreement import Array
 
-Product: TypeAlias = Callable[[Array], Callable[[], Any]]
+Matmul: TypeAlias = Callable[[Array], Callable[[], Any]]
 """Takes `x`, converts it to the library's kind of array, and gives the call to time."""
-Maker: TypeAlias = Callable[[], Product]
+Maker: TypeAlias = Callable[[], Matmul]
 
 
-def on_tensors(layer: Callable[[torch.Tensor], torch.Tensor]) -> Product:
+def on_tensors(layer: Callable[[torch.Tensor], torch.Tensor]) -> Matmul:
     return lambda x: functools.partial(layer, torch.from_numpy(x))
 
 
 def numpy_float32(values: Array) -> Maker:
-    def make() -> Product:
+    def make() -> Matmul:
         weight = values.copy().T
         return lambda x: functools.partial(np.matmul, x, weight)
 
@@ -33,7 +33,7 @@ def numpy_float32(values: Array) -> Maker:
 
 
 def torch_float32(values: Array) -> Maker:
-    def make() -> Product:
+    def make() -> Matmul:
         weight = torch.from_numpy(values).clone()
         return lambda x: functools.partial(torch.nn.functional.linear, torch.from_numpy(x), weight)
 
@@ -67,7 +67,7 @@ def _onnx(operator: str, constants: dict[str, Array], **attributes: Any) -> Make
         ir_version=10,
     ).SerializeToString()
 
-    def make() -> Product:
+    def make() -> Matmul:
         session = onnxruntime.InferenceSession(model, session_options(), ["CPUExecutionProvider"])
         return lambda x: lambda: session.run(["y"], {"x": x})[0]
 
@@ -107,7 +107,7 @@ def torch_int8(w: roundel.Quantized, engine: str) -> Maker:
             torch.from_numpy(w.codes), scales, torch.zeros(len(scales), dtype=torch.int64), 0
         )
 
-    def make() -> Product:
+    def make() -> Matmul:
         torch.backends.quantized.engine = engine
         packed = torch.ops.quantized.linear_prepack(weight.clone(), None)
         linear = torch.ops.quantized.linear_dynamic.default
@@ -136,12 +136,12 @@ def nf4_layer(weight: torch.Tensor, bias: torch.Tensor | None, *, portable: bool
 
 def nf4_model(model: Any, *, portable: bool) -> Any:
     """A copy of a transformers model, with Linear4bit for all but the output layer, as is usual."""
-    twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
-    for name, layer in list(twin.named_modules()):
-        if isinstance(layer, torch.nn.Linear) and layer is not twin.get_output_embeddings():
+    clone = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    for name, layer in list(clone.named_modules()):
+        if isinstance(layer, torch.nn.Linear) and layer is not clone.get_output_embeddings():
             packed = nf4_layer(layer.weight.detach(), layer.bias, portable=portable)
-            twin.set_submodule(name, packed)
-    return twin
+            clone.set_submodule(name, packed)
+    return clone
 
 
 def has_bfloat16_path() -> bool:
@@ -154,11 +154,11 @@ def has_bfloat16_path() -> bool:
 def bitsandbytes_nf4(values: Array, *, portable: bool) -> Maker:
     layer = nf4_layer(torch.from_numpy(values), None, portable=portable)
 
-    def make() -> Product:
+    def make() -> Matmul:
         # A deep copy of the parameter would lose the note that it was repacked.
-        twin = copy.deepcopy(layer)
-        twin.weight.quant_state = copy.copy(layer.weight.quant_state)
-        twin.weight.quant_state.absmax = layer.weight.quant_state.absmax.clone()
-        return on_tensors(twin)
+        clone = copy.deepcopy(layer)
+        clone.weight.quant_state = copy.copy(layer.weight.quant_state)
+        clone.weight.quant_state.absmax = layer.weight.quant_state.absmax.clone()
+        return on_tensors(clone)
 
     return make

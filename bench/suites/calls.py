@@ -94,7 +94,7 @@ SUITE = Suite(
     heading="A call from PyTorch on {size} values",
     unit=Unit("microseconds per call", 1e6),
     sizes=(str(SIZE),),
-    binding_sizes=(str(SIZE),),
+    target_sizes=(str(SIZE),),
     cases=(
         _case("call", "round", _Builder(_functions, "nearest"), 2.5),
         _case("call-seeded", "round, drawing a seed", _Builder(_functions, "stochastic"), 5),
@@ -104,7 +104,7 @@ SUITE = Suite(
         _case("quantizer", "Quantizer, stochastic", _Builder(_modules, "stochastic", True)),
         _case(
             "quantizer-backward",
-            "Quantizer, stochastic, there and back",
+            "Quantizer, stochastic, forward and backward",
             _Builder(_modules, "stochastic", record=True, backward=True),
         ),
     ),

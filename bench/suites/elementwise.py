@@ -190,8 +190,8 @@ _ALONE = (
     _case("float16", "round float16 to e4m3", _Builder(_round, "e4m3", arrange=Tensor.half)),
     _case("float64", "round float64 to e4m3", _Builder(_round, "e4m3", arrange=Tensor.double)),
     _case(
-        "made-up",
-        "round to a made-up float",
+        "custom-float",
+        "round to a custom float",
         _Builder(_round, "float:exp=5,man=6,bias=9"),
         copies=1.2,
     ),
@@ -203,6 +203,6 @@ SUITE = Suite(
     heading="Rounding and packing {size} values",
     unit=Unit("ns per element", 1e9),
     sizes=tuple(SIZES),
-    binding_sizes=("16M",),
+    target_sizes=("16M",),
     cases=_WITH_PEERS + _ALONE,
 )

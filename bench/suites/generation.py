@@ -98,7 +98,7 @@ SUITE = Suite(
     heading="Generating text with SmolLM2-135M",
     unit=Unit("tokens a second", 1, rate=True),
     sizes=("24",),
-    binding_sizes=("24",),
+    target_sizes=("24",),
     cases=(
         _case("generate-nf4", "nf4"),
         _case("generate-w4a8", "q4_0", "int8:group=32"),

@@ -150,7 +150,7 @@ def _case(
 SUITE = Suite(
     unit=Unit("ns per value", 1e9),
     sizes=tuple(SIZES),
-    binding_sizes=tuple(SIZES),
+    target_sizes=tuple(SIZES),
     only=(1, "fresh"),
     cases=(
         _case("grow-round", "round to mxfp8", partial(_round, "mxfp8", None)),

@@ -1,7 +1,7 @@
-"""Products with packed N x K weights, where N = K is the size, from float32 to float32.
+"""Matmuls with packed N x K weights, where N = K is the size, from float32 to float32.
 
 Every side quantizes its own activations, allocates its result, and is called from Python once for
-each product, except that ggml keeps its result's memory. At M = 1 every side cycles through copies
+each matmul, except that ggml keeps its result's memory. At M = 1 every side cycles through copies
 of its weights, so they come from memory.
 """
 
@@ -56,7 +56,7 @@ def _normal(seed: int, rows: int, columns: int) -> Array:
 def _ours(w: roundel.Quantized, activations: str | None) -> Maker:
     scheme = activations and roundel.Scheme(activations)
 
-    def make() -> peers.Product:
+    def make() -> peers.Matmul:
         own = copy.deepcopy(w)
         return lambda x: functools.partial(roundel.matmul, x, own, activations=scheme)
 
@@ -71,7 +71,7 @@ def _int8_peers(w: roundel.Quantized) -> Iterator[tuple[str, Maker]]:
 
 
 def _ggml_peers(kind: str, w: roundel.Quantized) -> Iterator[tuple[str, Maker]]:
-    yield from ggml.products(kind, w).items()
+    yield from ggml.matmuls(kind, w).items()
 
 
 def _w4a8_peers(w: roundel.Quantized) -> Iterator[tuple[str, Maker]]:
@@ -110,12 +110,12 @@ def _inexact_peers(rows: int, size: int) -> set[str]:
         return np.array_equal(np.asarray(make()(x)())[:16], sums.astype(np.float32))
 
     if not is_exact(ours, x.clip(-127)):  # Its scale is symmetric.
-        raise BenchError("Roundel's int8 product is not exact")
+        raise BenchError("Roundel's int8 matmul is not exact")
     return {name for name, make in others.items() if not is_exact(make, x)}
 
 
 def _reader(count: int) -> Maker:
-    def make() -> peers.Product:
+    def make() -> peers.Matmul:
         values = torch.ones(count // 4)
         return lambda _: values.sum
 
@@ -142,7 +142,7 @@ def _float32(make: Callable[[Array], Maker], rows: int, size: int) -> Call:
 
 @functools.lru_cache(maxsize=1)
 def _prepared(kind: "_Kind", size: int, with_peers: bool) -> tuple[int, Array, dict[str, Maker]]:
-    """The weights' bytes, their values and each side's products, for any number of rows."""
+    """The weights' bytes, their values and each side's matmuls, for any number of rows."""
     w = roundel.quantize(_normal(1, size, size), kind.weights)
     others = dict(kind.peers(w)) if with_peers and kind.peers else {}
     return w.nbytes, w.dequantize(), {ROUNDEL: _ours(w, kind.activations), **others}
@@ -215,9 +215,9 @@ _KINDS = (
 )
 
 SUITE = Suite(
-    heading="Products, weights by activations, N = K = {size}",
+    heading="Matmuls, weights by activations, N = K = {size}",
     unit=Unit("GOP/s", 1e9, rate=True),
     sizes=("768", "4096"),
-    binding_sizes=("768", "4096"),
+    target_sizes=("768", "4096"),
     cases=tuple(kind.case(rows) for kind in _KINDS for rows in ROWS),
 )

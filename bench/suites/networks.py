@@ -42,9 +42,9 @@ def _build(network: str, setting: Setting) -> Workload:
     }
     if setting.peers:
         calls |= _onnx_calls(model, images)
-        twin = copy.deepcopy(model)
-        twin.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        calls[CHANNELS_LAST] = _torch_call(twin, image.to(memory_format=torch.channels_last))
+        clone = copy.deepcopy(model)
+        clone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        calls[CHANNELS_LAST] = _torch_call(clone, image.to(memory_format=torch.channels_last))
     calls[TORCH] = _torch_call(model, image)
 
     expected = np.asarray(calls[TORCH]())
@@ -68,6 +68,6 @@ SUITE = Suite(
     heading="Networks in int8, batch 1",
     unit=Unit("ms", 1e3),
     sizes=("224",),
-    binding_sizes=("224",),
+    target_sizes=("224",),
     cases=(_case("resnet50", "ResNet-50"), _case("mobilenet-v2", "MobileNetV2")),
 )

@@ -185,6 +185,6 @@ SUITE = Suite(
     heading="An optimizer's step on {size} parameters",
     unit=Unit("ns per parameter", 1e9),
     sizes=("16M",),
-    binding_sizes=("16M",),
+    target_sizes=("16M",),
     cases=_ADAM + _OTHER_RULES,
 )

@@ -1,4 +1,4 @@
-"""Products whose every partial sum is rounded, beside float32's and a loop of torch operations."""
+"""Low-precision accumulation, beside a float32 matmul and a loop of torch operations."""
 
 import functools
 from collections.abc import Callable
@@ -71,7 +71,7 @@ def _case(name: str, title: str, builder: _Builder) -> Case:
 SUITE = Suite(
     unit=Unit("GOP/s", 1e9, rate=True),
     sizes=SIZES,
-    binding_sizes=(),
+    target_sizes=(),
     cases=(
         _case(
             "sum-fp16",

@@ -2,7 +2,7 @@
 
 The networks and the batch size are those of PyTorch's own MNIST example (without its dropout) and
 quickstart tutorial. Both sides round the weights, the gradients and the momentum, and the output of
-each linear or convolution layer with the error that arrives there.
+each linear or convolution layer with its gradient.
 """
 
 import functools
@@ -120,7 +120,7 @@ SUITE = Suite(
     heading="A training step, all rounded to 8 bits",
     unit=Unit("ms per step", 1e3),
     sizes=tuple(BATCHES),
-    binding_sizes=tuple(BATCHES),
+    target_sizes=tuple(BATCHES),
     cases=(
         _case("cnn", "CNN, 1.2M parameters", _cnn, 1.3),
         _case("mlp", "MLP, 0.67M parameters", _mlp, None),

@@ -1,5 +1,8 @@
-"""Ordinary cases off the beaten path, each beside its twin: the same call on contiguous float32
-values from N(0, 1) in rows of 4096, and the nearest headline scheme if the scheme is the point."""
+"""Looks for slow paths: other dtypes, memory layouts, shapes and schemes, each beside a baseline.
+
+The baseline is the same call on contiguous float32 values from N(0, 1) in rows of 4096. For a case
+that tries an unusual scheme, it has the most similar common scheme.
+"""
 
 import dataclasses
 import functools
@@ -15,7 +18,7 @@ import roundel
 from bench.model import ROUNDEL, Call, Case, Setting, Suite, Target, Unit, Workload
 
 COUNT = 2**24
-TWIN, COPY = "twin", "copy"
+BASELINE, COPY = "baseline", "copy"
 
 Operation: TypeAlias = Literal["round", "quantize", "dequantize"]
 Arrange: TypeAlias = Callable[[Tensor], list[Tensor]]
@@ -36,7 +39,7 @@ def _channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
-def _pieces(rows: int, columns: int) -> Arrange:
+def _small_tensors(rows: int, columns: int) -> Arrange:
     return lambda x: list(x.view(-1, rows, columns).unbind())
 
 
@@ -85,19 +88,19 @@ def _each(calls: list[Call]) -> Call:
     return run
 
 
-def _build(job: _Job, twin: _Job, setting: Setting) -> Workload:
+def _build(job: _Job, baseline: _Job, setting: Setting) -> Workload:
     ours, copy, count = job.calls()
-    return Workload(count, {ROUNDEL: ours, TWIN: _twin_call(twin), COPY: copy})
+    return Workload(count, {ROUNDEL: ours, BASELINE: _baseline_call(baseline), COPY: copy})
 
 
 @functools.lru_cache(maxsize=3)
-def _twin_call(twin: _Job) -> Call:
-    return twin.calls()[0]
+def _baseline_call(baseline: _Job) -> Call:
+    return baseline.calls()[0]
 
 
 _STOCHASTIC = "e4m3:rounding=stochastic"
 _ROWS, _GROUPS = "int8:group=row", "int8:group=32"
-_HEADLINES: tuple[tuple[Operation, str], ...] = (
+_COMMON_CALLS: tuple[tuple[Operation, str], ...] = (
     ("round", "e4m3"),
     ("round", _STOCHASTIC),
     ("round", "mxfp8"),
@@ -106,7 +109,7 @@ _HEADLINES: tuple[tuple[Operation, str], ...] = (
     ("dequantize", "mxfp4"),
 )
 
-# Each of these meets every headline call.
+# Each of these is tried with every one of the common calls.
 _TENSORS: dict[str, Arrange] = {
     "bfloat16": _shaped(4096, then=Tensor.bfloat16),
     "float16": _shaped(4096, then=Tensor.half),
@@ -120,10 +123,10 @@ _TENSORS: dict[str, Arrange] = {
     "rows of 4097": _shaped(4097),
     "subnormal": _shaped(4096, then=lambda x: x * 2.0**-130),
     "some subnormal": _shaped(4096, then=lambda x: torch.where(x > 1.5, x * 2.0**-130, x)),
-    "tensors of 4096": _pieces(16, 256),
+    "tensors of 4096": _small_tensors(16, 256),
 }
 
-# The name, the scheme, its twin's and the tensor.
+# The name, the scheme, its baseline's and the tensor.
 _SCHEMES: tuple[tuple[str, str, str, Arrange], ...] = (
     ("axis 1 of 56x56", "int8:group=axis1", _ROWS, _shaped(64, 56, 56)),
     ("axis 1 of 7x7", "int8:group=axis1", _ROWS, _shaped(512, 7, 7)),
@@ -146,29 +149,29 @@ _SCHEMES: tuple[tuple[str, str, str, Arrange], ...] = (
 
 
 def _jobs() -> Iterator[tuple[str, _Job, _Job]]:
-    for operation, scheme in _HEADLINES:
-        twin = _Job(operation, scheme)
+    for operation, scheme in _COMMON_CALLS:
+        baseline = _Job(operation, scheme)
         for name, arrange in _TENSORS.items():
-            yield name, dataclasses.replace(twin, arrange=arrange), twin
-        yield "fresh", dataclasses.replace(twin, fresh=True), twin
+            yield name, dataclasses.replace(baseline, arrange=arrange), baseline
+        yield "fresh", dataclasses.replace(baseline, fresh=True), baseline
     operations: tuple[Operation, ...] = ("round", "quantize", "dequantize")
     for name, scheme, usual, arrange in _SCHEMES:
         for operation in operations:
             yield name, _Job(operation, scheme, arrange), _Job(operation, usual)
 
 
-def _case(name: str, job: _Job, twin: _Job) -> Case:
+def _case(name: str, job: _Job, baseline: _Job) -> Case:
     title = f"{job.operation} {job.scheme}, {name}"
-    # Within 3 twins, or within 1.5 copies.
-    target = Target("cliff", (TWIN, COPY), 3)
+    # At most 3 times the baseline, or 1.5 times a copy of the same tensors if that is longer.
+    target = Target("slowdown", (BASELINE, COPY), 3)
     slug = re.sub(r"\W+", "-", title)
-    return Case(slug, title, functools.partial(_build, job, twin), (target,))
+    return Case(slug, title, functools.partial(_build, job, baseline), (target,))
 
 
 SUITE = Suite(
     unit=Unit("ns per element", 1e9),
     sizes=("16M",),
-    binding_sizes=("16M",),
+    target_sizes=("16M",),
     cases=tuple(_case(*each) for each in _jobs()),
     # The allocator stays as users have it. All cases but the fresh ones write to `out=`.
     only=(1, "fresh"),
