@@ -1,1 +1,1 @@
-"""What a release must keep, and the records of it. See docs/reference/stability.md."""
+"""What a release must keep, and the records of it. See docs/internals/stability-records.md."""

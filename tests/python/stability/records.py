@@ -40,8 +40,8 @@ class Record:
         if found := self.breaks(old, new):
             raise AssertionError(
                 f"This breaks what {self.path.name} promises, and `make snapshot` refuses to "
-                "record a break. Keep the old form working, or see docs/reference/stability.md.\n  "
-                + "\n  ".join(found)
+                "record a break. Keep the old form working, or see "
+                "docs/internals/stability-records.md.\n  " + "\n  ".join(found)
             )
         return [f"{name}: {text}" for name, text in new.items() if old.get(name) != text]
 

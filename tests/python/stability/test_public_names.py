@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-PAGE = Path(__file__).resolve().parents[3] / "docs" / "reference" / "python.md"
+PAGE = Path(__file__).resolve().parents[3] / "docs" / "reference" / "stability.md"
 
 
 @pytest.mark.parametrize(
