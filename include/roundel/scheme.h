@@ -17,6 +17,16 @@ typedef struct rdl_scheme rdl_scheme;
 /* Parses `name[:key=value,...]`. Free the result with rdl_scheme_free(). */
 RDL_API rdl_status rdl_scheme_parse(const char *text, rdl_scheme **scheme);
 
+/* Parses `text` with the pairs of `changes`, "key=value,...", in place of its own. A key that
+ * neither gives takes its default in the changed scheme. To derive one scheme from another, pass
+ * its rdl_scheme_text(). Free the result with rdl_scheme_free(). */
+RDL_API rdl_status rdl_scheme_parse_with(const char *text, const char *changes,
+                                         rdl_scheme **scheme);
+
+/* Whether `text`, or the name that it begins with, gives `key` a value. "q4_0" and
+ * "int4:group=tensor" both set "group"; "int4" leaves it to the default. */
+RDL_API rdl_status rdl_scheme_text_sets(const char *text, const char *key, bool *sets);
+
 /* A new scheme like `scheme` with another rounding mode, such as "stochastic". */
 RDL_API rdl_status rdl_scheme_with_rounding(const rdl_scheme *scheme, const char *rounding,
                                             rdl_scheme **result);
@@ -55,6 +65,27 @@ typedef struct rdl_scheme_info {
     bool has_negative_zero;
     bool has_zero_point; /* Under minmax, or a fixed scale whose zero point is not 0. */
     bool signed_codes;   /* Unpacked codes are signed integers rather than bit patterns. */
+
+    /* `group`, in fields. A size that the kind does not have is 0. */
+    const char *group_kind; /* "tensor" (also if unscaled), "row", "axis", "run", "flat", "tile" */
+    int group_axis;         /* The K of axisK; may be negative. */
+    int64_t group_rows;     /* The R of RxC. */
+    int64_t group_length;   /* The N of N (a run) and of flatN, and the C of RxC. */
+
+    /* `scale` and the keys that go with it, in fields. */
+    const char *scale_rule;   /* "none", "fixed", or the name of a rule that computes scales. */
+    double fixed_scale;       /* 0 unless the rule is "fixed". */
+    int64_t fixed_zero_point; /* Likewise. */
+    double scale_min;
+    bool reciprocal;  /* quotient=reciprocal */
+    bool exact_scale; /* scale_use=exact */
+
+    /* The element's keys. Those that its kind does not have are 0, false or NULL. */
+    bool subnormals;
+    bool symmetric;
+    int exp, man, bias;
+    int fraction_bits; /* fl */
+    const char *specials;
 } rdl_scheme_info;
 
 RDL_API rdl_status rdl_scheme_describe(const rdl_scheme *scheme, rdl_scheme_info *info);

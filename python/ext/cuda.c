@@ -42,20 +42,15 @@ static bool read_dense(PyObject *tuple, dense_tensor *tensor) {
 
 /* As borrow_packed reads it, but each buffer is an address and a size. Nothing is held. */
 static bool read_stored(PyObject *tuple, borrowed_packed *packed) {
-    PyObject *description[3];
-    PyObject *spans[BUFFER_COUNT];
-    if (!PyArg_ParseTuple(tuple, "OOOOOOO", &description[0], &description[1], &description[2],
-                          &spans[0], &spans[1], &spans[2], &spans[3]) ||
-        !read_description(description, packed))
-        return false;
-    rdl_quantized *view = &packed->view;
-    rdl_buffer *const targets[BUFFER_COUNT] = {&view->codes, &view->scales, &view->zero_points,
-                                               &view->outer_scales};
-    for (int index = 0; index < BUFFER_COUNT; index++) {
+    PyObject *spans[PART_COUNT];
+    if (!read_packed(tuple, packed, spans)) return false;
+    for (int part = 0; part < PART_COUNT; part++) {
+        rdl_buffer *buffer = part_of(&packed->view, part);
         Py_ssize_t size = 0;
-        if (!PyArg_ParseTuple(spans[index], "O&n", read_address, &targets[index]->data, &size))
+        if (spans[part] != Py_None &&
+            !PyArg_ParseTuple(spans[part], "O&n", read_address, &buffer->data, &size))
             return false;
-        targets[index]->size = (size_t)size;
+        buffer->size = (size_t)size;
     }
     return true;
 }

@@ -13,8 +13,8 @@ core_function core_version, core_backend, core_backends, core_set_num_threads, c
 core_function core_selftest;
 
 /* scheme.c */
-core_function core_parse_scheme, core_with_rounding, core_describe_scheme, core_scheme_names,
-    core_count_values, core_list_values, core_scale_shape;
+core_function core_parse_scheme, core_text_sets, core_with_rounding, core_describe_scheme,
+    core_scheme_names, core_count_values, core_list_values, core_scale_shape;
 
 /* tensor.c */
 core_function core_describe_tensor;

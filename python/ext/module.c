@@ -13,6 +13,7 @@ static PyMethodDef functions[] = {
     FUNCTION(set_num_threads),
     FUNCTION(get_num_threads),
     FUNCTION(parse_scheme),
+    FUNCTION(text_sets),
     FUNCTION(with_rounding),
     FUNCTION(describe_scheme),
     FUNCTION(scheme_names),

@@ -2,19 +2,39 @@
 
 #include "torch.h"
 
+static bool read_layout(PyObject *name, rdl_layout *layout) {
+    static const char *const names[] = {[RDL_LAYOUT_NATIVE] = "native",
+                                        [RDL_LAYOUT_GGUF] = "gguf",
+                                        [RDL_LAYOUT_BITSANDBYTES] = "bitsandbytes"};
+    for (size_t index = 0; PyUnicode_Check(name) && index < sizeof names / sizeof *names; index++) {
+        *layout = (rdl_layout)index;
+        if (PyUnicode_CompareWithASCIIString(name, names[index]) == 0) return true;
+    }
+    PyErr_Format(PyExc_ValueError, "layout must be 'native', 'gguf' or 'bitsandbytes', not %.60R",
+                 name);
+    return false;
+}
+
 bool read_description(PyObject *const *objects, borrowed_packed *packed) {
-    uint64_t layout = 0;
     rdl_quantized *view = &packed->view;
     *view = (rdl_quantized){.struct_size = sizeof *view, .shape = packed->shape};
-    if (!read_scheme(objects[0], &view->scheme) ||
-        !read_integer(objects[1], "a layout code", 0, RDL_LAYOUT_BITSANDBYTES, &layout))
-        return false;
-    view->layout = (rdl_layout)layout;
-    return read_shape(objects[2], &view->rank, packed->shape);
+    return read_scheme_of(objects[0], &view->scheme) && read_layout(objects[1], &view->layout) &&
+           read_shape(objects[2], &view->rank, packed->shape);
+}
+
+bool read_packed(PyObject *tuple, borrowed_packed *packed, PyObject **parts) {
+    const Py_ssize_t count = PyTuple_Size(tuple);
+    if (count < 0 || !expect_count(count, DESCRIPTION_COUNT + PART_COUNT)) return false;
+    PyObject *description[DESCRIPTION_COUNT];
+    for (int index = 0; index < DESCRIPTION_COUNT; index++)
+        description[index] = PyTuple_GetItem(tuple, index);
+    for (int part = 0; part < PART_COUNT; part++)
+        parts[part] = PyTuple_GetItem(tuple, DESCRIPTION_COUNT + part);
+    return read_description(description, packed);
 }
 
 void release_packed(borrowed_packed *packed) {
-    for (int index = 0; index < BUFFER_COUNT; index++)
+    for (int index = 0; index < PART_COUNT; index++)
         PyBuffer_Release(&packed->buffers[index]);
 }
 
@@ -27,21 +47,14 @@ bool borrow_bytes(PyObject *object, access_mode access, Py_buffer *held, rdl_buf
 }
 
 bool borrow_packed(PyObject *tuple, access_mode access, borrowed_packed *packed) {
-    PyObject *description[3];
-    PyObject *objects[BUFFER_COUNT];
-    if (!PyArg_ParseTuple(tuple, "OOOOOOO", &description[0], &description[1], &description[2],
-                          &objects[0], &objects[1], &objects[2], &objects[3]) ||
-        !read_description(description, packed))
-        return false;
-
-    rdl_buffer *const targets[BUFFER_COUNT] = {&packed->view.codes, &packed->view.scales,
-                                               &packed->view.zero_points,
-                                               &packed->view.outer_scales};
-    for (int index = 0; index < BUFFER_COUNT; index++)
+    PyObject *objects[PART_COUNT];
+    if (!read_packed(tuple, packed, objects)) return false;
+    for (int index = 0; index < PART_COUNT; index++)
         packed->buffers[index].obj = NULL;
-    for (int index = 0; index < BUFFER_COUNT; index++) {
+    for (int index = 0; index < PART_COUNT; index++) {
         if (objects[index] != Py_None &&
-            !borrow_bytes(objects[index], access, &packed->buffers[index], targets[index])) {
+            !borrow_bytes(objects[index], access, &packed->buffers[index],
+                          part_of(&packed->view, index))) {
             release_packed(packed);
             return false;
         }

@@ -1,21 +1,37 @@
-/* The one place where a Python object becomes an rdl_quantized. Each arrives as a tuple: scheme,
- * layout, shape and the four buffers, which are arrays, dense torch tensors or None. */
+/* The one place where a Python object becomes an rdl_quantized. Each arrives as a Packed
+ * (roundel/_storage.py): scheme, layout, shape, and for each part an array, a dense torch tensor or
+ * None. */
 #ifndef RDL_PYTHON_PACKED_H
 #define RDL_PYTHON_PACKED_H
 
 #include "tensor.h"
 
-enum { BUFFER_COUNT = 4 };
+/* Where each part's buffer is, in the order of rdl_part and of Packed's fields. */
+static const size_t PART_OFFSETS[] = {
+    offsetof(rdl_quantized, codes),
+    offsetof(rdl_quantized, scales),
+    offsetof(rdl_quantized, zero_points),
+    offsetof(rdl_quantized, outer_scales),
+};
+
+enum { DESCRIPTION_COUNT = 3, PART_COUNT = sizeof PART_OFFSETS / sizeof *PART_OFFSETS };
+
+static inline rdl_buffer *part_of(rdl_quantized *view, int part) {
+    return (rdl_buffer *)((char *)view + PART_OFFSETS[part]);
+}
 
 /* Like borrowed_tensor, it points into itself. */
 typedef struct borrowed_packed {
     rdl_quantized view;
     int64_t shape[RDL_MAX_RANK];
-    Py_buffer buffers[BUFFER_COUNT];
+    Py_buffer buffers[PART_COUNT];
 } borrowed_packed;
 
 /* Fills in all but the buffers, from the three objects: scheme, layout and shape. */
 bool read_description(PyObject *const *objects, borrowed_packed *packed);
+
+/* The same from a Packed. `parts` gets its PART_COUNT other fields, as borrowed references. */
+bool read_packed(PyObject *tuple, borrowed_packed *packed, PyObject **parts);
 
 /* The bytes of an array or a dense torch tensor. `held` is zeroed, and is to be released. */
 bool borrow_bytes(PyObject *object, access_mode access, Py_buffer *held, rdl_buffer *bytes);

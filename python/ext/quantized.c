@@ -6,11 +6,15 @@ PyObject *core_buffer_sizes(PyObject *Py_UNUSED(module), PyObject *const *argume
                             Py_ssize_t count) {
     borrowed_packed packed;
     rdl_quantized *view = &packed.view;
-    if (!expect_count(count, 3) || !read_description(arguments, &packed) ||
+    if (!expect_count(count, DESCRIPTION_COUNT) || !read_description(arguments, &packed) ||
         !succeeded(rdl_quantized_sizes(view)))
         return NULL;
-    return Py_BuildValue("nnnn", (Py_ssize_t)view->codes.size, (Py_ssize_t)view->scales.size,
-                         (Py_ssize_t)view->zero_points.size, (Py_ssize_t)view->outer_scales.size);
+    PyObject *sizes = PyTuple_New(PART_COUNT);
+    for (int part = 0; sizes && part < PART_COUNT; part++) {
+        PyObject *size = PyLong_FromSize_t(part_of(view, part)->size);
+        if (!size || PyTuple_SetItem(sizes, part, size)) Py_CLEAR(sizes);
+    }
+    return sizes;
 }
 
 /* Returns the dtype code of `x`. */
@@ -126,7 +130,7 @@ static PyObject *move_part(PyObject *const *arguments, Py_ssize_t count, access_
     borrowed_packed packed;
     Py_buffer array;
     if (!expect_count(count, 3) ||
-        !read_integer(arguments[1], "a part code", 0, RDL_PART_OUTER_SCALES, &part) ||
+        !read_integer(arguments[1], "a part code", 0, PART_COUNT - 1, &part) ||
         !borrow_packed(arguments[0], access, &packed))
         return NULL;
     PyObject *result = NULL;

@@ -4,12 +4,24 @@
 
 PyObject *core_parse_scheme(PyObject *Py_UNUSED(module), PyObject *const *arguments,
                             Py_ssize_t count) {
-    const char *text = NULL;
+    const char *text = NULL, *changes = NULL;
     rdl_scheme *scheme = NULL;
-    if (!expect_count(count, 1) || !read_text(arguments[0], "a scheme", &text) ||
-        !succeeded(rdl_scheme_parse(text, &scheme)))
+    if (!expect_count(count, 2) || !read_text(arguments[0], "a scheme", &text) ||
+        !read_text(arguments[1], "a scheme's fields", &changes) ||
+        !succeeded(rdl_scheme_parse_with(text, changes, &scheme)))
         return NULL;
     return new_scheme_handle(scheme);
+}
+
+PyObject *core_text_sets(PyObject *Py_UNUSED(module), PyObject *const *arguments,
+                         Py_ssize_t count) {
+    const char *text = NULL, *key = NULL;
+    bool sets = false;
+    if (!expect_count(count, 2) || !read_text(arguments[0], "a scheme", &text) ||
+        !read_text(arguments[1], "a key", &key) ||
+        !succeeded(rdl_scheme_text_sets(text, key, &sets)))
+        return NULL;
+    return PyBool_FromLong(sets);
 }
 
 PyObject *core_with_rounding(PyObject *Py_UNUSED(module), PyObject *const *arguments,
@@ -24,7 +36,48 @@ PyObject *core_with_rounding(PyObject *Py_UNUSED(module), PyObject *const *argum
     return new_scheme_handle(result);
 }
 
-static PyObject *as_bool(bool value) { return value ? Py_True : Py_False; }
+static PyObject *from_text(const char *text) { return Py_BuildValue("z", text); }
+
+static PyObject *from_scheme(const rdl_scheme *scheme) {
+    return from_text(rdl_scheme_expansion(scheme));
+}
+
+static PyObject *table_of(const rdl_scheme *scheme) {
+    size_t entries = 0;
+    const float *table = rdl_scheme_table(scheme, &entries);
+    return PyBytes_FromStringAndSize((const char *)table, (Py_ssize_t)(entries * sizeof *table));
+}
+
+/* Takes the reference to `value`, which is NULL if it could not be made. */
+static bool put(PyObject *fields, const char *name, PyObject *value) {
+    const bool stored = value && PyDict_SetItemString(fields, name, value) == 0;
+    Py_XDECREF(value);
+    return stored;
+}
+
+/* clang-format off */
+#define PUT(field)                                                                                 \
+    put(fields, #field, _Generic(info->field,                                                      \
+        const char *: from_text,                                                                   \
+        const rdl_scheme *: from_scheme,                                                           \
+        bool: PyBool_FromLong,                                                                     \
+        double: PyFloat_FromDouble,                                                                \
+        int: PyLong_FromLong,                                                                      \
+        int64_t: PyLong_FromLongLong)(info->field))
+/* clang-format on */
+
+/* Each has the same name in Fields, in roundel/_scheme.py. */
+static bool put_info(PyObject *fields, const rdl_scheme_info *info) {
+    return PUT(kind) && PUT(rounding) && PUT(overflow) && PUT(group) && PUT(scale) &&
+           PUT(scale_format) && PUT(bits) && PUT(precision) && PUT(random_bits) &&
+           PUT(bits_per_value) && PUT(max) && PUT(min) && PUT(min_positive) && PUT(min_normal) &&
+           PUT(nan_code) && PUT(inf_code) && PUT(has_negative_zero) && PUT(has_zero_point) &&
+           PUT(signed_codes) && PUT(group_kind) && PUT(group_axis) && PUT(group_rows) &&
+           PUT(group_length) && PUT(scale_rule) && PUT(fixed_scale) && PUT(fixed_zero_point) &&
+           PUT(scale_min) && PUT(reciprocal) && PUT(exact_scale) && PUT(subnormals) &&
+           PUT(symmetric) && PUT(exp) && PUT(man) && PUT(bias) && PUT(fraction_bits) &&
+           PUT(specials);
+}
 
 PyObject *core_describe_scheme(PyObject *Py_UNUSED(module), PyObject *const *arguments,
                                Py_ssize_t count) {
@@ -33,34 +86,12 @@ PyObject *core_describe_scheme(PyObject *Py_UNUSED(module), PyObject *const *arg
     if (!expect_count(count, 1) || !read_scheme(arguments[0], &scheme) ||
         !succeeded(rdl_scheme_describe(scheme, &info)))
         return NULL;
-    size_t entries = 0;
-    const float *table = rdl_scheme_table(scheme, &entries);
-    /* clang-format off */
-    return Py_BuildValue(
-        "{ss ss ss ss ss sz sz sz si si si sd sd sd sd sd sL sL sO sO sO sN}",
-        "text", rdl_scheme_text(scheme),
-        "expansion", rdl_scheme_expansion(scheme),
-        "kind", info.kind,
-        "rounding", info.rounding,
-        "overflow", info.overflow,
-        "group", info.group,
-        "scale", info.scale,
-        "scale_format", info.scale_format ? rdl_scheme_expansion(info.scale_format) : NULL,
-        "bits", info.bits,
-        "precision", info.precision,
-        "random_bits", info.random_bits,
-        "bits_per_value", info.bits_per_value,
-        "max", info.max,
-        "min", info.min,
-        "min_positive", info.min_positive,
-        "min_normal", info.min_normal,
-        "nan_code", (long long)info.nan_code,
-        "inf_code", (long long)info.inf_code,
-        "has_negative_zero", as_bool(info.has_negative_zero),
-        "has_zero_point", as_bool(info.has_zero_point),
-        "signed_codes", as_bool(info.signed_codes),
-        "table", PyBytes_FromStringAndSize((const char *)table, (Py_ssize_t)(entries * sizeof *table)));
-    /* clang-format on */
+    PyObject *fields = PyDict_New();
+    if (fields && !(put(fields, "text", from_text(rdl_scheme_text(scheme))) &&
+                    put(fields, "expansion", from_scheme(scheme)) &&
+                    put(fields, "table", table_of(scheme)) && put_info(fields, &info)))
+        Py_CLEAR(fields);
+    return fields;
 }
 
 PyObject *core_scheme_names(PyObject *Py_UNUSED(module), PyObject *const *Py_UNUSED(arguments),

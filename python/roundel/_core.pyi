@@ -1,44 +1,20 @@
 from collections.abc import Callable, Sequence
-from typing import Any, NewType, SupportsIndex, TypeAlias, TypedDict
+from typing import Any, NewType, SupportsIndex, TypeAlias
 
 from numpy.typing import NDArray
 from torch import Tensor
 
+from roundel._scheme import Scheme
+from roundel._storage import Packed
 from roundel.torch.optim._engine import Group
 
 _Array: TypeAlias = NDArray[Any]
 # An array comes with its dtype code. A tensor on the CPU needs none, and runs on torch's threads.
 _Floats: TypeAlias = _Array | Tensor
 _Handle = NewType("_Handle", object)
-# Scheme, layout code, shape, then codes, scales, zero points and outer scales, or None for each.
-_Packed: TypeAlias = tuple[_Handle, int, tuple[int, ...], *tuple[_Array | Tensor | None, ...]]
 # A GPU's memory is given by address: device, stream, workspace, its size, and the seed or 0.
 _CudaCall: TypeAlias = tuple[int, int, int, int, int]
 _CudaTensor: TypeAlias = tuple[int, int, tuple[int, ...]]  # Address, dtype code, shape.
-
-class _Description(TypedDict):
-    text: str
-    expansion: str
-    kind: str
-    rounding: str
-    overflow: str
-    group: str | None
-    scale: str | None
-    scale_format: str | None
-    bits: int
-    precision: int
-    random_bits: int
-    bits_per_value: float
-    max: float
-    min: float
-    min_positive: float
-    min_normal: float
-    nan_code: int
-    inf_code: int
-    has_negative_zero: bool
-    has_zero_point: bool
-    signed_codes: bool
-    table: bytes
 
 def version() -> str: ...
 def backend() -> str: ...
@@ -46,9 +22,10 @@ def backends() -> list[str]: ...
 def selftest(index: int, /) -> tuple[str, str, str] | None: ...
 def set_num_threads(count: SupportsIndex, /) -> None: ...
 def get_num_threads() -> int: ...
-def parse_scheme(text: str, /) -> _Handle: ...
+def parse_scheme(text: str, changes: str, /) -> _Handle: ...
+def text_sets(text: str, key: str, /) -> bool: ...
 def with_rounding(scheme: _Handle, rounding: str, /) -> _Handle: ...
-def describe_scheme(scheme: _Handle, /) -> _Description: ...
+def describe_scheme(scheme: _Handle, /) -> dict[str, Any]: ...
 def scheme_names() -> list[str]: ...
 def count_values(scheme: _Handle, /) -> int: ...
 def list_values(scheme: _Handle, out: _Array, /) -> None: ...
@@ -78,11 +55,9 @@ def compare(
     reference: _Floats, reference_dtype: int | None, other: _Floats, other_dtype: int | None, /
 ) -> tuple[float, float, float, int, int]: ...
 def mean(x: _Floats, dtype: int | None, /) -> float: ...
-def buffer_sizes(
-    scheme: _Handle, layout: int, shape: tuple[int, ...], /
-) -> tuple[int, int, int, int]: ...
+def buffer_sizes(scheme: Scheme, layout: str, shape: tuple[int, ...], /) -> tuple[int, ...]: ...
 def quantize(
-    packed: _Packed,
+    packed: Packed[Any],
     x: _Floats,
     dtype: int | None,
     seed: SupportsIndex,
@@ -90,16 +65,18 @@ def quantize(
     offset: SupportsIndex,
     /,
 ) -> int: ...
-def dequantize(packed: _Packed, out: _Floats, dtype: int | None, fresh: bool = ..., /) -> None: ...
+def dequantize(
+    packed: Packed[Any], out: _Floats, dtype: int | None, fresh: bool = ..., /
+) -> None: ...
 def dequantize_add(
-    packed: _Packed, alpha: float, beta: float, total: _Floats, dtype: int | None, /
+    packed: Packed[Any], alpha: float, beta: float, total: _Floats, dtype: int | None, /
 ) -> None: ...
 def dequantize_rows(
-    packed: _Packed, rows: _Array | Tensor, out: _Floats, dtype: int | None, /
+    packed: Packed[Any], rows: _Array | Tensor, out: _Floats, dtype: int | None, /
 ) -> None: ...
-def convert_layout(source: _Packed, target: _Packed, /) -> None: ...
-def unpack(packed: _Packed, part: int, out: _Array, /) -> None: ...
-def pack(packed: _Packed, part: int, array: _Array, /) -> None: ...
+def convert_layout(source: Packed[Any], target: Packed[Any], /) -> None: ...
+def unpack(packed: Packed[Any], part: int, out: _Array, /) -> None: ...
+def pack(packed: Packed[Any], part: int, array: _Array, /) -> None: ...
 def cuda_device_count() -> int: ...
 def cuda_prepare(device: int, /) -> bool: ...
 def cuda_workspace_size(scheme: _Handle, shape: tuple[int, ...], /) -> int: ...
@@ -116,10 +93,10 @@ def cuda_round(
     /,
 ) -> None: ...
 
-# `packed` is a _Packed with an address and a size for each buffer.
+# `packed` has an address and a size for each buffer.
 def cuda_quantize(
     call: _CudaCall,
-    packed: tuple[Any, ...],
+    packed: Packed[tuple[int, int]],
     x: _CudaTensor,
     seed: SupportsIndex,
     stream: SupportsIndex,
@@ -127,16 +104,18 @@ def cuda_quantize(
     refused: int,
     /,
 ) -> None: ...
-def cuda_dequantize(call: _CudaCall, packed: tuple[Any, ...], out: _CudaTensor, /) -> None: ...
+def cuda_dequantize(
+    call: _CudaCall, packed: Packed[tuple[int, int]], out: _CudaTensor, /
+) -> None: ...
 def matmul(
-    weights: _Packed,
-    x: _Floats | _Packed,
+    weights: Packed[Any],
+    x: _Floats | Packed[Any],
     x_dtype: int | None,
     activations: _Handle | None,
     bias: _Floats | None,
     bias_dtype: int | None,
     function: int,
-    out: _Floats | _Packed,
+    out: _Floats | Packed[Any],
     out_dtype: int | None,  # 4 and 5 ask for int32 and int64 sums. None is for a new tensor.
     /,
 ) -> None: ...

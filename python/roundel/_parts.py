@@ -20,13 +20,13 @@ class Part(NamedTuple):
 def describe_parts(scheme: Scheme, shape: Shape) -> dict[str, Part]:
     """The parts that such a tensor has, whether in a buffer or, like a fixed scale, in `scheme`."""
     code_bytes = next(size for size in (1, 2, 4) if scheme.bits <= 8 * size)
-    code_dtype = np.dtype(f"{'i' if scheme._description['signed_codes'] else 'u'}{code_bytes}")
+    code_dtype = np.dtype(f"{'i' if scheme._fields.signed_codes else 'u'}{code_bytes}")
     parts = {"codes": Part(shape, code_dtype)}
     if scheme.scale is None:
         return parts
     scale_shape = _scale_shape(scheme, shape)
     parts["scales"] = Part(scale_shape, np.dtype(np.float32))
-    if scheme._description["has_zero_point"]:
+    if scheme._fields.has_zero_point:
         parts["zero_points"] = Part(scale_shape, code_dtype)
     outer = scheme.scale_format
     if outer is not None and outer.scale is not None:

@@ -23,8 +23,8 @@ from roundel._arrays import (
 from roundel._parts import as_packed_bytes, as_part, describe_parts
 from roundel._scheme import Scheme
 from roundel._storage import (
-    LAYOUTS,
     PARTS,
+    Packed,
     Shape,
     ShapeLike,
     as_shape,
@@ -71,7 +71,7 @@ class Quantized:
     _parts: dict[str, Any]  # The storage: uint8 arrays, or tensors if it is on a GPU.
     _scheme: Scheme
     _shape: Shape
-    _stored: _core._Packed  # The storage as the extension takes it, wherever it is.
+    _stored: Packed[Any]  # The storage as the extension takes it, wherever it is.
 
     def __init__(self, *arguments: object, **keywords: object) -> None:
         raise TypeError("make a Quantized with roundel.quantize or Quantized.from_parts")
@@ -187,9 +187,8 @@ class Quantized:
     def _store(self, parts: dict[str, Any], on_gpu: bool) -> None:
         self._parts, self._on_gpu, self._stored = parts, on_gpu, self._describe(parts)
 
-    def _describe(self, parts: dict[str, Any]) -> _core._Packed:
-        layout = LAYOUTS.index(self._layout)
-        return self._scheme._handle, layout, self._shape, *map(parts.get, PARTS)
+    def _describe(self, parts: dict[str, Any]) -> Packed[Any]:
+        return Packed(self._scheme, self._layout, self._shape, **parts)
 
     def _move(self, device: str | None) -> Quantized:
         """Have a new one give tensors on `device`, and store it there if the kernels read it."""
@@ -204,13 +203,13 @@ class Quantized:
                 self._store(parts, True)
         return self
 
-    def _keep(self, written: tuple[Any, ...], dtype: np.dtype[Any], device: str | None) -> None:
+    def _keep(self, written: Packed[Any], dtype: np.dtype[Any], device: str | None) -> None:
         """Take the bytes of a result, if they are not yet in the storage, and its description."""
-        if written[3] is not self._parts["codes"]:
+        if written.codes is not self._parts["codes"]:
             import torch
 
             for name, own in self._parts.items():
-                pair = own, written[3 + PARTS.index(name)]
+                pair = own, getattr(written, name)
                 target, source = (x if is_tensor(x) else torch.from_numpy(x) for x in pair)
                 target.copy_(source)
         self._dtype = dtype
@@ -321,7 +320,7 @@ class Quantized:
         _core.convert_layout(self._packed(), result._packed())
         return result._move(self._device)
 
-    def _packed(self) -> _core._Packed:
+    def _packed(self) -> Packed[Any]:
         """For a call on the host. One that writes must be followed by `_keep`."""
         return self._describe(self._buffers) if self._on_gpu else self._stored
 

@@ -222,7 +222,7 @@ def _quantize_any_tensor(
         packed = out._stored
         if not cuda.reaches(packed, device):
             packed = Quantized._allocate(scheme, shape, dtype, out.layout, device)._stored
-        cuda.quantize(packed, x, scheme, seed, stream, offset)
+        cuda.quantize(packed, x, seed, stream, offset)
     else:
         out = Quantized._allocate(scheme, shape, dtype, "native") if out is None else out
         packed = out._packed()

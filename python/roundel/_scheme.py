@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import NoReturn, final
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, NoReturn, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,64 @@ from numpy.typing import NDArray
 from roundel import _core
 
 _PICKLE_VERSION = 1
+
+
+class Grouping(NamedTuple):
+    """Which values share a scale. A size that the kind does not have is 0."""
+
+    kind: Literal["tensor", "row", "axis", "run", "flat", "tile"]
+    length: int = 0  # Of a run along a row or through the flattened tensor, or a tile's width.
+    rows: int = 0  # A tile's height.
+    axis: int = 0  # May be negative.
+
+    def __str__(self) -> str:
+        forms = {"axis": "axis{axis}", "run": "{length}", "flat": "flat{length}"}
+        form = (forms | {"tile": "{rows}x{length}"}).get(self.kind, self.kind)
+        return form.format(**self._asdict())
+
+
+class Fields(NamedTuple):
+    """A parsed scheme. `rdl_scheme_info` in include/roundel/scheme.h explains each field."""
+
+    text: str
+    expansion: str
+    bits_per_value: float
+
+    kind: str
+    bits: int
+    precision: int
+    max: float
+    min: float
+    min_positive: float
+    min_normal: float
+    nan_code: int
+    inf_code: int
+    has_negative_zero: bool
+    signed_codes: bool
+    exp: int
+    man: int
+    bias: int
+    subnormals: bool
+    specials: str | None
+    fraction_bits: int
+    symmetric: bool
+    table: bytes  # A codebook's entries as float32.
+
+    rounding: str
+    random_bits: int
+    overflow: str
+
+    group: str | None
+    grouping: Grouping
+    scale: str | None
+    scale_rule: str
+    scale_format: Scheme | None
+    fixed_scale: float
+    fixed_zero_point: int
+    has_zero_point: bool
+    scale_min: float
+    reciprocal: bool
+    exact_scale: bool
 
 
 @final
@@ -23,9 +82,9 @@ class Scheme:
     """
 
     __module__ = "roundel"  # Pickles name the public path.
-    __slots__ = ("_description", "_handle", "_stochastic")
+    __slots__ = ("_fields", "_handle", "_stochastic")
 
-    _description: _core._Description
+    _fields: Fields
     _handle: _core._Handle
     _stochastic: bool
 
@@ -40,100 +99,99 @@ class Scheme:
     @property
     def expansion(self) -> str:
         """The text with no preset and every default written out: the form to store."""
-        return self._description["expansion"]
+        return self._fields.expansion
 
     @property
     def kind(self) -> str:
         """The kind of element: "float", "int", "uint", "fixed" or "codebook"."""
-        return self._description["kind"]
+        return self._fields.kind
 
     @property
     def bits(self) -> int:
         """The bits of one code."""
-        return self._description["bits"]
+        return self._fields.bits
 
     @property
     def bits_per_value(self) -> float:
         """`bits`, plus a value's share of the scale and zero point of a group of fixed size."""
-        return self._description["bits_per_value"]
+        return self._fields.bits_per_value
 
     @property
     def precision(self) -> int:
         """The significant bits in the top binade."""
-        return self._description["precision"]
+        return self._fields.precision
 
     @property
     def max(self) -> float:
         """The largest finite value; infinity under `clamp=false`."""
-        return self._description["max"]
+        return self._fields.max
 
     @property
     def min(self) -> float:
         """The lowest finite value; minus infinity under `clamp=false`."""
-        return self._description["min"]
+        return self._fields.min
 
     @property
     def min_positive(self) -> float:
         """The least positive value; 0 for a codebook that has none."""
-        return self._description["min_positive"]
+        return self._fields.min_positive
 
     @property
     def min_normal(self) -> float:
         """The least positive normal value; the same as `min_positive` unless it is a float."""
-        return self._description["min_normal"]
+        return self._fields.min_normal
 
     @property
     def nan_code(self) -> int | None:
         """The code written for NaN, if the element has one."""
-        code = self._description["nan_code"]
+        code = self._fields.nan_code
         return None if code < 0 else code
 
     @property
     def inf_code(self) -> int | None:
         """The code of positive infinity, if the element has one."""
-        code = self._description["inf_code"]
+        code = self._fields.inf_code
         return None if code < 0 else code
 
     @property
     def has_negative_zero(self) -> bool:
         """Whether the element has a code for -0."""
-        return self._description["has_negative_zero"]
+        return self._fields.has_negative_zero
 
     @property
     def rounding(self) -> str:
         """The rounding mode, as in the text form."""
-        return self._description["rounding"]
+        return self._fields.rounding
 
     @property
     def random_bits(self) -> int:
         """The random bits drawn for each value; 0 unless the rounding is stochastic."""
-        return self._description["random_bits"]
+        return self._fields.random_bits
 
     @property
     def overflow(self) -> str:
         """The overflow rule, as in the text form."""
-        return self._description["overflow"]
+        return self._fields.overflow
 
     @property
     def group(self) -> str | None:
         """The grouping, as in the text form; None if unscaled."""
-        return self._description["group"]
+        return self._fields.group
 
     @property
     def scale(self) -> str | None:
         """The scale rule or the fixed scale, as in the text form; None if unscaled."""
-        return self._description["scale"]
+        return self._fields.scale
 
     @property
     def scale_format(self) -> Scheme | None:
         """The scheme that the scales are stored under; None unless they are computed."""
-        text = self._description["scale_format"]
-        return None if text is None else _parse(text)
+        return self._fields.scale_format
 
     @property
     def table(self) -> NDArray[np.float32] | None:
         """A codebook's entries in the order of their codes, as a new array; else None."""
-        entries = self._description["table"]
+        entries = self._fields.table
         return np.frombuffer(entries, np.float32).copy() if entries else None
 
     def values(self) -> NDArray[np.float64]:
@@ -143,7 +201,7 @@ class Scheme:
         return values
 
     def __str__(self) -> str:
-        return self._description["text"]
+        return self._fields.text
 
     def __repr__(self) -> str:
         return f"Scheme({str(self)!r})"
@@ -152,7 +210,7 @@ class Scheme:
         return str(self) == str(other) if isinstance(other, Scheme) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(self._description["text"])
+        return hash(self._fields.text)
 
     def __reduce__(self) -> tuple[type[Scheme], tuple[str], dict[str, int]]:
         return Scheme, (self.expansion,), {"version": _PICKLE_VERSION}
@@ -172,15 +230,18 @@ class Scheme:
 
 
 @functools.lru_cache(maxsize=1024)
-def _parse(text: str, rounding: str | None = None) -> Scheme:
-    handle = _core.parse_scheme(text)
+def _parse(text: str, rounding: str | None = None, changes: str = "") -> Scheme:
+    handle = _core.parse_scheme(text, changes)
     if rounding is not None:
         handle = _core.with_rounding(handle, rounding)
-    description = _core.describe_scheme(handle)
+    found = _core.describe_scheme(handle)
+    found["grouping"] = Grouping(*(found.pop(f"group_{name}") for name in Grouping._fields))
+    if found["scale_format"] is not None:
+        found["scale_format"] = _parse(found["scale_format"])
     scheme = object.__new__(Scheme)
     object.__setattr__(scheme, "_handle", handle)
-    object.__setattr__(scheme, "_description", description)
-    object.__setattr__(scheme, "_stochastic", description["random_bits"] > 0)
+    object.__setattr__(scheme, "_fields", Fields(**found))
+    object.__setattr__(scheme, "_stochastic", found["random_bits"] > 0)
     return scheme
 
 
@@ -198,3 +259,39 @@ def resolve(scheme: str | Scheme, rounding: str | None) -> Scheme:
     if isinstance(scheme, str):
         return _parse(scheme, rounding)
     raise TypeError(f"a scheme must be a Scheme or a text such as 'e4m3', not {scheme!r:.60}")
+
+
+# What a key of the text form may be given: a word, a number, a flag, a scale_format or a table.
+Value: TypeAlias = str | float | Grouping | Scheme | Sequence[float] | None
+
+
+def derive(base: str | Scheme, **keys: Value) -> Scheme:
+    """`base` with some keys of the text form changed. None leaves a key as it is.
+
+    Keys that `base` leaves to their defaults follow the change: `derive("e4m3", group="row")` gets
+    absmax scales. `base` may be a name that needs keys, as in `derive("float", exp=5, man=2)`.
+    """
+    pairs = (f"{key}={_spell(value)}" for key, value in keys.items() if value is not None)
+    return _parse(str(base), None, ",".join(pairs))
+
+
+def _spell(value: Value) -> str:
+    if isinstance(value, Scheme):
+        return f"({value.expansion})"
+    if isinstance(value, float):
+        return value.hex()
+    if isinstance(value, Sequence) and not isinstance(value, str | Grouping):
+        return f"({','.join(map(_spell, value))})"
+    return str(value)
+
+
+def sets(base: str | Scheme, key: str) -> bool:
+    """Whether a text, or the name that it begins with, gives `key` a value of its own."""
+    return _core.text_sets(str(base), key)
+
+
+def with_defaults(base: str | Scheme, **keys: Value) -> Scheme:
+    """`derive`, for only those keys that `base` leaves open. A fixed scale leaves none."""
+    if Scheme(base)._fields.scale_rule == "fixed":
+        return Scheme(base)
+    return derive(base, **{key: value for key, value in keys.items() if not sets(base, key)})

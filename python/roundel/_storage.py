@@ -3,8 +3,8 @@
 import functools
 import math
 import operator
-from collections.abc import Iterable, Mapping
-from typing import SupportsIndex, TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic, NamedTuple, SupportsIndex, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -15,9 +15,40 @@ from roundel._scheme import Scheme
 Shape: TypeAlias = tuple[int, ...]
 ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
-# In the order of rdl_layout, and of rdl_part and the buffers of rdl_quantized.
-LAYOUTS = ("native", "gguf", "bitsandbytes")
-PARTS = ("codes", "scales", "zero_points", "outer_scales")
+Buffer = TypeVar("Buffer")
+Other = TypeVar("Other")
+
+
+class Packed(NamedTuple, Generic[Buffer]):
+    """A packed tensor, as the extension takes it.
+
+    A buffer is a contiguous array or tensor, of which only the bytes count. The buffers are in the
+    order of rdl_part, like PART_OFFSETS in python/ext/packed.h: a new part is a line in each.
+    """
+
+    scheme: Scheme
+    layout: str
+    shape: Shape
+    codes: Buffer
+    scales: Buffer | None = None
+    zero_points: Buffer | None = None
+    outer_scales: Buffer | None = None
+
+    def buffers(self) -> tuple[Buffer | None, ...]:
+        """One for each of PARTS, with None for those that it lacks."""
+        return self[3:]
+
+    def parts(self) -> dict[str, Buffer]:
+        """The buffers that it has, by name."""
+        return {name: part for name, part in zip(PARTS, self[3:], strict=True) if part is not None}
+
+    def map(self, change: Callable[[Buffer], Other]) -> "Packed[Other]":
+        """With `change` applied to each buffer that it has."""
+        buffers: list[Any] = [None if part is None else change(part) for part in self[3:]]
+        return Packed(self.scheme, self.layout, self.shape, *buffers)
+
+
+PARTS = Packed._fields[3:]
 
 _LINE, _ALIGNED_FROM = 64, 1 << 18
 
@@ -43,10 +74,9 @@ def as_shape(shape: ShapeLike) -> Shape:
     raise TypeError(f"shape must be a sequence of integers, not {shape!r:.60}")
 
 
-def layout_code(layout: str) -> int:
-    if not isinstance(layout, str) or layout not in LAYOUTS:
-        raise ValueError(f"layout must be 'native', 'gguf' or 'bitsandbytes', not {layout!r:.60}")
-    return LAYOUTS.index(layout)
+def buffer_sizes(scheme: Scheme, layout: str, shape: Shape) -> dict[str, int]:
+    """The bytes of each of PARTS in such a tensor."""
+    return dict(zip(PARTS, _core.buffer_sizes(scheme, layout, shape), strict=True))
 
 
 def buffer_shapes(
@@ -58,49 +88,45 @@ def buffer_shapes(
 
 def shapes_of_buffers(scheme: Scheme, shape: Shape, layout: str) -> Mapping[str, Shape]:
     """`buffer_shapes`, for arguments that need no conversion."""
-    return _shapes_of_buffers(scheme, shape, layout_code(layout))
+    if not isinstance(layout, str):  # The cache would fail first, on one that has no hash.
+        raise ValueError(f"layout must be 'native', 'gguf' or 'bitsandbytes', not {layout!r:.60}")
+    return _shapes_of_buffers(scheme, shape, layout)
 
 
 @functools.lru_cache(maxsize=1024)
-def _shapes_of_buffers(scheme: Scheme, shape: Shape, code: int) -> Mapping[str, Shape]:
-    layout = LAYOUTS[code]
-    codes, scales, zero_points, outer_scales = _core.buffer_sizes(scheme._handle, code, shape)
+def _shapes_of_buffers(scheme: Scheme, shape: Shape, layout: str) -> Mapping[str, Shape]:
+    sizes = buffer_sizes(scheme, layout, shape)
     leading = () if layout == "bitsandbytes" else shape[:-1]
     if rows := math.prod(leading):
-        row_bytes = codes // rows
+        row_bytes = sizes["codes"] // rows
     else:
-        one_row = (1,) * len(leading) + shape[-1:]
-        row_bytes = _core.buffer_sizes(scheme._handle, code, one_row)[0]
-
-    shapes: dict[str, Shape] = {"codes": (*leading, row_bytes)}
-    if layout != "gguf" and (scale_format := scheme.scale_format) is not None:
-        shapes["scales"] = (scales,)
-        if scheme.scale == "minmax":
-            shapes["zero_points"] = (zero_points,)
-        if scale_format.scale_format is not None:
-            shapes["outer_scales"] = (outer_scales,)
-    return shapes
+        row_bytes = buffer_sizes(scheme, layout, (1,) * len(leading) + shape[-1:])["codes"]
+    # An empty tensor has the same buffers as any other. A GGUF block holds all its parts.
+    present = {} if layout == "gguf" else buffer_sizes(scheme, layout, (1,) * len(shape))
+    others = {name: (sizes[name],) for name in PARTS[1:] if present.get(name)}
+    return {"codes": (*leading, row_bytes), **others}
 
 
 @functools.lru_cache(maxsize=1024)
-def bytes_of_rows(scheme: Scheme, layout: int, rows: int, width: int) -> Shape | None:
-    """The bytes that the first `rows` of a matrix take in each buffer, or 0 where all share it.
+def bytes_of_rows(scheme: Scheme, layout: str, rows: int, width: int) -> Shape | None:
+    """The bytes that the first `rows` of a matrix take in each of PARTS, or 0 where all share it.
 
     None if those rows share a byte or a group with the next, and so cannot be cut off.
     """
-    group, outer = scheme.group or "tensor", scheme.scale_format
+    group, outer = scheme._fields.grouping, scheme.scale_format
     if (
-        (group.startswith("flat") and rows * width % int(group.removeprefix("flat")))
-        or (group[0].isdecimal() and "x" in group and rows % int(group.partition("x")[0]))
-        or (outer is not None and outer.group not in (None, "tensor"))
+        (group.kind == "flat" and rows * width % group.length)
+        or (group.kind == "tile" and rows % group.rows)
+        or (outer is not None and outer._fields.grouping.kind != "tensor")
         or not rows * width
     ):
         return None
-    one, eight = (_core.buffer_sizes(scheme._handle, layout, (n * rows, width)) for n in (1, 8))
-    by_row = 1 if group in ("tensor", "axis1", "axis-1") else 3
-    if any(eight[part] != 8 * one[part] for part in range(by_row)):
+    one, eight = (buffer_sizes(scheme, layout, (n * rows, width)) for n in (1, 8))
+    spans_rows = group.kind == "tensor" or group.axis in (1, -1)
+    by_row = {"codes"} if spans_rows else set(PARTS) - {"outer_scales"}
+    if any(eight[name] != 8 * one[name] for name in by_row):
         return None
-    return one[:by_row] + (0,) * (len(one) - by_row)
+    return tuple(one[name] if name in by_row else 0 for name in PARTS)
 
 
 def check_buffers(buffers: Mapping[str, Array], shapes: Mapping[str, Shape]) -> None:

@@ -70,6 +70,36 @@ rdl_status rdl_scheme_parse(const char *text, rdl_scheme **scheme) {
     return status == RDL_OK ? create(&settings, scheme) : status;
 }
 
+rdl_status rdl_scheme_parse_with(const char *text, const char *changes, rdl_scheme **scheme) {
+    if (!scheme) return RDL_INVALID("scheme must not be NULL");
+    char clean[RDL_MAX_SCHEME_TEXT + 1];
+    char *pairs = malloc(sizeof clean); /* Two would be too much for a small stack. */
+    if (!pairs) return RDL_FAIL(RDL_OUT_OF_MEMORY, "out of memory for a scheme");
+    rdl_settings settings;
+    rdl_status status = rdl_clean_text("the scheme's text", text, clean);
+    if (status == RDL_OK) status = rdl_clean_text("changes", changes, pairs);
+    if (status == RDL_OK) status = rdl_settings_parse(rdl_text_of(clean), &settings);
+    if (status == RDL_OK) status = rdl_settings_change(rdl_text_of(pairs), &settings);
+    if (status == RDL_OK) status = create(&settings, scheme);
+    free(pairs);
+    return status;
+}
+
+rdl_status rdl_scheme_text_sets(const char *text, const char *key, bool *sets) {
+    if (!key) return RDL_INVALID("key must not be NULL");
+    if (!sets) return RDL_INVALID("sets must not be NULL");
+    const int index = rdl_text_find(rdl_text_of(key), rdl_key_words);
+    if (index < 0)
+        return RDL_INVALID("key %s is not supported", rdl_text_quote(rdl_text_of(key)).text);
+    char clean[RDL_MAX_SCHEME_TEXT + 1];
+    rdl_settings settings;
+    rdl_status status = rdl_clean_text("the scheme's text", text, clean);
+    if (status == RDL_OK) status = rdl_settings_parse(rdl_text_of(clean), &settings);
+    if (status != RDL_OK) return status;
+    *sets = settings.values[index].start || (index == RDL_KEY_GROUP && settings.block);
+    return RDL_OK;
+}
+
 rdl_status rdl_scheme_with_rounding(const rdl_scheme *scheme, const char *rounding,
                                     rdl_scheme **result) {
     if (!scheme) return RDL_INVALID("scheme must not be NULL");
@@ -116,6 +146,34 @@ static double bits_per_value(const rdl_scheme *scheme) {
     return bits + (bits_per_value(scheme->scale_format) + zero_point_bits) / (double)size;
 }
 
+static void describe_scaling(const rdl_scheme *scheme, rdl_scheme_info *info) {
+    static const char *const kinds[] = {
+        [RDL_GROUP_TENSOR] = "tensor", [RDL_GROUP_ROW] = "row",   [RDL_GROUP_AXIS] = "axis",
+        [RDL_GROUP_RUN] = "run",       [RDL_GROUP_FLAT] = "flat", [RDL_GROUP_TILE] = "tile"};
+    const rdl_group *group = &scheme->group;
+    info->group_kind = kinds[group->kind];
+    info->group_axis = group->axis;
+    info->group_rows = group->kind == RDL_GROUP_TILE ? group->rows : 0;
+    info->group_length = group->length;
+    info->scale_rule = scheme->scale == RDL_SCALE_FIXED ? "fixed" : rdl_scale_words[scheme->scale];
+    info->fixed_scale = scheme->fixed_scale;
+    info->fixed_zero_point = scheme->fixed_zero_point;
+    info->scale_min = scheme->scale_min;
+    info->reciprocal = scheme->reciprocal;
+    info->exact_scale = scheme->exact_scale;
+}
+
+static void describe_element_keys(const rdl_element *element, rdl_scheme_info *info) {
+    const bool is_float = element->kind == RDL_ELEMENT_FLOAT;
+    info->subnormals = element->subnormals;
+    info->symmetric = element->symmetric;
+    info->exp = element->exp;
+    info->man = element->man;
+    info->bias = element->bias;
+    info->fraction_bits = element->fraction_bits;
+    info->specials = is_float ? rdl_specials_words[element->specials] : NULL;
+}
+
 static void describe(const rdl_scheme *scheme, rdl_scheme_info *info) {
     const rdl_cast *cast = &scheme->cast;
     const rdl_element *element = &cast->element;
@@ -139,6 +197,8 @@ static void describe(const rdl_scheme *scheme, rdl_scheme_info *info) {
     info->has_negative_zero = element->has_negative_zero;
     info->has_zero_point = rdl_scheme_has_zero_point(scheme);
     info->signed_codes = element->kind == RDL_ELEMENT_INTEGER && element->is_signed;
+    describe_scaling(scheme, info);
+    describe_element_keys(element, info);
 }
 
 rdl_status rdl_scheme_describe(const rdl_scheme *scheme, rdl_scheme_info *info) {

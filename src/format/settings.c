@@ -106,12 +106,29 @@ static rdl_status read_pair(rdl_text pair, rdl_settings *settings) {
     return RDL_OK;
 }
 
+static rdl_status check_balanced(rdl_text text) {
+    if (is_balanced(text)) return RDL_OK;
+    return RDL_INVALID("the parentheses in %s do not match", rdl_text_quote(text).text);
+}
+
 rdl_status rdl_settings_parse(rdl_text text, rdl_settings *settings) {
-    if (!is_balanced(text)) {
-        return RDL_INVALID("the parentheses in %s do not match", rdl_text_quote(text).text);
-    }
-    rdl_status status = read_name(rdl_text_cut(&text, ':'), settings);
+    rdl_status status = check_balanced(text);
+    if (status == RDL_OK) status = read_name(rdl_text_cut(&text, ':'), settings);
     while (status == RDL_OK && text.start)
         status = read_pair(rdl_text_cut(&text, ','), settings);
+    return status;
+}
+
+rdl_status rdl_settings_change(rdl_text pairs, rdl_settings *settings) {
+    if (pairs.length == 0) return RDL_OK;
+    rdl_settings changes = {0};
+    rdl_status status = check_balanced(pairs);
+    while (status == RDL_OK && pairs.start)
+        status = read_pair(rdl_text_cut(&pairs, ','), &changes);
+    for (int key = 0; status == RDL_OK && key < RDL_KEY_COUNT; key++) {
+        if (!changes.values[key].start) continue;
+        settings->values[key] = changes.values[key];
+        settings->inherited[key] = false;
+    }
     return status;
 }

@@ -22,4 +22,7 @@ rdl_status rdl_clean_text(const char *what, const char *text, char clean[RDL_MAX
 /* Splits a clean text. The values are not looked at. */
 rdl_status rdl_settings_parse(rdl_text text, rdl_settings *settings);
 
+/* Puts the pairs of a clean "key=value,..." in place of those that `settings` has. */
+rdl_status rdl_settings_change(rdl_text pairs, rdl_settings *settings);
+
 #endif

@@ -16,10 +16,8 @@ from roundel import _core
 from roundel._arrays import DTYPE_CODES
 from roundel._bridge import tensors as _tensors
 from roundel._scheme import Scheme
-from roundel._storage import LAYOUTS
+from roundel._storage import Packed
 
-# Scheme, layout code, shape, then the four buffers: contiguous tensors on one device, or None.
-Packed: TypeAlias = tuple[Any, ...]
 # A number, or an integer tensor of one value, which on the same device is not waited for.
 Seed: TypeAlias = Any
 
@@ -27,7 +25,6 @@ DTYPES = {
     _tensors.torch_dtype(dtype): code for dtype, code in DTYPE_CODES.items() if dtype.itemsize < 8
 }
 
-_GGUF = LAYOUTS.index("gguf")
 _IS_NVIDIAS = torch.version.cuda is not None  # A ROCm build calls its devices "cuda" too.
 
 
@@ -51,13 +48,14 @@ def takes(x: Tensor) -> bool:
     return serves(x.device) and x.dtype in DTYPES and x.layout == torch.strided and not x.is_nested
 
 
-def reaches(packed: Packed, device: torch.device) -> bool:
+def reaches(packed: Packed[Any], device: torch.device) -> bool:
     """Whether the kernels can read and write `packed` on `device`."""
-    parts = (part for part in packed[3:] if part is not None)
     return (
         serves(device)
-        and packed[1] != _GGUF
-        and all(isinstance(part, Tensor) and part.device == device for part in parts)
+        and packed.layout != "gguf"
+        and all(
+            isinstance(part, Tensor) and part.device == device for part in packed.parts().values()
+        )
     )
 
 
@@ -111,9 +109,8 @@ def _described(x: Tensor) -> "_core._CudaTensor":
     return address(x), DTYPES[x.dtype], tuple(x.shape)
 
 
-def _stored(packed: Packed) -> tuple[Any, ...]:
-    spans = ((0, 0) if part is None else (address(part), part.nbytes) for part in packed[3:])
-    return *packed[:3], *spans
+def _stored(packed: Packed[Tensor]) -> Packed[tuple[int, int]]:
+    return packed.map(lambda part: (address(part), part.nbytes))
 
 
 def _target(out: Tensor) -> Tensor:
@@ -146,9 +143,8 @@ def round_into(
 
 
 def quantize(
-    packed: Packed,
+    packed: Packed[Any],
     x: Tensor,
-    scheme: Scheme,
     seed: Seed = 0,
     stream: Any = 0,
     offset: Any = 0,
@@ -156,7 +152,7 @@ def quantize(
     is_finite: bool = False,
 ) -> None:
     """Fill `packed`. If the scheme could refuse a value, this waits unless `x` `is_finite`."""
-    x, refused = dense(x), None
+    x, scheme, refused = dense(x), packed.scheme, None
     if _core.can_refuse(scheme._handle):
         if not is_finite and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
@@ -165,7 +161,9 @@ def quantize(
             )
         refused = torch.empty((), dtype=torch.int64, device=x.device)
     number, held = _split_seed(seed, x.device)
-    call, _workspace = new_call(x.device, _core.cuda_workspace_size(packed[0], packed[2]), held)
+    call, _workspace = new_call(
+        x.device, _core.cuda_workspace_size(packed.scheme._handle, packed.shape), held
+    )
     report = 0 if refused is None else address(refused)
     _core.cuda_quantize(call, _stored(packed), _described(x), number, stream, offset, report)
     if refused is not None and not is_finite and (position := int(refused)) >= 0:
@@ -174,24 +172,30 @@ def quantize(
         raise ValueError(f"the value at index {index} is {kind}, which {scheme} cannot store")
 
 
-def dequantize_into(packed: Packed, out: Tensor) -> Tensor:
+def dequantize_into(packed: Packed[Any], out: Tensor) -> Tensor:
     """Fill `out`, which has the shape of `packed` and is on its device."""
     target = _target(out)
-    call, _workspace = new_call(out.device, _core.cuda_workspace_size(packed[0], packed[2]))
+    call, _workspace = new_call(
+        out.device, _core.cuda_workspace_size(packed.scheme._handle, packed.shape)
+    )
     _core.cuda_dequantize(call, _stored(packed), _described(target))
     if target is not out:
         out.detach().copy_(target)
     return out
 
 
-def dequantize(packed: Packed, dtype: torch.dtype) -> Tensor:
+def dequantize(packed: Packed[Any], dtype: torch.dtype) -> Tensor:
     """The values, in a new tensor on the device of `packed`."""
-    return dequantize_into(packed, torch.empty(packed[2], dtype=dtype, device=packed[3].device))
+    return dequantize_into(
+        packed, torch.empty(packed.shape, dtype=dtype, device=packed.codes.device)
+    )
 
 
-def decode(packed: Packed, dtype: torch.dtype, device: Any, out: Tensor | None = None) -> Tensor:
+def decode(
+    packed: Packed[Any], dtype: torch.dtype, device: Any, out: Tensor | None = None
+) -> Tensor:
     """The values on `device`, or in a checked `out`: by the kernels, or else through the host."""
-    codes = packed[3]
+    codes = packed.codes
     if isinstance(codes, Tensor) and dtype in DTYPES and reaches(packed, codes.device):
         _tensors._refuse_tracing("the result" if out is None else "out")
         if out is None:
@@ -200,8 +204,7 @@ def decode(packed: Packed, dtype: torch.dtype, device: Any, out: Tensor | None =
             return out.copy_(dequantize(packed, dtype))
         torch.autograd.graph.increment_version(dequantize_into(packed, out))
         return out
-    parts = (_tensors.to_host(part) if isinstance(part, Tensor) else part for part in packed[3:])
-    host: Any = *packed[:3], *parts
+    host = packed.map(lambda part: _tensors.to_host(part) if isinstance(part, Tensor) else part)
     if out is None:
         return _tensors.dequantize(host, dtype).to(device)
     _tensors.dequantize_into(host, out)

@@ -23,6 +23,7 @@ from torch.utils._device import DeviceContext
 
 from roundel import _core
 from roundel._arrays import DTYPE_CODES, FLOAT_NAMES, Array
+from roundel._storage import Packed
 
 _TORCH_DTYPES: dict[np.dtype[Any], torch.dtype] = {
     dtype: getattr(torch, dtype.name) for dtype in DTYPE_CODES
@@ -197,15 +198,15 @@ def readable(tensor: Tensor, name: str) -> Tensor:
     return to_host(_resolved(tensor, name))
 
 
-def dequantize(packed: "_core._Packed", dtype: torch.dtype) -> Tensor:
+def dequantize(packed: Packed[Any], dtype: torch.dtype) -> Tensor:
     """The values of a packed tensor, in a new tensor on the host."""
     _refuse_tracing("the result")
-    out = torch.empty(size=packed[2], dtype=dtype, device=_HOST)
+    out = torch.empty(size=packed.shape, dtype=dtype, device=_HOST)
     _core.dequantize(packed, out, None, True)
     return out
 
 
-def dequantize_directly(packed: "_core._Packed", out: Tensor) -> bool:
+def dequantize_directly(packed: Packed[Any], out: Tensor) -> bool:
     """Fill an ordinary tensor that fits. False, with nothing written, if `out` is anything else."""
     if not may_fill(out):
         return False
@@ -217,7 +218,7 @@ def dequantize_directly(packed: "_core._Packed", out: Tensor) -> bool:
     return True
 
 
-def dequantize_into(packed: "_core._Packed", out: Tensor) -> None:
+def dequantize_into(packed: Packed[Any], out: Tensor) -> None:
     """Fill a checked `out`, as an in-place operation of torch's would."""
     _refuse_tracing("out")
     if out.is_cpu and _has_values(out) and not out.is_neg():

@@ -37,8 +37,7 @@ def quantize_weight(weight: Any, scheme: Scheme, **keys: Any) -> Quantized:
 
 def _may_be_ruined(weight: Any, scheme: Scheme) -> bool:
     """A few rows clear a scheme that scales them by themselves."""
-    group = scheme.group or ""
-    is_local = group == "row" or group.removeprefix("flat").isdecimal()
+    is_local = scheme._fields.grouping.kind in ("row", "run", "flat")
     if not is_local or len(weight.shape) != 2 or not math.isfinite(mean(weight)):
         return True
     sample = weight[:: max(1, len(weight) // _SAMPLE_ROWS)]

@@ -1,17 +1,13 @@
 """What the user asks for: patterns on names, each with a scheme."""
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from roundel._patterns import covers
-from roundel._scheme import Scheme
+from roundel._scheme import Scheme, sets, with_defaults
 
 Schemes: TypeAlias = str | Scheme | Mapping[str, str | Scheme | None]
-
-# The names of elements that leave the grouping and the scales' format open, unlike q8_0 or mxfp4.
-_BARE = re.compile(r"(torch\.)?(u?int\d+|(float8_)?e4m3(fn)?)")
 
 
 @dataclass(frozen=True)
@@ -60,20 +56,11 @@ def parse(weights: Schemes, skip: str | Iterable[str] = ()) -> list[Rule]:
 def for_models(text: str | Scheme) -> Scheme:
     """Give groups to an integer that has none: one scale for a whole matrix ruins a model."""
     scheme = Scheme(text)
-    if scheme.kind not in ("int", "uint"):
+    # `bfp` and `fixed`, which are written with `wl`, mean one scale when they name no group.
+    if scheme.kind not in ("int", "uint") or sets(text, "wl"):
         return scheme
-    grouped = with_default(str(text), "group", 32 if scheme.bits < 8 else "row")
-    if Scheme(grouped) != scheme and scheme.bits < 8:
-        grouped = with_default(grouped, "scale_format", "(fp16)")
-    return Scheme(grouped)
-
-
-def with_default(text: str, key: str, value: object) -> str:
-    """Add a key to the text of a scheme, unless the text or the preset that it names sets it."""
-    text = "".join(text.lower().split())
-    name, colon, keys = text.partition(":")
-    scheme = Scheme(text)
-    is_fixed = scheme.scale is not None and scheme.scale_format is None
-    if is_fixed or not _BARE.fullmatch(name) or f",{key}=" in "," + re.sub(r"\(.*?\)", "", keys):
-        return text
-    return f"{text}{',' if colon else ':'}{key}={value}"
+    if scheme.bits >= 8:
+        return with_defaults(text, group="row")
+    if sets(text, "group"):
+        return scheme
+    return with_defaults(text, group=32, scale_format=Scheme("fp16"))

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from roundel._bridge import tensors
-from roundel._scheme import Scheme, resolve
-from roundel.torch._operators.packed import Weights, linear
+from roundel._scheme import Scheme, derive, resolve
+from roundel._storage import Packed
+from roundel.torch._operators.packed import linear
+from roundel.torch._operators.registry import constant_result
 
 __all__ = ["XlaQuantizedLinear", "quantized_matmul", "quantized_matmul_int8"]
 
@@ -161,20 +163,25 @@ def _check_int4(w: Tensor) -> None:
             raise ValueError(f"the weight spans {low}..{high}, but int4_weight allows -8..7")
 
 
+@constant_result
+def _text_of_blocks(block_size: int) -> str:
+    return derive(_CHANNELS, group=block_size).expansion
+
+
 def _blocks(block_size: int) -> Scheme:
-    text = f"int8:group={operator.index(block_size)},symmetric=false"
+    text = _text_of_blocks(operator.index(block_size))
     # Dynamo cannot make a Scheme, and the operator that it records takes the text anyway.
     return cast(Scheme, text) if torch.compiler.is_dynamo_compiling() else resolve(text, None)
 
 
-def _weights(w: Tensor, scaler: Tensor) -> Weights:
+def _weights(w: Tensor, scaler: Tensor) -> Packed[Tensor]:
     if scaler.requires_grad and torch.is_grad_enabled():
         raise ValueError("the scale requires a gradient, but cannot get one: detach() it")
     scheme = _CHANNELS
     if w.ndim == 3:
         scheme, w, scaler = _blocks(w.shape[1]), w.flatten(0, 1).t(), scaler.t()
     scales = scaler.detach().float().contiguous()
-    return Weights(scheme, "native", (w.shape[0], w.shape[1]), w.contiguous(), scales, None, None)
+    return Packed(scheme, "native", (w.shape[0], w.shape[1]), w.contiguous(), scales)
 
 
 def _product(
@@ -195,5 +202,5 @@ def _product(
         sums = torch.unflatten(x, -1, w.shape[:2]).sum(-1, dtype=torch.float32)
         return (y - sums @ zero_point.float()).to(dtype)
     ones = w.new_ones(1, w.shape[1])
-    row = Weights(_WHOLE_NUMBERS, "native", (1, w.shape[1]), ones, None, None, None)
+    row = Packed(_WHOLE_NUMBERS, "native", (1, w.shape[1]), ones)
     return (y - linear(x, row, None, activations, torch.float32) * zero_point.float()).to(dtype)

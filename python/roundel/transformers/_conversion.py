@@ -15,12 +15,12 @@ from torch.overrides import TorchFunctionMode
 from transformers import conversion_mapping, core_model_loading
 
 from roundel._fold import Fold
+from roundel._storage import Packed
 from roundel._text import naming
 from roundel.io.entries import Entry
 from roundel.torch._inference import entries as tensors
 from roundel.torch._inference.storage import join
 from roundel.torch._inference.tensor import QuantizedTensor, as_weight
-from roundel.torch._operators.packed import Weights
 from roundel.torch._survey import slots_of
 
 _loading: Any = core_model_loading
@@ -133,7 +133,7 @@ def _lazily(run: Run, sources: Sequence[Entry]) -> list[Entry]:
     return [tensors.describe(n, like, partial(take, n)) for n, like in results("meta").items()]
 
 
-def _rows(tensor: Tensor) -> Weights | None:
+def _rows(tensor: Tensor) -> Packed[Tensor] | None:
     """The stored rows that a dense view shows."""
     if not (isinstance(tensor, QuantizedTensor) and tensor.ndim > 1 and tensor.is_contiguous()):
         return None
@@ -143,7 +143,7 @@ def _rows(tensor: Tensor) -> Weights | None:
     return tensor._storage.rows(tensor._offset // width, tensor.numel() // width)
 
 
-def _stacked(weights: Weights, shape: Sequence[int], dtype: torch.dtype) -> QuantizedTensor:
+def _stacked(weights: Packed[Tensor], shape: Sequence[int], dtype: torch.dtype) -> QuantizedTensor:
     return as_weight(weights, dtype, Fold(tuple(shape), (len(shape) - 1,)))
 
 

@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from roundel.torch._inference.storage import Storage, parts_of
+from roundel.torch._inference.storage import Storage
 from roundel.torch._inference.tensor import QuantizedTensor
 from roundel.torch._survey import slots_of
 
 
 def spread(name: str, weight: QuantizedTensor) -> dict[str, Tensor]:
     """The tensors to offload in place of a weight."""
-    return {f"{name}.{key}": part for key, part in parts_of(weight._storage.weights).items()}
+    return {f"{name}.{key}": part for key, part in weight._storage.weights.parts().items()}
 
 
 class _Fetcher(Mapping[str, Tensor]):
@@ -29,7 +29,7 @@ class _Fetcher(Mapping[str, Tensor]):
         if name is None:
             return like
         weights = like._storage.weights
-        parts = {part: self.inner.dataset[f"{name}.{part}"] for part in parts_of(weights)}
+        parts = {part: self.inner.dataset[f"{name}.{part}"] for part in weights.parts()}
         return like._like(Storage(weights._replace(**parts), like.activations))
 
     def __iter__(self) -> Iterator[str]:

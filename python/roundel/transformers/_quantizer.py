@@ -26,7 +26,6 @@ from roundel.io.formats.notes import Notes
 from roundel.io.reading import open_files
 from roundel.torch._inference import entries, hosts, placing, saving
 from roundel.torch._inference.layers import activation_scheme
-from roundel.torch._inference.storage import parts_of
 from roundel.torch._inference.tensor import QuantizedTensor, view_of
 from roundel.torch._survey import slots_of, survey
 from roundel.transformers import _conversion, _marks, _offload
@@ -275,7 +274,7 @@ class RoundelQuantizer(HfQuantizer):
         for entry in described:
             if (weight := packed[entry.name]).is_meta:
                 weight = load_offloaded_parameter(model, entry.name)
-            for key, part in parts_of(weight._storage.weights).items():
+            for key, part in weight._storage.weights.parts().items():
                 # safetensors refuses tensors that overlap, as the slices of a fused weight do.
                 is_own = part.nbytes == part.untyped_storage().nbytes()
                 part = (part if is_own else part.clone()).view(entry.buffer_shapes[key])

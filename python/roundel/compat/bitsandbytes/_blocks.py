@@ -9,8 +9,8 @@ from torch import Tensor
 
 from roundel import _core
 from roundel._bridge import cuda, tensors
-from roundel._scheme import Scheme
-from roundel._storage import Shape, layout_code
+from roundel._scheme import Grouping, Scheme, Value, derive
+from roundel._storage import Packed, Shape
 from roundel.compat.bitsandbytes._maps import SIZE
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -27,32 +27,32 @@ def check_blocksize(blocksize: int | None) -> int:
     return operator.index(blocksize)
 
 
-def element_of(code: Tensor | None, name: str = "code", *, for_encoding: bool = False) -> str:
-    """The start of the text of an 8-bit scheme that has this table, ready for more keys."""
+def element_of(code: Tensor | None, name: str = "code", *, for_encoding: bool = False) -> Scheme:
+    """The unscaled 8-bit scheme that has this table."""
     if code is None or code.ndim != 1 or not 0 < len(code) <= SIZE:
         found = None if code is None else f"of shape {tuple(code.shape)}"
         raise ValueError(f"{name} is {found}, but must be a vector of 1 to {SIZE} values")
     table = tensors.to_array(code, name).astype(np.float32)
     if for_encoding and (largest := np.abs(table).max()) != 1:
         raise ValueError(f"{name} has the largest magnitude {largest}, but must have 1")
-    return element_text(table.tobytes())
+    return codebook(table.tobytes())
 
 
 @functools.lru_cache(64)
-def element_text(table: bytes) -> str:
-    entries = [entry.hex() for entry in np.frombuffer(table, np.float32).tolist()]
-    return f"codebook:table=({','.join(entries + entries[-1:] * (SIZE - len(entries)))}),"
+def codebook(table: bytes) -> Scheme:
+    entries = np.frombuffer(table, np.float32).tolist()
+    return derive("codebook", table=entries + entries[-1:] * (SIZE - len(entries)))
 
 
 @functools.lru_cache(64)
-def scheme_of(element: str, blocksize: int, keys: str = "") -> Scheme:
-    return Scheme(f"{element}group=flat{blocksize}{keys}")
+def scheme_of(element: Scheme, blocksize: int, **keys: Value) -> Scheme:
+    return derive(element, group=Grouping("flat", blocksize), scale="absmax", **keys)
 
 
-def _packed(scheme: Scheme, shape: Shape, codes: Tensor, absmax: Tensor) -> "_core._Packed":
-    layout = layout_code("bitsandbytes" if scheme.bits == 4 else "native")
+def _packed(scheme: Scheme, shape: Shape, codes: Tensor, absmax: Tensor) -> Packed[Tensor]:
+    layout = "bitsandbytes" if scheme.bits == 4 else "native"
     parts = tensors._resolved(codes, "A"), tensors._resolved(absmax, "absmax")
-    return scheme._handle, layout, shape, *parts, None, None
+    return Packed(scheme, layout, shape, *parts)
 
 
 def source(values: Tensor) -> Tensor:
@@ -62,20 +62,20 @@ def source(values: Tensor) -> Tensor:
     return values if cuda.takes(values) else tensors.to_host(values)
 
 
-def fill(packed: "_core._Packed", values: Tensor, scheme: Scheme, is_finite: bool = False) -> None:
+def fill(packed: Packed[Tensor], values: Tensor, is_finite: bool = False) -> None:
     """Encode what `source` gave, into buffers on the same device."""
     if cuda.takes(values):
-        cuda.quantize(packed, values, scheme, is_finite=is_finite)
+        cuda.quantize(packed, values, is_finite=is_finite)
     else:
         _core.quantize(packed, values, None, 0, 0, 0)
 
 
-def encode(values: Tensor, element: str, blocksize: int) -> tuple[Tensor, Tensor]:
+def encode(values: Tensor, element: Scheme, blocksize: int) -> tuple[Tensor, Tensor]:
     """The flat bytes of the codes, and the absmax of each block, where `source` puts them."""
     flat = source(values).reshape(-1)
     # bitsandbytes multiplies by a reciprocal in whole blocks, and divides in a short last one.
-    whole = scheme_of(element, blocksize, ",quotient=reciprocal")
-    short = scheme_of(element, blocksize, ",scale_min=1e-38")
+    whole = scheme_of(element, blocksize, quotient="reciprocal")
+    short = scheme_of(element, blocksize, scale_min=1e-38)
     blocks, rest = divmod(len(flat), blocksize)
     count = len(flat) - rest
     size = count * whole.bits // 8
@@ -83,17 +83,17 @@ def encode(values: Tensor, element: str, blocksize: int) -> tuple[Tensor, Tensor
     absmax = torch.empty(blocks + bool(rest), dtype=torch.float32, device=flat.device)
     if count:
         target = _packed(whole, (count,), codes[:size], absmax[:blocks])
-        fill(target, flat[:count], whole)
+        fill(target, flat[:count])
     if rest:
         target = _packed(short, (rest,), codes[size:], absmax[blocks:])
-        fill(target, flat[count:], short)
+        fill(target, flat[count:])
     return codes, absmax
 
 
 def decode(
     codes: Tensor,
     absmax: Tensor,
-    element: str,
+    element: Scheme,
     blocksize: int,
     shape: torch.Size,
     dtype: torch.dtype,

@@ -4,27 +4,28 @@ import torch
 from torch import Tensor
 
 from roundel import _core
-from roundel._storage import layout_code
+from roundel._scheme import Scheme
+from roundel._storage import Packed
 from roundel.compat.bitsandbytes import _blocks
 from roundel.compat.bitsandbytes._maps import FOUR_BIT_SCHEMES, SIZE
 from roundel.compat.bitsandbytes._quant_state import QuantState
-from roundel.torch._operators.packed import Weights, linear
+from roundel.torch._operators.packed import linear
 
 _BLOCKS = (32, 64, 128, 256, 512, 1024, 2048, 4096)
-_NATIVE = layout_code("native")
+_ELEMENTS = {quant_type: Scheme(name) for quant_type, name in FOUR_BIT_SCHEMES.items()}
 _SCHEMES = {
-    (quant_type, blocksize): _blocks.scheme_of(name + ":", blocksize)
-    for quant_type, name in FOUR_BIT_SCHEMES.items()
+    (quant_type, blocksize): _blocks.scheme_of(element, blocksize)
+    for quant_type, element in _ELEMENTS.items()
     for blocksize in _BLOCKS
 }
 
 
-def element_of(quant_type: str | None, blocksize: int | None) -> str:
+def element_of(quant_type: str | None, blocksize: int | None) -> Scheme:
     if _blocks.check_blocksize(blocksize) not in _BLOCKS:
         raise ValueError(f"blocksize is {blocksize}, but must be one of {_BLOCKS}")
     if quant_type not in FOUR_BIT_SCHEMES:
         raise ValueError(f"quant_type is {quant_type!r:.60}, but must be 'nf4' or 'fp4'")
-    return FOUR_BIT_SCHEMES[quant_type] + ":"
+    return _ELEMENTS[quant_type]
 
 
 def gemv_4bit(
@@ -39,7 +40,7 @@ def gemv_4bit(
     return _blocks.deliver(linear(A, weights_of(B, state)), out)
 
 
-def weights_of(packed: Tensor, state: QuantState | None) -> Weights:
+def weights_of(packed: Tensor, state: QuantState | None) -> Packed[Tensor]:
     if state is None or state.shape is None or len(state.shape) != 2:
         raise ValueError("the product needs the state that quantize_4bit gave for a matrix")
     element_of(state.quant_type, state.blocksize)
@@ -47,7 +48,7 @@ def weights_of(packed: Tensor, state: QuantState | None) -> Weights:
     assert state.blocksize is not None
     scheme, shape = _SCHEMES[state.quant_type, state.blocksize], (state.shape[0], state.shape[1])
     codes = packed.detach().contiguous()
-    return Weights(scheme, "bitsandbytes", shape, codes, _absmax(state), None, None)
+    return Packed(scheme, "bitsandbytes", shape, codes, _absmax(state))
 
 
 def _absmax(state: QuantState) -> Tensor:
@@ -61,8 +62,8 @@ def _absmax(state: QuantState) -> Tensor:
     if torch.compiler.is_compiling() or not codes.is_cpu or table.shape != (SIZE,):
         scales = inner.absmax.float().repeat_interleave(blocksize)[: len(codes)]
         return table[codes.int()] * scales + state.offset
-    scheme = _blocks.scheme_of(_blocks.element_text(table.numpy().tobytes()), blocksize)
+    scheme = _blocks.scheme_of(_blocks.codebook(table.numpy().tobytes()), blocksize)
     absmax = torch.empty_like(codes, dtype=torch.float32)
-    packed = scheme._handle, _NATIVE, (len(codes),), codes, inner.absmax.float(), None, None
+    packed = Packed(scheme, "native", (len(codes),), codes, inner.absmax.float())
     _core.dequantize(packed, absmax, None)
     return absmax.add_(state.offset)

@@ -5,17 +5,17 @@ import torch
 from torch import Tensor
 
 from roundel import _core
+from roundel._arrays import Array
 from roundel._bridge import cuda, tensors
 from roundel._matmul import RESULT_CODES, result_shape
 from roundel._scheme import Scheme
-from roundel._storage import layout_code
+from roundel._storage import Packed
 from roundel.compat.bitsandbytes import _blocks
-from roundel.torch._operators.packed import Weights, linear
+from roundel.torch._operators.packed import linear
 
 _LARGEST = 127.0
 _TERMS_THAT_FIT = 2**31 // 128**2
 _INT32 = RESULT_CODES[np.dtype(np.int32)]
-_NATIVE = layout_code("native")
 _ROWS = Scheme("int8:group=row,symmetric=false")
 _WHOLE_NUMBERS = Scheme("int8:scale=1")
 # bitsandbytes multiplies by 127 * (1 / absmax), which no computed scale rounds alike. So values are
@@ -57,8 +57,7 @@ def int8_double_quant(
 def int8_vectorwise_dequant(A: Tensor, stats: Tensor) -> Tensor:
     """The float32 values of codes, given each row's absmax."""
     weights = weights_of(A.flatten(0, -2) if A.ndim > 2 else A, stats)
-    packed = _ROWS._handle, _NATIVE, *weights[2:]
-    return cuda.decode(packed, torch.float32, A.device).view(A.shape)
+    return cuda.decode(weights, torch.float32, A.device).view(A.shape)
 
 
 def int8_linear_matmul(
@@ -96,15 +95,17 @@ def int8_mm_dequant(
     return _blocks.deliver((values if bias is None else values + bias).half(), out)
 
 
-def weights_of(codes: Tensor, absmax: Tensor) -> Weights:
+def weights_of(codes: Tensor, absmax: Tensor) -> Packed[Tensor]:
     _check_codes(codes)
     _check_absmax(absmax, len(codes), "SCB")
     scales = _step(absmax.detach().to(codes.device, torch.float32).reshape(-1))
     shape = codes.shape[0], codes.shape[1]
-    return Weights(_ROWS, "native", shape, codes.detach().contiguous(), scales, None, None)
+    return Packed(_ROWS, "native", shape, codes.detach().contiguous(), scales)
 
 
-def mixed_product(x: Tensor, weights: Weights, threshold: float) -> tuple[Tensor, Tensor | None]:
+def mixed_product(
+    x: Tensor, weights: Packed[Tensor], threshold: float
+) -> tuple[Tensor, Tensor | None]:
     """The float32 product with quantized activations, and the columns that were kept in float."""
     absmax, columns = _statistics(x.detach().reshape(-1, x.shape[-1]), threshold)
     # A row of zeros takes any scale, and needs one to pass its gradient.
@@ -123,9 +124,9 @@ def _step(absmax: Tensor) -> Tensor:
     return absmax / (absmax.new_full((), _LARGEST) if cuda.is_gpu(absmax.device) else _LARGEST)
 
 
-def _operand(codes: Tensor) -> "_core._Packed":
+def _operand(codes: Tensor) -> Packed[Array]:
     array = tensors.to_array(codes.contiguous(), "the codes").view(np.uint8)
-    return _WHOLE_NUMBERS._handle, _NATIVE, tuple(codes.shape), array, None, None, None
+    return Packed(_WHOLE_NUMBERS, "native", tuple(codes.shape), array)
 
 
 def _check_codes(codes: Tensor) -> None:
@@ -162,6 +163,6 @@ def _stretch(x: Tensor, absmax: Tensor, columns: Tensor | None) -> Tensor:
 def _encode(values: Tensor) -> Tensor:
     source = _blocks.source(values)
     codes = torch.empty(values.shape, dtype=torch.int8, device=source.device)
-    target = _CODES._handle, _NATIVE, tuple(values.shape), codes, None, None, None
-    _blocks.fill(target, source, _CODES, is_finite=True)
+    target = Packed(_CODES, "native", tuple(values.shape), codes)
+    _blocks.fill(target, source, is_finite=True)
     return codes.to(values.device)

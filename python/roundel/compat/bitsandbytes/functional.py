@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from roundel._compare import mean
+from roundel._scheme import Scheme
 from roundel.compat.bitsandbytes import _blocks, _four_bit
 from roundel.compat.bitsandbytes._four_bit import gemv_4bit
 from roundel.compat.bitsandbytes._int8 import (
@@ -199,7 +200,7 @@ def _deliver(
 
 
 def _decode(
-    codes: Tensor, state: QuantState, element: str, shape: torch.Size, out: Tensor | None
+    codes: Tensor, state: QuantState, element: Scheme, shape: torch.Size, out: Tensor | None
 ) -> Tensor:
     _blocks.check_dtype(state.dtype, "quant_state")
     assert state.dtype is not None

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 import roundel
-from roundel import Scheme
 from roundel._bridge import cuda
 from roundel._bridge.tensors import is_eager
+from roundel._scheme import Grouping, Scheme, derive
 from roundel.compat.qtorch._checks import ArgumentError, check_rounding, integer
 from roundel.compat.qtorch.number import BlockFloatingPoint, FixedPoint, FloatingPoint
 from roundel.torch._operators.rounding import Observer, round_with_mask
@@ -74,10 +74,9 @@ def contiguous(x: object) -> Tensor:
 @functools.lru_cache(maxsize=1024)
 def floating_point(exp: int, man: int, rounding: str) -> Format:
     check_rounding("rounding", rounding)
-    text = f"float:exp={integer('exp', exp, 1, 8)},man={integer('man', man, 0, 23)}"
-    if exp < 8:
-        text += ",specials=none,overflow=saturate_finite"
-    return Format(Scheme(f"{text},rounding={rounding}"))
+    exp, man = integer("exp", exp, 1, 8), integer("man", man, 0, 23)
+    finite = {"specials": "none", "overflow": "saturate_finite"} if exp < 8 else {}
+    return Format(derive("float", exp=exp, man=man, rounding=rounding, **finite))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -86,11 +85,11 @@ def fixed_point(wl: int, fl: int, clamp: bool, symmetric: bool, rounding: str) -
     integer("fl", fl, -_FRACTION_LIMIT, _FRACTION_LIMIT)
     if wl == -1 and fl != -1:
         raise ArgumentError(f"fl is {fl}, but must be -1 when wl is -1")
-    unbounded = Scheme(f"fixed:wl={_WIDEST},fl={fl},clamp=false,rounding={rounding}")
+    unbounded = derive("fixed", wl=_WIDEST, fl=fl, clamp=False, rounding=rounding)
     if not clamp:
         return Format(unbounded)
     if 1 + symmetric <= integer("wl", wl, 1) <= _WIDEST:
-        return Format(Scheme(f"fixed:wl={wl},fl={fl},symmetric={symmetric},rounding={rounding}"))
+        return Format(derive("fixed", wl=wl, fl=fl, symmetric=symmetric, rounding=rounding))
     end = 2.0 ** (wl - fl - 1) if wl - fl - 1 < 1024 else math.inf
     high = end - 2.0**-fl
     return Format(unbounded, (0.0 - high if symmetric else -end, high))
@@ -99,9 +98,9 @@ def fixed_point(wl: int, fl: int, clamp: bool, symmetric: bool, rounding: str) -
 @functools.lru_cache(maxsize=1024)
 def block_floating_point(wl: int, dim: int, rounding: str) -> Format:
     check_rounding("rounding", rounding)
-    group = "tensor" if integer("dim", dim, -64, 63) == -1 else f"axis{dim}"
-    text = f"bfp:wl={integer('wl', wl, 2, _WIDEST)},group={group},rounding={rounding}"
-    return Format(Scheme(text), is_block=True)
+    group = "tensor" if integer("dim", dim, -64, 63) == -1 else Grouping("axis", axis=dim)
+    scheme = derive("bfp", wl=integer("wl", wl, 2, _WIDEST), group=group, rounding=rounding)
+    return Format(scheme, is_block=True)
 
 
 def format_of(name: str, number: object, rounding: str) -> Format | None:

@@ -10,9 +10,8 @@ import numpy as np
 from roundel._arrays import Array
 from roundel._fold import Fold
 from roundel._patterns import Names
-from roundel._plan.rules import with_default
 from roundel._quantized import Quantized
-from roundel._scheme import Scheme
+from roundel._scheme import Grouping, Scheme, derive, with_defaults
 from roundel._text import abridged
 from roundel.io.entries import FLOAT_DTYPES, Entry, naming
 from roundel.io.foreign import layers
@@ -23,7 +22,7 @@ from roundel.io.formats.container import Slot
 NAME = "bitsandbytes"
 
 _ELEMENTS = {"nf4": "nf4", "fp4": "bnb_fp4"}  # By their quant_type.
-_GROUPS = [f"flat{2**power}" for power in range(5, 13)]
+_GROUPS = [Grouping("flat", 2**power) for power in range(5, 13)]
 _STATE = "weight.quant_state.bitsandbytes__"
 _INT8 = Scheme("int8:group=row")
 _INT8_MAX = np.float32(127)  # A row's SCB is its largest magnitude, where ours is one step.
@@ -35,10 +34,11 @@ def complete(text: str, weights: Sequence[Entry]) -> Scheme:
     """Give int8 one scale a row, and refuse what these layers cannot decode."""
     scheme = Scheme(text)
     if (scheme.kind, scheme.bits) == ("int", 8):
-        scheme = Scheme(with_default(text, "group", "row"))
+        scheme = with_defaults(text, group="row")
         fits, rule = scheme.group == "row", "int8 with group=row"
     elif _quant_type(scheme):
-        fits, rule = scheme.group in _GROUPS, f"4-bit codes in groups of {', '.join(_GROUPS)}"
+        fits = scheme._fields.grouping in _GROUPS
+        rule = f"4-bit codes in groups of {', '.join(map(str, _GROUPS))}"
     else:
         fits, rule = False, "nf4, bnb_fp4 and int8"
     if fits and (not has_plain_scales(scheme, ["fp32"]) or scheme.scale == "minmax"):
@@ -109,7 +109,7 @@ def _quant_type(scheme: Scheme) -> str | None:
 
 
 def _blocksize(scheme: Scheme) -> int:
-    return int(str(scheme.group).removeprefix("flat"))
+    return scheme._fields.grouping.length
 
 
 def _dtype_name(dtype: np.dtype[Any]) -> str:
@@ -163,7 +163,7 @@ def _claim_4bit(arrays: Arrays, layer: str, quant_type: str, transposed: bool) -
     if dtype is None:
         raise ValueError(f"its dtype is {state.get('dtype')!r:.60}, not a float's")
     blocksize, count = _size(state, "blocksize"), shape[0] * shape[1]
-    scheme = Scheme(f"{_ELEMENTS[quant_type]}:group=flat{blocksize}")
+    scheme = derive(_ELEMENTS[quant_type], group=Grouping("flat", blocksize))
     codes = arrays.take(f"{layer}.weight")  # Any dtype may carry the bytes.
     if codes.nbytes != -(-count // 2):
         raise ValueError(f"{codes.nbytes:,} bytes cannot be the codes of shape {list(shape)}")
@@ -193,8 +193,7 @@ def _claim_absmax(
 
     def read() -> Array:
         entries = table.read().reshape(-1)
-        listed = ",".join(map(float.hex, entries.tolist()))
-        scheme = Scheme(f"codebook:table=({listed}),group=flat{blocksize}")
+        scheme = derive("codebook", table=entries.tolist(), group=Grouping("flat", blocksize))
         # Roundel's scales multiply the table as it stands, just as these do.
         buffers = {"codes": as_bytes(codes.read()), "scales": as_bytes(outer.read())}
         nested = Quantized._from_buffers(scheme, (blocks,), _FLOAT, "native", buffers)

@@ -9,12 +9,11 @@ import numpy as np
 
 from roundel._arrays import Array
 from roundel._patterns import Names
-from roundel._plan.rules import with_default
 from roundel._quantized import Quantized
-from roundel._scheme import Scheme
+from roundel._scheme import Grouping, Scheme, with_defaults
 from roundel._text import abridged
 from roundel.io.entries import FLOAT_DTYPES, Entry
-from roundel.io.foreign.schemes import has_element, has_plain_scales
+from roundel.io.foreign.schemes import has_element, has_plain_scales, whole_numbers
 from roundel.io.formats.container import Slot
 
 NAME = "compressed-tensors"
@@ -37,15 +36,15 @@ def needs_bfloat16(scheme: Scheme) -> bool:
 
 def complete(text: str, weights: Sequence[Entry]) -> Scheme:
     """Give a bare element its usual groups and scales, and refuse what no format holds."""
-    group: object = "row"
-    if Scheme(text).bits == 4:
-        fitting = (n for n in _USUAL_GROUPS if all(entry.shape[1] % n == 0 for entry in weights))
-        group = next(fitting, _USUAL_GROUPS[-1])
-    text = with_default(text, "group", group)
-    # Readers cast the scales to the model's dtype, so the codes had better be chosen for those.
-    if Scheme(text).scale_format is not None:
-        text = with_default(text, "scale_format", f"({_scale_name(weights[0].dtype)})")
     scheme = Scheme(text)
+    if scheme.kind in ("int", "uint") or has_element(scheme, "e4m3"):
+        group: int | str = "row"
+        if scheme.bits == 4:
+            fitting = (n for n in _USUAL_GROUPS if all(each.shape[1] % n == 0 for each in weights))
+            group = next(fitting, _USUAL_GROUPS[-1])
+        # Readers cast the scales to the model's dtype, so the codes had better be chosen for those.
+        stored = Scheme(_scale_name(weights[0].dtype))
+        scheme = with_defaults(text, group=group, scale_format=stored)
     _format(scheme)
     return scheme
 
@@ -55,13 +54,13 @@ def _scale_name(dtype: np.dtype[Any]) -> str:
 
 
 def _format(scheme: Scheme) -> str:
-    group, stored = scheme.group or "", scheme.scale_format
-    is_mx = group == "32" and has_plain_scales(scheme, ["e8m0"])
+    group, stored = scheme._fields.grouping, scheme.scale_format
+    is_mx = group == Grouping("run", 32) and has_plain_scales(scheme, ["e8m0"])
     is_integer = scheme.kind in ("int", "uint") and scheme.bits in SIGN_BITS
     if has_element(scheme, "e2m1"):
         if is_mx:
             return MXFP4
-        if group == "16" and stored is not None and _is_nvfp4_scale(stored):
+        if group == Grouping("run", 16) and stored is not None and _is_nvfp4_scale(stored):
             return NVFP4
         rule = "e2m1 only with the groups and scales of mxfp4 or nvfp4"
     elif not is_integer and not has_element(scheme, "e4m3"):
@@ -71,17 +70,17 @@ def _format(scheme: Scheme) -> str:
     elif not has_plain_scales(scheme, _SCALE_DTYPES):
         rule = f"computed scales in {', '.join(_SCALE_DTYPES)}"
     elif not is_integer:
-        if re.fullmatch(r"tensor|row|\d+(x\d+)?", group):
+        if group.kind in ("tensor", "row", "run", "tile"):
             return FLOAT
         rule = "e4m3 with group=tensor, row, N or RxC"
     elif scheme.kind == "uint" and scheme.scale != "minmax":
         rule = "unsigned integers only with scale=minmax"
     elif scheme.scale == "minmax":
-        if group == "row" or group.isdecimal():
+        if group.kind in ("row", "run"):
             return PACKED
         rule = "zero points with group=row or N"
-    elif group in ("tensor", "row") or group.isdecimal():
-        return INT if scheme.bits == 8 and not group.isdecimal() else PACKED
+    elif group.kind in ("tensor", "row", "run"):
+        return INT if scheme.bits == 8 and group.kind != "run" else PACKED
     else:
         rule = "integers with group=tensor, row or N"
     raise ValueError(f"the {NAME} layout cannot hold {abridged(scheme)}: it takes {rule}")
@@ -92,13 +91,12 @@ def _is_nvfp4_scale(stored: Scheme) -> bool:
     return has_element(stored, "e4m3") and has_one_outer_scale
 
 
-def scale_shape(group: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+def scale_shape(group: Grouping, shape: tuple[int, ...]) -> tuple[int, ...]:
     """Return the shape of `weight_scale`."""
     rows, columns = shape
-    if group in ("tensor", "row"):
-        return (1,) if group == "tensor" else (rows, 1)
-    height, _, width = group.rpartition("x")
-    return -(-rows // int(height or 1)), -(-columns // int(width))
+    if group.kind in ("tensor", "row"):
+        return (1,) if group.kind == "tensor" else (rows, 1)
+    return -(-rows // (group.rows or 1)), -(-columns // group.length)
 
 
 def words(count: int, bits: int) -> int:
@@ -108,8 +106,8 @@ def words(count: int, bits: int) -> int:
 
 def slots(entry: Entry, scheme: Scheme) -> dict[str, Slot]:
     """Describe the arrays that store a weight."""
-    form, group, (rows, columns) = _format(scheme), str(scheme.group), entry.shape
-    if (width := group.rpartition("x")[2]).isdecimal() and columns % int(width):
+    form, group, (rows, columns) = _format(scheme), scheme._fields.grouping, entry.shape
+    if (width := group.length) and columns % width:
         raise ValueError(f"rows of {columns} values are not whole groups of {width}")
     scales = scale_shape(group, entry.shape)
     result = {"weight_scale": Slot(_scale_dtype(scheme, form), scales)}
@@ -163,7 +161,7 @@ def encode(weight: Quantized) -> dict[str, Array]:
     if scheme.scale == "minmax":
         # Zero points are packed down the columns.
         columns = weight.zero_points.reshape(weight.shape[0], -1).T
-        element = f"{scheme.kind}{scheme.bits}:scale=1"
+        element = whole_numbers(scheme.kind, scheme.bits)
         packed = Quantized.from_parts(element, columns.shape, codes=columns).data
         result["weight_zero_point"] = np.ascontiguousarray(_as_words(packed, scheme).T)
     return result
@@ -194,7 +192,7 @@ def skipping(layer: str, packed: Names) -> tuple[str | None, str]:
 
 def describe(weights: Sequence[Entry], scheme: Scheme, skipped: list[str]) -> dict[str, object]:
     """Give the fields of the package's QuantizationConfig."""
-    form, group = _format(scheme), str(scheme.group)
+    form, group = _format(scheme), scheme._fields.grouping
     element: dict[str, object] = {
         "num_bits": scheme.bits,
         "type": "float" if scheme.kind == "float" else "int",
@@ -208,8 +206,8 @@ def describe(weights: Sequence[Entry], scheme: Scheme, skipped: list[str]) -> di
     inputs = None
     if form in (INT, FLOAT):
         # Dynamic scales need no calibration. They span the same columns as the weights' do.
-        width = group.rpartition("x")[2]
-        strategy = _strategy(width) if width.isdecimal() else {"strategy": "token"}
+        width = group.length
+        strategy = _strategy(Grouping("run", width)) if width else {"strategy": "token"}
         inputs = {**element, "symmetric": True, "dynamic": True, **strategy}
     linear = {"targets": ["Linear"], "weights": stored, "input_activations": inputs, "format": form}
     return {
@@ -221,9 +219,9 @@ def describe(weights: Sequence[Entry], scheme: Scheme, skipped: list[str]) -> di
     }
 
 
-def _strategy(group: str) -> dict[str, object]:
-    if group.isdecimal():
-        return {"strategy": "group", "group_size": int(group)}
-    if "x" in group:
-        return {"strategy": "block", "block_structure": list(map(int, group.split("x")))}
-    return {"strategy": "channel" if group == "row" else "tensor"}
+def _strategy(group: Grouping) -> dict[str, object]:
+    if group.kind == "run":
+        return {"strategy": "group", "group_size": group.length}
+    if group.kind == "tile":
+        return {"strategy": "block", "block_structure": [group.rows, group.length]}
+    return {"strategy": "channel" if group.kind == "row" else "tensor"}

@@ -8,11 +8,12 @@ import numpy as np
 
 from roundel._arrays import Array
 from roundel._quantized import Quantized
-from roundel._scheme import Scheme
+from roundel._scheme import Grouping, Scheme, derive
 from roundel.io.entries import FLOAT_DTYPES, Entry, naming
 from roundel.io.foreign import compressed_tensors as forms
 from roundel.io.foreign import layers
 from roundel.io.foreign.arrays import SCALE_DTYPES, Arrays, as_bytes, check_shape, matrix_shape
+from roundel.io.foreign.schemes import whole_numbers
 
 _Fields = Mapping[str, Any]
 
@@ -28,7 +29,7 @@ class _Arguments(NamedTuple):
     """The package's description of weights or activations, in Roundel's terms."""
 
     element: str
-    group: str
+    group: Grouping
     symmetric: bool
     has_global_scale: bool
 
@@ -117,13 +118,13 @@ def _arguments(fields: _Fields) -> _Arguments:
     )
     match strategy, size, tile:
         case "tensor", _, _:
-            group = "tensor"
+            group = Grouping("tensor")
         case "channel" | "token", _, _:
-            group = "row"
+            group = Grouping("row")
         case "group" | "tensor_group", int(), _ if size > 0:
-            group = f"{size:d}"
+            group = Grouping("run", int(size))
         case "block", _, [int(height), int(width)] if min(height, width) > 0:
-            group = f"{height:d}x{width:d}"
+            group = Grouping("tile", int(width), int(height))
         case _:
             raise _unread(f"strategy {strategy!r:.30}, group_size {size!r:.20}, block {tile!r:.30}")
     result = _Arguments(
@@ -162,16 +163,20 @@ def _claim_weight(arrays: Arrays, layer: str, arguments: _Arguments) -> None:
 
 def _weight_scheme(arguments: _Arguments, scale_dtype: str) -> Scheme:
     if arguments.has_global_scale:
-        return Scheme(f"nvfp4:group={arguments.group}")
-    keys = (
-        "scale=pow2,scale_format=(e8m0)"
-        if scale_dtype == "uint8"
-        else f"scale_format=({scale_dtype})"
-    )
-    if arguments.is_integer:
+        return derive("nvfp4", group=arguments.group)
+    rule, stored = ("pow2", "e8m0") if scale_dtype == "uint8" else (None, scale_dtype)
+    if not arguments.symmetric:
+        if rule is not None:
+            raise _unread("zero points under power-of-two scales")
+        rule = "minmax"
+    return derive(
+        arguments.element,
+        group=arguments.group,
+        scale=rule,
+        scale_format=Scheme(stored),
         # The package's symmetric integers use the most negative code too.
-        keys += ",symmetric=false" if arguments.symmetric else ",scale=minmax"
-    return Scheme(f"{arguments.element}:group={arguments.group},{keys}")
+        symmetric=False if arguments.is_integer else None,
+    )
 
 
 def _claim_codes(
@@ -223,7 +228,9 @@ def _claim_zero_points(
         points = stored.read().reshape(expected)
         if is_packed:  # Down the columns.
             data = _from_words(np.ascontiguousarray(points.T), (groups, rows), scheme.bits)
-            points = Quantized.from_parts(f"{element}:scale=1", (groups, rows), data).codes.T
+            points = Quantized.from_parts(
+                whole_numbers("int", scheme.bits), (groups, rows), data
+            ).codes.T
         return _pack(points.reshape(-1), element)
 
     return read
@@ -235,16 +242,15 @@ def _claim_inputs(arrays: Arrays, layer: str, fields: _Fields) -> Scheme:
     if arguments.has_global_scale:
         divisor = arrays.take(f"{layer}.input_global_scale", ["float32"], ()).read()
         outer = forms.reciprocal(divisor).item()
-        return Scheme(f"nvfp4:group={group},scale_format=(e4m3:scale={outer.hex()})")
+        return derive("nvfp4", group=group, scale_format=derive("e4m3", scale=outer))
     if fields.get("dynamic"):
         if element == "e2m1" or "uint8" in str(fields.get("scale_dtype")):
-            return Scheme(f"{element}:group={group},scale=pow2_even,scale_format=(e8m0)")
-        return Scheme(f"{element}:group={group}{'' if arguments.symmetric else ',scale=minmax'}")
-    if group != "tensor":
+            return derive(element, group=group, scale="pow2_even", scale_format=Scheme("e8m0"))
+        return derive(element, group=group, scale=None if arguments.symmetric else "minmax")
+    if group.kind != "tensor":
         raise _unread("static input scales for less than a whole tensor")
     scale = float(arrays.take(f"{layer}.input_scale", FLOAT_DTYPES, ()).read().item())
-    text = f"{element}:scale={scale.hex()}"
-    if not arguments.symmetric:
-        zero_point = arrays.take(f"{layer}.input_zero_point", ["int8", "int32"], ())
-        text += f",zero_point={zero_point.read().item()}"
-    return Scheme(text)
+    if arguments.symmetric:
+        return derive(element, scale=scale)
+    zero_point = arrays.take(f"{layer}.input_zero_point", ["int8", "int32"], ())
+    return derive(element, scale=scale, zero_point=zero_point.read().item())

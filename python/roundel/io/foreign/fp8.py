@@ -6,7 +6,7 @@ import numpy as np
 
 from roundel._fold import Fold
 from roundel._quantized import Quantized
-from roundel._scheme import Scheme
+from roundel._scheme import Grouping, Scheme, derive
 from roundel.io.entries import FLOAT_DTYPES, Entry, naming
 from roundel.io.foreign.arrays import (
     POWER_DTYPES,
@@ -90,7 +90,7 @@ def _claim_weight(arrays: Arrays, codes: Entry, tile: _Tile | None) -> None:
     fold = Fold((experts, rows, columns), (2,)) if len(codes.shape) == 3 else None
 
     # Which row of the stored scales serves each row of the matrix's tiles.
-    group, chosen = "tensor", np.zeros(1, np.intp)
+    group, chosen = Grouping("tensor"), np.zeros(1, np.intp)
     if scales.size != 1:
         height, width = _find_tile(scales, (experts, rows, columns), tile)
         per_expert = -(-rows // height)
@@ -99,11 +99,14 @@ def _claim_weight(arrays: Arrays, codes: Entry, tile: _Tile | None) -> None:
         step = height if experts == 1 else math.gcd(height, rows)
         starts = np.arange(0, shape[0], step)
         chosen = starts // rows * per_expert + starts % rows // height
-        group = f"{step}x{width}" if step > 1 else f"{width}" if tile else "row"
+        if step > 1:
+            group = Grouping("tile", width, step)
+        else:
+            group = Grouping("run", width) if tile else Grouping("row")
 
     is_power = scales.dtype.name in POWER_DTYPES
-    keys = "scale=pow2,scale_format=(e8m0)" if is_power else f"scale_format=({scales.dtype.name})"
-    scheme = Scheme(f"{element}:group={group},{keys}")
+    rule, stored = ("pow2", "e8m0") if is_power else (None, scales.dtype.name)
+    scheme = derive(element, group=group, scale=rule, scale_format=Scheme(stored))
     dtype = arrays.dtype or (FLOAT_DTYPES["bfloat16"] if is_power else scales.dtype)
 
     def read() -> Quantized:
@@ -143,6 +146,6 @@ def _claim_inputs(arrays: Arrays, weight: Entry, is_static: bool) -> None:
         if not 0 < scale < math.inf:
             raise ValueError(f"{name!r} is {scale}, but must be positive and finite")
         element = weight.dtype.name if weight.dtype.name in _ELEMENTS else "e4m3"
-        arrays.activations[layer] = Scheme(f"{element}:scale={scale.hex()},overflow=saturate")
+        arrays.activations[layer] = derive(element, scale=scale, overflow="saturate")
     for name in names:
         arrays.discard(name)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 from roundel._quantized import Quantized
-from roundel._scheme import Scheme
+from roundel._scheme import Scheme, derive
 from roundel.io.entries import Entry
 from roundel.io.foreign.arrays import as_bytes
 
@@ -48,5 +48,4 @@ def _fixing(scheme: Scheme, outer: float) -> Scheme:
     """The same scheme with a fixed outer scale."""
     stored = scheme.scale_format
     assert stored is not None
-    fixed = f"e4m3:scale={outer.hex()},rounding={stored.rounding}"
-    return Scheme(scheme.expansion.replace(f"({stored.expansion})", f"({fixed})"))
+    return derive(scheme, scale_format=derive("e4m3", scale=outer, rounding=stored.rounding))

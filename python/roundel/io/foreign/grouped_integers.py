@@ -14,10 +14,11 @@ import numpy as np
 from roundel._arrays import Array
 from roundel._fold import Fold
 from roundel._quantized import Quantized
-from roundel._scheme import Scheme
+from roundel._scheme import Scheme, derive
 from roundel.io.entries import Entry
 from roundel.io.foreign import layers
 from roundel.io.foreign.arrays import SCALE_DTYPES, Arrays, Settings, as_bytes
+from roundel.io.foreign.schemes import whole_numbers
 
 _EMBEDDING = re.compile(r"embed_tokens|embed_in|embeddings?|wte|(tok|word)_embeddings")
 
@@ -107,14 +108,16 @@ def row_bytes(words: Array, count: int, bits: int) -> Array:
 def unpack(data: Array, count: int, bits: int) -> Array:
     """Give a byte for each of the `count` codes in each row of native bytes."""
     shape, buffers = (len(data), count), {"codes": data}
-    packed = Quantized._from_buffers(f"uint{bits}:scale=1", shape, "float32", "native", buffers)
+    packed = Quantized._from_buffers(
+        whole_numbers("uint", bits), shape, "float32", "native", buffers
+    )
     codes: Array = packed.codes
     return codes
 
 
 def pack(codes: Array, bits: int) -> Array:
     """The inverse of `unpack`."""
-    data: Array = Quantized.from_parts(f"uint{bits}:scale=1", codes.shape, codes=codes).data
+    data: Array = Quantized.from_parts(whole_numbers("uint", bits), codes.shape, codes=codes).data
     return data
 
 
@@ -128,7 +131,7 @@ def weight(
 ) -> Entry:
     """Describe a weight by its native codes, and its zero points as [groups, outputs]."""
     group = "row" if geometry.group_size == -1 else geometry.group_size
-    scheme = Scheme(f"uint{geometry.bits}:group={group},scale_format=({scales.dtype.name})")
+    scheme = derive(f"uint{geometry.bits}", group=group, scale_format=Scheme(scales.dtype.name))
     shape, dtype = geometry.shape, arrays.dtype or scales.dtype
 
     def read() -> Quantized:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from roundel._scheme import Scheme
+from roundel._scheme import Scheme, derive
 
 
 def has_element(scheme: Scheme, name: str) -> bool:
@@ -17,3 +17,8 @@ def has_plain_scales(scheme: Scheme, names: Iterable[str]) -> bool:
     if stored is None or stored.scale is not None:
         return False
     return any(has_element(stored, name) for name in names)
+
+
+def whole_numbers(kind: str, bits: int) -> Scheme:
+    """The "int" or "uint" scheme whose values are its codes, for packing and unpacking them."""
+    return derive(f"{kind}{bits}", scale=1)

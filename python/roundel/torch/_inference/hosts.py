@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from roundel.torch._inference import state
-from roundel.torch._inference.storage import Storage, flat_bytes, parts_of
+from roundel.torch._inference.storage import Storage, flat_bytes
 from roundel.torch._inference.tensor import QuantizedTensor
 
 _TRAINED_COPIES = "_roundel_trained_copies"
@@ -25,7 +25,7 @@ class _Offloaded(Mapping[str, Tensor]):
         if not isinstance(like, QuantizedTensor) or isinstance(value, QuantizedTensor):
             return value
         weights, names = like._storage.weights, state.names_of(self.module, key)
-        parts: Any = {part: flat_bytes(self.inner[names[part]]) for part in parts_of(weights)}
+        parts: Any = {part: flat_bytes(self.inner[names[part]]) for part in weights.parts()}
         return like._like(Storage(weights._replace(**parts), like.activations))
 
     def __iter__(self) -> Iterator[str]:

@@ -32,7 +32,7 @@ def multiply(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
     """`x @ matrix.T + bias` for the matrix that `weight` stores."""
     storage = weight._storage
     if is_eager(x):
-        out = linear_directly(x, storage.packed, bias, storage.activations, None)
+        out = linear_directly(x, storage.weights, bias, storage.activations, None)
         if out is not None:
             return out
     return linear(x, storage.weights, bias, storage.activations)

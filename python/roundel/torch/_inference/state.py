@@ -8,11 +8,10 @@ from torch import Tensor, nn
 
 from roundel._plan.roles import EIGHT_BITS
 from roundel._scheme import Scheme
-from roundel._storage import PARTS
+from roundel._storage import PARTS, Packed
 from roundel.torch._inference.casting import OwnMethod, apply
-from roundel.torch._inference.storage import Storage, flat_bytes, parts_of
+from roundel.torch._inference.storage import Storage, flat_bytes
 from roundel.torch._inference.tensor import QuantizedTensor, as_weight, check_parts, view_of
-from roundel.torch._operators.packed import Weights
 from roundel.torch._survey import is_conv1d
 
 STATE_VERSION = 1
@@ -90,7 +89,7 @@ def _flatten(module: Any, state: dict[str, Any], prefix: str, _: object) -> None
         # With keep_vars, the caller wants the parameter itself.
         if not isinstance(weight, QuantizedTensor) or weight is module._parameters.get(key):
             continue
-        parts = parts_of(weight._storage.weights)
+        parts = weight._storage.weights.parts()
         codes, rows = parts["codes"].view(torch.int8), weight._storage.weights.shape[0]
         # The last axis makes a float layer refuse 8-bit codes.
         parts["codes"] = codes.view(rows, -1, 1) if rows and not len(codes) % rows else codes
@@ -146,7 +145,7 @@ def _from_parts(
         )
     given = {name: flat_bytes(part) for name, part in parts.items() if isinstance(part, Tensor)}
     rows, width = expected["shape"]
-    weights = Weights(scheme, str(saved.get("layout")), (rows, width), **given)
+    weights = Packed(scheme, str(saved.get("layout")), (rows, width), **given)
     check_parts(weights)
     if isinstance(own, QuantizedTensor):
         return view_of(Storage(weights, own.activations), own.dtype, own.shape, own.stride())

@@ -18,17 +18,15 @@ from roundel._fold import Fold
 from roundel._plan.guard import quantize_weight
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme
-from roundel._storage import PARTS, buffer_shapes
+from roundel._storage import PARTS, Packed, buffer_shapes
 from roundel.torch._inference import writes
 from roundel.torch._inference.storage import (
     Storage,
     as_quantized,
     decode,
     flat_bytes,
-    parts_of,
     weights_of,
 )
-from roundel.torch._operators.packed import Weights
 
 PICKLE_VERSION = 1
 
@@ -72,8 +70,6 @@ class QuantizedTensor(Decodable):
     _is_matrix: bool  # Whether this is all of the stored matrix,
     _is_transpose: bool  # or all of its transpose.
 
-    _codes, _scales, _zero_points, _outer_scales = map(_part, PARTS)
-
     def __new__(cls, weight: "Quantized | QuantizedTensor", requires_grad: bool = False) -> Any:
         if requires_grad:
             raise ValueError("requires_grad is True, but a quantized weight is frozen")
@@ -109,7 +105,7 @@ class QuantizedTensor(Decodable):
     @property
     def nbytes(self) -> int:  # type: ignore[override]
         """The packed bytes."""
-        return sum(part.nbytes for part in parts_of(self._storage.weights).values())
+        return sum(part.nbytes for part in self._storage.weights.parts().values())
 
     def dequantize(self) -> Tensor:
         """The values, in an ordinary contiguous tensor."""
@@ -163,14 +159,14 @@ class QuantizedTensor(Decodable):
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         weights, activations = self._storage.weights, self.activations
         texts = weights.scheme.expansion, activations and activations.expansion
-        names = [f"_{name}" for name in parts_of(weights)]
+        names = [f"_{name}" for name in weights.parts()]
         return names, (*texts, weights.layout, weights.shape, self.dtype, self._offset)
 
     @staticmethod
     def __tensor_unflatten__(parts: Any, context: Any, shape: Any, strides: Any) -> Any:
         scheme, activations, layout, matrix, dtype, offset = context
         named = {name.removeprefix("_"): part for name, part in parts.items()}
-        weights = Weights(Scheme(scheme), layout, matrix, **named)
+        weights = Packed(Scheme(scheme), layout, matrix, **named)
         storage = Storage(weights, activations and Scheme(activations))
         return view_of(storage, dtype, shape, strides, offset)
 
@@ -210,11 +206,15 @@ class QuantizedTensor(Decodable):
 
     def data_ptr(self) -> int:
         """Tells weights apart, as accelerate needs, but is no address: there are no floats."""
-        return 0 if self.is_meta else int(self._codes.data_ptr() + self._offset) | _NO_ADDRESS
+        return (
+            0
+            if self.is_meta
+            else int(self._storage.weights.codes.data_ptr() + self._offset) | _NO_ADDRESS
+        )
 
     def share_memory_(self) -> Self:
         """Move the packed bytes to shared memory."""
-        for part in parts_of(self._storage.weights).values():
+        for part in self._storage.weights.parts().values():
             part.share_memory_()  # type: ignore[no-untyped-call]
         return self
 
@@ -252,6 +252,10 @@ _VIEW_FIELDS = ("_storage", "_is_matrix", "_is_transpose")
 _OWN_FIELDS = (*_VIEW_FIELDS, "_is_param")
 
 
+for _name in PARTS:  # What `__tensor_flatten__` names.
+    setattr(QuantizedTensor, f"_{_name}", _part(_name))
+
+
 def view_of(
     storage: Storage, dtype: torch.dtype, shape: Any, strides: Any, offset: Any = 0
 ) -> QuantizedTensor:
@@ -268,7 +272,7 @@ def view_of(
 
 
 def as_weight(
-    weights: Weights,
+    weights: Packed[Tensor],
     dtype: torch.dtype,
     fold: Fold | None = None,
     activations: Scheme | None = None,
@@ -301,11 +305,11 @@ _rebuild_quantized_tensor.__module__ = "roundel.torch"  # Pickles name the publi
 torch.serialization.add_safe_globals([_rebuild_quantized_tensor])
 
 
-def check_parts(weights: Weights) -> None:
+def check_parts(weights: Packed[Tensor]) -> None:
     """Check buffers that came from outside."""
     shapes = buffer_shapes(weights.scheme, weights.shape, weights.layout)
     needed = {name: torch.Size(shape).numel() for name, shape in shapes.items()}
-    if (found := {name: len(part) for name, part in parts_of(weights).items()}) != needed:
+    if (found := {name: len(part) for name, part in weights.parts().items()}) != needed:
         raise ValueError(f"its buffers have {found} bytes, but {weights.scheme} needs {needed}")
 
 

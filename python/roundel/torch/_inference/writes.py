@@ -16,8 +16,8 @@ from roundel._plan.roles import EIGHT_BITS
 from roundel._quantized import Quantized
 from roundel._round import quantize
 from roundel._scheme import Scheme
+from roundel._storage import Packed
 from roundel.torch._inference.storage import Storage, Undo, decode, weights_of
-from roundel.torch._operators.packed import Weights
 
 # The most rounding error that a change may get under the weight's own scheme, as a share of it.
 _SHARE = 1 / 4
@@ -57,7 +57,7 @@ def _dither(values: Tensor, scheme: Scheme, change: float) -> Quantized:
     return noisy
 
 
-def _stored(matrix: Quantized, values: Tensor) -> tuple[Weights, float]:
+def _stored(matrix: Quantized, values: Tensor) -> tuple[Packed[Tensor], float]:
     weights = weights_of(matrix)
     return weights, _distance(decode(weights, values.dtype), values)
 

@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from roundel import Scheme, quantize
+from roundel import _storage, quantize
+from roundel._scheme import derive
 from roundel.torch._int8.floats import layer, padded
 from roundel.torch._int8.program import EVAL, Mode, Step, Values
 from roundel.torch._int8.segment import Op
-from roundel.torch._operators.packed import Weights, linear
+from roundel.torch._operators.packed import as_tensors, linear
 
 BLOCK = 32
 _LEAST_FLOAT = 2.0**-149
@@ -32,7 +33,7 @@ class Scales(IntEnum):
     BLOCKS = 2
 
 
-_SCHEMES = {Scales.ROWS: Scheme("int8:group=row"), Scales.BLOCKS: Scheme(f"int8:group={BLOCK}")}
+_SCHEMES = {Scales.ROWS: derive("int8", group="row"), Scales.BLOCKS: derive("int8", group=BLOCK)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,7 +148,7 @@ class Packed:
 
     def pack(self, values: Values) -> Values:
         weights, bias = self.product._finite_operands(values)
-        packed = Weights.of(quantize(weights.cpu(), _SCHEMES[self.product.scales]))
+        packed = as_tensors(quantize(weights.cpu(), _SCHEMES[self.product.scales]))
         parts: list[Any] = [packed.codes, packed.scales, *([] if bias is None else [bias])]
         parts = [each.to(weights.device).contiguous() for each in parts]
         return dict(zip(self.paths, parts, strict=True))
@@ -155,7 +156,7 @@ class Packed:
     def __call__(self, values: Values, mode: Mode = EVAL) -> Tensor:
         product, (codes, scales, *bias) = self.product, (values[path] for path in self.paths)
         scheme, shape = _SCHEMES[product.scales], (codes.numel() // product.width, product.width)
-        weights = Weights(scheme, "native", shape, codes, scales)
+        weights = _storage.Packed(scheme, "native", shape, codes, scales)
         x = product.rows(values[product.source])
         return product.restore(linear(x, weights, bias[0] if bias else None, scheme))
 

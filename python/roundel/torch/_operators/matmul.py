@@ -12,7 +12,7 @@ from roundel._bridge.tensors import check_floats, check_output, is_eager, torch_
 from roundel._matmul import FUNCTIONS, RESULT_CODES, multiply, result_dtype, result_shape
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme, resolve
-from roundel.torch._operators.packed import Weights, linear, linear_directly
+from roundel.torch._operators.packed import as_tensors, linear, linear_directly
 
 _RESULTS = frozenset(map(torch_dtype, RESULT_CODES))
 
@@ -54,7 +54,7 @@ def matmul_tensors(
 
     watched = recorded or not all(is_eager(value) and not value.is_meta for value in tensors)
     if watched and isinstance(x, Tensor) and chosen.is_floating_point:
-        result = _apply(function, linear(x, Weights.of(w), bias, activations, chosen))
+        result = _apply(function, linear(x, as_tensors(w), bias, activations, chosen))
     elif recorded and chosen.is_floating_point:
         sums = _directly(x, w, activations, bias, chosen, None)
         result = _apply(function, _add_bias_gradient(sums, bias))

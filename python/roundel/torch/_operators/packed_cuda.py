@@ -1,19 +1,24 @@
 """Products and look-ups on packed weights on a GPU: the kernels decode, and torch does the rest."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from roundel._bridge import cuda
-from roundel._bridge.cuda import Packed
 from roundel._scheme import Scheme
-from roundel._storage import bytes_of_rows
+from roundel._storage import Packed, bytes_of_rows
 
 
 def can_multiply(
-    x: Tensor, packed: Packed, bias: Tensor | None, activations: Scheme | None, dtype: torch.dtype
+    x: Tensor,
+    packed: Packed[Tensor],
+    bias: Tensor | None,
+    activations: Scheme | None,
+    dtype: torch.dtype,
 ) -> bool:
     """Whether `linear` will do. The host serves the rest, or says what is wrong with it."""
-    shape = packed[2]
+    shape = packed.shape
     return (
         can_decode(x, packed, dtype)
         and cuda.takes(x)
@@ -23,13 +28,17 @@ def can_multiply(
     )
 
 
-def can_decode(x: Tensor, packed: Packed, dtype: torch.dtype) -> bool:
+def can_decode(x: Tensor, packed: Packed[Tensor], dtype: torch.dtype) -> bool:
     """Whether the kernels can give the weights as `dtype`, on the device of `x`."""
     return dtype in cuda.DTYPES and cuda.reaches(packed, x.device)
 
 
 def linear(
-    x: Tensor, packed: Packed, bias: Tensor | None, activations: Scheme | None, dtype: torch.dtype
+    x: Tensor,
+    packed: Packed[Tensor],
+    bias: Tensor | None,
+    activations: Scheme | None,
+    dtype: torch.dtype,
 ) -> Tensor:
     """`x @ weights.T + bias`, with every operand cast to `dtype`, as autocast would."""
     if activations is not None:
@@ -41,7 +50,7 @@ def linear(
     return _multiply(x.to(dtype), weights.t(), bias, out)
 
 
-def transposed(x: Tensor, packed: Packed, out: Tensor) -> Tensor:
+def transposed(x: Tensor, packed: Packed[Tensor], out: Tensor) -> Tensor:
     """Fill `out`, which is contiguous, with `x @ weights`."""
     return _multiply(x, cuda.dequantize(packed, x.dtype), None, out)
 
@@ -57,18 +66,20 @@ def _multiply(x: Tensor, matrix: Tensor, bias: Tensor | None, out: Tensor) -> Te
     return out
 
 
-def embedding(indices: Tensor, packed: Packed, scheme: Scheme, out: Tensor) -> Tensor:
+def embedding(indices: Tensor, packed: Packed[Tensor], out: Tensor) -> Tensor:
     """Fill `out`, which is contiguous, with the rows that `indices` name."""
     rows = indices.reshape(-1)
-    count, width = packed[2]
+    count, width = packed.shape
     target = out.view(len(rows), width)
-    sizes = bytes_of_rows(scheme, packed[1], 1, width)
+    sizes = bytes_of_rows(packed.scheme, packed.layout, 1, width)
     if sizes is None or not len(rows) * count:
         torch.index_select(cuda.dequantize(packed, out.dtype), 0, rows, out=target)
         return out
-    parts = (
-        part.view(-1).view(torch.uint8).view(count, size).index_select(0, rows) if size else part
-        for part, size in zip(packed[3:], sizes, strict=True)
-    )
-    cuda.dequantize_into((*packed[:2], (len(rows), width), *parts), target)
+    parts: list[Any] = [
+        part.view(-1).view(torch.uint8).view(count, size).index_select(0, rows)
+        if part is not None and size
+        else part
+        for part, size in zip(packed.buffers(), sizes, strict=True)
+    ]
+    cuda.dequantize_into(Packed(packed.scheme, packed.layout, (len(rows), width), *parts), target)
     return out

@@ -4,7 +4,6 @@ The flag says that a value was not finite, which many schemes have no code for.
 """
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from torch import Tensor
 from roundel import _core
 from roundel._bridge import cuda
 from roundel._scheme import Scheme
-from roundel._storage import PARTS, shapes_of_buffers
+from roundel._storage import Packed, shapes_of_buffers
 
 
 def has_special(x: Tensor) -> Tensor:
@@ -36,7 +35,7 @@ def add_gradients(gradients: Tensor, total: Tensor) -> None:
         gradients = gradients.float()
     # Plain floats are the codes of their own format.
     scheme, codes = Scheme(str(gradients.dtype)), gradients.view(torch.uint8)
-    packed: Any = scheme._handle, 0, tuple(total.shape), codes, None, None, None
+    packed = Packed(scheme, "native", tuple(total.shape), codes)
     _core.dequantize_add(packed, 1, 1, total, None)
 
 
@@ -49,16 +48,16 @@ class Form:
         self._sizes = {name: math.prod(shape) for name, shape in shapes.items()}
         self.size = sum(self._sizes.values()) + 1
 
-    def _open(self, message: Tensor) -> tuple[Any, Tensor]:
+    def _open(self, message: Tensor) -> tuple[Packed[Tensor], Tensor]:
         *buffers, flag = message.split_with_sizes([*self._sizes.values(), 1])
         parts = dict(zip(self._sizes, buffers, strict=True))
-        return (self._scheme._handle, 0, self._shape, *map(parts.get, PARTS)), flag.view(torch.bool)
+        return Packed(self._scheme, "native", self._shape, **parts), flag.view(torch.bool)
 
     def write(self, message: Tensor, x: Tensor, seed: int, stream: int, offset: int) -> None:
         packed, flag = self._open(message)
         flag.copy_(has_special(x))
         if not x.is_cpu:  # The flag stands for a refusal, so there is none to wait for.
-            cuda.quantize(packed, x, self._scheme, seed, stream, offset, is_finite=True)
+            cuda.quantize(packed, x, seed, stream, offset, is_finite=True)
         elif not flag:
             _core.quantize(packed, x, None, seed, stream, offset)
 

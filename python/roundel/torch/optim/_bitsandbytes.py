@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundel._scheme import Scheme
+from roundel._scheme import Grouping, derive
 from roundel.torch.optim import _engine, _moments
 from roundel.torch.optim._groups import Group, Plan
 
@@ -60,7 +60,7 @@ def _values(saved: Mapping[str, Any], digit: str, rows: int, shape: torch.Size) 
         raise ValueError(
             f"absmax{digit} has {len(scales)} values, but must have one for each 256 or 2048 codes"
         )
-    scheme = Scheme(f"codebook:table=({','.join(map(repr, table.tolist()))}),group=flat{blocks[0]}")
+    scheme = derive("codebook", table=table.tolist(), group=Grouping("flat", blocks[0]))
     return [
         _engine.decode(_engine.State(scheme, codes, absmax), count).view(shape)
         for codes, absmax in zip(stored, scales.view(rows, len(scales) // rows), strict=True)

@@ -2,19 +2,18 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from roundel import _core
+from roundel import _core, _storage
 from roundel._bridge import cuda, tensors
 from roundel._scheme import Scheme
-from roundel._storage import LAYOUTS
+from roundel._storage import Packed
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _HOST = torch.device("cpu")
-_NATIVE = LAYOUTS.index("native")
 
 
 class Settings(NamedTuple):
@@ -246,10 +245,13 @@ def _step_on_copies(groups: Sequence[Group], gpus: Gpus) -> int:
 
 def buffer_sizes(scheme: Scheme, count: int) -> tuple[int, int, int]:
     """The bytes of the codes, scales and zero points of a state of `count` values."""
-    *sizes, outer_scales = _core.buffer_sizes(scheme._handle, _NATIVE, (count,))
-    if outer_scales:
+    sizes = _storage.buffer_sizes(scheme, "native", (count,))
+    held = sizes.pop("codes"), sizes.pop("scales"), sizes.pop("zero_points")
+    if sizes.pop("outer_scales"):
         raise ValueError(f"{scheme} has two levels of scales, but a state has one at most")
-    return sizes[0], sizes[1], sizes[2]
+    if others := [name for name, size in sizes.items() if size]:
+        raise ValueError(f"{scheme} has {others[0]}, which a state cannot hold")
+    return held
 
 
 def new_state(scheme: Scheme, count: int, value: float = 0.0) -> State:
@@ -276,6 +278,6 @@ def decode(state: StateFields, count: int) -> Tensor:
     return tensors.dequantize(_packed(state, count), torch.float32)
 
 
-def _packed(state: StateFields, count: int) -> "_core._Packed":
-    parts = [None if part is None else tensors.to_array(part, "a state") for part in state[1:]]
-    return state[0]._handle, _NATIVE, (count,), parts[0], parts[1], parts[2], None
+def _packed(state: StateFields, count: int) -> Packed[Any]:
+    packed = Packed(state[0], "native", (count,), *state[1:])
+    return packed.map(lambda part: tensors.to_array(part, "a state"))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from roundel._bridge import tensors
-from roundel._scheme import Scheme, resolve
+from roundel._scheme import Grouping, Scheme, derive, resolve, sets
 from roundel.torch.optim import _engine
 from roundel.torch.optim._stepper import at_home
 
@@ -181,12 +181,12 @@ def _moments(names: Names, pair: tuple[str | Scheme, ...], rounding: str | None)
 
 
 def _scheme(given: str | Scheme, which: int, rounding: str | None) -> Scheme:
-    scheme = Scheme(FORMATS[given][which] if isinstance(given, str) and given in FORMATS else given)
+    text = FORMATS[given][which] if isinstance(given, str) and given in FORMATS else given
+    scheme = Scheme(text)
     # An integer has one scale for the whole tensor unless it is given a group.
     ungrouped = scheme.scale is None or (scheme.scale_format and scheme.group == "tensor")
-    if scheme.bits < 16 and ungrouped and "group=tensor" not in str(given):
-        text = str(scheme)
-        scheme = Scheme(f"{text}{',' if ':' in text else ':'}group=flat256")
+    if scheme.bits < 16 and ungrouped and not sets(text, "group"):
+        scheme = derive(scheme, group=Grouping("flat", 256))
     return resolve(scheme, rounding)
 
 

@@ -71,16 +71,17 @@ def _rounds_alone(shard: _ranks.Shard, rule: Rule) -> bool:
     """Whether each rank, given only its own values, gets what one process would."""
     if not shard.cuts or not isinstance(rule, Scheme):
         return not shard.cuts
-    borders, scales, group = shard.borders(), rule.scale_format, rule.group or ""
+    borders, scales, group = shard.borders(), rule.scale_format, rule._fields.grouping
     if scales is None:
         return borders is not None or not rule._stochastic
     if borders is None or scales.scale_format is not None or scales._stochastic:
         return False
     rank = len(shard.shape)
-    if group in ("axis0", f"axis-{rank}") or (rank > 1 and (group == "row" or group.isdigit())):
+    if group.kind == "axis":
+        return group.axis in (0, -rank)
+    if rank > 1 and group.kind in ("row", "run"):
         return True
-    size = group.removeprefix("flat")
-    return size.isdigit() and not any(border % int(size) for border in borders)
+    return group.kind in ("run", "flat") and not any(border % group.length for border in borders)
 
 
 @contextlib.contextmanager

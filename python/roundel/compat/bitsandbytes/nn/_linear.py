@@ -58,7 +58,7 @@ class _PackedLinear(torch.nn.Linear):
                 return
         super()._load_from_state_dict(rest, prefix, metadata, *reports)
 
-    def _check_shape(self, shape: tuple[int, int]) -> None:
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
         if shape != (own := (self.out_features, self.in_features)):
             raise ValueError(f"the codes stand for shape {shape}, but the layer has {own}")
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from roundel._scheme import Scheme
 from roundel.torch._operators.onnx.codebooks import round_to_entry
-from roundel.torch._operators.onnx.fields import field
 from roundel.torch._operators.onnx.graph import Operand, Value, binade, is_even, is_infinite, where
 
 # A float64 this large is a whole number and a multiple of 2^32.
@@ -38,7 +37,7 @@ def round_float(scheme: Scheme, t: Value, x: Value | None) -> Value:
     if scheme.min > 0:
         size = size.at_least(scheme.min)
     step = _step(scheme, size)
-    even = _has_even_exponent_field(scheme, step) if field(scheme, "man") == "0" else None
+    even = _has_even_exponent_field(scheme, step) if scheme._fields.man == 0 else None
     size = _count_steps(scheme.rounding, size, step, t, even) * step
     size = where(t.apply("IsNaN"), math.nan, _overflow_float(scheme, size, t, x))
     if scheme.min > 0:
@@ -50,15 +49,15 @@ def round_float(scheme: Scheme, t: Value, x: Value | None) -> Value:
 def _step(scheme: Scheme, size: Value) -> Value:
     """The distance between the values of a float on either side of `size`."""
     signed = scheme.min < 0
-    least_normal = 2.0 ** (signed - int(field(scheme, "bias")))
-    step = binade(size.at_least(least_normal)) * 2.0 ** -int(field(scheme, "man"))
-    if field(scheme, "subnormals") == "true":
+    least_normal = 2.0 ** (signed - scheme._fields.bias)
+    step = binade(size.at_least(least_normal)) * 2.0**-scheme._fields.man
+    if scheme._fields.subnormals:
         return step
     return where(size < least_normal, least_normal, step)
 
 
 def _has_even_exponent_field(scheme: Scheme, power: Value) -> Value:
-    unbiased = power * 2.0 ** int(field(scheme, "bias"))
+    unbiased = power * 2.0**scheme._fields.bias
     # The margin makes the test for a perfect square independent of the accuracy of Sqrt.
     root = binade(unbiased.apply("Sqrt") * 1.25)
     return (root * root).equals(unbiased)

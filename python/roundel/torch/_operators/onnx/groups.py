@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from roundel._scheme import Grouping
 from roundel.torch._operators.onnx.graph import Type, Value
 
 _END = 2**62
@@ -16,21 +17,23 @@ class Groups(NamedTuple):
     """Puts a matrix like `rows` back into the order of the values, though not their shape."""
 
 
-def split(x: Value, shape: Value, group: str) -> Groups:
+def split(x: Value, shape: Value, group: Grouping) -> Groups:
     """Group the values of `x`, taken as a tensor of `shape`."""
     one = x.graph.integers(1)
-    if group == "tensor":
-        return Groups(reshape(x, one, _count(shape)), _axes(shape, 0, 0), lambda rows: rows)
-    if group.startswith("axis"):
-        return _along_axis(x, shape, int(group.removeprefix("axis")))
-    if group.startswith("flat"):
-        return _runs(x, _count(shape), int(group.removeprefix("flat")))
-    if group == "row":
-        outer, width = _rows(shape)
-        return Groups(reshape(x, _count(outer), width), outer, lambda rows: rows)
-    if "x" in group:
-        return _tiles(x, shape, *map(int, group.split("x")))
-    return _runs(x, shape, int(group))
+    match group.kind:
+        case "tensor":
+            return Groups(reshape(x, one, _count(shape)), _axes(shape, 0, 0), lambda rows: rows)
+        case "row":
+            outer, width = _rows(shape)
+            return Groups(reshape(x, _count(outer), width), outer, lambda rows: rows)
+        case "axis":
+            return _along_axis(x, shape, group.axis)
+        case "run":
+            return _runs(x, shape, group.length)
+        case "flat":
+            return _runs(x, _count(shape), group.length)
+        case "tile":
+            return _tiles(x, shape, group.rows, group.length)
 
 
 def reshape(x: Value, *sizes: Value) -> Value:

@@ -8,11 +8,11 @@ import numpy as np
 
 from roundel._scheme import Scheme
 from roundel.torch._operators.onnx.elements import round_element
-from roundel.torch._operators.onnx.fields import field, float32_field
 from roundel.torch._operators.onnx.graph import Value, binade, fl32, fl32_product, where
 from roundel.torch._operators.onnx.groups import Groups, reshape, split
 
 _FLOAT32 = Scheme("fp32")
+_POWER_RULES = ("pow2", "pow2_ceil", "pow2_even", "pow2_rceil")
 
 
 class Scales(NamedTuple):
@@ -46,7 +46,7 @@ def compute_scales(scheme: Scheme, groups: Groups, fl: Callable[[Value], Value])
         reciprocal = fl(fl(1 / outer) / inner)
 
     divisor = stored
-    if field(scheme, "scale_use") == "exact":
+    if scheme._fields.exact_scale:
         divisor = where(unchanged, exact if sign is None else exact * sign, stored)
         reciprocal = where(unchanged, fl(1 / divisor), reciprocal)
     return Scales(zero, spoiled, stored, where(zero, 1, divisor), where(zero, 1, reciprocal))
@@ -118,8 +118,8 @@ def _store(
     scheme: Scheme, storage: Scheme, size: Value, sign: Value | None, zero: Value
 ) -> tuple[Value, Value]:
     """The value of each scale's code, and whether holding left the scale as it was."""
-    scale_min = float32_field(scheme, "scale_min")
-    powers = str(scheme.scale).startswith("pow2") and storage.scale is None
+    scale_min = scheme._fields.scale_min
+    powers = scheme.scale in _POWER_RULES and storage.scale is None
     top = _top_power(storage.max) if powers else storage.max
     held = size.at_least(min(max(scale_min, storage.min_positive), top)).at_most(top)
     value = held if sign is None else held * sign
@@ -140,9 +140,9 @@ def _scale_of_zeros(storage: Scheme) -> float:
 def _outer_scales(storage: Scheme, raw: Value, left_out: Value, shape: Value) -> Value:
     """The outer scale over each group."""
     if storage.scale_format is None:
-        return raw.graph.real(float32_field(storage, "scale"))
+        return raw.graph.real(storage._fields.fixed_scale)
     sizes = where(left_out, 0, raw.at_least(2.0**-500).at_most(_FLOAT32.max))
-    groups = split(sizes, shape, str(storage.group))
+    groups = split(sizes, shape, storage._fields.grouping)
     outer = compute_scales(storage, groups, lambda exact: exact).stored
     spread = outer.apply("Expand", groups.rows.apply("Shape"))
     return reshape(groups.restore(spread), raw.apply("Shape"))

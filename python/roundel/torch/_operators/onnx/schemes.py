@@ -7,7 +7,6 @@ from typing import NamedTuple
 from roundel._scheme import Scheme
 from roundel.torch._operators.onnx.codebooks import nearest_to_zero
 from roundel.torch._operators.onnx.elements import round_element, round_float
-from roundel.torch._operators.onnx.fields import field, float32_field
 from roundel.torch._operators.onnx.graph import (
     Operand,
     Type,
@@ -57,14 +56,14 @@ def round_to_scheme(x: Value, dtype: Type, scheme: Scheme) -> Value:
 
 
 def _under_fixed_scale(scheme: Scheme, x: Value, precision: _Precision) -> Value:
-    scale = x.graph.real(float32_field(scheme, "scale"))
+    scale = x.graph.real(scheme._fields.fixed_scale)
     t = _quotient(scheme, x, scale, precision.fl(1 / scale), precision)
-    element = round_element(scheme, t, precision.fl, x, int(field(scheme, "zero_point", "0")))
+    element = round_element(scheme, t, precision.fl, x, scheme._fields.fixed_zero_point)
     return _product(scheme, element, scale, precision)
 
 
 def _under_computed_scale(scheme: Scheme, x: Value, shape: Value, precision: _Precision) -> Value:
-    groups = split(x, shape, str(scheme.group))
+    groups = split(x, shape, scheme._fields.grouping)
     scales = compute_scales(scheme, groups, precision.fl)
     t = _quotient(scheme, groups.rows, scales.divisor, scales.reciprocal, precision)
     zero_point: Operand = 0
@@ -83,7 +82,7 @@ def _under_computed_scale(scheme: Scheme, x: Value, shape: Value, precision: _Pr
 def _quotient(
     scheme: Scheme, x: Value, divisor: Value, reciprocal: Value, precision: _Precision
 ) -> Value:
-    if field(scheme, "quotient") == "reciprocal":
+    if scheme._fields.reciprocal:
         return precision.fl(x * saturate(reciprocal, precision.largest))
     return precision.fl(x / divisor)
 
