@@ -49,12 +49,13 @@ def matmul(
         x: A float array, a torch tensor or a Quantized, of shape [..., K]. The result is of its
             kind. A tensor gets a gradient, which passes straight through `activations`.
         w: The weights, of shape [N, K], in any scheme and layout.
-        activations: A scheme to quantize `x` to first, such as "int8:group=row".
+        activations: A scheme to quantize `x` to first, such as "int8:group=row". It must not round
+            stochastically.
         bias: N floats. A tensor gets a gradient.
         dtype: That of the result; by default that of `out`, or else of `x`. int32 and int64 give
             the exact sums of the codes less their zero points.
         out: An array or tensor of shape [..., N] to fill and return, or a Quantized of 8 bits with
-            a fixed scale or none.
+            a fixed scale or none, which records no gradient.
         function: None, "relu" or "relu6".
 
     Raises:

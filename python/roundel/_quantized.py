@@ -47,7 +47,10 @@ class Quantized:
     """A tensor stored as packed codes and scales: `value = scale * (decode(code) - zero_point)`.
 
     `roundel.quantize`, `roundel.load` and `Quantized.from_parts` make one. Two are equal when they
-    have the same scheme, shape, dtype, layout and bytes. One made from torch tensors gives tensors
+    have the same scheme, shape, dtype, layout and bytes. It can be pickled, and `copy.deepcopy`
+    copies its storage.
+
+    One made from a torch tensor has a torch dtype, and gives tensors on that tensor's device
     wherever arrays are named below.
     """
 
@@ -92,9 +95,16 @@ class Quantized:
     ) -> Quantized:
         """Build a Quantized from copies of arrays like those that its attributes give.
 
-        Pass either packed `data` or unpacked `codes`, and each other part that the scheme stores.
-        Scales are decoded, and are read as float32. A part that the scheme fixes, or that `data`
-        holds in the "gguf" layout, may be left out, and must agree if it is given.
+        Pass either packed `data` (which may also be flat, or bytes) or unpacked `codes`, and each
+        other part that the scheme stores. Scales are numbers, not codes, and are read as float32.
+        A part that the scheme fixes, or that `data` holds in the "gguf" layout, may be left out,
+        and must agree if it is given. So GGUF's blocks can be passed as they are.
+
+        ```python
+        Quantized.from_parts(
+            "uint4:group=row", (1, 3), codes=[[0, 5, 15]], scales=[0.5], zero_points=[5]
+        ).dequantize()  # [[-2.5, 0.0, 5.0]]
+        ```
 
         Raises:
             TypeError, ValueError: A part is missing, has the wrong form, or holds a value that the
@@ -250,7 +260,7 @@ class Quantized:
 
     @property
     def data(self) -> Any:
-        """The packed codes: the storage, not a copy.
+        """The packed codes as uint8: the storage itself, not a copy.
 
         Their shape is `shape[:-1] + (bytes in a row,)`, or flat in the "bitsandbytes" layout.
         """
@@ -259,22 +269,29 @@ class Quantized:
 
     @property
     def codes(self) -> Any:
-        """A new array of one code per value: a signed integer's value, else the bit pattern."""
+        """A new array of one code per value, in the narrowest of 8, 16 and 32 bits.
+
+        A code is the integer itself for a signed integer or fixed-point element, the index for a
+        codebook, and otherwise the bit pattern.
+        """
         return self._give(self._unpack("codes"))
 
     @property
     def scales(self) -> Any:
-        """A new array of what multiplies each group, outer scale included; None if unscaled."""
+        """A new float32 array of each group's scale, with any outer scale applied.
+
+        A fixed scale gives a 0-d array, and an unscaled scheme None.
+        """
         return self._give(self._unpack("scales"))
 
     @property
     def zero_points(self) -> Any:
-        """A new array of each group's zero point; None if the scheme has none."""
+        """A new array shaped like `scales` and typed like `codes`; None if the scheme has none."""
         return self._give(self._unpack("zero_points"))
 
     @property
     def outer_scales(self) -> Any:
-        """A new array of the scales of the scales; None unless the scheme has two levels."""
+        """A new float32 array of the scales of the scales; None unless there are two levels."""
         return self._give(self._unpack("outer_scales"))
 
     def dequantize(self, dtype: DTypeLike | torch.dtype | None = None, out: Any = None) -> Any:

@@ -103,12 +103,15 @@ def round(
             float64. A scalar gives a NumPy scalar.
         scheme: A Scheme or its text, such as "e4m3" or "int4:group=32".
         rounding: Overrides the scheme's rounding mode.
-        seed: Keys stochastic rounding. None draws a seed from torch's generator for a tensor
-            (on a GPU, the device's), and else from the operating system.
-        stream: Picks one of the seed's independent streams.
-        offset: The row-major position of `x` within a whole that it is a shard of.
+        seed: The seed of stochastic rounding, in 0..2^64 - 1. None draws one from torch's generator
+            for a tensor (on a GPU, the device's), and otherwise from the operating system.
+        stream: One of the seed's 2^64 independent streams, such as one for each tensor or step.
+        offset: If `x` is a shard of a larger tensor, the row-major index at which it starts.
         out: An array or tensor like `x` to fill and return. It may be `x` itself, but must
             not overlap it in any other way.
+
+    Returns:
+        `out`, or else a new row-major array, or a tensor with the memory format of `x`.
 
     Raises:
         TypeError, ValueError: An argument is bad. Nothing has been written.
@@ -164,7 +167,7 @@ def quantize(
 
     Raises:
         TypeError, ValueError: An argument is bad, or `x` holds a NaN or an infinity that the
-            storage would have to hide. Nothing has been written.
+            scheme cannot store. Nothing has been written.
     """
     scheme = resolve(scheme, rounding)
     device = None

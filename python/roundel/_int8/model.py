@@ -62,14 +62,17 @@ def _like(inputs: Sequence[object], array: Array) -> Any:
 
 
 class Int8Model:
-    """A network whose heavy layers run on integers, with float inputs and outputs.
+    """A network that runs in int8, with float inputs and outputs.
 
     Get one from `load`, `from_onnx` or `roundel.torch.convert`. It never changes, any number of
     threads may call it at once, and it can be pickled.
     """
 
     agreement: Agreement | None = None
-    """From `from_onnx`: how closely it follows the float model. It is not saved."""
+    """How closely the model follows the float one, as `from_onnx` measured it. Print it to see.
+
+    None if there were no calibration inputs, and after saving or pickling.
+    """
 
     _graph: Graph
     _nodes: list[Node]  # Without their arrays.
@@ -116,19 +119,20 @@ class Int8Model:
 
     @property
     def input_names(self) -> tuple[str, ...]:
-        """The inputs' names, in the order of a call's arguments."""
+        """The inputs' names, in the order of a call's arguments. Each is made unique."""
         return tuple(self._names[index] for index in self._inputs)
 
     @property
     def output_names(self) -> tuple[str, ...]:
-        """The outputs' names, in order."""
+        """The outputs' names, in order. Each is made unique."""
         return tuple(self._names[index] for index in self._outputs)
 
     def __call__(self, *inputs: object) -> Any:
         """Run a batch of any size, and give the float32 output, or a tuple of several.
 
-        Inputs are arrays or tensors of any float dtype, read as float32. If one is a tensor, so
-        are the outputs, and the work runs on torch's threads.
+        Inputs are arrays or tensors of any float dtype, with the batch as axis 0. They are read as
+        float32, and a NaN is refused. If one is a tensor, so are the outputs, which have no
+        gradient, and the work runs on torch's threads.
         """
         outputs = tuple(_like(inputs, array) for array in self._run(inputs, self._read(inputs)))
         return outputs[0] if len(outputs) == 1 else outputs
@@ -229,7 +233,12 @@ class Int8Model:
     def export_c(self, directory: str | os.PathLike[str], name: str = "model") -> None:
         """Write NAME.h, NAME.c and NAME.rdl, which run the model with libroundel alone.
 
-        `name` must be a C identifier, and prefixes all that the header declares.
+        NAME.rdl is what `save` writes, and NAME.c is C11. The header declares NAME_open,
+        NAME_open_bytes and NAME_run, which return NULL or an error message. They refuse a model
+        with other input or output shapes than the header's.
+
+        `name` must be a C identifier. It prefixes all that the header declares, so that several
+        models fit in one program.
         """
         from roundel._int8 import c_export
 
@@ -254,8 +263,19 @@ class Int8Model:
     ) -> Self:
         """Convert an ONNX model: a QDQ one as it is, or a float one with `calibration` inputs.
 
-        What 8 bits cannot hold stays in floats, unless `all_integer`. The result is compared with
-        the float model on those inputs, and refused if it scores under `min_sqnr` decibels.
+        Args:
+            path: The .onnx file.
+            calibration: Sample inputs along axis 0: an array, a dictionary of arrays by name, or an
+                iterable of batches. A QDQ model needs them only for tensors that it leaves in
+                floats.
+            method: How the samples set each range: "minmax", "moving_average", "percentile", "mse"
+                or "kl".
+            keep_grids: Keep a QDQ model's int8 for tensors that cannot be negative, which
+                otherwise become uint8.
+            all_integer: Quantize every tensor. By default, those that 8 bits cannot hold stay in
+                floats.
+            min_sqnr: Refuse the result if its SQNR against the float model, on the samples, is
+                under this many decibels.
         """
         from roundel._int8 import onnx
 

@@ -1,6 +1,8 @@
 """Both sides of each limit in docs/reference/limits.md, in a process with little memory and time.
 
-That process runs `try_all`, which tries every case and prints a line of JSON for each.
+That process runs `try_all`, which tries every case and prints a line of JSON for each. Four limits
+are tested with their features instead: the group of an optimizer's state, the nodes of a prepared
+graph, and the nesting and the views of a PyTorch checkpoint.
 """
 
 import functools

@@ -26,8 +26,9 @@ from roundel.torch._accumulate.operators import (
 class RoundedLinear(nn.Linear):
     """An `nn.Linear` that sums as `rounded_matmul` does, forward and backward.
 
-    The bias is added to the finished sum in float32, and its gradient is a rounded sum. Inputs,
-    weights and errors are not rounded: that is the job of a `Quantizer` or of `lower`.
+    It takes the arguments of `nn.Linear`, and `accumulator`, `product`, `chunk` and `total` as in
+    `rounded_matmul`. The bias is added to the finished sum in float32, and its gradient is a
+    rounded sum. Inputs, weights and output gradients are not rounded: use a `Quantizer` or `lower`.
     """
 
     __module__ = "roundel.torch"  # Pickles name the public path.
@@ -72,8 +73,9 @@ class RoundedConv2d(nn.Conv2d):
     """An `nn.Conv2d` whose output and gradients are each a `rounded_matmul` for each group.
 
     The output sums over (channel, kernel row, kernel column), the input gradient likewise over the
-    flipped kernel, and the weight gradient over (sample, row, column). The bias and the operands
-    are treated as in `RoundedLinear`.
+    flipped kernel, and the weight gradient over (sample, row, column). The extra arguments, the
+    bias and the operands are as in `RoundedLinear`. The output is channels-last if the input or the
+    weight is.
     """
 
     __module__ = "roundel.torch"  # Pickles name the public path.

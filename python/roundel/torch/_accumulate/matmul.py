@@ -47,13 +47,14 @@ def rounded_matmul(
     """`a @ b` as hardware with a narrow accumulator would compute it, and its gradients likewise.
 
     Args:
-        a: A float32, float16 or bfloat16 tensor of shape [..., K].
+        a: A float32, float16 or bfloat16 tensor of shape [..., K]. Its leading axes count as rows,
+            in row-major order.
         b: One of shape [K, N]. The result is [..., N], in the promoted dtype of the two.
         accumulator: The unscaled scheme that rounds each partial sum.
         product: Rounds each product before it is added. None keeps products exact.
         chunk: Sum this many products at a time, and then those sums. None makes one chunk.
         total: Rounds the running sum of the chunks. None means `accumulator`.
-        seed: Keys stochastic rounding. None draws a seed from torch's generator.
+        seed: The seed of stochastic rounding. None draws one from torch's generator.
 
     Raises:
         TypeError, ValueError: An argument is bad.

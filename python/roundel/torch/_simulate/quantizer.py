@@ -34,16 +34,24 @@ Hook: TypeAlias = Callable[[Tensor], Tensor]
 class Quantizer(torch.nn.Module):
     """Round the input to one scheme, and its gradient to another.
 
-    The output is always a new tensor. The gradient goes through the hooks, is rounded, and is then
-    zeroed where the input was clipped. If either scheme is stochastic, each call takes one seed
-    from torch's generator, which serves both directions. Under GradScaler, a gradient that
-    overflows a scheme with no computed scale becomes infinite, so that the scaler backs off.
+    It has no parameters or buffers, and acts in training and evaluation alike. The output is always
+    a new tensor. The gradient goes through the hooks, is rounded, and is then zeroed where the
+    input was clipped, if that was asked for.
+
+    If either scheme is stochastic, each call takes one seed from torch's generator. The values use
+    its stream 0 and the gradient its stream 1. Under GradScaler, a gradient that overflows a scheme
+    with no computed scale becomes infinite, so that the scaler backs off.
+
+    The arguments become the attributes `forward_scheme`, `backward_scheme`,
+    `zero_clipped_gradient` and `backward_hooks`. Changing one affects later calls only.
 
     Args:
         forward: The scheme for the values, or None to leave them as they are.
         backward: The scheme for the gradient, or None to pass it straight through.
-        zero_clipped_gradient: Give no gradient to a value that overflowed the forward scheme.
-        backward_hooks: Functions from gradient to gradient, applied in order.
+        zero_clipped_gradient: Give no gradient to a value that overflowed the forward scheme. One
+            that only rounds down to the largest value keeps its gradient.
+        backward_hooks: Functions from gradient to gradient, applied in order. The module can be
+            pickled if they can.
     """
 
     __module__ = "roundel.torch"  # Pickles name the public path.
