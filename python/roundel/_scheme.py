@@ -77,8 +77,8 @@ class Scheme:
     """An element format, a grouping, a scale rule and a rounding mode.
 
     `Scheme("int4:group=32")` parses the text form, `name[:key=value,...]`, and raises ValueError
-    on a bad one. Schemes are immutable, and equal when their canonical texts, `str(scheme)`, are.
-    Ranges are those of the element, before scaling.
+    on a bad one. Schemes are immutable, hashable and picklable. Two are equal when their canonical
+    texts, `str(scheme)`, are. Ranges are those of the element, before scaling.
     """
 
     __module__ = "roundel"  # Pickles name the public path.
@@ -118,7 +118,7 @@ class Scheme:
 
     @property
     def precision(self) -> int:
-        """The significant bits in the top binade."""
+        """The significant bits of the largest values, counting a leading 1; a codebook's `bits`."""
         return self._fields.precision
 
     @property
@@ -175,12 +175,12 @@ class Scheme:
 
     @property
     def group(self) -> str | None:
-        """The grouping, as in the text form; None if unscaled."""
+        """The grouping, as a string of the text form; None if unscaled."""
         return self._fields.group
 
     @property
     def scale(self) -> str | None:
-        """The scale rule or the fixed scale, as in the text form; None if unscaled."""
+        """The scale rule or the fixed scale, as a string of the text form; None if unscaled."""
         return self._fields.scale
 
     @property
@@ -190,12 +190,12 @@ class Scheme:
 
     @property
     def table(self) -> NDArray[np.float32] | None:
-        """A codebook's entries in the order of their codes, as a new array; else None."""
+        """A codebook's entries in the order of their codes, as a new float32 array; else None."""
         entries = self._fields.table
         return np.frombuffer(entries, np.float32).copy() if entries else None
 
     def values(self) -> NDArray[np.float64]:
-        """The element's distinct finite values in ascending order, for up to 24 bits."""
+        """The element's distinct finite values in ascending order, as float64; up to 24 bits."""
         values = np.empty(_core.count_values(self._handle), np.float64)
         _core.list_values(self._handle, values)
         return values
