@@ -2,21 +2,35 @@
 #ifndef RDL_GRAPH_CONVERTED_H
 #define RDL_GRAPH_CONVERTED_H
 
-#include "graph/graph.h"
+#include <math.h>
 
-/* Conversion and loading both add their nodes here. It checks all that the executor relies on and
+#include "core/float_env.h"
+#include "graph/grid.h"
+#include "graph/operator.h"
+
+/* What an operator is given to convert one node. */
+typedef struct rdl_node_conversion {
+    const rdl_graph *graph; /* The converted one, which holds the node's inputs. */
+    rdl_precision precision;
+    const float *input_means;   /* NULL, or the node's item of rdl_conversion's. */
+    rdl_heap *heap;             /* Lasts until the node has been copied. */
+    rdl_float_env *callers_env; /* To go back to while the caller's code runs. */
+} rdl_node_conversion;
+
+/* Conversion and loading both add their nodes here. It checks all that the runner relies on and
  * rdl_node_infer() does not, and works out the clamp and the multipliers. */
 rdl_status rdl_converted_append(rdl_graph *graph, const rdl_node *node);
 
-/* Whether the node takes that input as floats, or else as codes. */
-bool rdl_reads_floats(const rdl_node *node, int input);
+static inline bool rdl_makes_codes(const rdl_node *node) { return rdl_grid_is_set(node->grid); }
 
-/* Whether no input can overflow a channel's sum. */
-bool rdl_sum_fits(double bias, const int8_t *codes, int64_t depth);
+/* The scale of that input, or 0 if the node has fewer. */
+static inline double rdl_input_scale(const rdl_graph *graph, const rdl_node *node, int input) {
+    return input < node->input_count ? rdl_input_of(graph, node, input)->grid.scale : 0;
+}
 
-/* Replaces a filter's float weights and bias by integers, which go in `heap`. `means` is NULL, or
- * an item of rdl_conversion's `input_means`. */
-rdl_status rdl_quantize_weights(rdl_node *node, const rdl_node *input, const float *means,
-                                rdl_heap *heap);
+/* A ratio of scales, held where its product with any int32 is finite. */
+static inline float rdl_multiplier(double ratio) {
+    return (float)fmax(-0x1p64, fmin(ratio, 0x1p64));
+}
 
 #endif

@@ -1,10 +1,10 @@
-/* A graph's storage. */
 #include "graph/graph.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "core/status.h"
+#include "graph/operator.h"
 
 typedef union rdl_allocation {
     union rdl_allocation *previous;
@@ -54,8 +54,6 @@ rdl_status rdl_graph_hand_over(rdl_status status, rdl_graph *made, rdl_graph **r
     }
     return status;
 }
-
-bool rdl_graph_is_converted(const rdl_graph *graph) { return graph->stage == RDL_STAGE_CONVERTED; }
 
 rdl_status rdl_graph_expect(const rdl_graph *graph, rdl_stage stage) {
     static const char *const names[] = {"float", "prepared", "converted"};
@@ -109,8 +107,8 @@ static const void *keep(rdl_graph *graph, const void *array, int64_t count, size
 }
 
 rdl_status rdl_graph_append(rdl_graph *graph, const rdl_node *node) {
-    const int64_t channels = rdl_node_channels(node);
-    const int64_t weights = channels * rdl_node_depth(graph, node);
+    const rdl_parameter_shape shape = rdl_parameter_shape_of(graph, node);
+    const int64_t channels = shape.channels, weights = channels * shape.depth;
     rdl_status status = reserve_node(graph);
     rdl_node own = *node;
     own.struct_size = sizeof own;

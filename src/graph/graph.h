@@ -1,4 +1,8 @@
-/* A graph's storage, and the checks that a node passes on its way in. */
+/* A graph's storage.
+ *
+ * This folder builds, converts, saves and loads graphs, and includes nothing from those below it.
+ * passes/ prepares a graph, and run/ runs a converted one. ops/ has the operators, which use this
+ * folder and run/, and are reached only through graph/operator.h. */
 #ifndef RDL_GRAPH_GRAPH_H
 #define RDL_GRAPH_GRAPH_H
 
@@ -25,8 +29,6 @@ struct rdl_graph {
     rdl_heap heap; /* What the nodes point to. */
 };
 
-bool rdl_graph_is_converted(const rdl_graph *graph);
-
 /* Refuses NULL, and a graph at another stage. */
 rdl_status rdl_graph_expect(const rdl_graph *graph, rdl_stage stage);
 
@@ -42,19 +44,5 @@ rdl_status rdl_blame(rdl_status status, int32_t index, const rdl_node *node);
 static inline const rdl_node *rdl_input_of(const rdl_graph *graph, const rdl_node *node, int i) {
     return &graph->nodes[node->inputs[i]];
 }
-
-/* Checks the name, inputs and attributes of the graph's next node, and fills in its shape. */
-rdl_status rdl_node_infer(const rdl_graph *graph, rdl_node *node);
-
-/* Refuses values that are not finite. */
-rdl_status rdl_check_array(const char *name, const float *values, int64_t count, bool required);
-
-/* The product of the sizes of axes [first, end). */
-int64_t rdl_node_span(const rdl_node *node, int first, int end);
-
-/* The length of the node's arrays that have one value a channel, and its weights for each. */
-int64_t rdl_node_channels(const rdl_node *node);
-int64_t rdl_node_depth(const rdl_graph *graph, const rdl_node *node);
-int64_t rdl_weights_depth(const rdl_node *node, const rdl_node *input);
 
 #endif

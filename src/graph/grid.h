@@ -1,4 +1,5 @@
-/* Grids. docs/reference/int8-formulas.md has the formulas. */
+/* A *grid* is a tensor's quantization parameters: its scale, its zero point and the range of its
+ * codes. docs/reference/int8-formulas.md has the formulas. */
 #ifndef RDL_GRAPH_GRID_H
 #define RDL_GRAPH_GRID_H
 

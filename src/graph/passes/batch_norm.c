@@ -21,7 +21,8 @@ rdl_status rdl_fold_batch_norm(rdl_draft *draft, rdl_item *item) {
     rdl_item *layer = rdl_weighted_before(draft, item, 1);
     if (!layer) return RDL_OUT_OF_MEMORY;
     rdl_node *node = &layer->node;
-    const int64_t depth = rdl_weights_depth(node, &layer->inputs[0]->node);
+    const int64_t depth =
+        rdl_operator_info_of(node->op)->parameter_shape(node, &layer->inputs[0]->node).depth;
     const size_t channels = (size_t)node->channels;
     if (!layer->weights)
         layer->weights = rdl_heap_take(&draft->heap, channels * (size_t)depth, sizeof(float));

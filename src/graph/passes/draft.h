@@ -2,9 +2,8 @@
 #ifndef RDL_GRAPH_PASSES_DRAFT_H
 #define RDL_GRAPH_PASSES_DRAFT_H
 
-#include "graph/graph.h"
 #include "graph/grid.h"
-#include "graph/operators.h"
+#include "graph/infer.h"
 
 typedef struct rdl_item rdl_item;
 
@@ -26,7 +25,7 @@ struct rdl_item {
     bool on_grid;    /* Its values are those of fake-quantize nodes, moved or clamped at most. */
 
     int32_t index;
-    rdl_item *leader; /* NULL for the first of a class. */
+    rdl_item *leader; /* The first item that shares its grid, or NULL if that is itself. */
 };
 
 typedef struct rdl_draft {

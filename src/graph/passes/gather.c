@@ -9,10 +9,11 @@ static void mark_on_grid(rdl_item *item) {
     item->on_grid = rdl_is(&item->node, RDL_MOVES) || is_activation(item);
     for (int i = 0; i < item->node.input_count; i++)
         item->on_grid &= item->inputs[i]->on_grid;
-    item->on_grid |= rdl_is(&item->node, RDL_REGRIDS);
+    item->on_grid |= rdl_is(&item->node, RDL_QUANTIZES);
 }
 
-/* Once all the readers have asked. A grid is only a guess at the range that other readers need. */
+/* Decides the item's grid once all its readers have asked. For a reader that takes floats, a
+ * fake-quantize node's grid is only a guess at the range that it needs. */
 static void settle(rdl_item *item) {
     /* A ReLU of codes needs no guess: its input's grid serves every reader exactly. */
     if (is_activation(item) && item->on_grid && (item->read_float || item->disputed))
@@ -33,7 +34,7 @@ static void want(rdl_item *item, rdl_grid grid) {
 
 static void ask(rdl_item *input, const rdl_item *reader) {
     const rdl_node *node = &reader->node;
-    if (rdl_is(node, RDL_REGRIDS)) {
+    if (rdl_is(node, RDL_QUANTIZES)) {
         want(input, node->grid);
         input->read_whole = true;
     } else if (rdl_is(node, RDL_MOVES)) {
@@ -54,7 +55,7 @@ void rdl_gather_grids(rdl_draft *draft) {
         settle(item);
         for (int i = 0; i < node->input_count; i++)
             ask(item->inputs[i], item);
-        if (rdl_is(node, RDL_REGRIDS)) {
+        if (rdl_is(node, RDL_QUANTIZES)) {
             /* An input's floats are at hand, so each of its grids is reached in one rounding. */
             const bool from_floats = item->inputs[0]->node.op == RDL_OP_INPUT;
             node->op = from_floats ? RDL_OP_QUANTIZE : RDL_OP_REQUANTIZE;

@@ -8,8 +8,7 @@ rdl_status rdl_infer_sign(rdl_draft *draft, rdl_item *item) {
     bool inherited = rdl_is(node, RDL_KEEPS_SIGN) && node->factor >= 0;
     for (int i = 0; i < node->input_count; i++)
         inherited &= item->inputs[i]->node.non_negative;
-    node->non_negative |= inherited || node->function != RDL_FUNCTION_NONE ||
-                          rdl_operator_info_of(node->op)->function != RDL_FUNCTION_NONE ||
+    node->non_negative |= inherited || rdl_function_of(node) != RDL_FUNCTION_NONE ||
                           (rdl_grid_is_set(node->grid) && !rdl_grid_has_negatives(node->grid));
     return RDL_OK;
 }

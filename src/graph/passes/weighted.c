@@ -14,12 +14,12 @@ static bool is_viewed(const rdl_item *layer, const rdl_item *item) {
  * or the axis is not the channels, it reads a view whose channels are the axes up to that one. */
 static rdl_item *insert_identity(rdl_draft *draft, rdl_item *item, int axis) {
     const rdl_node *node = &item->node;
-    const int64_t channels = rdl_node_span(node, 1, axis + 1);
+    const int64_t channels = rdl_axes_size(node, 1, axis + 1);
     if (axis != 1 || node->rank < 3 || node->rank > 4) {
         rdl_item *view = rdl_draft_insert(draft, item, 0, RDL_OP_RESHAPE);
         if (!view) return NULL;
         const int64_t shape[RDL_GRAPH_MAX_RANK] = {1, channels,
-                                                   rdl_node_span(node, axis + 1, node->rank)};
+                                                   rdl_axes_size(node, axis + 1, node->rank)};
         view->node.rank = 3;
         memcpy(view->node.shape, shape, sizeof shape);
     }
@@ -38,7 +38,7 @@ static rdl_item *insert_identity(rdl_draft *draft, rdl_item *item, int axis) {
 
 rdl_item *rdl_weighted_before(rdl_draft *draft, rdl_item *item, int axis) {
     rdl_item *layer = item->inputs[0];
-    const int channel_axis = layer->node.op == RDL_OP_LINEAR ? layer->node.rank - 1 : 1;
+    const int channel_axis = rdl_is(&layer->node, RDL_ALONG_LAST) ? layer->node.rank - 1 : 1;
     if (!rdl_item_can_absorb(layer) || axis != channel_axis)
         layer = insert_identity(draft, item, axis);
     if (!layer || layer->bias) return layer;

@@ -1,7 +1,7 @@
 /* Elementary functions with the same bits under every libm: they call only what IEEE 754 defines
  * exactly. They are meant for float32 arguments and results, and err by far less than its steps. */
-#ifndef RDL_GRAPH_ELEMENTARY_H
-#define RDL_GRAPH_ELEMENTARY_H
+#ifndef RDL_GRAPH_OPS_SHARED_ELEMENTARY_H
+#define RDL_GRAPH_OPS_SHARED_ELEMENTARY_H
 
 double rdl_exp(double x);
 double rdl_log(double x);

@@ -1,4 +1,4 @@
-#include "graph/elementary.h"
+#include "graph/ops/shared/elementary.h"
 
 #include <math.h>
 #include <stdint.h>

@@ -1,10 +1,10 @@
-#include "graph/formula.h"
+#include "graph/ops/shared/formula.h"
 
 #include <math.h>
 #include <string.h>
 
 #include "core/status.h"
-#include "graph/elementary.h"
+#include "graph/ops/shared/elementary.h"
 
 static const struct {
     const char *name;
