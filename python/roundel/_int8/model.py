@@ -11,7 +11,9 @@ from roundel import _core
 from roundel._arrays import Array, as_floats, is_tensor
 from roundel._int8.agreement import MIN_SQNR, Agreement
 from roundel._int8.graph import Graph, Node
-from roundel._text import printable
+from roundel._text import naming, printable
+from roundel.io.output import atomic
+from roundel.io.placeholders import first_bytes
 
 
 def unique_names(nodes: Sequence[Node]) -> list[str]:
@@ -219,16 +221,16 @@ class Int8Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to one file, which appears whole or not at all."""
-        from roundel.io.formats import rdl
-
-        rdl.write(Path(path), self._graph, replace=True)
+        with atomic.new_file(Path(path), replace=True) as file:
+            file.write(self._graph.to_bytes())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read what `save` wrote. Everything is checked, and nothing in the file is run as code."""
-        from roundel.io.formats import rdl
-
-        return cls._from_graph(rdl.read(Path(path)))
+        with naming(file := Path(path)):
+            first_bytes(file)
+            graph = Graph.from_bytes(file.read_bytes())
+        return cls._from_graph(graph)
 
     def export_c(self, directory: str | os.PathLike[str], name: str = "model") -> None:
         """Write NAME.h, NAME.c and NAME.rdl, which run the model with libroundel alone.

@@ -10,6 +10,7 @@ from typing import Any
 import roundel
 from roundel._text import byte_size, counted
 from roundel.cli.failures import AlreadyReportedError
+from roundel.cli.rewriting import torchrun
 from roundel.cli.terminal import progress_bar, say
 from roundel.io import hub
 from roundel.io.entries import Entry, Model, total_bytes
@@ -33,7 +34,7 @@ class Job:
 
 def run(make_job: Callable[[Namespace], Job], options: Namespace) -> None:
     """Write the job's model, with the other ranks if torchrun started this process, and report."""
-    team = ranks.join()
+    team = torchrun.join()
     if team.size > 1 and "ROUNDEL_NUM_THREADS" not in os.environ:
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         roundel.set_num_threads(max(1, roundel.get_num_threads() // neighbours))

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 from torch import Tensor
 
+from roundel._bridge.collectives import Group, gather_bytes
 from roundel._int8.graph import Node, Observer
-from roundel.torch._collectives import Group, gather_bytes
 
 
 class Observers:

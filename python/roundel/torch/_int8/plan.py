@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from roundel.torch._collectives import Group, gather_bytes
+from roundel._bridge.collectives import Group, gather_bytes
 from roundel.torch._int8.dynamic_layers import Product, Scales
 from roundel.torch._int8.partition import Partition
 from roundel.torch._int8.splitting import split

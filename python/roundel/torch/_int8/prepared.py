@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from roundel._bridge.collectives import Group, together
 from roundel._int8.graph import Node
-from roundel.torch._collectives import Group, together
 from roundel.torch._int8.deciding import decide
 from roundel.torch._int8.dynamic_layers import is_int8, step_exact, step_rounded
 from roundel.torch._int8.exact import Coded, run_exact

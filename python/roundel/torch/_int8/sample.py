@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from roundel._arrays import Array
-from roundel.torch._collectives import Group, gather_bytes
+from roundel._bridge.collectives import Group, gather_bytes
 from roundel.torch._int8.partition import Partition
 from roundel.torch._int8.program import Values
 

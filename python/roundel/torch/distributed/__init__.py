@@ -13,9 +13,9 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from roundel._bridge import cuda
+from roundel._bridge.collectives import together
 from roundel._scheme import Scheme, resolve
 from roundel.torch import _loss_scale
-from roundel.torch._collectives import together
 from roundel.torch.distributed._all_reduce import GRAIN, Average, Keys
 from roundel.torch.distributed._messages import Form, has_special
 

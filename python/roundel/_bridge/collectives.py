@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -15,19 +16,31 @@ else:  # Torch can be built without it.
     Group = getattr(dist, "ProcessGroup", object)
 
 
-def gather_bytes(data: bytes, group: Group) -> list[bytes]:
-    """Every rank's `data`, which may differ in length, in the order of the ranks."""
-    device = dist.distributed_c10d._get_object_coll_device(group)
+def gather_bytes(data: bytes, group: Group, timeout: timedelta | None = None) -> list[bytes]:
+    """Every rank's `data`, which may differ in length, in the order of the ranks.
+
+    `group` may also be a bare Gloo backend. `timeout` takes the place of the group's own.
+    """
+    c10d: Any = dist.distributed_c10d
+    device = c10d._get_object_coll_device(group) if isinstance(group, Group) else "cpu"
+    options = c10d.AllgatherOptions()
+    if timeout is not None:
+        options.timeout = timeout
 
     def gather(own: torch.Tensor) -> list[torch.Tensor]:
         parts = [torch.empty_like(own, device=device) for _ in range(group.size())]
-        dist.all_gather(parts, own.to(device), group)
+        group.allgather([parts], [own.to(device)], options).wait()
         return [part.cpu() for part in parts]
 
     sizes = [int(size) for size in gather(torch.tensor([len(data)]))]
     padded = np.frombuffer(data.ljust(max(*sizes, 1), b"\0"), np.uint8)
     parts = gather(torch.from_numpy(padded.copy()))
     return [part[:size].numpy().tobytes() for part, size in zip(parts, sizes, strict=True)]
+
+
+def gather_json(content: object, group: Group, timeout: timedelta | None = None) -> list[Any]:
+    """Every rank's `content`, as JSON has it."""
+    return [json.loads(each) for each in gather_bytes(json.dumps(content).encode(), group, timeout)]
 
 
 @contextlib.contextmanager
@@ -44,11 +57,12 @@ def together(group: Group | None) -> Iterator[dict[str, Any]]:
         raise TypeError(f"group must be a process group that holds this rank, not {group!r:.60}")
     try:
         yield settings
-        report = json.dumps({"settings": settings}, default=float)
+        # What JSON cannot hold must fail here, where the other ranks are told of it.
+        report = {"settings": json.loads(json.dumps(settings, default=float))}
     except Exception as error:
-        gather_bytes(json.dumps({"error": f"{type(error).__name__}: {error}"}).encode(), group)
+        gather_json({"error": f"{type(error).__name__}: {error}"}, group)
         raise
-    reports = [json.loads(each) for each in gather_bytes(report.encode(), group)]
+    reports = gather_json(report, group)
     ranks = dist.get_process_group_ranks(group)
     for rank, each in zip(ranks, reports, strict=True):
         if "error" in each:
