@@ -1,6 +1,6 @@
 """From a float model to int8: prepare, calibrate, train and convert.
 
-`capture` traces the model, `translate` and `tables` find what the library can run, and `partition`
-gathers that into `segment`s between the float calls of a `program`. A segment is simulated by
-`floats` (calibration and training) and by `exact` (eval mode).
+`tracing` captures the model, `translate` finds the calls that `ops` has an operator for, and
+`partition` gathers those into `segment`s between the float calls of a `program`. A segment is
+simulated by `floats` (calibration and training) and by `exact` (eval mode).
 """

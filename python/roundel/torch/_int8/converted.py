@@ -15,7 +15,7 @@ from roundel._int8.agreement import MIN_SQNR, Agreement
 from roundel._int8.graph import Graph
 from roundel.torch._int8.deciding import blame, suspects
 from roundel.torch._int8.deployed import deploy, deployed_program, run_deployed
-from roundel.torch._int8.dynamic_layers import Packed
+from roundel.torch._int8.dynamic_layers import DeployedLayer
 from roundel.torch._int8.partition import Partition
 from roundel.torch._int8.plan import Plan
 from roundel.torch._int8.prepared import Int8Module, PreparedModel, check_prepared
@@ -77,8 +77,8 @@ class ConvertedModel(Int8Module):
     def model(self) -> Int8Model:
         """The model without torch. Raises ValueError unless all of it is in int8."""
         whys = [f"{name!r} stays in float ({reason})" for name, _, reason in self._floats]
-        packed = (step for step in self._program.steps if isinstance(step, Packed))
-        whys += [f"{step.product.op.name!r} works on float tensors" for step in packed]
+        packed = (step for step in self._program.steps if isinstance(step, DeployedLayer))
+        whys += [f"{step.layer.op.name!r} works on float tensors" for step in packed]
         if whys:
             advice = ""
             if self._base is not None and not self._base.floats:
@@ -153,7 +153,7 @@ class ConvertedModel(Int8Module):
         self._follow(plan, program, hold(held))
 
     def extra_repr(self) -> str:
-        layers = sum(isinstance(step, Packed) for step in self._program.steps)
+        layers = sum(isinstance(step, DeployedLayer) for step in self._program.steps)
         counts = f"int8_graphs={len(self._graphs)}, float_calls={len(self._floats)}"
         counts += f", int8_layers={layers}" * bool(layers)
         return counts if self.agreement is None else f"{counts}\n{self.agreement}"

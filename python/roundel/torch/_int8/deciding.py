@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from roundel._int8.agreement import MIN_SQNR
 from roundel._int8.graph import Node
-from roundel.torch._int8.dynamic_layers import Product, Scales, is_int8
+from roundel.torch._int8.dynamic_layers import DynamicLayer, Scales, is_int8
+from roundel.torch._int8.ops.op import Op
 from roundel.torch._int8.partition import Partition, key_of
 from roundel.torch._int8.plan import Plan
-from roundel.torch._int8.segment import Op
 from roundel.torch._int8.sensitivity import Sensitivity, sensitivity
 from roundel.torch._int8.trials import Trials
 
@@ -76,10 +76,10 @@ def _plans(
         for index, node in segment.quantizers.items():
             grids[node.leader] += noise.tensors[key_of(number, index)]
     cheap = unseen | _noisiest(grids, set(range(len(grids))) - costly, _NEGLIGIBLE)
-    products, seen = _products(noise), {Plan(base).changes}
+    layers, seen = _choose_scales(noise), {Plan(base).changes}
     for wide in (cheap, cheap | _noisiest(grids, costly, _TOLERABLE), set(range(len(grids)))):
         plan = Plan(base)
-        plan.choose([grid in wide for grid in range(len(grids))], products)
+        plan.choose([grid in wide for grid in range(len(grids))], layers)
         if plan.changes not in seen:
             seen.add(plan.changes)
             yield plan
@@ -113,31 +113,31 @@ def _noisiest(noise: Sequence[float], among: set[int], allowed: float) -> set[in
     return {index for index, total in zip(order, totals, strict=True) if total > allowed}
 
 
-def _products(noise: Sensitivity) -> list[Product]:
+def _choose_scales(noise: Sensitivity) -> list[DynamicLayer]:
     """A scale a token where that is good enough, as it is the fastest; or else one a block.
 
     A layer for which both are too coarse stays in float, unless that leaves none in int8.
     """
-    rows, blocks = ([_best(ways, each) for ways in noise.products] for each in _FINENESS)
+    rows, blocks = ([_best(ways, each) for ways in noise.layers] for each in _FINENESS)
     gains = [row[1] - block[1] for row, block in zip(rows, blocks, strict=True)]
     finer = _noisiest(gains, {i for i, gain in enumerate(gains) if gain > 0}, _FOR_SPEED)
     chosen = [(blocks if index in finer else rows)[index] for index in range(len(rows))]
     if all(each > _MOST_OF_A_LAYER for _, each in chosen):
-        return [product for product, _ in chosen]
+        return [layer for layer, _ in chosen]
     return [
-        product if each <= _MOST_OF_A_LAYER else replace(product, scales=Scales.NONE, shifts=None)
-        for product, each in chosen
+        layer if each <= _MOST_OF_A_LAYER else replace(layer, scales=Scales.NONE, shifts=None)
+        for layer, each in chosen
     ]
 
 
-def _best(ways: list[tuple[Product, float]], finest: Scales) -> tuple[Product, float]:
+def _best(ways: list[tuple[DynamicLayer, float]], finest: Scales) -> tuple[DynamicLayer, float]:
     """Shifts take a pass over the input, so they have to earn it."""
     allowed = (way for way in ways if way[0].scales <= finest)
     return min(allowed, key=lambda way: way[1] * (1 if way[0].shifts is None else _WORTH_SHIFTS))
 
 
 def suspects(base: Partition) -> dict[str, str]:
-    """By key, the layer that answers for each tensor and product. An input's is its reader."""
+    """By key, the layer that answers for each tensor and matmul. An input's is its reader."""
     names = {}
     for number, segment in enumerate(base.segments):
         readers = {each: node for node in reversed(segment.nodes) for each in node.inputs}
@@ -145,7 +145,7 @@ def suspects(base: Partition) -> dict[str, str]:
             if node.origin in segment.quantizers and node.op != "output":
                 layer = readers[index] if node.op == "input" else node
                 names[key_of(number, node.origin)] = _call_of(segment.ops, layer.fused[0])
-    return names | {f"{product.key} product": product.op.name for product in base.products}
+    return names | {f"{layer.key} matmul": layer.op.name for layer in base.dynamic_layers}
 
 
 def _call_of(ops: Sequence[Op], index: int) -> str:
@@ -165,9 +165,9 @@ def blame(plan: Plan, noise: Sensitivity) -> int:
         if not wide[node.leader]
     }
     outside = {step.key: step for step in plan.parts.calls}
-    for product, ways in zip(base.products, noise.products, strict=True):
-        if product.key not in outside or is_int8(outside[product.key]):
+    for layer, ways in zip(base.dynamic_layers, noise.layers, strict=True):
+        if layer.key not in outside or is_int8(outside[layer.key]):
             least = min(each for _, each in ways)
-            shares[f"{product.key} product"] = least if product.key in outside else ways[0][1]
+            shares[f"{layer.key} matmul"] = least if layer.key in outside else ways[0][1]
     keys = list(suspects(base))
     return max(range(len(keys)), key=lambda index: shares.get(keys[index], -1.0))

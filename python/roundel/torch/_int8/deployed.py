@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from roundel import Int8Model
-from roundel.torch._int8.dynamic_layers import Packed, Product, is_int8
+from roundel.torch._int8.dynamic_layers import DeployedLayer, DynamicLayer, is_int8
 from roundel.torch._int8.partition import Partition
 from roundel.torch._int8.program import Call, Int8Call, Program, Step, Values, keys_in
 
@@ -20,7 +20,7 @@ def _calls_for_weights(parts: Partition) -> list[Call]:
     for step in reversed(parts.program.steps):
         if isinstance(step, Int8Call):
             needed.update(step.constants)
-        elif isinstance(step, Product) and is_int8(step):
+        elif isinstance(step, DynamicLayer) and is_int8(step):
             needed.update(step.op.constants)
         elif isinstance(step, Call) and step.key in needed:
             needed.update(step.reads)
@@ -37,8 +37,8 @@ def deployed_program(parts: Partition) -> Program:
     for step in reversed(program.steps):
         if isinstance(step, Int8Call):
             kept.append(replace(step, constants=()))
-        elif isinstance(step, Product) and is_int8(step):
-            kept.append(packed := Packed(step))
+        elif isinstance(step, DynamicLayer) and is_int8(step):
+            kept.append(packed := DeployedLayer(step))
             paths |= {path: path for path in packed.paths}
         elif step.key in needed or step.key not in only_weights:
             kept.append(step)
@@ -59,7 +59,7 @@ def deploy(
     graphs = [Int8Model._from_graph(each.convert(values, thresholds)) for each in parts.segments]
     program = deployed_program(parts)
     for step in program.steps:
-        if isinstance(step, Packed):
+        if isinstance(step, DeployedLayer):
             values |= step.pack(values)
     return program, graphs, {key: values[key] for key in program.state}
 

@@ -1,8 +1,7 @@
 """Layers between float tensors, whose input gets its int8 scales anew for each token.
 
-docs/reference/int8-formulas.md has the formulas.
-`Product.exact` works them out with torch's operators alone,
-and `Packed` runs them on the library's.
+docs/reference/int8-formulas.md has the formulas. `DynamicLayer.exact` works them out with
+torch's operators alone, and `DeployedLayer` runs them on the library's.
 """
 
 import math
@@ -14,11 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from roundel import _storage, quantize
+from roundel import quantize
 from roundel._scheme import derive
-from roundel.torch._int8.floats import layer, padded
+from roundel._storage import Packed
+from roundel.torch._int8.ops.op import Op, padded
+from roundel.torch._int8.ops.weighted import run_layer
 from roundel.torch._int8.program import EVAL, Mode, Step, Values
-from roundel.torch._int8.segment import Op
 from roundel.torch._operators.packed import as_tensors, linear
 
 BLOCK = 32
@@ -37,8 +37,8 @@ _SCHEMES = {Scales.ROWS: derive("int8", group="row"), Scales.BLOCKS: derive("int
 
 
 @dataclass(frozen=True, eq=False)
-class Product:
-    """A linear layer or a convolution of one group, as a matrix product over `width` terms.
+class DynamicLayer:
+    """A linear layer or a convolution of one group, as a matmul over `width` terms.
 
     Each term of the input is divided by `2**shifts`, and its weights are multiplied by that.
     """
@@ -58,7 +58,7 @@ class Product:
     def __call__(self, values: Values, mode: Mode = EVAL) -> Tensor:
         """In float."""
         tensors = self.op.tensors(values)
-        return layer(self.op, values[self.source], tensors["weights"], tensors.get("bias"))
+        return run_layer(self.op, values[self.source], tensors["weights"], tensors.get("bias"))
 
     def rows(self, x: Tensor) -> Tensor:
         """The input with its terms along the last axis. A convolution's token is a window."""
@@ -71,7 +71,7 @@ class Product:
         return x if self.shifts is None else x * _powers(-self.shifts, x)
 
     def restore(self, y: Tensor) -> Tensor:
-        """A product of `rows`, laid out as the layer's output."""
+        """The result of a matmul on `rows`, laid out as the layer's output."""
         return y.movedim(-1, 1).contiguous() if self.window else y
 
     def operands(self, values: Values) -> tuple[Tensor, Tensor | None]:
@@ -126,50 +126,54 @@ def _powers(shifts: Tensor, like: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Packed:
-    """A product in a converted model, which holds the tensors that `pack` gives."""
+class DeployedLayer:
+    """A dynamic layer in a converted model, which holds the tensors that `pack` gives."""
 
-    product: Product
+    layer: DynamicLayer
 
     @property
     def key(self) -> str:
-        return self.product.key
+        return self.layer.key
 
     @property
     def paths(self) -> list[str]:
         """Those of its tensors in the module, which are also their keys."""
-        parts = ["codes", "scales", *(["bias"] if "bias" in self.product.op.operands else [])]
-        form = self.product.scales.name.lower()
+        parts = ["codes", "scales", *(["bias"] if "bias" in self.layer.op.operands else [])]
+        form = self.layer.scales.name.lower()
         return [f"_packed.{self.key}.{form}_{part}" for part in parts]
 
     @property
     def reads(self) -> list[str]:
-        return [self.product.source, *self.paths]
+        return [self.layer.source, *self.paths]
 
     def pack(self, values: Values) -> Values:
-        weights, bias = self.product._finite_operands(values)
-        packed = as_tensors(quantize(weights.cpu(), _SCHEMES[self.product.scales]))
+        weights, bias = self.layer._finite_operands(values)
+        packed = as_tensors(quantize(weights.cpu(), _SCHEMES[self.layer.scales]))
         parts: list[Any] = [packed.codes, packed.scales, *([] if bias is None else [bias])]
         parts = [each.to(weights.device).contiguous() for each in parts]
         return dict(zip(self.paths, parts, strict=True))
 
     def __call__(self, values: Values, mode: Mode = EVAL) -> Tensor:
-        product, (codes, scales, *bias) = self.product, (values[path] for path in self.paths)
-        scheme, shape = _SCHEMES[product.scales], (codes.numel() // product.width, product.width)
-        weights = _storage.Packed(scheme, "native", shape, codes, scales)
-        x = product.rows(values[product.source])
-        return product.restore(linear(x, weights, bias[0] if bias else None, scheme))
+        layer, (codes, scales, *bias) = self.layer, (values[path] for path in self.paths)
+        scheme, shape = _SCHEMES[layer.scales], (codes.numel() // layer.width, layer.width)
+        weights = Packed(scheme, "native", shape, codes, scales)
+        x = layer.rows(values[layer.source])
+        return layer.restore(linear(x, weights, bias[0] if bias else None, scheme))
 
 
 def is_int8(step: object) -> bool:
-    return isinstance(step, Product) and step.scales != Scales.NONE
+    return isinstance(step, DynamicLayer) and step.scales != Scales.NONE
 
 
 def step_exact(step: Step, values: Values, mode: Mode) -> Any:
-    return step.exact(values) if isinstance(step, Product) and is_int8(step) else step(values, mode)
+    return (
+        step.exact(values)
+        if isinstance(step, DynamicLayer) and is_int8(step)
+        else step(values, mode)
+    )
 
 
 def step_rounded(step: Step, values: Values, mode: Mode) -> Any:
-    if isinstance(step, Product) and is_int8(step):
+    if isinstance(step, DynamicLayer) and is_int8(step):
         return step.rounded(values)
     return step(values, mode)

@@ -76,12 +76,12 @@ def capture_paths(
     for resting in [set(), left] if left else [left]:
         if any(map(is_added, traced.nodes)):  # By the attempt before.
             traced = capture(copy_of(model), example)
-        twin = copy_of(model)
-        twin.train()
+        trainee = copy_of(model)
+        trainee.train()
         for path in resting:
-            twin.get_submodule(path).training = False
+            trainee.get_submodule(path).training = False
         try:
-            other = capture(twin, example)
+            other = capture(trainee, example)
             add_training(traced, other, modules)
             parts = _with_training(traced, plain, divide)
         except (Diverges, ValueError) as error:
@@ -89,8 +89,10 @@ def capture_paths(
             continue
         calls = (Call.of(node) for node in traced.nodes if "training" in node.meta)
         owners = tuple(dict.fromkeys(call.training.module for call in calls if call.training))
-        still = [path for path, m in twin.named_modules(remove_duplicate=False) if not m.training]
-        lost = lost_gradient(twin, example, other)
+        still = [
+            path for path, m in trainee.named_modules(remove_duplicate=False) if not m.training
+        ]
+        lost = lost_gradient(trainee, example, other)
         return traced, parts, Modes(owners, frozenset({*frozen, *still}), None, lost)
     return first, plain, Modes(refusal=refusal, lost=lost_gradient(copy_of(model), example, first))
 

@@ -14,7 +14,9 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from roundel._patterns import Patterns
-from roundel.torch._int8.dynamic_layers import Product
+from roundel.torch._int8.dynamic_layers import DynamicLayer
+from roundel.torch._int8.ops.op import LAYERS, Op
+from roundel.torch._int8.ops.recognition import Piece, shape_of
 from roundel.torch._int8.program import (
     DROPOUTS,
     Call,
@@ -25,7 +27,7 @@ from roundel.torch._int8.program import (
     Values,
     keys_in,
 )
-from roundel.torch._int8.segment import LAYERS, Op, Segment
+from roundel.torch._int8.segment import Segment
 from roundel.torch._int8.tables import is_non_negative
 from roundel.torch._int8.tracing.capture import (
     Capture,
@@ -34,7 +36,7 @@ from roundel.torch._int8.tracing.capture import (
     modules_of,
     operator_name,
 )
-from roundel.torch._int8.translate import Declined, Piece, Translator, product_of, shape_of
+from roundel.torch._int8.translate import Translator, dynamic_layer_of
 
 Pieces = dict[fx.Node, list[Piece]]
 
@@ -52,7 +54,7 @@ class Partition:
     program: Program
     segments: tuple[Segment, ...]
     floats: tuple[FloatRow, ...]
-    loose: tuple[Product, ...] = ()  # Float calls with weights, which no graph can take.
+    loose: tuple[DynamicLayer, ...] = ()  # Float calls with weights, which no graph can take.
     outputs: tuple[tuple[str, str], ...] = ()  # The name and the key of each tensor to judge by.
     size: int = 0  # How many values are computed for one sample.
 
@@ -71,7 +73,7 @@ class Partition:
         return [(n.op, n.name, n.shape, n.inputs, n.leader, n.non_negative) for n in nodes]
 
     @functools.cached_property
-    def products(self) -> list[Product]:
+    def dynamic_layers(self) -> list[DynamicLayer]:
         """The layers that can run in int8 outside a graph."""
         found = []
         for number, segment in enumerate(self.segments):
@@ -81,7 +83,9 @@ class Partition:
                     shape = segment.nodes[node.inputs[0]].shape
                     width = shape[-1] if op.kind == "linear" else shape[1] * math.prod(node.window)
                     source = key_of(number, op.inputs[0])
-                    found.append(Product(key_of(number, index), op, source, width, node.window))
+                    found.append(
+                        DynamicLayer(key_of(number, index), op, source, width, node.window)
+                    )
         return [*found, *self.loose]
 
 
@@ -100,7 +104,7 @@ def partition(
     _drop_pointless(capture, pieces, reasons)
     live = _live(capture, pieces)
     free = (n for n in live if n in reasons and n not in skipped and n not in capture.in_place)
-    loose = tuple(filter(None, (product_of(node, constants, names[node]) for node in free)))
+    loose = tuple(filter(None, (dynamic_layer_of(node, constants, names[node]) for node in free)))
     loose = () if all_integer else loose
     if not loose and not any(node in pieces for node in live):
         found = "; ".join(f"{names[node]}: {why}" for node, why in list(reasons.items())[:3])
@@ -261,11 +265,10 @@ def _translate(
             reasons[node] = skipped[node]
         elif node in capture.in_place:
             reasons[node] = "its tensor is written in place, and the write is seen elsewhere"
+        elif isinstance(translation := translator(node), str):
+            reasons[node] = translation
         else:
-            try:
-                pieces[node] = translator(node)
-            except Declined as reason:
-                reasons[node] = str(reason)
+            pieces[node] = translation
     return pieces, reasons
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from roundel._bridge.collectives import Group, gather_bytes
-from roundel.torch._int8.dynamic_layers import Product, Scales
+from roundel.torch._int8.dynamic_layers import DynamicLayer, Scales
 from roundel.torch._int8.partition import Partition
 from roundel.torch._int8.splitting import split
 
@@ -22,8 +22,8 @@ class Plan(nn.Module):
 
     version: Tensor
     wide: Tensor  # For each grid: whether its tensors stay in floats.
-    scales: Tensor  # For each of the partition's products: its `Scales`, if it is in no graph.
-    shifts: Tensor  # Those of each product in turn.
+    scales: Tensor  # For each of the dynamic layers: its `Scales`, if it is in no graph.
+    shifts: Tensor  # Those of each layer in turn.
     score: Tensor  # The agreement's at calibration, and infinite before.
     blamed: Tensor  # Which of the partition's `suspects` added the most noise then, or -1.
 
@@ -31,10 +31,10 @@ class Plan(nn.Module):
         super().__init__()
         self.base = base
         self._applied: tuple[bytes, Partition] | None = None
-        terms = sum(product.width for product in base.products)
+        terms = sum(layer.width for layer in base.dynamic_layers)
         self.register_buffer("version", torch.tensor(_PLAN_VERSION))
         self.register_buffer("wide", torch.zeros(base.grid_count, dtype=torch.bool))
-        self.register_buffer("scales", torch.zeros(len(base.products), dtype=torch.uint8))
+        self.register_buffer("scales", torch.zeros(len(base.dynamic_layers), dtype=torch.uint8))
         self.register_buffer("shifts", torch.zeros(terms, dtype=torch.int8))
         self.register_buffer("score", torch.tensor(math.inf))
         self.register_buffer("blamed", torch.tensor(-1))
@@ -56,27 +56,25 @@ class Plan(nn.Module):
             return self.base
         changes = self.changes
         if self._applied is None or self._applied[0] != changes:
-            self._applied = changes, split(self.base, self.wide.tolist(), self._products())
+            self._applied = changes, split(self.base, self.wide.tolist(), self._layers())
         return self._applied[1]
 
-    def _products(self) -> list[Product]:
-        products = self.base.products
-        shifts = torch.split(
-            self.shifts.cpu().clone(), [product.width for product in products] or 1
-        )
+    def _layers(self) -> list[DynamicLayer]:
+        layers = self.base.dynamic_layers
+        shifts = torch.split(self.shifts.cpu().clone(), [layer.width for layer in layers] or 1)
         return [
-            replace(product, scales=Scales(scales), shifts=each if each.any() else None)
-            for product, scales, each in zip(products, self.scales.tolist(), shifts, strict=False)
+            replace(layer, scales=Scales(scales), shifts=each if each.any() else None)
+            for layer, scales, each in zip(layers, self.scales.tolist(), shifts, strict=False)
         ]
 
-    def choose(self, wide: Sequence[bool], products: Sequence[Product]) -> None:
+    def choose(self, wide: Sequence[bool], layers: Sequence[DynamicLayer]) -> None:
         self.wide.copy_(torch.tensor(wide, dtype=torch.bool))
         start = 0
-        for index, product in enumerate(products):
-            self.scales[index] = int(product.scales)
-            shifts = 0 if product.shifts is None else product.shifts
-            self.shifts[start : start + product.width] = shifts
-            start += product.width
+        for index, layer in enumerate(layers):
+            self.scales[index] = int(layer.scales)
+            shifts = 0 if layer.shifts is None else layer.shifts
+            self.shifts[start : start + layer.width] = shifts
+            start += layer.width
 
     def share(self, group: Group) -> None:
         """Take the first rank's, as float sums may differ between machines."""
@@ -94,7 +92,7 @@ class Plan(nn.Module):
                 f"{_PLAN_VERSION}: upgrade it"
             )
         if (scales := state_dict.get(f"{prefix}scales")) is not None and not scales.any():
-            # A model that an older Roundel pickled lists fewer products.
+            # A model that an older Roundel pickled lists fewer layers.
             for name in ("scales", "shifts"):
                 state_dict[prefix + name] = torch.zeros_like(self.get_buffer(name))
         super()._load_from_state_dict(state_dict, prefix, *arguments)

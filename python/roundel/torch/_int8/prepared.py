@@ -13,10 +13,12 @@ from roundel._bridge.collectives import Group, together
 from roundel._int8.graph import Node
 from roundel.torch._int8.deciding import decide
 from roundel.torch._int8.dynamic_layers import is_int8, step_exact, step_rounded
-from roundel.torch._int8.exact import Coded, run_exact
+from roundel.torch._int8.exact import run_exact
 from roundel.torch._int8.floats import FakeQuantize, run_floats
 from roundel.torch._int8.modes import Modes, capture_paths
 from roundel.torch._int8.observers import Observers
+from roundel.torch._int8.ops import MOVES
+from roundel.torch._int8.ops.simulation import Coded
 from roundel.torch._int8.partition import Partition, partition
 from roundel.torch._int8.plan import Plan
 from roundel.torch._int8.program import (
@@ -33,7 +35,7 @@ from roundel.torch._int8.program import (
 from roundel.torch._int8.ranges import Passes, Ranges
 from roundel.torch._int8.report import Int8Report, Noise
 from roundel.torch._int8.sample import Recent, Sample
-from roundel.torch._int8.segment import MOVES, scale_of
+from roundel.torch._int8.segment import scale_of
 from roundel.torch._int8.trials import Trials
 
 _STATE_VERSION = 2

@@ -11,8 +11,8 @@ from torch import Tensor
 from roundel._compare import compare, decibels
 from roundel._int8.graph import Node
 from roundel._text import printable
-from roundel.torch._int8.dynamic_layers import BLOCK, Product, Scales, is_int8
-from roundel.torch._int8.exact import Coded
+from roundel.torch._int8.dynamic_layers import BLOCK, DynamicLayer, Scales, is_int8
+from roundel.torch._int8.ops.simulation import Coded
 from roundel.torch._int8.partition import Partition
 from roundel.torch._int8.segment import scale_of
 
@@ -88,7 +88,7 @@ class Int8Report:
                 step.shifts is not None,
             )
             for step in parts.calls
-            if isinstance(step, Product) and is_int8(step)
+            if isinstance(step, DynamicLayer) and is_int8(step)
         ]
         self.floats = list(parts.floats)
 

@@ -1,77 +1,18 @@
-"""A stretch of the model that becomes one graph of the library's."""
+"""A part of the model that becomes one graph of the library's."""
 
 import copy
-import functools
 from collections import Counter
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from roundel._arrays import Array
 from roundel._int8.graph import Graph, Grid, Node
-from roundel.torch._int8.program import Call, Values
-from roundel.torch._int8.tables import Table
-
-LAYERS = ("convolution", "linear")
-MOVES = ("max_pool", "reshape", "transpose", "slice", "resize", "concat")
-LEAST_SCALE = 2.0**-60
-
-
-class Operand(NamedTuple):
-    """A weight or a bias, as the run has it under `key`. With `size`, it is made a vector."""
-
-    key: str
-    size: int | None = None
-    form: Literal["plain", "negated", "reciprocal", "transposed"] = "plain"
-
-    def read(self, values: Values) -> Tensor:
-        x: Tensor = values[self.key]
-        if self.form == "transposed":
-            return x.T
-        x = x if self.size is None else x.reshape(-1).expand(self.size)
-        return x if self.form == "plain" else -x if self.form == "negated" else 1 / x
-
-
-@dataclass(frozen=True)
-class Op:
-    """A node of the float graph, or an "identity", which the library never sees."""
-
-    kind: str
-    fields: dict[str, Any] = field(default_factory=dict)
-    operands: dict[str, Operand] = field(default_factory=dict)
-    table: Table | None = None
-    dropout: Call | None = None  # What an identity does in training.
-    norm: Call | None = None  # Of a batch norm with statistics, which training may update.
-    name: str = ""
-    inputs: tuple[int, ...] = ()
-
-    @property
-    def constants(self) -> list[str]:
-        keys = [operand.key for operand in self.operands.values()]
-        return keys if self.table is None else [*keys, *self.table.constants]
-
-    def tensors(self, values: Values) -> dict[str, Tensor]:
-        found = {key: operand.read(values) for key, operand in self.operands.items()}
-        if self.kind == "batch_norm":
-            like = next(iter(found.values()))
-            ones, zeros = torch.ones_like(like), torch.zeros_like(like)
-            return {"weights": ones, "bias": zeros, "mean": zeros, "variance": ones} | found
-        return found
-
-    def add_to(self, graph: Graph, inputs: Sequence[int], values: Values) -> int:
-        fields: dict[str, Any] = {
-            key: x.detach().cpu().numpy() for key, x in self.tensors(values).items()
-        }
-        if self.table is not None:
-            fields["evaluate"] = functools.partial(_evaluate, self.table, values)
-        return graph.add(self.kind, inputs, name=self.name, **self.fields, **fields)
-
-
-def _evaluate(table: Table, values: Values, x: Array) -> Array:
-    return table.entries(torch.from_numpy(x), values).detach().numpy()
+from roundel.torch._int8.ops import MOVES
+from roundel.torch._int8.ops.op import LEAST_SCALE, Op
+from roundel.torch._int8.ops.op import Operand as Operand  # Pickles name it and Op here.
+from roundel.torch._int8.program import Values
 
 
 def scale_of(threshold: float, unsigned: bool) -> float:

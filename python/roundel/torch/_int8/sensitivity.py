@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from roundel._int8.graph import Node
-from roundel.torch._int8.dynamic_layers import BLOCK, Packed, Product, Scales
+from roundel.torch._int8.dynamic_layers import BLOCK, DeployedLayer, DynamicLayer, Scales
 from roundel.torch._int8.partition import key_of
 from roundel.torch._int8.program import Mode, Step, Values
 from roundel.torch._int8.segment import scale_of
@@ -30,8 +30,8 @@ _ENOUGH_VALUES = 16  # For a vector or a slice to have a size of its own.
 class Sensitivity:
     tensors: dict[str, float]
     """By key, the noise from rounding a tensor to its grid."""
-    products: list[list[tuple[Product, float]]]
-    """For each product: the ways to run it in int8, the fastest first, and the noise of each."""
+    layers: list[list[tuple[DynamicLayer, float]]]
+    """For each layer: the ways to run it in int8, the fastest first, and the noise of each."""
 
 
 def sensitivity(trials: Trials) -> Sensitivity:
@@ -42,8 +42,8 @@ def sensitivity(trials: Trials) -> Sensitivity:
         for index, node in segment.quantizers.items()
     }
     ways = _ways(trials)
-    products = {product.key: product for product in base.products}
-    noise: dict[str | Product, float] = defaultdict(float)
+    layers = {layer.key: layer for layer in base.dynamic_layers}
+    noise: dict[str | DynamicLayer, float] = defaultdict(float)
     count = 0
 
     def watch_tensor(key: str, node: Node, x: Tensor) -> Callable[[Tensor], None]:
@@ -55,23 +55,23 @@ def sensitivity(trials: Trials) -> Sensitivity:
 
         return hook
 
-    def watch_product(key: str, values: Values, y: Tensor) -> Callable[[Tensor], None]:
+    def watch_layer(key: str, values: Values, y: Tensor) -> Callable[[Tensor], None]:
         def hook(gradient: Tensor) -> None:
             for step, packed in ways[key]:
-                noise[step.product] += _power(step(values | packed).sub_(y).mul_(gradient))
+                noise[step.layer] += _power(step(values | packed).sub_(y).mul_(gradient))
 
         return hook
 
     def run_step(step: Step, values: Values, mode: Mode) -> Any:
         y = step(values, mode)
-        if step.key not in nodes and step.key not in products:
+        if step.key not in nodes and step.key not in layers:
             return y
         y = y.view_as(y) if y.requires_grad else y.detach().requires_grad_()
         if step.key in nodes:
             y.register_hook(watch_tensor(step.key, nodes[step.key], y.detach()))
-        if step.key in products:
-            source = products[step.key].source
-            y.register_hook(watch_product(step.key, {source: values[source].detach()}, y.detach()))
+        if step.key in layers:
+            source = layers[step.key].source
+            y.register_hook(watch_layer(step.key, {source: values[source].detach()}, y.detach()))
         return y
 
     generator = torch.Generator().manual_seed(0)
@@ -84,10 +84,7 @@ def sensitivity(trials: Trials) -> Sensitivity:
             torch.autograd.backward(outputs, [_probe(y.detach(), generator) for y in outputs])
     return Sensitivity(
         {key: noise[key] / count for key in nodes},
-        [
-            [(step.product, noise[step.product] / count) for step, _ in ways[key]]
-            for key in products
-        ],
+        [[(step.layer, noise[step.layer] / count) for step, _ in ways[key]] for key in layers],
     )
 
 
@@ -117,17 +114,17 @@ def _probe(y: Tensor, generator: torch.Generator) -> Tensor:
     return (signs * y.isfinite() / (power * y.numel()).sqrt()).nan_to_num(0, 0, 0).to(y.dtype)
 
 
-def _ways(trials: Trials) -> dict[str, list[tuple[Packed, Values]]]:
-    """Each product with and without SmoothQuant's shifts, which need a pass of their own."""
-    products = {product.key: product for product in trials.base.products}
+def _ways(trials: Trials) -> dict[str, list[tuple[DeployedLayer, Values]]]:
+    """Each layer with and without SmoothQuant's shifts, which need a pass of their own."""
+    layers = {layer.key: layer for layer in trials.base.dynamic_layers}
     peaks: dict[str, Tensor] = {}
     constants: Values = {}
 
     def run_step(step: Step, values: Values, mode: Mode) -> Any:
-        if (product := products.get(step.key)) is not None:
-            constants.update({key: values[key] for key in product.op.constants})
-            x = product.rows(values[product.source]).reshape(-1, product.width)
-            peak = x.abs().amax(0) if len(x) else x.new_zeros(product.width)
+        if (layer := layers.get(step.key)) is not None:
+            constants.update({key: values[key] for key in layer.op.constants})
+            x = layer.rows(values[layer.source]).reshape(-1, layer.width)
+            peak = x.abs().amax(0) if len(x) else x.new_zeros(layer.width)
             peaks[step.key] = peak.maximum(peaks.get(step.key, peak))
         return step(values, mode)
 
@@ -135,13 +132,13 @@ def _ways(trials: Trials) -> dict[str, list[tuple[Packed, Values]]]:
         with repeatable():
             trials.run_floats(values, run_step)
     ways = {}
-    for key, product in products.items():
-        shifts = _shifts(peaks[key], product.operands(constants)[0].abs().amax(0))
+    for key, layer in layers.items():
+        shifts = _shifts(peaks[key], layer.operands(constants)[0].abs().amax(0))
         steps = [
-            Packed(replace(product, scales=scales, shifts=each))
+            DeployedLayer(replace(layer, scales=scales, shifts=each))
             for scales in (Scales.ROWS, Scales.BLOCKS)
             for each in (None, shifts)
-            if scales == Scales.ROWS or (product.width > BLOCK and product.width % BLOCK == 0)
+            if scales == Scales.ROWS or (layer.width > BLOCK and layer.width % BLOCK == 0)
             if each is None or each.any()
         ]
         ways[key] = [(step, step.pack(constants)) for step in steps]

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from roundel._int8.graph import Node
-from roundel.torch._int8.dynamic_layers import Product, is_int8
-from roundel.torch._int8.floats import run_op
+from roundel.torch._int8.dynamic_layers import DynamicLayer, is_int8
+from roundel.torch._int8.ops.op import LAYERS, Op
+from roundel.torch._int8.ops.simulation import simulate
 from roundel.torch._int8.partition import FloatRow, Partition, key_of
 from roundel.torch._int8.program import EVAL, Int8Call, Mode, Step, Values
-from roundel.torch._int8.segment import LAYERS, Op, Segment
+from roundel.torch._int8.segment import Segment
 
 
 @dataclass(frozen=True)
@@ -31,27 +32,27 @@ class FloatOp:
         if self.op.kind in ("input", "output"):
             # The calls that follow a graph count on a dense tensor.
             return xs[0].contiguous() if self.op.kind == "output" else xs[0]
-        return run_op(self.op, xs, values, mode)
+        return simulate([self.op], values, mode).floats(xs)
 
 
-def split(base: Partition, wide: Sequence[bool], products: Sequence[Product]) -> Partition:
-    """`base` with the `wide` grids' tensors in floats. `products` are its own, with scales."""
-    splitter = _Splitter(wide, {product.key: product for product in products})
+def split(base: Partition, wide: Sequence[bool], layers: Sequence[DynamicLayer]) -> Partition:
+    """`base` with the `wide` grids' tensors in floats. `layers` are its own, with scales."""
+    splitter = _Splitter(wide, {layer.key: layer for layer in layers})
     for step in base.program.steps:
         if isinstance(step, Int8Call):
             splitter.add(step, base.segments[step.index])
-        elif is_int8(product := splitter.products.get(step.key)):
-            splitter.steps.append(product or step)
+        elif is_int8(layer := splitter.layers.get(step.key)):
+            splitter.steps.append(layer or step)
         else:
             splitter.steps.append(step)
-    layers = {
-        step.op.name for step in splitter.steps if isinstance(step, Product) and is_int8(step)
+    in_int8 = {
+        step.op.name for step in splitter.steps if isinstance(step, DynamicLayer) and is_int8(step)
     }
     return replace(
         base,
         program=replace(base.program, steps=tuple(splitter.steps)),
         segments=tuple(splitter.segments),
-        floats=(*splitter.floats, *(row for row in base.floats if row.name not in layers)),
+        floats=(*splitter.floats, *(row for row in base.floats if row.name not in in_int8)),
     )
 
 
@@ -85,8 +86,8 @@ def _is_layer(segment: Segment, node: Node) -> bool:
 
 
 class _Splitter:
-    def __init__(self, wide: Sequence[bool], products: dict[str, Product]) -> None:
-        self._wide, self.products = wide, products
+    def __init__(self, wide: Sequence[bool], layers: dict[str, DynamicLayer]) -> None:
+        self._wide, self.layers = wide, layers
         self.steps: list[Step | Int8Call] = []
         self.segments: list[Segment] = []
         self.floats: list[FloatRow] = []
@@ -126,10 +127,10 @@ class _Splitter:
                 self._add_float(step, reasons.get(owners[index], ""))
 
     def _add_float(self, step: FloatOp, reason: str) -> None:
-        product = self.products.get(step.key)
-        self.steps.append(product or step)
-        if not is_int8(product) and step.op.kind not in ("input", "output", "identity"):
-            reason = reason if product is None else "int8 is too coarse for it, even by token"
+        layer = self.layers.get(step.key)
+        self.steps.append(layer or step)
+        if not is_int8(layer) and step.op.kind not in ("input", "output", "identity"):
+            reason = reason if layer is None else "int8 is too coarse for it, even by token"
             self.floats.append(FloatRow(step.op.name, step.op.kind, reason))
 
 

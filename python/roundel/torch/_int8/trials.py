@@ -50,7 +50,9 @@ class Trials:
         # A model that an older Roundel pickled lists none.
         self._outputs = dict(base.outputs) or {key: key for key in keys_in(base.program.result)}
         # Each op is a step of its own here, so that every tensor can be looked at.
-        self.floats = self._judged(split(base, [True] * base.grid_count, base.products).program)
+        self.floats = self._judged(
+            split(base, [True] * base.grid_count, base.dynamic_layers).program
+        )
 
     def _judged(self, program: Program) -> Program:
         return replace(program, result=[Ref(key) for key in self._outputs.values()])

@@ -70,13 +70,13 @@ def _functional(node: fx.Node) -> Any:
     name = target.overloadpacket.__name__
     name = name.replace("__i", "__") if name.startswith("__") else name.removesuffix("_")
     packet = getattr(getattr(torch.ops, target.namespace), name, None)
-    twin = getattr(packet, target._overloadname, None)
-    if twin is None or twin._schema.is_mutable:
+    pure = getattr(packet, target._overloadname, None)
+    if pure is None or pure._schema.is_mutable:
         return None
-    ours, theirs = ([each.type for each in op._schema.arguments] for op in (target, twin))
+    ours, theirs = ([each.type for each in op._schema.arguments] for op in (target, pure))
     values = (source.meta.get("val") for source in node.all_input_nodes)
     dtypes = {x.dtype for x in values if isinstance(x, Tensor)} - {torch.bool}
-    return twin if ours == theirs and len(dtypes) <= 1 else None
+    return pure if ours == theirs and len(dtypes) <= 1 else None
 
 
 def _are_unseen(family: list[fx.Node], order: dict[fx.Node, int]) -> bool:

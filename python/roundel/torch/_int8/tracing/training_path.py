@@ -129,7 +129,7 @@ class _Match:
         self.last_input = trace.graph.find_nodes(op="placeholder")[-1]
         self._modules = modules
         self._order = {node: index for index, node in enumerate(other.graph.nodes)}
-        self._extra: set[fx.Node] = set()  # The training calls that have no twin.
+        self._extra: set[fx.Node] = set()  # The training calls that have no partner.
         self._claimed: set[fx.Node] = set()
         # For a node of either trace, the eval node that it is or is made from, if just one.
         self._origins: dict[fx.Node, fx.Node | None] = {}
@@ -143,16 +143,16 @@ class _Match:
             self._origins[node] = node
             waiting[self._key(node)].append(node)
         for node in self._calls(other):
-            twins = waiting[self._key(node)]
-            if twins and self._fits(node, twins[0]):
-                self._pair(node, twins.popleft())
+            partners = waiting[self._key(node)]
+            if partners and self._fits(node, partners[0]):
+                self._pair(node, partners.popleft())
             else:
                 self._extra.add(node)
                 origins = {self._origins[each] for each in _tensors(node)} - {None}
                 self._origins[node] = node if len(origins) > 1 else next(iter(origins), None)
 
         ours, theirs = (each.graph.output_node() for each in (trace, other))
-        left = {node for twins in waiting.values() for node in twins}
+        left = {node for partners in waiting.values() for node in partners}
         same = _layout(trace) == _layout(other) and self._key(ours) == self._key(theirs)
         if not same or not self._fits(theirs, ours) or left & trace.in_place:
             raise self._difference(trace, left)
@@ -177,25 +177,25 @@ class _Match:
         fixed = {key: value for key, value in _arguments(node).items() if key not in switches}
         return node.target, repr(fx.node.map_arg(fixed, name))  # type: ignore[arg-type]
 
-    def _fits(self, node: fx.Node, twin: fx.Node) -> bool:
-        pairs = zip(_tensors(node), _tensors(twin), strict=True)
+    def _fits(self, node: fx.Node, partner: fx.Node) -> bool:
+        pairs = zip(_tensors(node), _tensors(partner), strict=True)
         return all(_form(a) and _form(a) == _form(b) for a, b in pairs if a in self._extra)
 
-    def _pair(self, node: fx.Node, twin: fx.Node) -> None:
-        self._origins[node] = twin
+    def _pair(self, node: fx.Node, partner: fx.Node) -> None:
+        self._origins[node] = partner
         if switches := _switches(node):
-            ours, theirs = _arguments(twin), _arguments(node)
+            ours, theirs = _arguments(partner), _arguments(node)
             names = [name for name in switches if ours[name] != theirs[name]]
             if names:
                 changes = tuple((list(ours).index(name), name, theirs[name]) for name in names)
-                self.switched[twin] = Training(self._module(node), arguments=changes)
-        pairs = list(enumerate(zip(_tensors(node), _tensors(twin), strict=True)))
+                self.switched[partner] = Training(self._module(node), arguments=changes)
+        pairs = list(enumerate(zip(_tensors(node), _tensors(partner), strict=True)))
         for place, (last, source) in pairs:
             if last in self._extra:
                 if last not in self.added:
                     calls = self._claim(last, source)
                     self.added[last] = source, Training(self._module(last), calls=calls), []
-                self.added[last][2].append((twin, place))
+                self.added[last][2].append((partner, place))
 
     def _claim(self, last: fx.Node, source: fx.Node) -> tuple[Call, ...]:
         """The calls that make `last` out of `source` alone."""
