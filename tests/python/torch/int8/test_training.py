@@ -178,9 +178,23 @@ def test_a_gradient_that_the_trace_would_lose_is_refused(step):
     assert sqnr(model(x), convert(prepared)(x)) > CLOSE
 
 
+def half_frozen(x):
+    with torch.no_grad():
+        frozen = x.cos()
+    return x * frozen
+
+
+def checkpointed_twice(m, x):
+    """Back to back, and with a no_grad block that must stay one."""
+    for function in (half_frozen, torch.sin):
+        x = checkpoint(function, x, use_reentrant=True) if m.training else function(x)
+    return x
+
+
 @pytest.mark.parametrize(
     "step",
     [
+        checkpointed_twice,
         lambda m, x: Times.apply(x, 2),
         lambda m, x: checkpoint(torch.sin, x, use_reentrant=True) if m.training else x.sin(),
     ],

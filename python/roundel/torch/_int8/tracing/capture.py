@@ -7,15 +7,14 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
-from torch.utils.checkpoint import CheckpointFunction
 
 from roundel.torch._int8.program import Input, Ref, Signature, Values, fill
+from roundel.torch._int8.tracing.checkpointing import ThroughCheckpoints
 from roundel.torch._int8.tracing.mutation import remove_mutation
 
 _PREFIX = "layers."
@@ -88,7 +87,9 @@ class _Flat(nn.Module):
             outputs.append(leaf)
             return Ref(str(len(outputs) - 1))
 
-        self.note(pytree.tree_map(refer, self.layers(*args, **kwargs)))
+        with ThroughCheckpoints():
+            result = self.layers(*args, **kwargs)
+        self.note(pytree.tree_map(refer, result))
         return outputs
 
 
@@ -187,10 +188,8 @@ def _export(
     batched = {name for name, each in inputs.items() if None in each.shape}
     tensors = {name: x[[0, -1]] if name in batched else x for name, x in examples.items()}
     shapes = {name: {0: torch.export.Dim.AUTO} if name in batched else None for name in tensors}
-    # A reentrant checkpoint would be traced as a block with no gradient.
-    plainly = mock.patch.object(CheckpointFunction, "apply", lambda run, _, *args: run(*args))
     try:
-        with warnings.catch_warnings(), torch.enable_grad(), plainly:
+        with warnings.catch_warnings(), torch.enable_grad():
             warnings.simplefilter("ignore", FutureWarning)  # torch's use of its own pytrees.
             return torch.export.export(flat, (tensors,), dynamic_shapes=(shapes,), strict=False)
     except Exception as error:
