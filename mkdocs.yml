@@ -10,6 +10,13 @@ watch: [README.md, python/roundel, include]
 nav:
   - Home: README.md
   - Guides:
+      - docs/guide/language-models.md
+      - docs/guide/finetuning.md
+      - docs/guide/int8.md
+      - docs/guide/training.md
+      - docs/guide/optimizers.md
+      - docs/guide/distributed.md
+      - docs/guide/tensors.md
       - docs/guide/*.md
   - Reference:
       - docs/reference/python-api.md

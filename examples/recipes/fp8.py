@@ -1,6 +1,11 @@
 """Training with 8-bit floats, whose products are summed in 16 bits, 64 at a time.
 
 After Wang et al., "Training Deep Neural Networks with 8-bit Floating Point Numbers" (2018).
+
+Unlike QPyTorch's example of it:
+- The accumulation is simulated, which takes most of the time. QPyTorch sums in float32.
+- Weight gradients stay the 16-bit sums that they are. QPyTorch rounds them to 8 bits.
+- The last layer keeps 16-bit weights and inputs, which QPyTorch rounds to 8 bits.
 """
 
 from functools import partial

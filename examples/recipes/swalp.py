@@ -1,6 +1,13 @@
 """SWALP: SGD wholly in 8-bit block floating point, with a float32 average of the weights.
 
 After Yang et al., "SWALP: Stochastic Weight Averaging in Low-Precision Training" (2019).
+There are no master weights. The average is evaluated with no rounding, and its rate is not tuned.
+
+Unlike QPyTorch's example of it:
+- Plain SGD and the average get the same number of steps. QPyTorch averages over 100 more epochs.
+- The average takes in every step, not one an epoch.
+- Activations are rounded after each ReLU, not before it. The images and the gradient of the logits
+  are rounded too.
 """
 
 import copy

@@ -1,6 +1,14 @@
-"""WAGE 2-8-8-8: ternary weights, with 8-bit integer activations, gradients and errors.
+"""WAGE 2-8-8-8: ternary weights, with 8-bit integer activations and gradients.
 
 After Wu et al., "Training and Inference with Integers in Deep Neural Networks" (2018).
+There is no momentum or weight decay, and the loss is the squared error against one-hot labels.
+
+Unlike QPyTorch's example of it:
+- The rate falls linearly from 16 steps, rounded to a power of two, in place of 8, 1 and 1/8.
+- Weights start within 0.4, not 0.75, and the loss halves the logits. Both helped short runs.
+- As in the authors' code, output gradients round to nearest, and weight gradients shift by the
+  nearest power of two. QPyTorch rounds the first stochastically, and takes the power above.
+- Stored weights may use their whole range; QPyTorch clips them to 1/2.
 """
 
 import math
@@ -17,8 +25,8 @@ from roundel.torch.optim import LowPrecision
 
 TERNARY = "fixed:wl=2,fl=1,symmetric=true"  # -1/2, 0 and 1/2.
 ACTIVATIONS = "fixed:wl=8,fl=7,symmetric=true"
-# The paper shifts errors to a largest magnitude near 1 and then rounds them. A shared exponent
-# keeps the same bits, and `shift` removes it from the gradients.
+# The paper shifts output gradients to a largest magnitude near 1 and then rounds them. A shared
+# exponent keeps the same bits, and `shift` removes it from the weight gradients.
 ERRORS = "bfp:wl=8"
 # These weights lie on the grid already, so to round their new values is to round the updates.
 STORED_WEIGHTS = "fixed:wl=8,fl=7,symmetric=true,rounding=stochastic"

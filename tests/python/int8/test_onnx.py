@@ -37,7 +37,7 @@ def steps_apart(model, a, b):
 
 
 def tolerance(model):
-    """In output steps, for one operator on equal codes. docs/guide/onnx.md gives the reasons."""
+    """In output steps, for one operator on equal codes. See docs/reference/int8-conversion.md."""
     nodes = list(model._graph)
     last = [node for node in nodes if node.op not in EDGES][-1]
     if last.op in ("convolution", "linear") and len(last.inputs) == 2:

@@ -14,7 +14,6 @@ import roundel
 import roundel.torch
 from manual import inputs, shell
 from support.c_programs import compile_c
-from support.small_int8 import classifier
 
 # A C fragment is compiled inside the program here that is named after its section.
 FRAMES = Path(__file__).parent / "frames"
@@ -27,17 +26,14 @@ def frame_of(section):
 class Reader:
     """Does as a page says, from the top."""
 
-    def __init__(self, files, capsys, cleanup):
-        self.files, self.capsys, self.cleanup = files, capsys, cleanup
-        self.variables, self.sections = {"__name__": "manual"}, set()
+    def __init__(self, files, capsys):
+        self.files, self.capsys = files, capsys
+        self.variables = {"__name__": "manual"}
 
     def follow(self, block):
         if block.kind not in KINDS:
             kinds = ", ".join(KINDS)
             pytest.fail(f"nothing runs a block marked '{block.kind}'; fence it as one of: {kinds}")
-        if block.section in inputs.VARIABLES and block.section not in self.sections:
-            self.variables |= inputs.VARIABLES[block.section](self.cleanup)
-        self.sections.add(block.section)
         if block.kind not in ("text output", "text sample"):
             self.printed()
         KINDS[block.kind](self, block)
@@ -47,7 +43,7 @@ class Reader:
 
     def python(self, block):
         tree = ast.increment_lineno(ast.parse(block.code), block.line)
-        inputs.provide(re.findall(r'"([\w-]+\.onnx)"', block.code), self.files)
+        inputs.provide(re.findall(r'"([\w./-]+)"', block.code), self.files)
         exec(compile(tree, block.page, "exec"), self.variables)
 
     def session(self, block):
@@ -98,7 +94,6 @@ class Reader:
             sources = [frame_of(block.section)]
             assert sources[0].exists(), f"a fragment needs a program around it, in {sources[0]}"
         if "model_open(" in block.code:
-            classifier().export_c(".")
             sources.append("model.c")
         flags = ["-std=c11", "-pedantic", "-Wall", "-Werror"]
         flags += ["-fopenmp"] * ("#pragma omp" in block.code)

@@ -1,4 +1,4 @@
-"""Small stand-ins for the files, models and variables that the manual's examples take as given."""
+"""Small stand-ins for the files and models that the manual's examples take as given."""
 
 import contextlib
 import shutil
@@ -7,10 +7,8 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from torch import distributed, nn
 
 import roundel
-import roundel.torch
 from roundel.cli import main
 from support.byte_tokenizer import save_tokenizer
 from support.checkpoints import write_gguf
@@ -41,6 +39,15 @@ def write_files(folder):
         save_tokenizer(_MODELS[0])
         for name in _MODELS[1:]:
             shutil.copytree(_MODELS[0], name)
+        config = transformers.GPT2Config(
+            vocab_size=257, n_embd=32, n_head=1, n_layer=1, bos_token_id=256, eos_token_id=256
+        )
+        transformers.GPT2LMHeadModel(config).save_pretrained("distilbert/distilgpt2")
+        save_tokenizer("distilbert/distilgpt2")
+        config = transformers.ResNetConfig(
+            embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic", num_labels=10
+        )
+        transformers.ResNetForImageClassification(config).save_pretrained("microsoft/resnet-50")
         shutil.copy("my-model/model.safetensors", ".")
         assert not main(["quantize", "model.safetensors", "-s", "nf4", "-o", "small.safetensors"])
         assert not main(["quantize", "my-model", "-s", "int4:group=32", "-o", "my-int4"])
@@ -48,6 +55,7 @@ def write_files(folder):
         Path("book.txt").write_text("Round the prices up, and then round them down again.\n")
 
         classifier().save("model.rdl")
+        shutil.copy("model.rdl", "resnet.rdl")
         np.save("images.npy", images(4))
         np.savez("images.npz", image=images(4))
         np.savez("inputs.npz", image=images(4))
@@ -65,26 +73,3 @@ def provide(names, folder):
                 shutil.copytree(source, name)
             elif source.exists():
                 shutil.copy(source, name)
-
-
-def _one_rank(cleanup):
-    """tests/python/torch/distributed/scenarios makes the same calls on four ranks."""
-    if not distributed.is_initialized():
-        distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
-        cleanup.callback(distributed.destroy_process_group)
-    return {"torch": torch, "roundel": roundel, "model": nn.Linear(64, 64)}
-
-
-def _to_calibrate(cleanup):
-    x = torch.randn(8, 64)
-    prepared = roundel.torch.prepare(_one_rank(cleanup)["model"], x)
-    return {"prepared": prepared, "batches_of_this_rank": [x]}
-
-
-# By section: the variables that its Python blocks find, besides those of the blocks above.
-VARIABLES = {
-    "distributed.md#optimizers": _one_rank,
-    "distributed.md#compressed-gradients": _one_rank,
-    "distributed.md#calibration": _to_calibrate,
-    "onnx.md#importing-an-int8-model": lambda _: {"images": images(4)},
-}

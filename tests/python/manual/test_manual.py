@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import distributed
 
 import roundel
 from manual import inputs, shell
@@ -49,8 +50,15 @@ def follow(files, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(hub, "_fetch", lambda name, _: pytest.fail(f"{name} has no stand-in"))
 
+    def alone(backend, join=distributed.init_process_group):
+        """In place of torchrun. The scenarios of the distributed tests run on four ranks."""
+        join(backend, store=distributed.HashStore(), rank=0, world_size=1)
+        cleanup.callback(distributed.destroy_process_group)
+
+    monkeypatch.setattr(distributed, "init_process_group", alone)
+
     def page(path):
-        reader = Reader(files, capsys, cleanup)
+        reader = Reader(files, capsys)
         for block in blocks(path):
             try:
                 reader.follow(block)
@@ -83,13 +91,13 @@ def test_the_api_pages_have_every_public_name_and_header():
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"^\| \[.*?\]\((.*?)\)", (ROOT / "README.md").read_text("utf-8"), re.M)
-    assert {ROOT / name for name in listed} >= set(ROOT.glob("docs/*.md"))
+    listing = (ROOT / "README.md").read_text("utf-8").partition("## Documentation")[2]
+    listed = {ROOT / name for name in re.findall(r"\]\((.*?)\)", listing)}
+    assert set(PATHS) - listed == {ROOT / "README.md"}
 
 
-def test_every_frame_and_variable_is_for_a_block():
+def test_every_frame_is_for_a_block():
     sections = {block.section for path in PATHS for block in blocks(path)}
-    assert set(inputs.VARIABLES) <= sections
     assert set(FRAMES.glob("*.c")) <= set(map(frame_of, sections))
 
 

@@ -14,7 +14,7 @@ from roundel.torch._int8.plan import Plan
 from roundel.torch._int8.sensitivity import Sensitivity, sensitivity
 from roundel.torch._int8.trials import Trials
 
-# Scores in decibels. docs/guide/int8.md explains each.
+# Scores in decibels. docs/reference/int8-conversion.md explains each.
 _FINE = 30.0
 _GOOD = 25.0
 _FAIR = 14.0

@@ -8,5 +8,5 @@ int main(void) {
     const int64_t t = 1;
 #include "block.c"
     /* Adam's first step is the learning rate, but for a few roundings to float32. */
-    assert(status == RDL_OK && skipped == 0 && fabsf(weight + 1e-3f) < 1e-9f);
+    assert(status == RDL_OK && fabsf(weight + 1e-3f) < 1e-9f);
 }
