@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import distributed as dist
 
+from roundel._bridge import private
+
 if TYPE_CHECKING:
     Group: TypeAlias = dist.ProcessGroup
 else:  # Torch can be built without it.
@@ -22,7 +24,7 @@ def gather_bytes(data: bytes, group: Group, timeout: timedelta | None = None) ->
     `group` may also be a bare Gloo backend. `timeout` takes the place of the group's own.
     """
     c10d: Any = dist.distributed_c10d
-    device = c10d._get_object_coll_device(group) if isinstance(group, Group) else "cpu"
+    device = private.object_device(group) if isinstance(group, Group) else "cpu"
     options = c10d.AllgatherOptions()
     if timeout is not None:
         options.timeout = timeout

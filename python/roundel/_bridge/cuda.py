@@ -14,6 +14,7 @@ from torch import Tensor
 
 from roundel import _core
 from roundel._arrays import DTYPE_CODES
+from roundel._bridge import private
 from roundel._bridge import tensors as _tensors
 from roundel._scheme import Scheme
 from roundel._storage import Packed
@@ -83,7 +84,7 @@ def address(tensor: Tensor) -> int:
 def dense(x: Tensor) -> Tensor:
     """The values of `x` in row-major memory, which is its own if that will do."""
     x = x.detach()
-    return (x.clone() if x._is_zerotensor() else _with_memory(x).resolve_neg()).contiguous()
+    return (x.clone() if private.is_zero_tensor(x) else _with_memory(x).resolve_neg()).contiguous()
 
 
 def new_call(

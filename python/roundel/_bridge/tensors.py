@@ -7,22 +7,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _has_torch_function_unary,
-    _increment_version,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-    is_grad_enabled,
-)
-from torch.autograd import forward_ad
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
-from torch.utils._device import DeviceContext
+from torch.overrides import has_torch_function_unary
 
 from roundel import _core
 from roundel._arrays import DTYPE_CODES, FLOAT_NAMES, Array
+from roundel._bridge import private
 from roundel._storage import Packed
 
 _TORCH_DTYPES: dict[np.dtype[Any], torch.dtype] = {
@@ -46,13 +38,13 @@ class TransparentMode(torch.overrides.TorchFunctionMode):
 
 def attach(exchange_table: object) -> bool:
     """Show the extension where torch is, and say whether it will run on torch's threads."""
-    library = os.fsencode(torch._C.__file__)
+    library = os.fsencode(private.extension.__file__)
     to_dlpack = torch.utils.dlpack.to_dlpack  # type: ignore[attr-defined]
     queries = Tensor.is_neg, Tensor.storage_offset
     return _core.attach_torch(Tensor, queries, to_dlpack, exchange_table, library)
 
 
-attach(getattr(Tensor, "__dlpack_c_exchange_api__", None))
+attach(private.exchange_table())
 
 _per_thread = threading.local()
 _warned_devices: set[str] = set()
@@ -73,18 +65,18 @@ def is_eager(x: object) -> bool:
     return (
         not is_dynamo_compiling()
         and (type(x) is Tensor or type(x) is Parameter)
-        and (not _has_torch_function_unary(x) or _modes_are_transparent())
-        and not _len_torch_dispatch_stack()
-        and not _are_functorch_transforms_active()
-        and not _is_tracing()
-        and forward_ad._current_level < 0
+        and (not has_torch_function_unary(x) or _modes_are_transparent())
+        and not private.dispatch_mode_count()
+        and not private.functorch_is_active()
+        and not private.is_tracing()
+        and private.forward_ad_level() < 0
     )
 
 
 def _modes_are_transparent() -> bool:
     """Whether the only function modes are ours and the one behind torch.set_default_device."""
-    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
-    return all(isinstance(mode, DeviceContext | TransparentMode) for mode in modes)
+    modes = private.function_modes()
+    return all(isinstance(mode, (private.DeviceContext, TransparentMode)) for mode in modes)
 
 
 def may_fill(out: Any) -> bool:
@@ -170,14 +162,14 @@ def to_host(tensor: Tensor) -> Tensor:
 
 def _has_values(tensor: Tensor) -> bool:
     """Whether the tensor's own storage holds what it stands for."""
-    dispatches = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
-    return not (tensor.is_meta or dispatches) and torch._C._has_storage(tensor)
+    dispatches = private.dispatch_keys(tensor).has(private.PYTHON_KEY)
+    return not (tensor.is_meta or dispatches) and private.has_storage(tensor)
 
 
 def _refuse_tracing(name: str) -> None:
     """A tracer would not see the extension at work, and would record a constant or garbage."""
-    proxies = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
-    if proxies is not None or torch._C._is_tracing():
+    proxies = private.dispatch_mode(private.PROXY_MODE)
+    if proxies is not None or private.is_tracing():
         raise TypeError(f"{name} is being traced, but only roundel.round can be part of a graph")
 
 
@@ -189,7 +181,7 @@ def _resolved(tensor: Tensor, name: str) -> Tensor:
     if not _has_values(tensor):
         raise TypeError(f"{name} is a meta, fake, batched or wrapper tensor, and holds no values")
     tensor = tensor.detach()
-    return tensor.clone() if tensor._is_zerotensor() else tensor.resolve_conj().resolve_neg()
+    return tensor.clone() if private.is_zero_tensor(tensor) else tensor.resolve_conj().resolve_neg()
 
 
 def readable(tensor: Tensor, name: str) -> Tensor:
@@ -214,7 +206,7 @@ def dequantize_directly(packed: Packed[Any], out: Tensor) -> bool:
         _core.dequantize(packed, out, None)
     except (BufferError, ValueError):
         return False
-    _increment_version((out,))
+    private.increment_version((out,))
     return True
 
 
@@ -223,7 +215,7 @@ def dequantize_into(packed: Packed[Any], out: Tensor) -> None:
     _refuse_tracing("out")
     if out.is_cpu and _has_values(out) and not out.is_neg():
         _core.dequantize(packed, out, None)
-        _increment_version((out,))
+        private.increment_version((out,))
     else:
         out.copy_(dequantize(packed, out.dtype))
 

@@ -6,11 +6,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from roundel._bridge import tensors
+from roundel._bridge import private, tensors
 from roundel._scheme import Scheme, derive, resolve
 from roundel._storage import Packed
 from roundel.torch._operators.packed import linear
-from roundel.torch._operators.registry import constant_result
 
 __all__ = ["XlaQuantizedLinear", "quantized_matmul", "quantized_matmul_int8"]
 
@@ -163,7 +162,7 @@ def _check_int4(w: Tensor) -> None:
             raise ValueError(f"the weight spans {low}..{high}, but int4_weight allows -8..7")
 
 
-@constant_result
+@private.constant_result
 def _text_of_blocks(block_size: int) -> str:
     return derive(_CHANNELS, group=block_size).expansion
 

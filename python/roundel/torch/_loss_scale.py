@@ -9,12 +9,10 @@ import math
 import weakref
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.amp.grad_scaler import GradScaler
-from torch.utils import _pytree as pytree
 
+from roundel._bridge import private
 from roundel._scheme import Scheme
 
 
@@ -56,23 +54,23 @@ def _follow(kind: type[GradScaler]) -> None:
     kind.scale = scale  # type: ignore[method-assign]
 
 
-@_disable_dynamo
+@private.disable_dynamo
 def _mark(scaler: GradScaler, scaled: Any) -> None:
     if scaler._scale is None:
         return
     scale = scaler._scale.clone()
 
     def begin(_: Tensor) -> None:
-        torch.autograd.Variable._execution_engine.queue_callback(_Pass(scale).end)
+        private.queue_callback(_Pass(scale).end)
 
-    for each in pytree.tree_leaves(scaled):
+    for each in private.tree_leaves(scaled):
         if isinstance(each, Tensor) and each.requires_grad:
             each.register_hook(begin)  # type: ignore[no-untyped-call]
 
 
 def current_scale() -> Tensor | None:
     """The scale of the backward pass that this is called in, if GradScaler gave it one."""
-    if not _running or torch._C._current_graph_task_id() == -1:
+    if not _running or private.graph_task_id() == -1:
         return None
     return next((each.scale for each in _running), None)
 

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
 from transformers import initialization
 
+from roundel._bridge import private
 from roundel.torch._survey import is_conv1d, is_pretrained
 
 _initialization: Any = initialization
@@ -158,7 +158,7 @@ class _Watcher(TorchFunctionMode):
         self._asked: tuple[str, torch.dtype] | None = None  # The last weight to tell its dtype.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        leaves = tree_leaves((args, kwargs := kwargs or {}))
+        leaves = private.tree_leaves((args, kwargs := kwargs or {}))
         watched = [self._names[id(leaf)] for leaf in leaves if id(leaf) in self._names]
         if watched and func == _tensor.dtype.__get__:
             self._asked = watched[0], func(*args)
@@ -168,7 +168,9 @@ class _Watcher(TorchFunctionMode):
         if self._asked is not None and any(leaf is self._codes for leaf in leaves):
             name, real = self._asked
             self.found.add(name)
-            args, kwargs = tree_map(lambda x: real if x is self._codes else x, (args, kwargs))
+            args, kwargs = private.tree_map(
+                lambda x: real if x is self._codes else x, (args, kwargs)
+            )
         if func in _ANSWERS and args[0].is_meta:
             return _ANSWERS[func]
         result = None

@@ -6,15 +6,14 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 import roundel.torch
 from roundel import Scheme
+from roundel._bridge import private
 from roundel._bridge.tensors import is_eager
 from roundel.compat.qtorch._checks import ArgumentError, check_rounding
 from roundel.compat.qtorch._formats import Format, contiguous, format_of
 from roundel.compat.qtorch.number import FixedPoint, Number
-from roundel.torch._operators.registry import is_exporting
 from roundel.torch._operators.rounding import Observer
 
 _PARAMETERS = ("wl", "fl", "clamp", "symmetric", "exp", "man", "dim")
@@ -63,7 +62,7 @@ def _straight_through(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor
     return function(x)
 
 
-@_disable_dynamo
+@private.disable_dynamo
 def _observed(format: Format, observer: Observer, x: Tensor) -> Tensor:
     shown = format.is_block and is_eager(x) and not x.is_meta
     return _straight_through(functools.partial(format.show_block, observer) if shown else format, x)
@@ -106,7 +105,7 @@ class Rounding(roundel.torch.Quantizer):
         return {side: each.scheme for side, each in formats.items() if each and not each.bounds}
 
     def _round_by(self, side: str, format: Format, x: Tensor) -> Tensor:
-        if self._observers is None or side not in self._observers or is_exporting():
+        if self._observers is None or side not in self._observers or private.is_exporting():
             return _straight_through(format, x)
         return _observed(format, self._observers[side], x)
 

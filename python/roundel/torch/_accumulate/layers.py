@@ -5,7 +5,6 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn.common_types import _size_2_t
 
 from roundel._bridge.tensors import refuse_script
 from roundel._scheme import Scheme
@@ -21,6 +20,8 @@ from roundel.torch._accumulate.operators import (
     fan_out,
     start_sums,
 )
+
+_Size = int | tuple[int, int]
 
 
 class RoundedLinear(nn.Linear):
@@ -85,10 +86,10 @@ class RoundedConv2d(nn.Conv2d):
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: _size_2_t,
-        stride: _size_2_t = 1,
-        padding: str | _size_2_t = 0,
-        dilation: _size_2_t = 1,
+        kernel_size: _Size,
+        stride: _Size = 1,
+        padding: str | _Size = 0,
+        dilation: _Size = 1,
         groups: int = 1,
         bias: bool = True,
         padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros",

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from roundel import _core
+from roundel._bridge import private
 from roundel._bridge.tensors import to_host
 from roundel._scheme import Scheme, resolve
 from roundel.torch._operators.registry import (
     LIBRARY,
     below_autograd,
-    constant_result,
     describe,
     read_seed,
     register,
@@ -48,7 +48,7 @@ class Sums(NamedTuple):
         return self.on_stream(ROOT_STREAMS + 2 * self.stream + operand)
 
 
-@constant_result
+@private.constant_result
 def _refuse_scaled(text: str, role: str) -> None:
     scheme = resolve(text, None)
     if scheme.scale is not None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from roundel._bridge import private
 from roundel._bridge.tensors import check_floats
 from roundel.torch._inference.tensor import QuantizedTensor
 
@@ -36,7 +37,7 @@ def apply(module: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> 
     try:
         type(module)._apply(module, fn, recurse)
         for key, weight in weights.items():
-            if not torch._has_compatible_shallow_copy_type(weight, moved[key]):
+            if not private.can_share_data(weight, moved[key]):
                 weights[key] = nn.Parameter(moved[key], weight.requires_grad)  # type: ignore[assignment]
             elif moved[key] is not weight:
                 weight.data = moved[key]

@@ -11,8 +11,8 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from roundel._bridge import private
 from roundel._bridge.tensors import Decodable, is_float_dtype, torch_dtype
 from roundel._fold import Fold
 from roundel._plan.guard import quantize_weight
@@ -34,7 +34,7 @@ aten = torch.ops.aten
 # Each may return NotImplemented, and then gets floats as any other operator does.
 OPERATORS: dict[object, Callable[..., Any]] = {}
 
-_BASE: Any = torch._C.TensorBase
+_BASE: Any = Tensor.__base__
 _NO_ADDRESS = 1 << 62  # No processor maps an address with this bit.
 
 
@@ -64,7 +64,7 @@ class QuantizedTensor(Decodable):
     """
 
     __module__ = "roundel.torch"
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch.nn.Parameter.__torch_function__  # Which is no override at all.
 
     _storage: Storage
     _is_matrix: bool  # Whether this is all of the stored matrix,
@@ -149,11 +149,11 @@ class QuantizedTensor(Decodable):
         result = OPERATORS.get(func, func.decompose)(*args, **kwargs)
         if result is not NotImplemented:
             return result
-        if func._schema.is_mutable:
+        if private.schema(func).is_mutable:
             return _write(func, args, kwargs)
         if func.is_view and isinstance(args[0], cls) and func is not aten.view.dtype:
             return _view(func, args, kwargs)
-        args, kwargs = tree_map_only(cls, cls._floats, (args, kwargs))
+        args, kwargs = private.tree_map_only(cls, cls._floats, (args, kwargs))
         return func(*args, **kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
@@ -242,7 +242,7 @@ class QuantizedTensor(Decodable):
         # As swap_tensors, which refuses while a graph or a weak reference holds the weight.
         self.__class__, plain.__class__ = plain.__class__, self.__class__  # type: ignore[assignment]
         self.__dict__, plain.__dict__ = plain.__dict__, self.__dict__
-        torch._C._swap_tensor_impl(self, plain)
+        private.swap_tensor_impl(self, plain)
 
     data = property(_BASE.data.__get__, _set_data)
     requires_grad = property(_BASE.requires_grad.__get__, requires_grad_)
@@ -261,7 +261,7 @@ def view_of(
 ) -> QuantizedTensor:
     """A tensor that shows the storage's matrix as `Tensor.as_strided` would."""
     codes, (rows, width) = storage.weights.codes, storage.weights.shape
-    result: QuantizedTensor = Tensor._make_wrapper_subclass(
+    result: QuantizedTensor = private.make_wrapper_subclass(
         QuantizedTensor, shape, strides, offset, dtype=dtype, device=codes.device
     )
     form = tuple(shape), tuple(strides)
@@ -327,10 +327,10 @@ def _view(func: Any, args: Any, kwargs: Any) -> Any:
 
 def _write(func: Any, args: Any, kwargs: Any) -> Any:
     """Run an operator that changes some of its arguments, on their decoded matrices."""
-    arguments = func._schema.arguments
+    arguments = private.schema(func).arguments
     given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
     changed = [given.get(a.name) for a in arguments if a.alias_info and a.alias_info.is_write]
-    targets = {id(t): t for t in tree_leaves(changed) if isinstance(t, QuantizedTensor)}
+    targets = {id(t): t for t in private.tree_leaves(changed) if isinstance(t, QuantizedTensor)}
     if targets and torch.Tag.inplace_view in func.tags:
         raise TypeError(f"{func} cannot reshape a quantized weight in place: dequantize it first")
     olds = {t._storage: decode(t._storage.weights, t.dtype) for t in targets.values()}
@@ -343,13 +343,13 @@ def _write(func: Any, args: Any, kwargs: Any) -> Any:
     def floats(tensor: QuantizedTensor) -> Tensor:
         return views[id(tensor)] if id(tensor) in views else tensor._floats()
 
-    args, kwargs = tree_map_only(QuantizedTensor, floats, (args, kwargs))
+    args, kwargs = private.tree_map_only(QuantizedTensor, floats, (args, kwargs))
     result = func(*args, **kwargs)
     for storage, new in news.items():
         if not new.is_meta:
             writes.write(storage, olds[storage], new)
     originals = {id(view): targets[key] for key, view in views.items()}
-    return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+    return private.tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
 
 @implements(aten.dequantize.self)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from roundel._bridge import private
 from roundel.torch._int8.norms import count_batch, make_norm
 from roundel.torch._int8.partition import Partition
 from roundel.torch._int8.program import Call, Mode
@@ -70,7 +71,7 @@ def capture_paths(
     frozen = {
         path
         for path in left
-        if isinstance(modules[path], nn.modules.batchnorm._BatchNorm)
+        if isinstance(modules[path], private.BatchNorm)
         and modules[path.rpartition(".")[0]].training
     }
     for resting in [set(), left] if left else [left]:

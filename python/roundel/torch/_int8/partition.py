@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils import _pytree as pytree
 
+from roundel._bridge import private
 from roundel._patterns import Patterns
 from roundel.torch._int8.dynamic_layers import DynamicLayer
 from roundel.torch._int8.ops.op import LAYERS, Op
@@ -188,7 +188,7 @@ class _Names:
         inputs = capture.signature.inputs
         self._names = {key: self.fresh(each.name) for key, each in inputs.items()}
         self._outputs: dict[str, str] = {}
-        for place, leaf in pytree.tree_leaves_with_path(capture.result):
+        for place, leaf in private.tree_leaves_with_path(capture.result):
             if isinstance(leaf, Ref):
                 parts = [str(entry).strip(".[]'") for entry in place]
                 named = parts and not parts[0].isdigit()

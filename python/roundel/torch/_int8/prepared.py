@@ -7,8 +7,8 @@ from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from roundel._bridge import private
 from roundel._bridge.collectives import Group, together
 from roundel._int8.graph import Node
 from roundel.torch._int8.deciding import decide
@@ -112,7 +112,7 @@ class PreparedModel(Int8Module):
 
         thresholds = self._current_thresholds()
         near = self._run_rounded(inputs, EVAL, lambda grid, _: thresholds[grid])
-        return pytree.tree_map(join, near, exact)
+        return private.tree_map(join, near, exact)
 
     def train(self, mode: bool = True) -> Self:
         """As for the float model, but a batch norm that was frozen in it stays in eval mode."""

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils import _pytree as pytree
+
+from roundel._bridge import private
 
 Values = dict[str, Any]
 
@@ -22,11 +23,11 @@ class Ref:
 
 def fill(template: Any, values: Values) -> Any:
     """`template` with each Ref replaced by its value."""
-    return pytree.tree_map_only(Ref, lambda ref: values[ref.key], template)
+    return private.tree_map_only(Ref, lambda ref: values[ref.key], template)
 
 
 def keys_in(template: Any) -> list[str]:
-    return [leaf.key for leaf in pytree.tree_leaves(template) if isinstance(leaf, Ref)]
+    return [leaf.key for leaf in private.tree_leaves(template) if isinstance(leaf, Ref)]
 
 
 class Mode(NamedTuple):
@@ -91,9 +92,9 @@ class Call:
     @classmethod
     def of(cls, node: fx.Node) -> "Call":
         target = node.target
-        if isinstance(target, torch._ops.HigherOrderOperator):
+        if isinstance(target, private.HigherOrderOperator):
             target = f"higher_order.{target.__name__}"
-        elif isinstance(target, torch._ops.OpOverload):
+        elif isinstance(target, private.OpOverload):
             target = str(target)
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: Ref(arg.name))  # type: ignore[arg-type,return-value]
         return cls(node.name, target, args, dict(kwargs), node.meta.get("training"))
@@ -198,8 +199,8 @@ class Signature:
             self.inputs[template.key].check(argument)
             values[template.key] = argument
             return
-        wanted = dict(pytree.tree_leaves_with_path(template))
-        found = dict(pytree.tree_leaves_with_path(argument))
+        wanted = dict(private.tree_leaves_with_path(template))
+        found = dict(private.tree_leaves_with_path(argument))
         if wanted.keys() != found.keys():
             raise TypeError(f"argument {name!r} is not laid out as it was in the example")
         for path, leaf in wanted.items():

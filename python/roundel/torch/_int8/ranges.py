@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from roundel._bridge import private
 from roundel.torch._int8.program import Values
 
 # A loose range is at most this many times a batch's peak, so one huge batch is soon forgotten.
@@ -91,7 +92,7 @@ class Passes:
 
     def repeat(self, inputs: Values) -> Sequence[float] | None:
         """The thresholds of the pass that this call repeats, if it is within a backward pass."""
-        task = torch._C._current_graph_task_id()
+        task = private.graph_task_id()
         if task == -1 or not self._passes:
             return None
         if task != self._task:

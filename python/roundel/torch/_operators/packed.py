@@ -4,11 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._C import is_grad_enabled
+from torch import Tensor, is_grad_enabled
 
 from roundel import _core
-from roundel._bridge import cuda
+from roundel._bridge import cuda, private
 from roundel._bridge.tensors import check_floats, from_array, is_eager, to_host
 from roundel._matmul import result_shape
 from roundel._quantized import Quantized
@@ -96,7 +95,7 @@ def linear_directly(
     """`linear` for an eager `x`, or None if it takes the operator to do it or to say why not."""
     if is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return None
-    if dtype is None and torch._C._is_any_autocast_enabled():
+    if dtype is None and private.is_any_autocast_enabled():
         dtype = _autocast_dtype(x)
     try:
         # Torch parses sizes sooner one by one than as a tuple.

@@ -1,23 +1,19 @@
 """The registered operators, and what other operators of the library share with them."""
 
+import functools
 import operator
 from collections.abc import Callable
-from typing import Any, SupportsIndex, TypeVar
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd.forward_ad import _set_fwd_grad_enabled
-from torch.autograd.function import _SingleLevelFunction
 
 from roundel import _core
-from roundel._bridge import cuda
+from roundel._bridge import cuda, private
 from roundel._bridge.tensors import SEED_LIMIT, check_floats, check_seed, to_host
 from roundel._scheme import Scheme, resolve
 from roundel.torch import _loss_scale
 from roundel.torch._operators.onnx.exporters import make_exportable
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # A Quantizer draws one seed, and gives each direction a stream of it.
 FORWARD_STREAM, BACKWARD_STREAM = 0, 1
@@ -41,13 +37,7 @@ round_operator: Callable[..., Tensor] = torch.ops.roundel.round.default
 quantizer_operator: Callable[..., tuple[Tensor, Tensor]] = torch.ops.roundel.quantizer.default
 
 
-def constant_result(function: Function) -> Function:
-    """torch.compiler.assume_constant_result, without the seconds that Dynamo's import takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-@constant_result
+@private.constant_result
 def _describe_text(text: str, rounding: str | None) -> tuple[str, bool]:
     scheme = resolve(text, rounding)
     return scheme.expansion, scheme._stochastic
@@ -56,13 +46,6 @@ def _describe_text(text: str, rounding: str | None) -> tuple[str, bool]:
 def describe(scheme: str | Scheme, rounding: str | None = None) -> tuple[str, bool]:
     """A scheme's text for an operator, and whether it needs a seed. Dynamo can trace this."""
     return _describe_text(scheme.expansion if isinstance(scheme, Scheme) else scheme, rounding)
-
-
-def is_exporting() -> bool:
-    """In torch 2.10, Dynamo answers True to torch.compiler.is_exporting while it only compiles."""
-    # 2.16 has no such flag.
-    flag: bool | None = getattr(torch.compiler, "_is_exporting_flag", None)
-    return torch.compiler.is_exporting() if flag is None else flag
 
 
 def signed_key(value: SupportsIndex, name: str) -> int:
@@ -78,7 +61,7 @@ def signed_key(value: SupportsIndex, name: str) -> int:
 
 def seed_tensor(seed: SupportsIndex | None = None, x: Tensor | None = None) -> Tensor:
     """`seed` as an operator takes it. None draws one, on the GPU of `x`, as tracers can record."""
-    if seed is None and torch.onnx.is_in_onnx_export() and torch._C._is_tracing():
+    if seed is None and torch.onnx.is_in_onnx_export() and private.is_tracing():
         seed = 0  # The exporter would fail on the draw before it reached the operator's refusal.
     if seed is None:
         device = x.device if x is not None and cuda.is_gpu(x.device) else "cpu"
@@ -168,8 +151,8 @@ def below_autograd(operation: Callable[..., Any], modes: tuple[bool, bool], *inp
     """Run an operator from a derivative's forward, with the modes that torch.func needs back on."""
     with (
         torch.set_grad_enabled(modes[0]),
-        _set_fwd_grad_enabled(modes[1]),
-        torch._C._AutoDispatchBelowAutograd(),
+        private.set_forward_grad_enabled(modes[1]),
+        private.BelowAutograd(),
     ):
         return operation(*inputs)
 
@@ -218,17 +201,14 @@ class _QuantizerDerivative(torch.autograd.Function):
 def _register_derivative(name: str, derivative: Any) -> None:
     """Like torch.library.register_autograd, which drops tangents and fails under torch.func."""
     apply = bare_apply(derivative)
-    # Under torch.func, 2.16 applies a Function in this style only if it has a lesser base class.
-    keys = "forward", "backward", "jvp", "_compiled_autograd_key"
-    methods = {key: staticmethod(getattr(derivative, key)) for key in keys}
-    one_level: Any = type(derivative.__name__, (_SingleLevelFunction,), methods)
+    one_level = functools.cache(lambda: private.single_level(derivative))
 
     def kernel(*inputs: Any) -> Any:
-        modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
-        if not torch._C._are_functorch_transforms_active():
+        modes = torch.is_grad_enabled(), private.is_forward_grad_enabled()
+        if not private.functorch_is_active():
             return apply(modes, *inputs)
-        with enable_single_level_autograd_function():
-            return one_level.apply(modes, *inputs)
+        with private.allow_single_level():
+            return one_level().apply(modes, *inputs)
 
     _implement(name, kernel, "Autograd")
 

@@ -8,11 +8,10 @@ from collections.abc import Callable
 from typing import Any, SupportsIndex, TypeAlias
 
 import torch
-from torch import Tensor, empty_like
-from torch._C import _increment_version, is_grad_enabled
+from torch import Tensor, empty_like, is_grad_enabled
 
 from roundel import _core, _round
-from roundel._bridge import cuda
+from roundel._bridge import cuda, private
 from roundel._bridge.cuda import Seed, draw_seed
 from roundel._bridge.tensors import (
     PLAIN_TYPES,
@@ -69,7 +68,7 @@ def round_with_mask(
     if x.is_meta:
         return torch.empty_like(x), new_mask(x)
     x = x.detach()
-    x = x.clone() if x._is_zerotensor() else x.resolve_neg()
+    x = x.clone() if private.is_zero_tensor(x) else x.resolve_neg()
     rounded, clipped = round_anywhere(x, scheme, seed, stream, offset, True)
     if observer is not None:
         observer(x, rounded.detach(), clipped)
@@ -138,7 +137,7 @@ def _round_into(
         except (BufferError, ValueError):  # What follows will manage, or say why not.
             pass
         else:
-            _increment_version((out,))
+            private.increment_version((out,))
             return out
     check_floats(x, "x")
     check_output(out, x.shape, x.dtype)
@@ -165,7 +164,7 @@ def _fill(x: Tensor, scheme: Scheme, seed: Any, stream: Any, offset: Any, out: T
         if not cuda.takes(x):
             return False
         cuda.round_into(x, out, scheme, seed, stream, offset)
-    _increment_version((out,))
+    private.increment_version((out,))
     return True
 
 

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.nn.utils import parametrize
-from torch.utils import _pytree as pytree
 
+from roundel._bridge import private
 from roundel._bridge.tensors import Decodable, refuse_script, refuse_symbolic_trace
 from roundel._fold import Fold
 from roundel._scheme import Scheme
@@ -181,7 +181,7 @@ class LoweredForward:
     def _round_result(self, quantizer: Quantizer, result: Any) -> Any:
         if isinstance(result, Tensor):
             return quantizer(result) if result.is_floating_point() else result
-        if result is not None and not isinstance(result, Proxy) and pytree.tree_is_leaf(result):
+        if result is not None and not isinstance(result, Proxy) and private.tree_is_leaf(result):
             raise TypeError(
                 f"{type(self.module).__name__} returned a {type(result).__name__}, but outputs "
                 "must be tensors, or tuples, lists and dicts of them, to be rounded"
@@ -296,7 +296,7 @@ def _round_tree(quantizer: Quantizer, tree: Any, seen: list[tuple[Tensor, Tensor
     if not isinstance(tree, Tensor):
         if isinstance(tree, Proxy):
             refuse_symbolic_trace()
-        return pytree.tree_map_only(
+        return private.tree_map_only(
             (Tensor, Proxy), lambda leaf: _round_tree(quantizer, leaf, seen), tree
         )
     if not tree.is_floating_point():

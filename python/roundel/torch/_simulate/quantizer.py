@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 
+from roundel._bridge import private
 from roundel._bridge.cuda import Seed, draw_seed
 from roundel._bridge.tensors import check_floats, is_eager, refuse_script
 from roundel._round import round
@@ -17,7 +17,6 @@ from roundel.torch._operators.registry import (
     BACKWARD_STREAM,
     FORWARD_STREAM,
     bare_apply,
-    is_exporting,
     quantizer_operator,
     seed_tensor,
 )
@@ -91,7 +90,7 @@ class Quantizer(torch.nn.Module):
         """Round `x`, a float tensor on any device."""
         if is_eager(x):
             return self._call_directly(x)
-        if self._observers is not None and is_dynamo_compiling() and not is_exporting():
+        if self._observers is not None and is_dynamo_compiling() and not private.is_exporting():
             return _call_outside_graph(self, x)
         return self._call_operator(x)
 
@@ -127,7 +126,7 @@ class Quantizer(torch.nn.Module):
         rounded = quantizer_operator(x, *texts, seed, self.zero_clipped_gradient)[0]
         if not self.backward_hooks or not is_grad_enabled():
             return rounded
-        if is_exporting() or (not is_dynamo_compiling() and torch._C._is_tracing()):
+        if private.is_exporting() or (not is_dynamo_compiling() and private.is_tracing()):
             raise RuntimeError(
                 "an exported or traced program cannot hold a Quantizer's backward hooks: remove "
                 "them, or capture it under torch.no_grad() if the gradient does not matter"
@@ -160,7 +159,7 @@ class Quantizer(torch.nn.Module):
         self.backward_scheme = self.backward_scheme  # This process too must follow GradScaler.
 
 
-@_disable_dynamo
+@private.disable_dynamo
 def _call_outside_graph(quantizer: Quantizer, x: Tensor) -> Tensor:
     """Observers need real values, so an observed quantizer breaks a compiled graph."""
     return Quantizer.forward(quantizer, x)
@@ -195,7 +194,7 @@ class _Direct(torch.autograd.Function):
             observer = None if observers is None else observers.get("backward")
             shows, overflowed = _loss_scale.must_show_overflow(scheme), None
             wanted = shows or observer is not None
-            if wanted and is_eager(gradient) and torch._C._has_storage(gradient):
+            if wanted and is_eager(gradient) and private.has_storage(gradient):
                 overflowed = round_with_mask(gradient, scheme, seed, BACKWARD_STREAM, observer)[1]
             gradient = round(gradient, scheme, seed=seed, stream=BACKWARD_STREAM)
             if shows and overflowed is not None:

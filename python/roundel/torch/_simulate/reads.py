@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from roundel._bridge import private
 from roundel._bridge.tensors import TransparentMode
-from roundel.torch._operators.registry import constant_result
 
 Rounders: TypeAlias = list[tuple[Tensor, Callable[[Tensor], Tensor]]]
 
@@ -102,13 +102,13 @@ class RoundedReads(TransparentMode):
         return value
 
 
-@constant_result
+@private.constant_result
 def _name(func: Any) -> str:
     name: str = getattr(func, "__name__", "")
     return getattr(func.__self__, "__name__", "") if name == "__get__" else name
 
 
-@constant_result
+@private.constant_result
 def _reads(func: Any) -> bool:
     name = _name(func)
     if getattr(func, "__name__", "") == "__get__":
@@ -119,13 +119,13 @@ def _reads(func: Any) -> bool:
 
 def _region() -> object:
     """Differs inside torch.utils.checkpoint, of either kind."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = private.saved_tensors_hooks(True)
     is_checkpoint = hooks is not None and "checkpoint" in getattr(hooks[0], "__module__", "")
-    return torch._C._is_fwd_grad_enabled(), hooks[0] if is_checkpoint else None
+    return private.is_forward_grad_enabled(), hooks[0] if is_checkpoint else None
 
 
 def _entered() -> RoundedReads | None:
-    top = torch.overrides._get_current_function_mode()  # type: ignore[no-untyped-call]
+    top = private.function_mode()
     return top if isinstance(top, RoundedReads) else None
 
 
@@ -136,7 +136,7 @@ def run_watched(rounders: Rounders, run: Callable[..., Any], *arguments: Any) ->
         are_parameters = all(isinstance(weight, nn.Parameter) for weight, _ in rounders)
         reads = RoundedReads(rounders, nn.Parameter if are_parameters else Tensor)
         # In a checkpoint, Dynamo takes the first change to the stack of modes for a side effect.
-        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(reads._visit)
+        private.allow_side_effects(reads._visit)
         with reads:
             return run(*arguments)
     outer = _entered()
@@ -156,5 +156,5 @@ def run_unwatched(run: Callable[..., Any], *arguments: Any) -> Any:
     """Call a stock layer, which reads no other's weights, without the mode's cost."""
     if is_dynamo_compiling() or _entered() is None:
         return run(*arguments)
-    with torch.overrides._pop_mode_temporarily():
+    with private.pop_function_mode():
         return run(*arguments)

@@ -12,7 +12,7 @@ from torch import distributed as dist
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from roundel._bridge import cuda
+from roundel._bridge import cuda, private
 from roundel._bridge.collectives import together
 from roundel._scheme import Scheme, resolve
 from roundel.torch import _loss_scale
@@ -202,7 +202,7 @@ class CompressionState:
         if self._scale is not None and self._residuals:
             factor = scale / self._scale
             if not factor.is_cpu or factor != 1:
-                torch._foreach_mul_(list(self._residuals.values()), factor)
+                private.foreach_mul_(list(self._residuals.values()), factor)
         self._scale = scale
 
     def _unused_in(

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 
+from roundel._bridge import private
 from roundel._scheme import Scheme, resolve
 from roundel.torch._loss_scale import depends_on_scale
 from roundel.torch._operators.rounding import Observer, round_in_place
@@ -140,7 +140,7 @@ class LowPrecision(_seeds.Seeded):
             self.param_groups.pop()
             raise
 
-    @_disable_dynamo  # The step count keys the bits, so a graph would serve for one step.
+    @private.disable_dynamo  # The step count keys the bits, so a graph would serve for one step.
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Round the gradients, step the wrapped optimizer, and round what it changed."""
         loss = _evaluate(closure)
@@ -285,7 +285,7 @@ class LowPrecision(_seeds.Seeded):
         _masters.lend_gradients(masters)
         if scale != 1.0 and slots:
             owners = [masters.get(slot.parameter, slot.parameter) for slot in slots]
-            torch._foreach_div_([_local_gradient(owner) for owner in owners], scale)
+            private.foreach_div_([_local_gradient(owner) for owner in owners], scale)
         return True
 
     def _round_gradients(
@@ -315,7 +315,7 @@ class LowPrecision(_seeds.Seeded):
             return scale
         if given is None and scaler is not None:  # `unscale_` has run: put the scale back.
             scale = scaler.get_scale()
-            torch._foreach_mul_([_local_gradient(slot.parameter) for slot in slots], scale)
+            private.foreach_mul_([_local_gradient(slot.parameter) for slot in slots], scale)
 
         clipped: list[Tensor] = []
         self._round_gradients(slots, watch=lambda _, __, mask: clipped.append(mask.any()))

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, TypedDict
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.nn import Parameter
 from torch.optim.optimizer import ParamsT
 
+from roundel._bridge import private
 from roundel.torch.optim import _checkpoints, _engine, _moments, _ranks, _seeds, _sharded
 from roundel.torch.optim._engine import Settings
 from roundel.torch.optim._groups import Group, Plan, integer, learning_rate, number
@@ -139,7 +139,7 @@ class FusedOptimizer(_seeds.Seeded, Stepper):
 
     # The step.
 
-    @_disable_dynamo  # type: ignore[untyped-decorator, unused-ignore]
+    @private.disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient, and return what `closure` returned."""
         loss = None
@@ -263,7 +263,7 @@ class FusedOptimizer(_seeds.Seeded, Stepper):
             group["state"] = tuple(map(str, given)) if is_pair else str(given)
             group[_checkpoints.KEY] = _checkpoints.header(rule, self._seed, self.skipped)
 
-    @_disable_dynamo  # type: ignore[untyped-decorator, unused-ignore]
+    @private.disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state_dict of this class, or of torch's or bitsandbytes' for the same rule.
 

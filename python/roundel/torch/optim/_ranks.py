@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from roundel._bridge import private
+
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
@@ -47,7 +49,7 @@ def is_distributed(value: object) -> TypeGuard[DTensor]:
 
 
 def local(tensor: Tensor) -> Tensor:
-    return tensor._local_tensor if is_distributed(tensor) else tensor
+    return private.local_tensor(tensor) if is_distributed(tensor) else tensor
 
 
 def whole(value: Any) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
+from roundel._bridge import private
 from roundel._scheme import Scheme, resolve
 from roundel.torch._operators.rounding import Observer, round_in_place
 from roundel.torch.optim import _ranks
@@ -64,7 +65,7 @@ def stored_values(tensor: Tensor) -> Tensor:
         return tensor.values()
     if not tensor.is_coalesced():
         tensor.copy_(tensor.coalesce())
-    return tensor._values()
+    return private.sparse_values(tensor)
 
 
 def _rounds_alone(shard: _ranks.Shard, rule: Rule) -> bool:

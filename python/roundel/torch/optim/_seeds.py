@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from roundel._bridge import private
 from roundel._bridge.tensors import draw_seed
 from roundel.torch.optim import _ranks
 
@@ -28,7 +29,7 @@ def _has_peers() -> bool:
 
 
 def _store() -> Any:
-    return dist.distributed_c10d._get_default_store()
+    return private.default_store()
 
 
 def _key(*facts: object) -> str:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
+from roundel._bridge import private
 from roundel.compat.bitsandbytes.functional import QuantState, int8_vectorwise_quant, quantize_4bit
 
 # The keys of a checkpoint are attributes too, since torch's distributed checkpoints walk them.
@@ -38,12 +39,12 @@ class _Quantizing(torch.nn.Parameter):
         raise NotImplementedError
 
     def _like(self, data: Tensor) -> Self:
-        other = Tensor._make_subclass(type(self), data, self.requires_grad)
+        other: Self = private.make_subclass(type(self), data, self.requires_grad)
         vars(other).update(vars(self))
         return other
 
     def to(self, *arguments: Any, **keywords: Any) -> Self:
-        device = torch._C._nn._parse_to(*arguments, **keywords)[0]
+        device = private.parse_to(*arguments, **keywords)[0]
         if device is not None and device.type != "meta" and not self.is_meta:
             # In place, since a module keeps its parameter and takes only the data of the result.
             if self._awaits_codes():
@@ -100,7 +101,9 @@ class Params4bit(_Quantizing):
         bnb_quantized: bool = False,
         **kwargs: Any,
     ) -> Self:
-        self = Tensor._make_subclass(cls, torch.empty(0) if data is None else data, requires_grad)
+        self: Self = private.make_subclass(
+            cls, torch.empty(0) if data is None else data, requires_grad
+        )
         self.quant_state, self.blocksize = quant_state, 64 if blocksize is None else blocksize
         self.compress_statistics, self.quant_type = compress_statistics, quant_type
         self.quant_storage, self.module, self.bnb_quantized = quant_storage, module, bnb_quantized
@@ -177,7 +180,7 @@ class Int8Params(_Quantizing):
         **kwargs: Any,
     ) -> Self:
         data = torch.empty(0) if data is None else data
-        self = Tensor._make_subclass(cls, data, requires_grad and data.is_floating_point())
+        self: Self = private.make_subclass(cls, data, requires_grad and data.is_floating_point())
         self.has_fp16_weights, self.CB, self.SCB = has_fp16_weights, CB, SCB
         return self
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import torch
-from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
+from roundel._bridge import private
 from roundel.compat.bitsandbytes.optim import _rules, _shards, _state
 from roundel.compat.bitsandbytes.optim._manager import ARGS_KEYS, GlobalOptimManager
 from roundel.torch.optim import _engine, _ranks, _sharded
@@ -75,7 +75,7 @@ class Optimizer8bit(Stepper):
         self._check_group(param_group)
         super().add_param_group(param_group)
 
-    @_disable_dynamo  # type: ignore[untyped-decorator, unused-ignore]
+    @private.disable_dynamo
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, in one call of the library."""

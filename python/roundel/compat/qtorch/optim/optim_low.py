@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, Optimizer
 
+from roundel._bridge import private
 from roundel.compat.qtorch._checks import ArgumentError
 from roundel.torch._operators.rounding import Observer
 from roundel.torch.optim._low_precision import LowPrecision, Slot
@@ -99,7 +99,7 @@ class OptimLP(LowPrecision):
     ) -> None:
         gradients = [slot.parameter.grad for slot in slots if slot.parameter.grad is not None]
         if gradients and self.grad_scaling != 1.0:
-            torch._foreach_mul_(gradients, self.grad_scaling)
+            private.foreach_mul_(gradients, self.grad_scaling)
         super()._round_gradients(slots, evaluation, watch)
 
     def _round_weights(self, slots: list[Slot]) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, fx
 
+from roundel._bridge import private
 from roundel.torch._int8.ops.op import Op, Operand
 from roundel.torch._int8.program import Values
 from roundel.torch._int8.tracing.capture import operator_name
@@ -35,7 +36,7 @@ class Site:
         self.node, self.constants, self._batch = node, constants, batch
         pair: Any = node.args if node.target is operator.getitem else (node, 0)
         self.call, self.item = pair
-        schema = self.call.target._schema.arguments
+        schema = private.schema(self.call.target).arguments
         self.arguments = {each.name: each.default_value for each in schema}
         self.arguments |= dict(zip(self.arguments, self.call.args, strict=False)) | self.call.kwargs
         self.x = self.call.args[0]

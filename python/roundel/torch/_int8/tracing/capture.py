@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.export.graph_signature import InputKind
-from torch.utils import _pytree as pytree
 
+from roundel._bridge import private
 from roundel.torch._int8.program import Input, Ref, Signature, Values, fill
 from roundel.torch._int8.tracing.checkpointing import ThroughCheckpoints
 from roundel.torch._int8.tracing.mutation import remove_mutation
@@ -89,7 +89,7 @@ class _Flat(nn.Module):
 
         with ThroughCheckpoints():
             result = self.layers(*args, **kwargs)
-        self.note(pytree.tree_map(refer, result))
+        self.note(private.tree_map(refer, result))
         return outputs
 
 
@@ -150,11 +150,11 @@ def _template(name: str, argument: object, examples: dict[str, Tensor]) -> Any:
             return leaf
         if not isinstance(leaf, Tensor):
             raise TypeError(f"example input {name!r} holds a {type(leaf).__name__}, not a tensor")
-        key = name + pytree.keystr(path)
+        key = name + private.keystr(path)
         examples[key] = leaf.detach().cpu()
         return Ref(key)
 
-    return pytree.tree_map_with_path(refer, argument)
+    return private.tree_map_with_path(refer, argument)
 
 
 def _inputs(examples: dict[str, Tensor]) -> dict[str, Input]:
@@ -176,7 +176,7 @@ def copy_of(model: nn.Module) -> nn.Module:
     model = copy.deepcopy(model, memo).cpu()
     model.eval()
     for module in model.modules():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.momentum is None:
+        if isinstance(module, private.BatchNorm) and module.momentum is None:
             module.momentum = 0.1  # A trace cannot read the count. Each pass gives the true one.
     return model
 
@@ -257,7 +257,7 @@ def _take_batch_from_inputs(graph: fx.Graph, sizes: dict[str, fx.Node]) -> None:
 
 def operator_name(node: fx.Node) -> str:
     """Such as "conv2d"; one from outside aten keeps its namespace."""
-    if isinstance(node.target, torch._ops.OpOverload):
+    if isinstance(node.target, private.OpOverload):
         return str(node.target).rpartition(".")[0].removeprefix("aten.")
     if node.target is operator.getitem and isinstance(node.args[0], fx.Node):
         return operator_name(node.args[0])

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from roundel._bridge import private
+
 
 class ThroughCheckpoints(TorchFunctionMode):
     """Keeps gradients on in a Function's outermost `no_grad`, where autograd had them off anyway.
@@ -28,7 +30,7 @@ class ThroughCheckpoints(TorchFunctionMode):
             self._traced = True
             torch.set_grad_enabled(True)
         if func is torch._C._set_grad_enabled:
-            if torch._C._is_fwd_grad_enabled():  # It is off in the forward of a Function.
+            if private.is_forward_grad_enabled():  # It is off in the forward of a Function.
                 self._outside = args[0]
             elif self._outside and not torch.is_grad_enabled():
                 args = (True,)

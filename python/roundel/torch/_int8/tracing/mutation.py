@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from roundel._bridge import private
 from roundel.torch._int8.program import DROPOUTS
 
 
@@ -44,8 +45,8 @@ def remove_mutation(graph: fx.Graph, state: set[fx.Node]) -> set[fx.Node]:
 
 
 def _written(node: fx.Node) -> fx.Node | None:
-    if isinstance(node.target, torch._ops.OpOverload):
-        for index, argument in enumerate(node.target._schema.arguments):
+    if isinstance(node.target, private.OpOverload):
+        for index, argument in enumerate(private.schema(node.target).arguments):
             if argument.alias_info is not None and argument.alias_info.is_write:
                 value = node.args[index] if index < len(node.args) else node.kwargs[argument.name]
                 return value if isinstance(value, fx.Node) else None
@@ -57,9 +58,9 @@ def _aliased(node: fx.Node) -> fx.Node | None:
     first = node.args[0] if node.args and isinstance(node.args[0], fx.Node) else None
     if node.target is operator.getitem:
         return first if first is not None and _aliased(first) is not None else None
-    if not isinstance(node.target, torch._ops.OpOverload):
+    if not isinstance(node.target, private.OpOverload):
         return None
-    views = any(result.alias_info is not None for result in node.target._schema.returns)
+    views = any(result.alias_info is not None for result in private.schema(node.target).returns)
     views = views or node.target.overloadpacket.__name__ in DROPOUTS
     return _written(node) or (first if views else None)
 
@@ -70,10 +71,10 @@ def _functional(node: fx.Node) -> Any:
     name = target.overloadpacket.__name__
     name = name.replace("__i", "__") if name.startswith("__") else name.removesuffix("_")
     packet = getattr(getattr(torch.ops, target.namespace), name, None)
-    pure = getattr(packet, target._overloadname, None)
-    if pure is None or pure._schema.is_mutable:
+    pure = getattr(packet, private.overload_name(target), None)
+    if pure is None or private.schema(pure).is_mutable:
         return None
-    ours, theirs = ([each.type for each in op._schema.arguments] for op in (target, pure))
+    ours, theirs = ([each.type for each in private.schema(op).arguments] for op in (target, pure))
     values = (source.meta.get("val") for source in node.all_input_nodes)
     dtypes = {x.dtype for x in values if isinstance(x, Tensor)} - {torch.bool}
     return pure if ours == theirs and len(dtypes) <= 1 else None

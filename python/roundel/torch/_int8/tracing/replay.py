@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
+from roundel._bridge import private
 from roundel.torch._int8.program import Call, fill
 from roundel.torch._int8.tracing.capture import Capture, Example, copy_of
 
@@ -110,7 +110,7 @@ def _try(function: Callable[[], Any]) -> list[Any] | None:
     """The leaves of its result. Each call draws the same random numbers."""
     # With gradients, as in a trace: some of torch's layers take a fused path without.
     with contextlib.suppress(Exception), torch.random.fork_rng([]), torch.enable_grad():
-        return pytree.tree_leaves(function())
+        return private.tree_leaves(function())
     return None
 
 

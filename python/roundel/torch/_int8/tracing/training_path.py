@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
+from roundel._bridge import private
 from roundel.torch._int8.program import DROPOUTS, Call, Ref, Training
 from roundel.torch._int8.tracing.capture import Capture, modules_of, operator_name
 
@@ -47,7 +47,7 @@ def add_training(trace: Capture, other: Capture, modules: Container[str]) -> Non
             user.args, user.kwargs = _replaced(user, place, node)
     *trace.nodes, output = trace.graph.nodes
     results = iter(output.args[0])
-    trace.result = pytree.tree_map_only(Ref, lambda _: Ref(next(results).name), trace.result)
+    trace.result = private.tree_map_only(Ref, lambda _: Ref(next(results).name), trace.result)
 
 
 def _replaced(user: fx.Node, place: int, new: fx.Node) -> Any:
@@ -72,14 +72,14 @@ def _tensors(node: fx.Node) -> list[fx.Node]:
 
 
 def _arguments(node: fx.Node) -> dict[Any, Any]:
-    if not isinstance(node.target, torch._ops.OpOverload):
+    if not isinstance(node.target, private.OpOverload):
         return dict(enumerate(node.args)) | node.kwargs
-    defaults = {each.name: each.default_value for each in node.target._schema.arguments}
+    defaults = {each.name: each.default_value for each in private.schema(node.target).arguments}
     return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
 
 
 def _switches(node: fx.Node) -> tuple[str, ...]:
-    is_operator = isinstance(node.target, torch._ops.OpOverload)
+    is_operator = isinstance(node.target, private.OpOverload)
     return _SWITCHES.get(operator_name(node).rstrip("_"), ()) if is_operator else ()
 
 
@@ -89,7 +89,7 @@ def _form(node: fx.Node) -> str:
 
 
 def _layout(trace: Capture) -> object:
-    leaves, structure = pytree.tree_flatten(trace.result)
+    leaves, structure = private.tree_flatten(trace.result)
     return structure, [Ref if isinstance(leaf, Ref) else leaf for leaf in leaves]
 
 
@@ -231,7 +231,7 @@ class _Match:
     def _check_writes(self, other: Capture) -> None:
         """Training may write to its own tensors, and to what eval mode never reads."""
         for node in other.graph.nodes:
-            blocks = isinstance(node.target, torch._ops.HigherOrderOperator)
+            blocks = isinstance(node.target, private.HigherOrderOperator)
             if node not in self._extra or not (blocks or node in other.in_place):
                 continue
             shared = [each for each in _tensors(node) if each not in self._extra]

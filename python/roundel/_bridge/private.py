@@ -1,0 +1,170 @@
+"""Every private name of torch that the package uses.
+
+A name is declared below with its type and its path, and has no value until it is first used. So
+one that a new torch has dropped breaks only the calls that need it, and says so. Write
+`private.name` where it is used: `from ... import name` would look it up at import.
+
+A module `__getattr__` does the look-up because Dynamo runs it and does not trace it.
+"""
+
+import functools
+import pkgutil
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
+
+import torch
+from torch import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_Any = Callable[..., Any]
+_Flag = Callable[..., bool]
+_Number = Callable[..., int]
+
+# What is watching an operation.
+functorch_is_active: Annotated[_Flag, "torch._C._are_functorch_transforms_active"]
+is_tracing: Annotated[_Flag, "torch._C._is_tracing"]
+is_any_autocast_enabled: Annotated[_Flag, "torch._C._is_any_autocast_enabled"]
+dispatch_mode_count: Annotated[_Number, "torch._C._len_torch_dispatch_stack"]
+dispatch_mode: Annotated[_Any, "torch._C._get_dispatch_mode"]
+PROXY_MODE: Annotated[object, "torch._C._TorchDispatchModeKey.PROXY"]
+function_mode: Annotated[_Any, "torch.overrides._get_current_function_mode"]
+function_modes: Annotated[_Any, "torch.overrides._get_current_function_mode_stack"]
+pop_function_mode: Annotated[_Any, "torch.overrides._pop_mode_temporarily"]
+DeviceContext: Annotated[type, "torch.utils._device.DeviceContext"]
+
+# Tensors.
+extension: Annotated[Any, "torch._C"]
+dispatch_keys: Annotated[_Any, "torch._C._dispatch_keys"]
+PYTHON_KEY: Annotated[object, "torch._C.DispatchKey.Python"]
+has_storage: Annotated[_Flag, "torch._C._has_storage"]
+is_zero_tensor: Annotated[_Flag, "torch.Tensor._is_zerotensor"]
+sparse_values: Annotated[Callable[..., Tensor], "torch.Tensor._values"]
+increment_version: Annotated[_Any, "torch._C._increment_version"]
+make_subclass: Annotated[_Any, "torch.Tensor._make_subclass"]
+make_wrapper_subclass: Annotated[_Any, "torch.Tensor._make_wrapper_subclass"]
+swap_tensor_impl: Annotated[_Any, "torch._C._swap_tensor_impl"]
+can_share_data: Annotated[_Flag, "torch._has_compatible_shallow_copy_type"]
+parse_to: Annotated[_Any, "torch._C._nn._parse_to"]
+foreach_mul_: Annotated[_Any, "torch._foreach_mul_"]
+foreach_div_: Annotated[_Any, "torch._foreach_div_"]
+
+# Autograd.
+BelowAutograd: Annotated[_Any, "torch._C._AutoDispatchBelowAutograd"]
+is_forward_grad_enabled: Annotated[_Flag, "torch._C._is_fwd_grad_enabled"]
+set_forward_grad_enabled: Annotated[_Any, "torch.autograd.forward_ad._set_fwd_grad_enabled"]
+SingleLevelFunction: Annotated[type, "torch.autograd.function._SingleLevelFunction"]
+allow_single_level: Annotated[_Any, "torch._functorch.utils.enable_single_level_autograd_function"]
+graph_task_id: Annotated[_Number, "torch._C._current_graph_task_id"]
+queue_callback: Annotated[_Any, "torch.autograd.Variable._execution_engine.queue_callback"]
+saved_tensors_hooks: Annotated[_Any, "torch._C._autograd._top_saved_tensors_default_hooks"]
+
+# Graphs and modules.
+OpOverload: Annotated["type[torch._ops.OpOverload[Any, Any]]", "torch._ops.OpOverload"]
+HigherOrderOperator: Annotated[
+    "type[torch._ops.HigherOrderOperator]", "torch._ops.HigherOrderOperator"
+]
+BatchNorm: Annotated["type[torch.nn.BatchNorm1d]", "torch.nn.modules.batchnorm._BatchNorm"]
+allow_side_effects: Annotated[
+    _Any, "torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer"
+]
+
+# Nested containers.
+keystr: Annotated[Callable[..., str], "torch.utils._pytree.keystr"]
+tree_flatten: Annotated[_Any, "torch.utils._pytree.tree_flatten"]
+tree_is_leaf: Annotated[_Flag, "torch.utils._pytree.tree_is_leaf"]
+tree_leaves: Annotated[Callable[..., list[Any]], "torch.utils._pytree.tree_leaves"]
+tree_leaves_with_path: Annotated[_Any, "torch.utils._pytree.tree_leaves_with_path"]
+tree_map: Annotated[_Any, "torch.utils._pytree.tree_map"]
+tree_map_only: Annotated[_Any, "torch.utils._pytree.tree_map_only"]
+tree_map_with_path: Annotated[_Any, "torch.utils._pytree.tree_map_with_path"]
+
+# Process groups.
+default_store: Annotated[_Any, "torch.distributed.distributed_c10d._get_default_store"]
+object_device: Annotated[_Any, "torch.distributed.distributed_c10d._get_object_coll_device"]
+
+# Variables. Each is a function that reads the present value.
+forward_ad_level: Annotated[_Number, "torch.autograd.forward_ad._current_level", "variable"]
+
+
+def _missing(path: str) -> NoReturn:
+    raise RuntimeError(
+        f"this call needs {path}, a private name that torch {torch.__version__} does not have: "
+        "upgrade Roundel, or install an older torch (2.10 or later)"
+    )
+
+
+def _look_up(name: str) -> Any:
+    if (declared := sys.modules[__name__].__annotations__.get(name)) is None:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    path, *is_variable = declared.__metadata__
+    try:
+        value = pkgutil.resolve_name(path)
+    except (AttributeError, ImportError):
+        _missing(path)
+    if is_variable:
+        owner, _, attribute = path.rpartition(".")
+        value = functools.partial(getattr, pkgutil.resolve_name(owner), attribute)
+    globals()[name] = value
+    return value
+
+
+if not TYPE_CHECKING:  # Or any misspelt name would pass.
+    __getattr__ = _look_up
+
+
+def _member(owner: object, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        _missing(f"{type(owner).__module__}.{type(owner).__qualname__}.{name}")
+
+
+def schema(operator: object) -> Any:
+    """The arguments and results of an OpOverload."""
+    return _member(operator, "_schema")
+
+
+def overload_name(operator: object) -> Any:
+    """Such as "Tensor" for aten.add.Tensor."""
+    return _member(operator, "_overloadname")
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor: not a view, as `to_local` gives."""
+    shard: Tensor = _member(tensor, "_local_tensor")
+    return shard
+
+
+def single_level(derivative: type[torch.autograd.Function]) -> Any:
+    """Under torch.func, 2.16 applies an old-style Function only if it has a lesser base class."""
+    keys = "forward", "backward", "jvp", "_compiled_autograd_key"
+    methods = {key: staticmethod(_member(derivative, key)) for key in keys}
+    return type(derivative.__name__, (_look_up("SingleLevelFunction"),), methods)
+
+
+# What follows runs at import, or has a public equivalent, so none of it fails.
+
+
+def exchange_table() -> object:
+    """DLPack's table of C functions, if this torch has one."""
+    return getattr(Tensor, "__dlpack_c_exchange_api__", None)
+
+
+def is_exporting() -> bool:
+    """In torch 2.10, Dynamo answers True to torch.compiler.is_exporting while it only compiles."""
+    # 2.16 has no such flag.
+    flag: bool | None = getattr(torch.compiler, "_is_exporting_flag", None)
+    return torch.compiler.is_exporting() if flag is None else flag
+
+
+def constant_result(function: Function) -> Function:
+    """torch.compiler.assume_constant_result, without the seconds that Dynamo's import takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def disable_dynamo(function: Function) -> Function:
+    """torch.compiler.disable, with Dynamo's import put off to the first call where torch can."""
+    disabled: Function = getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
+    return disabled
