@@ -9,6 +9,7 @@ from types import ModuleType
 MOVED = {
     "roundel._graph": "roundel._int8.graph",
     "roundel._int8_model": "roundel._int8.model",
+    "roundel.compat.bitsandbytes._products": "roundel.compat.bitsandbytes._matmul",
     "roundel.torch._lowered": "roundel.torch._simulate.forward",
 }
 

@@ -1,4 +1,4 @@
-"""PyTorch/XLA's quantized products over Roundel. docs/migrating/xla.md lists each difference."""
+"""PyTorch/XLA's quantized matmuls over Roundel. docs/migrating/xla.md lists each difference."""
 
 import operator
 from typing import Any, cast
@@ -41,7 +41,7 @@ def quantized_matmul(
     dtype = torch.promote_types(x.dtype, scaler.dtype)
     if zero_point is not None:
         dtype = torch.promote_types(dtype, zero_point.dtype)
-    return _product(x, w, scaler, zero_point, quantize_activation, dtype)
+    return _matmul(x, w, scaler, zero_point, quantize_activation, dtype)
 
 
 def quantized_matmul_int8(
@@ -56,13 +56,13 @@ def quantized_matmul_int8(
     out_block_size: int | None = None,
     in_block_size: int | None = None,
 ) -> Tensor:
-    """The symmetric per-channel product, in the dtype of `x`. The tile sizes have no effect."""
+    """The symmetric per-channel matmul, in the dtype of `x`. The tile sizes have no effect."""
     for name, value in ("zero_point", zero_point), ("quant_block_size", quant_block_size):
         if value is not None:
             raise ValueError(f"{name} must be None here: quantized_matmul takes one")
     tensors.check_floats(x, "x")
     _check_parts(w, scalar, None, _PER_CHANNEL)
-    return _product(x, w, scalar, None, quantize_activation, x.dtype)
+    return _matmul(x, w, scalar, None, quantize_activation, x.dtype)
 
 
 class XlaQuantizedLinear(torch.nn.Module):
@@ -97,7 +97,7 @@ class XlaQuantizedLinear(torch.nn.Module):
         self.register_buffer("zero_point", None if is_symmetric else torch.zeros(groups))
 
     def _by_channel(self, part: Tensor) -> Tensor:
-        """The same tensor with each channel contiguous in memory, as the product reads it."""
+        """The same tensor with each channel contiguous in memory, as the matmul reads it."""
         if self.block_size == _PER_CHANNEL:
             return part.contiguous()
         return part.movedim(-1, 0).contiguous().movedim(0, -1)
@@ -183,7 +183,7 @@ def _weights(w: Tensor, scaler: Tensor) -> Packed[Tensor]:
     return Packed(scheme, "native", (w.shape[0], w.shape[1]), w.contiguous(), scales)
 
 
-def _product(
+def _matmul(
     x: Tensor,
     w: Tensor,
     scaler: Tensor,

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -43,8 +42,11 @@ _CANNOT_GENERATE = (
 )
 
 
-class _UnloadableError(ValueError):
-    """The reader could not load this model from this layout, under this scheme."""
+@dataclass(frozen=True)
+class _Refusal:
+    """Why transformers could not load this model from this layout, under this scheme."""
+
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -75,10 +77,9 @@ def for_layout(
     check_patterns(include, exclude, names, names)
     config = directory.config_of(model)
     request = _Request(reader, config, layout, text, include, exclude)
-    try:
-        plan, scheme = _plan(request)
-    except _UnloadableError as error:
-        raise ValueError(f"{model.path}: {error}; {_advice(request)}") from None
+    if isinstance(outcome := _plan(request), _Refusal):
+        raise ValueError(f"{model.path}: {outcome.reason}; {_advice(request)}")
+    plan, scheme = outcome
     encode = partial(writers.encode, layout=layout, scheme=scheme, skipped=_skipped(request, plan))
     remarks = (
         [_CANNOT_GENERATE] if layout is compressed_tensors and reader.generates_by_parts else []
@@ -102,36 +103,40 @@ def _reader_of(model: Model, layout: writers.Layout) -> Reader:
 
 def _advice(request: _Request) -> str:
     """The nearest command that is not refused."""
-    if request.include or request.exclude:
-        with suppress(_UnloadableError):
-            _plan(replace(request, include=(), exclude=()))
-            return "it works without --include and --exclude"
+
+    def works(**changes: Any) -> bool:
+        return not isinstance(_plan(replace(request, **changes)), _Refusal)
+
+    if (request.include or request.exclude) and works(include=(), exclude=()):
+        return "it works without --include and --exclude"
     own, bits = request.layout.NAME, Scheme(request.text).bits
     for name, text in sorted(_ALTERNATIVES, key=lambda a: (a[0] != own, Scheme(a[1]).bits != bits)):
-        with suppress(_UnloadableError):
-            _plan(replace(request, layout=writers.LAYOUTS[name], text=text))
+        if works(layout=writers.LAYOUTS[name], text=text):
             return f"use -s {text} --layout {name}, or {_OWN_LAYOUT}"
     return _OWN_LAYOUT
 
 
-def _plan(request: _Request) -> tuple[Plan, Scheme]:
+def _plan(request: _Request) -> tuple[Plan, Scheme] | _Refusal:
     reader, layout = request.reader, request.layout
     if kind := reader.swapped_class(layout.NAME):
-        raise _UnloadableError(
+        return _Refusal(
             f"in the {layout.NAME} layout, transformers swaps {kind} for layers whose tensors the "
             "checkpoint does not have"
         )
     found = {use.entry.name: _role(request, use) for use in reader.uses}
     # The scheme's groups are fitted to the weights, and the scheme then rules some of them out.
-    chosen = _chosen(request, _choose(request, found, None))
+    asked = _choose(request, found, None)
+    if not (chosen := [use for use in reader.uses if asked[use.entry.name].scheme is not None]):
+        return _nothing_left(request, asked)
     scheme = layout.complete(request.text, [_matrix(use) for use in chosen])
     for name, reason in _obstacles(request, chosen, scheme):
         if found[name].is_weight:
             found[name] = _staying(reason)
     plan = _choose(request, found, scheme)
-    _chosen(request, plan)
-    if layout is compressed_tensors:
-        _check_converted(reader, plan, scheme)
+    if not plan.quantized:
+        return _nothing_left(request, plan)
+    if layout is compressed_tensors and (refusal := _conversion_refusal(reader, plan, scheme)):
+        return refusal
     return plan, scheme
 
 
@@ -180,11 +185,10 @@ def _obstacles(
     has_weight = True
     for use in chosen:
         name, matrix = use.entry.name, _matrix(use)
-        try:
-            slots = request.layout.slots(matrix, scheme)
-        except ValueError as error:
-            yield name, str(error)
+        if reason := request.layout.misfit(matrix.shape, scheme):
+            yield name, reason
             continue
+        slots = request.layout.slots(matrix, scheme)
         has_weight = "weight" in slots
         if not reader.renames_alike(name, slots):
             yield name, "transformers would not find its scales"
@@ -207,10 +211,10 @@ def _obstacles(
             yield plain[layer], f"the model's initialization fails on a layer in {shown}"
 
 
-def _check_converted(reader: Reader, plan: Plan, scheme: Scheme) -> None:
+def _conversion_refusal(reader: Reader, plan: Plan, scheme: Scheme) -> _Refusal | None:
     """transformers takes what a converter gathers to be packed. Only FP8's decoder checks."""
     if source := reader.idle_split(_packed_layers(reader, plan)):
-        raise _UnloadableError(
+        return _Refusal(
             f"transformers has a rule that splits {source!r} in such a model, and cannot set it up "
             "unless the parts are packed layers"
         )
@@ -224,10 +228,11 @@ def _check_converted(reader: Reader, plan: Plan, scheme: Scheme) -> None:
     for group in groups.values():
         floats = [choice for use in group if (choice := plan[use.entry.name]).scheme is None]
         if floats and not (is_fp8 and len(floats) == len(group)):
-            raise _UnloadableError(
+            return _Refusal(
                 f"{floats[0].name!r} would stay in floats ({floats[0].reason}), but transformers "
                 f"rebuilds it as it loads, and then takes it to be packed"
             )
+    return None
 
 
 def _choose(request: _Request, found: Mapping[str, Role], scheme: Scheme | None) -> Plan:
@@ -239,14 +244,11 @@ def _choose(request: _Request, found: Mapping[str, Role], scheme: Scheme | None)
     return make_plan(members, rules)
 
 
-def _chosen(request: _Request, plan: Plan) -> list[Use]:
-    """The tensors that the plan packs. There must be some."""
+def _nothing_left(request: _Request, plan: Plan) -> _Refusal:
     uses = request.reader.uses
-    if chosen := [use for use in uses if plan[use.entry.name].scheme is not None]:
-        return chosen
     weights = [plan[u.entry.name] for u in uses if u.member and u.member.role.is_weight]
     reasons = "; ".join(sorted({choice.reason for choice in weights})) or "the model uses none"
-    raise _UnloadableError(
+    return _Refusal(
         f"the {request.layout.NAME} layout takes the weights of linear layers, and none is left "
         f"to quantize ({reasons:.400})"
     )

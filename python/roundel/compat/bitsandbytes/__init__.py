@@ -1,7 +1,7 @@
 """The interface of bitsandbytes over Roundel. See docs/migrating/bitsandbytes.md."""
 
 from roundel.compat.bitsandbytes import functional, nn, optim
-from roundel.compat.bitsandbytes._products import MatmulLtState, matmul, matmul_4bit
+from roundel.compat.bitsandbytes._matmul import MatmulLtState, matmul, matmul_4bit
 
 __all__ = ["MatmulLtState", "functional", "matmul", "matmul_4bit", "nn", "optim"]
 

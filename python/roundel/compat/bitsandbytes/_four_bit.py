@@ -1,4 +1,4 @@
-"""Products that read 4-bit codes where they lie."""
+"""Matmuls that read the packed 4-bit codes directly."""
 
 import torch
 from torch import Tensor
@@ -7,15 +7,16 @@ from roundel import _core
 from roundel._scheme import Scheme
 from roundel._storage import Packed
 from roundel.compat.bitsandbytes import _blocks
-from roundel.compat.bitsandbytes._maps import FOUR_BIT_SCHEMES, SIZE
+from roundel.compat.bitsandbytes._maps import SIZE
 from roundel.compat.bitsandbytes._quant_state import QuantState
+from roundel.io.foreign.bitsandbytes_state import ELEMENTS
 from roundel.torch._operators.packed import linear
 
 _BLOCKS = (32, 64, 128, 256, 512, 1024, 2048, 4096)
-_ELEMENTS = {quant_type: Scheme(name) for quant_type, name in FOUR_BIT_SCHEMES.items()}
+_CODEBOOKS = {quant_type: Scheme(name) for quant_type, name in ELEMENTS.items()}
 _SCHEMES = {
     (quant_type, blocksize): _blocks.scheme_of(element, blocksize)
-    for quant_type, element in _ELEMENTS.items()
+    for quant_type, element in _CODEBOOKS.items()
     for blocksize in _BLOCKS
 }
 
@@ -23,9 +24,9 @@ _SCHEMES = {
 def element_of(quant_type: str | None, blocksize: int | None) -> Scheme:
     if _blocks.check_blocksize(blocksize) not in _BLOCKS:
         raise ValueError(f"blocksize is {blocksize}, but must be one of {_BLOCKS}")
-    if quant_type not in FOUR_BIT_SCHEMES:
+    if quant_type not in ELEMENTS:
         raise ValueError(f"quant_type is {quant_type!r:.60}, but must be 'nf4' or 'fp4'")
-    return _ELEMENTS[quant_type]
+    return _CODEBOOKS[quant_type]
 
 
 def gemv_4bit(
@@ -42,7 +43,7 @@ def gemv_4bit(
 
 def weights_of(packed: Tensor, state: QuantState | None) -> Packed[Tensor]:
     if state is None or state.shape is None or len(state.shape) != 2:
-        raise ValueError("the product needs the state that quantize_4bit gave for a matrix")
+        raise ValueError("the matmul needs the state that quantize_4bit gave for a matrix")
     element_of(state.quant_type, state.blocksize)
     assert state.quant_type is not None
     assert state.blocksize is not None
@@ -52,7 +53,7 @@ def weights_of(packed: Tensor, state: QuantState | None) -> Packed[Tensor]:
 
 
 def _absmax(state: QuantState) -> Tensor:
-    """Nested statistics are decoded for each product: to keep them would undo what they save."""
+    """Nested statistics are decoded for each matmul: to keep them would undo what they save."""
     codes, inner = state.absmax, state.state2
     if inner is None:
         return codes.float().contiguous()

@@ -32,7 +32,7 @@ def int8_vectorwise_quant(
         raise ValueError(f"A has shape {tuple(A.shape)}, but must have rows of at least one value")
     rows = A.detach().reshape(-1, A.shape[-1])
     absmax, columns = _statistics(rows, threshold)
-    return _encode(_stretch(rows, absmax, columns)).view(A.shape), absmax.squeeze(1), columns
+    return _encode(_to_code_range(rows, absmax, columns)).view(A.shape), absmax.squeeze(1), columns
 
 
 def int8_double_quant(
@@ -63,7 +63,7 @@ def int8_vectorwise_dequant(A: Tensor, stats: Tensor) -> Tensor:
 def int8_linear_matmul(
     A: Tensor, B: Tensor, out: Tensor | None = None, dtype: torch.dtype = torch.int32
 ) -> Tensor:
-    """The exact int32 product of int8 A[..., K] and B[N, K]^T."""
+    """The exact int32 matmul of int8 A[..., K] and B[N, K]^T."""
     if dtype != torch.int32:
         raise ValueError(f"dtype is {dtype}, but must be torch.int32")
     if A.dtype != torch.int8:
@@ -71,7 +71,7 @@ def int8_linear_matmul(
     _check_codes(B)
     shape = result_shape(A.shape, B.shape)
     if cuda.is_gpu(A.device) and B.device == A.device and B.shape[1] < _TERMS_THAT_FIT:
-        # Exact in any order. Torch's own int8 product takes only some shapes.
+        # Exact in any order. Torch's own int8 matmul takes only some shapes.
         return _blocks.deliver((A.double() @ B.double().t()).to(dtype), out)
     sums = torch.empty(shape, dtype=dtype, device="cpu")
     _core.matmul(_operand(B), _operand(A), None, None, None, None, 0, sums.numpy(), _INT32)
@@ -103,14 +103,14 @@ def weights_of(codes: Tensor, absmax: Tensor) -> Packed[Tensor]:
     return Packed(_ROWS, "native", shape, codes.detach().contiguous(), scales)
 
 
-def mixed_product(
+def mixed_matmul(
     x: Tensor, weights: Packed[Tensor], threshold: float
 ) -> tuple[Tensor, Tensor | None]:
-    """The float32 product with quantized activations, and the columns that were kept in float."""
+    """The float32 matmul with quantized activations, and the columns that were kept in float."""
     absmax, columns = _statistics(x.detach().reshape(-1, x.shape[-1]), threshold)
     # A row of zeros takes any scale, and needs one to pass its gradient.
     absmax = absmax.masked_fill_(absmax == 0, 1).view(*x.shape[:-1], 1)
-    y = linear(_stretch(x, absmax, columns), weights, None, _CODES, torch.float32)
+    y = linear(_to_code_range(x, absmax, columns), weights, None, _CODES, torch.float32)
     y = y * _step(absmax)
     if columns is not None and len(columns):
         codes = weights.codes.index_select(1, columns)
@@ -154,7 +154,7 @@ def _statistics(rows: Tensor, threshold: float) -> tuple[Tensor, Tensor | None]:
     return magnitudes.amax(1, keepdim=True).float(), columns
 
 
-def _stretch(x: Tensor, absmax: Tensor, columns: Tensor | None) -> Tensor:
+def _to_code_range(x: Tensor, absmax: Tensor, columns: Tensor | None) -> Tensor:
     """Float32 values within 127 of 0. A row that is not finite gives zeros, under its absmax."""
     values = (x * (absmax.reciprocal() * _LARGEST).nan_to_num()).float().nan_to_num(0)
     return values.index_fill(-1, columns, 0) if columns is not None and len(columns) else values

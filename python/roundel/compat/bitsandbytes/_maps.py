@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.types import Device
 
 from roundel._scheme import Scheme
+from roundel.io.foreign.bitsandbytes_state import ELEMENTS
 
 SIZE = 256
-FOUR_BIT_SCHEMES = {"fp4": "bnb_fp4", "nf4": "nf4"}
 
 # The AbnormalFloat quantiles for blocks of 64 (Yoshida, 2023), in code order.
 _AF4 = (
@@ -115,8 +115,8 @@ def create_dynamic_map(
 
 def get_4bit_type(typename: str, device: Device = None, blocksize: int = 64) -> Tensor:
     """The 16 values of "nf4", "fp4", "int4" or "af4", in code order."""
-    if typename in FOUR_BIT_SCHEMES:
-        table = _tensor(named_table(FOUR_BIT_SCHEMES[typename]))
+    if typename in ELEMENTS:
+        table = _tensor(named_table(ELEMENTS[typename]))
     elif typename == "int4":
         table = _tensor([*range(7, -1, -1), *range(0, -8, -1)]) / 7
     elif typename == "af4" and blocksize == 64:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.types import Device
+
+from roundel.io.foreign import bitsandbytes_state
 
 _PLAIN_KEYS = ("quant_type", "absmax", "blocksize", "quant_map", "dtype", "shape")
 _NESTED_KEYS = (
@@ -18,7 +19,7 @@ _NESTED_KEYS = (
     "nested_dtype",
     "nested_offset",
 )
-_PACKED = "bitsandbytes__"
+_PACKED = bitsandbytes_state.KEY.rpartition(".")[2]
 
 
 class QuantState:
@@ -27,7 +28,7 @@ class QuantState:
     In a nested state `absmax` holds codes, which `state2` decodes to the absmax less `offset`.
     """
 
-    valid_quant_types: ClassVar = ("fp4", "nf4")
+    valid_quant_types: ClassVar = tuple(bitsandbytes_state.ELEMENTS)
     valid_qs_type_keys: ClassVar = [_PACKED + name for name in valid_quant_types]
     valid_qs_keys: ClassVar = [*_PLAIN_KEYS, *_NESTED_KEYS, "quant_state"]
 
@@ -65,8 +66,10 @@ class QuantState:
         if not packed or self.quant_type is None:
             return fields
         others = {key: fields.pop(key) for key in list(fields) if not torch.is_tensor(fields[key])}
-        text = torch.tensor(list(json.dumps(others).encode()), dtype=torch.uint8, device="cpu")
-        return {**fields, f"quant_state.{_PACKED}{self.quant_type}": text}
+        text = torch.tensor(
+            list(bitsandbytes_state.encode(others)), dtype=torch.uint8, device="cpu"
+        )
+        return {**fields, bitsandbytes_state.KEY + self.quant_type: text}
 
     @classmethod
     def from_dict(cls, qs_dict: Mapping[str, Any], device: Device) -> QuantState:
@@ -84,20 +87,25 @@ class QuantState:
         if unknown := fields.keys() - expected:
             raise ValueError(f"qs_dict has unknown keys: {sorted(unknown)!r:.200}")
 
-        def level(prefix: str) -> dict[str, Any]:
-            return {
-                "absmax": fields[prefix + "absmax"],
-                "code": fields[prefix + "quant_map"],
-                "blocksize": fields[prefix + "blocksize"],
-                "dtype": _dtype(fields[prefix + "dtype"]),
-            }
-
+        stored = bitsandbytes_state.read(fields)
+        offset = state2 = None
+        if stored.nested is not None:
+            offset = torch.tensor(stored.nested.offset, dtype=torch.float32)
+            state2 = cls(
+                fields["nested_absmax"],
+                code=fields["nested_quant_map"],
+                blocksize=stored.nested.blocksize,
+                dtype=getattr(torch, stored.nested.dtype),
+            )
         state = cls(
-            **level(""),
-            shape=None if fields["shape"] is None else torch.Size(fields["shape"]),
+            fields["absmax"],
+            shape=None if stored.shape is None else torch.Size(stored.shape),
+            code=fields["quant_map"],
+            blocksize=stored.blocksize,
             quant_type=fields["quant_type"],
-            offset=torch.tensor(fields["nested_offset"], dtype=torch.float32) if nested else None,
-            state2=cls(**level("nested_")) if nested else None,
+            dtype=getattr(torch, stored.dtype),
+            offset=offset,
+            state2=state2,
         )
         state.to(device)
         return state
@@ -133,18 +141,7 @@ def _name(dtype: torch.dtype | None) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _dtype(name: object) -> torch.dtype:
-    dtype = vars(torch).get(str(name))
-    if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"qs_dict has the dtype {name!r:.60}, which is not one of torch's")
-    return dtype
-
-
-def _read_json(text: Tensor, key: str) -> dict[str, Any]:
-    try:
-        fields = json.loads(bytes(text.tolist()))
-    except (AttributeError, TypeError, ValueError, RecursionError):
-        fields = None
-    if not isinstance(fields, dict):
+def _read_json(text: object, key: str) -> dict[str, Any]:
+    if not isinstance(text, Tensor) or text.dtype != torch.uint8:
         raise ValueError(f"{key} must be a uint8 tensor that holds a JSON object")
-    return fields
+    return bitsandbytes_state.decode(key, text.numel(), lambda: bytes(text.flatten().tolist()))

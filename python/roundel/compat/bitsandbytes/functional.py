@@ -1,4 +1,4 @@
-"""Quantization to 8 and 4 bits, and products, with the codes of bitsandbytes' PyTorch backend."""
+"""Quantization to 8 and 4 bits, and matmuls, with the codes of bitsandbytes' PyTorch backend."""
 
 import torch
 from torch import Tensor

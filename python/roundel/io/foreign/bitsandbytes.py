@@ -1,6 +1,6 @@
 """The checkpoints of bitsandbytes' Linear4bit and Linear8bitLt layers, as transformers has them."""
 
-import json
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,6 +14,7 @@ from roundel._quantized import Quantized
 from roundel._scheme import Grouping, Scheme, derive, with_defaults
 from roundel._text import abridged
 from roundel.io.entries import FLOAT_DTYPES, Entry, naming
+from roundel.io.foreign import bitsandbytes_state as quant_state
 from roundel.io.foreign import layers
 from roundel.io.foreign.arrays import Arrays, as_bytes, matrix_shape
 from roundel.io.foreign.schemes import has_plain_scales
@@ -21,12 +22,10 @@ from roundel.io.formats.container import Slot
 
 NAME = "bitsandbytes"
 
-_ELEMENTS = {"nf4": "nf4", "fp4": "bnb_fp4"}  # By their quant_type.
 _GROUPS = [Grouping("flat", 2**power) for power in range(5, 13)]
-_STATE = "weight.quant_state.bitsandbytes__"
+_STATE = f"weight.{quant_state.KEY}"
 _INT8 = Scheme("int8:group=row")
 _INT8_MAX = np.float32(127)  # A row's SCB is its largest magnitude, where ours is one step.
-_MAX_STATE_BYTES = 4096
 _BYTE, _FLOAT = np.dtype(np.uint8), np.dtype(np.float32)
 
 
@@ -46,6 +45,11 @@ def complete(text: str, weights: Sequence[Entry]) -> Scheme:
     if not fits:
         raise ValueError(f"the {NAME} layout cannot hold {abridged(scheme)}: it takes {rule}")
     return scheme
+
+
+def misfit(shape: tuple[int, ...], scheme: Scheme) -> str | None:
+    """These layers take a matrix of any shape."""
+    return None
 
 
 def slots(entry: Entry, scheme: Scheme) -> dict[str, Slot]:
@@ -102,7 +106,7 @@ def describe(weights: Sequence[Entry], scheme: Scheme, skipped: list[str]) -> di
 
 
 def _quant_type(scheme: Scheme) -> str | None:
-    for quant_type, element in _ELEMENTS.items():
+    for quant_type, element in quant_state.ELEMENTS.items():
         if np.array_equal(np.asarray(scheme.table), np.asarray(Scheme(element).table)):
             return quant_type
     return None
@@ -123,12 +127,12 @@ def _state(scheme: Scheme, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Arra
         "dtype": _dtype_name(dtype),
         "shape": shape,
     }
-    return np.frombuffer(json.dumps(fields).encode(), _BYTE)
+    return np.frombuffer(quant_state.encode(fields), _BYTE)
 
 
 def claim(arrays: Arrays, config: Mapping[str, Any]) -> None:
     """Turn the arrays of each quantized layer into one entry."""
-    for quant_type in _ELEMENTS:
+    for quant_type in quant_state.ELEMENTS:
         for layer in arrays.layers_with(_STATE + quant_type):
             with naming(f"layer {layer!r}"):
                 _claim_4bit(arrays, layer, quant_type, layers.is_conv1d(layer, config))
@@ -157,18 +161,16 @@ def _claim_8bit(arrays: Arrays, layer: str, transposed: bool) -> None:
 
 def _claim_4bit(arrays: Arrays, layer: str, quant_type: str, transposed: bool) -> None:
     stored = arrays.take(f"{layer}.{_STATE}{quant_type}", ["uint8"])
-    state = _read_state(stored)
-    shape = matrix_shape(state.get("shape"), stored.name)
-    dtype = FLOAT_DTYPES.get(str(state.get("dtype")))
-    if dtype is None:
-        raise ValueError(f"its dtype is {state.get('dtype')!r:.60}, not a float's")
-    blocksize, count = _size(state, "blocksize"), shape[0] * shape[1]
-    scheme = derive(_ELEMENTS[quant_type], group=Grouping("flat", blocksize))
+    fields = quant_state.decode(stored.name, stored.nbytes, lambda: stored.read().tobytes())
+    state = quant_state.read(fields)
+    shape, dtype = matrix_shape(state.shape, stored.name), FLOAT_DTYPES[state.dtype]
+    blocksize, count = state.blocksize, shape[0] * shape[1]
+    scheme = derive(quant_state.ELEMENTS[quant_type], group=Grouping("flat", blocksize))
     codes = arrays.take(f"{layer}.weight")  # Any dtype may carry the bytes.
     if codes.nbytes != -(-count // 2):
         raise ValueError(f"{codes.nbytes:,} bytes cannot be the codes of shape {list(shape)}")
     arrays.discard(f"{codes.name}.quant_map")  # bitsandbytes too goes by the quant_type alone.
-    absmax = _claim_absmax(arrays, codes.name, state, -(-count // blocksize))
+    absmax = _claim_absmax(arrays, codes.name, state.nested, -(-count // blocksize))
 
     def read() -> Quantized:
         buffers = {"codes": as_bytes(codes.read()), "scales": as_bytes(absmax())}
@@ -179,14 +181,14 @@ def _claim_4bit(arrays: Arrays, layer: str, quant_type: str, transposed: bool) -
 
 
 def _claim_absmax(
-    arrays: Arrays, weight: str, state: Mapping[str, Any], blocks: int
+    arrays: Arrays, weight: str, nested: quant_state.Nested | None, blocks: int
 ) -> Callable[[], Array]:
-    if "nested_blocksize" not in state:
+    if nested is None:
         absmax = arrays.take(f"{weight}.absmax", FLOAT_DTYPES, (blocks,))
         return lambda: absmax.read().astype(_FLOAT)
-    blocksize, offset = _size(state, "nested_blocksize"), state.get("nested_offset")
-    if not isinstance(offset, int | float) or not abs(offset) <= np.finfo(_FLOAT).max.item():
-        raise ValueError(f"its nested_offset is {offset!r:.60}, not a float32 number")
+    blocksize, _, offset = nested
+    if not math.isfinite(offset):
+        raise ValueError(f"its nested_offset is {offset}, so every weight would be too")
     codes = arrays.take(f"{weight}.absmax", ["uint8"], (blocks,))
     outer = arrays.take(f"{weight}.nested_absmax", ["float32"], (-(-blocks // blocksize),))
     table = arrays.take(f"{weight}.nested_quant_map", ["float32"], (256,))
@@ -196,28 +198,8 @@ def _claim_absmax(
         scheme = derive("codebook", table=entries.tolist(), group=Grouping("flat", blocksize))
         # Roundel's scales multiply the table as it stands, just as these do.
         buffers = {"codes": as_bytes(codes.read()), "scales": as_bytes(outer.read())}
-        nested = Quantized._from_buffers(scheme, (blocks,), _FLOAT, "native", buffers)
-        absmax: Array = nested.dequantize() + np.float32(offset)
+        inner = Quantized._from_buffers(scheme, (blocks,), _FLOAT, "native", buffers)
+        absmax: Array = inner.dequantize() + np.float32(offset)
         return absmax
 
     return read
-
-
-def _read_state(stored: Entry) -> dict[str, Any]:
-    if stored.nbytes > _MAX_STATE_BYTES:
-        raise ValueError(f"{stored.name!r} may take at most {_MAX_STATE_BYTES:,} bytes")
-    text = stored.read().tobytes()
-    try:
-        state = json.loads(text)
-    except (ValueError, RecursionError):
-        state = None
-    if not isinstance(state, dict):
-        raise ValueError(f"{stored.name!r} must hold a JSON object")
-    return state
-
-
-def _size(state: Mapping[str, Any], key: str) -> int:
-    size = state.get(key)
-    if type(size) is not int or not 0 < size < 2**31:
-        raise ValueError(f"its {key} is {size!r:.60}, but must be 1 to 2^31 - 1")
-    return size

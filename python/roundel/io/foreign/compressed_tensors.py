@@ -104,11 +104,16 @@ def words(count: int, bits: int) -> int:
     return -(-count * bits // 32)
 
 
+def misfit(shape: tuple[int, ...], scheme: Scheme) -> str | None:
+    """The package has no short last group."""
+    if (width := scheme._fields.grouping.length) and shape[1] % width:
+        return f"rows of {shape[1]} values are not whole groups of {width}"
+    return None
+
+
 def slots(entry: Entry, scheme: Scheme) -> dict[str, Slot]:
     """Describe the arrays that store a weight."""
     form, group, (rows, columns) = _format(scheme), scheme._fields.grouping, entry.shape
-    if (width := group.length) and columns % width:
-        raise ValueError(f"rows of {columns} values are not whole groups of {width}")
     scales = scale_shape(group, entry.shape)
     result = {"weight_scale": Slot(_scale_dtype(scheme, form), scales)}
     if form in (INT, FLOAT, MXFP8):

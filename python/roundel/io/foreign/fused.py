@@ -1,4 +1,4 @@
-"""One outer scale for layers that a server joins into one matrix, which can have no more."""
+"""Inference servers fuse layers such as Q, K and V, so those must share one outer scale."""
 
 import re
 from collections.abc import Callable, Sequence

@@ -10,7 +10,7 @@ from roundel._patterns import Names
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme
 from roundel.io import directory
-from roundel.io.entries import Entry, Model, naming
+from roundel.io.entries import Entry, Model
 from roundel.io.foreign import bitsandbytes, compressed_tensors
 from roundel.io.formats.container import Slot
 
@@ -25,8 +25,11 @@ class Layout(Protocol):
     def complete(self, text: str, weights: Sequence[Entry], /) -> Scheme:
         """Fill in what a user's scheme leaves unsaid, or refuse it."""
 
+    def misfit(self, shape: tuple[int, ...], scheme: Scheme, /) -> str | None:
+        """Say why a matrix of this shape cannot be stored, if it cannot."""
+
     def slots(self, entry: Entry, scheme: Scheme, /) -> dict[str, Slot]:
-        """Describe the arrays that store a weight, or refuse it."""
+        """Describe the arrays that store a weight that fits."""
 
     def encode(self, weight: Quantized, /) -> Mapping[str, Array]:
         """Give arrays that hold the bytes of those slots."""
@@ -90,7 +93,8 @@ def _spread(entry: Entry, layout: Layout) -> Iterator[Entry]:
     if entry.scheme is None:
         yield entry
         return
-    subject = f"tensor {entry.name!r}"
+    if reason := layout.misfit(entry.shape, entry.scheme):
+        raise ValueError(f"tensor {entry.name!r}: {reason}")
     # The parts are written one after another, so each weight is quantized once and soon freed.
     waiting: dict[str, Array] = {}
 
@@ -99,8 +103,6 @@ def _spread(entry: Entry, layout: Layout) -> Iterator[Entry]:
             waiting.update(layout.encode(entry.read()))
         return waiting.pop(suffix).reshape(-1).view(slot.dtype).reshape(slot.shape)
 
-    with naming(subject):
-        slots = layout.slots(entry, entry.scheme)
-    for suffix, slot in slots.items():
+    for suffix, slot in layout.slots(entry, entry.scheme).items():
         name = f"{entry.name.removesuffix('.weight')}.{suffix}"
         yield Entry(name, slot.shape, slot.dtype, partial(take, suffix, slot))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.types import Device
 
 from roundel.compat.bitsandbytes import _four_bit, _int8
-from roundel.compat.bitsandbytes._products import MatmulLtState, matmul
+from roundel.compat.bitsandbytes._matmul import MatmulLtState, matmul
 from roundel.compat.bitsandbytes._quant_state import QuantState
 from roundel.compat.bitsandbytes.nn._parameters import Int8Params, Params4bit
 from roundel.torch._operators.packed import linear
@@ -125,7 +125,7 @@ class Linear4bit(_PackedLinear):
         weight = Params4bit.from_prequantized(codes, statistics)
         weights = _four_bit.weights_of(weight, weight.quant_state)
         self._check_shape(weights.shape)
-        if not codes.is_meta:  # An empty product checks the size of every part.
+        if not codes.is_meta:  # An empty matmul checks the size of every part.
             linear(codes.new_empty(0, self.in_features, dtype=torch.float32), weights)
         weight.module, self.quant_state, self.quant_storage = self, weight.quant_state, codes.dtype
         return weight

@@ -1,4 +1,4 @@
-"""The differentiable products of bitsandbytes."""
+"""The differentiable matmuls of bitsandbytes."""
 
 import dataclasses
 from typing import Any
@@ -35,7 +35,7 @@ class MatmulLtState:
     _stale = False
 
     def reset_grads(self) -> None:
-        """Forget the codes, so that the next product makes them again."""
+        """Forget the codes, so that the next matmul makes them again."""
         self.CB = self.SB = self.SCB = self.SBt = self.CBt = None
 
 
@@ -56,7 +56,7 @@ def matmul(
     if state.is_training or A.numel() == 0 or A.ndim == 0:
         y = linear(A, weights, bias)
     else:
-        y, state.idx = _int8.mixed_product(A, weights, state.threshold)
+        y, state.idx = _int8.mixed_matmul(A, weights, state.threshold)
         y = (y if bias is None else y + bias).to(A.dtype)
     if B.requires_grad and torch.is_grad_enabled():
         y = _WeightGradient.apply(y, A.detach(), B)  # type: ignore[no-untyped-call]
