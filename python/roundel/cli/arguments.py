@@ -46,7 +46,8 @@ def add_model(parser: Parser) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help="a .safetensors, .gguf, .pt, .npy or .npz file, a model directory, or a hub name",
+        help="a .safetensors, .gguf, .pt, .npy or .npz file, a model directory, or a model's name "
+        "on the Hugging Face hub",
     )
 
 
@@ -57,7 +58,7 @@ def add_patterns(parser: Parser, default: str) -> None:
         action="append",
         default=[],
         metavar="PATTERN",
-        help="take the float tensors, of any rank, whose whole name matches this shell pattern "
+        help="select the float tensors, of any rank, whose full name matches this glob "
         f"(repeatable; default: {default})",
     )
     parser.add_argument(
@@ -65,21 +66,25 @@ def add_patterns(parser: Parser, default: str) -> None:
         action="append",
         default=[],
         metavar="PATTERN",
-        help="leave out the tensors that match (repeatable)",
+        help="skip the tensors whose full name matches this glob (repeatable)",
     )
 
 
 def add_seed(parser: Parser) -> None:
     """Add --seed."""
     parser.add_argument(
-        "--seed", type=_seed, default=0, metavar="N", help="for stochastic rounding (default: 0)"
+        "--seed",
+        type=_seed,
+        default=0,
+        metavar="N",
+        help="seed for stochastic rounding (default: 0)",
     )
 
 
 def add_force(parser: Parser) -> None:
     """Add --force."""
     parser.add_argument(
-        "-f", "--force", action="store_true", help="replace an earlier output of this command"
+        "-f", "--force", action="store_true", help="overwrite the output, if this command wrote it"
     )
 
 

@@ -25,7 +25,7 @@ def ending_on_signals() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    # nohup, and a shell that starts a job in the background, mean what they ignore.
+    # A signal stays ignored if nohup, or a shell that starts a background job, set it so.
     numbers = [each for each in _ENDING if signal.getsignal(each) not in (signal.SIG_IGN, None)]
     reader, writer = os.pipe()
     os.set_blocking(writer, False)

@@ -27,7 +27,7 @@ def flip(path, at):
 
 
 def test_every_byte_of_data_is_covered(rng, monkeypatch):
-    monkeypatch.setattr(extents, "_PIECE_BYTES", 7)
+    monkeypatch.setattr(extents, "_CHUNK_BYTES", 7)
     x = rng.standard_normal((1, 32), np.float32)
     tensors = {"q": roundel.quantize(x, "nvfp4"), "b": x[0, :5]}
     roundel.save("a.safetensors", tensors)
@@ -64,7 +64,7 @@ def test_a_command_does_not_pass_damage_on(capsys):
 
 
 def test_no_flush_has_much_to_do(monkeypatch):
-    monkeypatch.setattr(extents, "_PIECE_BYTES", 300)
+    monkeypatch.setattr(extents, "_CHUNK_BYTES", 300)
     monkeypatch.setattr(extents, "_SYNC_BYTES", 1000)
     sizes = [0]
     monkeypatch.setattr(os, "fsync", lambda file: sizes.append(os.lseek(file, 0, os.SEEK_CUR)))

@@ -263,7 +263,7 @@ def test_a_checkpoint_without_crcs_is_read():
 @pytest.mark.parametrize("part", [np.s_[:], np.s_[1], np.s_[:, ::2]])
 @pytest.mark.parametrize("where", [W[1, 2:].tobytes(), b"weight"], ids=["values", "pickle"])
 def test_a_changed_bit_is_noticed(monkeypatch, part, where):
-    monkeypatch.setattr("roundel.io.formats.extents._PIECE_BYTES", 100)
+    monkeypatch.setattr("roundel.io.formats.extents._CHUNK_BYTES", 100)
     torch.save({"weight": torch.from_numpy(W)[part]}, "a.pt")
     assert_holds("a.pt", {"weight": W[part]})
     content = bytearray(Path("a.pt").read_bytes())

@@ -40,10 +40,10 @@ def register(commands: arguments.Commands) -> None:
         "compare",
         _run,
         summary="measure the size, error and speed of schemes on a model",
-        details="By default this takes the float tensors of rank 2 or more. Bits per weight "
-        "include scales and zero points. SQNR is the ratio of signal to quantization noise, so "
-        "more is better. GB/s counts the source bytes that quantize reads, writing into memory "
-        f"that it has used before, in the best of {TIMED_RUNS} runs on each tensor.",
+        details="By default, every float tensor of rank 2 or more is measured. Bits per weight "
+        "include scales and zero points. SQNR is the signal-to-quantization-noise ratio in dB; "
+        "higher is better. GB/s is the rate at which source bytes are quantized into a reused "
+        f"buffer, in the best of {TIMED_RUNS} runs on each tensor.",
         examples=[
             "sentence-transformers/all-MiniLM-L6-v2",
             "model.safetensors -s mxfp4 -s int4:group=32 --plot error.png",
@@ -63,7 +63,7 @@ def register(commands: arguments.Commands) -> None:
         "--plot",
         type=Path,
         metavar="FILE",
-        help="draw error against bits in a .png, .svg or .pdf file (needs matplotlib)",
+        help="plot SQNR against bits per weight in a .png, .svg or .pdf file (needs matplotlib)",
     )
     arguments.add_force(parser)
 

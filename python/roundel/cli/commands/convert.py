@@ -24,41 +24,50 @@ def register(commands: arguments.Commands) -> None:
         commands,
         "convert",
         _run,
-        summary="turn an ONNX model into one that runs in int8",
-        details="A float model needs --calibrate. A QDQ model brings its own scales, and needs "
-        "it only for tensors that it leaves in float. What 8 bits cannot hold stays in floats, "
-        "and the result is compared with the float model on the samples.",
+        summary="convert an ONNX model to int8",
+        details="A float model needs --calibrate. A QDQ model has its own scales and zero points, "
+        "and needs --calibrate only for the tensors that it leaves in float. Tensors that would "
+        "lose too much accuracy in int8 stay in float. The result is checked against the float "
+        "model on the calibration data.",
         examples=["float.onnx --calibrate images.npz -o model.rdl", "qdq.onnx -o qdq.rdl"],
     )
     parser.add_argument("model", metavar="MODEL", type=Path, help="an .onnx file")
     parser.add_argument(
-        "-o", "--output", required=True, metavar="OUT", type=Path, help="a file for 'roundel run'"
+        "-o",
+        "--output",
+        required=True,
+        metavar="OUT",
+        type=Path,
+        help="the .rdl file to write, for 'roundel run'",
     )
     parser.add_argument(
         "--calibrate",
         metavar="DATA",
         type=Path,
-        help="sample inputs along axis 0: an .npy file, or an .npz file of inputs by name",
+        help="calibration inputs, batch first: an .npy file, or an .npz file of inputs by name",
     )
     parser.add_argument(
         "--method",
         choices=_core.observer_methods(),
-        help="how the samples set a tensor's range (default: minmax)",
+        help="how calibration chooses each activation's range (default: minmax)",
     )
     parser.add_argument(
         "--keep-grids",
         action="store_true",
-        help="keep a QDQ model's signed grids on tensors that cannot be negative",
+        help="keep a QDQ model's scales and zero points even where a tensor that is never "
+        "negative wastes half of a signed range",
     )
     parser.add_argument(
-        "--all-integer", action="store_true", help="keep no tensor in floats, whatever that costs"
+        "--all-integer",
+        action="store_true",
+        help="keep no tensor in float, even at a loss of accuracy",
     )
     parser.add_argument(
         "--min-sqnr",
         metavar="DB",
         type=float,
         default=MIN_SQNR,
-        help=f"the least agreement with the float model to accept (default: {MIN_SQNR:g})",
+        help=f"fail if the outputs' SQNR against the float model is lower (default: {MIN_SQNR:g})",
     )
     arguments.add_force(parser)
 

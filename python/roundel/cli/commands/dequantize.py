@@ -16,8 +16,8 @@ def register(commands: arguments.Commands) -> None:
         commands,
         "dequantize",
         partial(jobs.run, _job),
-        summary="turn a quantized model back into plain floats",
-        details="The result is ordinary safetensors, which any loader reads.",
+        summary="convert a quantized model back to floats",
+        details="The result is an ordinary checkpoint that loads without Roundel.",
         examples=["small.safetensors -o restored.safetensors", "my-int4 -o restored"],
     )
     arguments.add_model(parser)
@@ -25,7 +25,7 @@ def register(commands: arguments.Commands) -> None:
     parser.add_argument(
         "--dtype",
         choices=FLOAT_DTYPES,
-        help="for the dequantized tensors (default: the dtype that each one had)",
+        help="dtype of the dequantized tensors (default: each one's original dtype)",
     )
 
 

@@ -34,10 +34,10 @@ def register(commands: arguments.Commands) -> None:
         commands,
         "eval",
         _run,
-        summary="measure a language model's size, perplexity and speed under schemes",
-        details="It is packed under each scheme as quantize would, and predicts "
-        "the text beside the float32 model. Less perplexity and less KL divergence are better. "
-        "Needs torch and transformers.",
+        summary="measure a language model's size, perplexity and speed with each scheme",
+        details="The model is quantized with each scheme, as 'roundel quantize' would do it, and "
+        "compared with the float32 model on a text. Lower perplexity and lower KL divergence are "
+        "better. Needs torch and transformers.",
         examples=[
             "HuggingFaceTB/SmolLM2-135M-Instruct --text book.txt -s nf4 -s mxfp4",
             "./model --text book.txt -s q4_0 --activations int8:group=32 --exclude lm_head",
@@ -45,20 +45,30 @@ def register(commands: arguments.Commands) -> None:
     )
     add = parser.add_argument
     add("model", metavar="MODEL", help="a causal language model's directory or hub name")
-    add("--text", type=Path, required=True, metavar="FILE", help="in UTF-8, UTF-16 or UTF-32")
+    add(
+        "--text",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="the text to predict, in UTF-8, UTF-16 or UTF-32",
+    )
     add(
         "-s",
         "--scheme",
         action="append",
         help=f"a scheme for the weights (repeatable; default: {' '.join(DEFAULT_SCHEMES)})",
     )
-    add("--activations", metavar="SCHEME", help="quantize each packed linear layer's input too")
+    add(
+        "--activations",
+        metavar="SCHEME",
+        help="also quantize the input of each quantized linear layer",
+    )
     add(
         "--exclude",
         action="append",
         default=[],
         metavar="PATTERN",
-        help="keep in float32 the layers whose whole name matches this shell pattern (repeatable)",
+        help="keep in float32 the layers whose full name matches this glob (repeatable)",
     )
     add(
         "--tokens",
@@ -71,7 +81,7 @@ def register(commands: arguments.Commands) -> None:
         "--context",
         type=_count,
         metavar="N",
-        help=f"tokens the model sees at once (default: {DEFAULT_CONTEXT}, or its limit if less)",
+        help=f"context length (default: {DEFAULT_CONTEXT}, or the model's limit if that is lower)",
     )
     arguments.add_seed(parser)
     arguments.add_json(parser)

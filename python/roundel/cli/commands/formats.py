@@ -17,10 +17,12 @@ def register(commands: arguments.Commands) -> None:
         "formats",
         _run,
         summary="list the named formats, or describe one scheme",
-        details="Range and precision are those of the element, before any scale.",
+        details="Range and precision are those of the element format, before scaling.",
         examples=["", "e4m3", "float:exp=5,man=4,specials=fn", "'codebook:table=(-1,0,0.5,1)'"],
     )
-    parser.add_argument("scheme", metavar="SCHEME", nargs="?", help="name[:key=value,...]")
+    parser.add_argument(
+        "scheme", metavar="SCHEME", nargs="?", help="the scheme to describe: name[:key=value,...]"
+    )
 
 
 def _run(options: Namespace) -> None:

@@ -20,8 +20,8 @@ def register(commands: arguments.Commands) -> None:
         "inspect",
         _run,
         summary="list a model's tensors, schemes and metadata",
-        details="This checks the headers and reads no tensor. An int8 model is checked whole, and "
-        "its nodes are listed.",
+        details="Only the headers are read and checked, not the tensor data. For an int8 model, "
+        "the whole file is checked and its nodes are listed.",
         examples=["small.safetensors", "my-model --json"],
     )
     arguments.add_model(parser)

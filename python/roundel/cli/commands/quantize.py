@@ -27,11 +27,11 @@ def register(commands: arguments.Commands) -> None:
         commands,
         "quantize",
         _run,
-        summary="store a model's weights packed under a scheme",
-        details="By default this takes the weights of the model that config.json describes. "
-        "Heads and embeddings get at least 8 bits; routers, norms and constants pass through "
-        "untouched, as does the metadata. Under torchrun, the ranks share out the files. "
-        "An interrupted run to a directory resumes when it is given again.",
+        summary="quantize a model's weights and save them packed",
+        details="By default, the weights of the model that config.json describes are quantized. "
+        "Output heads and embeddings get at least 8 bits. Expert routers, norms, constants and "
+        "metadata are copied unchanged. Under torchrun, the shards are divided among the ranks. "
+        "If a run that writes a directory is interrupted, the same command resumes it.",
         examples=[
             "model.safetensors -s mxfp4 -o small.safetensors",
             "my-model -s int4:group=32 --exclude '*embed*' -o my-int4",
@@ -41,19 +41,25 @@ def register(commands: arguments.Commands) -> None:
     )
     arguments.add_model(parser)
     parser.add_argument(
-        "-s", "--scheme", required=True, action="append", help="for example int8:group=row"
+        "-s",
+        "--scheme",
+        required=True,
+        action="append",
+        help="the scheme for the weights, such as int8:group=row",
     )
     arguments.add_output(parser, required=False)
     parser.add_argument(
-        "--plan", action="store_true", help="print what each tensor would get, and write nothing"
+        "--plan",
+        action="store_true",
+        help="print the scheme chosen for each tensor, and write nothing",
     )
     parser.add_argument(
         "--layout",
         choices=["native", *writers.LAYOUTS, "gguf"],
         metavar="LAYOUT",
-        help=f"native (default); or {' or '.join(writers.LAYOUTS)}, for a model directory that "
-        "transformers loads, with its linear layers quantized; or gguf, which an OUT that "
-        "ends in .gguf implies",
+        help=f"the checkpoint format: native (default); {' or '.join(writers.LAYOUTS)}, for a "
+        "directory with quantized linear layers that transformers loads without Roundel; or "
+        "gguf, the default if OUT ends in .gguf",
     )
     arguments.add_patterns(parser, "the weights")
     arguments.add_seed(parser)

@@ -23,9 +23,9 @@ def register(commands: arguments.Commands) -> None:
         commands,
         "round",
         _run,
-        summary="show the code, value and error of numbers under a scheme",
-        details="The numbers are read as float64 and form one row, so under a scaled scheme they "
-        "share their scales.",
+        summary="round numbers to a scheme, and show each code, value and error",
+        details="The numbers are read as float64 and form one row, so in a scheme with scales "
+        "those of one group share a scale.",
         examples=["e4m3 3.14159 -1e-3 1000 -inf", "int4 0.1 -0.5 0.7"],
     )
     parser.add_argument("scheme", metavar="SCHEME", help="for example e4m3 or fixed:wl=8,fl=4")

@@ -37,7 +37,10 @@ def register(commands: arguments.Commands) -> None:
         examples=["model.rdl images.npy -o logits.npy", "model.rdl inputs.npz --profile"],
     )
     parser.add_argument(
-        "model", metavar="MODEL", type=Path, help="from 'roundel convert' or Int8Model.save"
+        "model",
+        metavar="MODEL",
+        type=Path,
+        help="an .rdl file from 'roundel convert' or Int8Model.save",
     )
     parser.add_argument(
         "input", metavar="INPUT", type=Path, help="an .npy file, or an .npz file of inputs by name"
@@ -47,7 +50,7 @@ def register(commands: arguments.Commands) -> None:
         "--output",
         metavar="OUT",
         type=Path,
-        help="an .npy file for the only output, or an .npz file for outputs by name",
+        help="an .npy file for a single output, or an .npz file for outputs by name",
     )
     parser.add_argument("--profile", action="store_true", help="print the time of each layer")
     arguments.add_force(parser)

@@ -13,10 +13,10 @@ def register(commands: arguments.Commands) -> None:
         commands,
         "selftest",
         _run,
-        summary="check that every backend of this machine gives the reference's bits",
-        details="It compares rounding, packing, optimizer steps and integer products with the "
-        "scalar backend's, and exits with 1 if any differ. '+dot' is a backend with its "
-        "dot-product instructions.",
+        summary="check that every backend on this machine matches the scalar reference",
+        details="Rounding, packing, optimizer steps and integer matmuls are compared bit for bit "
+        "with the scalar backend. The exit status is 1 if any differ. '+dot' marks a backend that "
+        "uses dot-product instructions.",
         examples=[""],
     )
 

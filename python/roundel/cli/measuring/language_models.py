@@ -125,7 +125,7 @@ def _packed_copy(
     seed: int,
 ) -> torch.nn.Module:
     shared = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
-    twin = copy.deepcopy(model, shared)
+    quantized = copy.deepcopy(model, shared)
     torch.manual_seed(seed)
-    quantize_model(twin, scheme, activations, skip=exclude)
-    return twin
+    quantize_model(quantized, scheme, activations, skip=exclude)
+    return quantized

@@ -116,11 +116,11 @@ def score(
     return scores
 
 
-def _take(models: Iterator[nn.Module], room: int) -> list[_Tally]:
+def _take(models: Iterator[nn.Module], budget: int) -> list[_Tally]:
     batch = []
-    while room > 0 and (model := next(models, None)) is not None:
+    while budget > 0 and (model := next(models, None)) is not None:
         batch.append(_Tally(model))
-        room -= size_of(model)
+        budget -= size_of(model)
     return batch
 
 

@@ -1,4 +1,4 @@
-"""Moving an array's bytes to and from a file, in pieces between which Ctrl-C is heard."""
+"""Moving an array's bytes to and from a file, in chunks, so that Ctrl-C can interrupt it."""
 
 import os
 import zlib
@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from roundel.io.formats import checksums
 
-_PIECE_BYTES = 2**20  # It is still in the cache for its checksum.
-_SYNC_BYTES = 2**28  # No signal ends a flush to disk, so no flush may have much more to do.
+_CHUNK_BYTES = 2**20  # Small enough to be in the CPU cache when its checksum is taken.
+_SYNC_BYTES = 2**28  # A signal cannot interrupt fsync, so no call of it may have more to write.
 
 
 def identify(file: BinaryIO) -> tuple[int, ...]:
@@ -36,22 +36,22 @@ class Extent:
     def read(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         """Read them, unless the file has changed or they are not those that were written."""
         # A mapping would kill the process if the file shrank, and its pages would stay resident.
-        self._fill(_pieces(array := np.empty(shape, dtype)))
+        self._fill(_chunks(array := np.empty(shape, dtype)))
         return array
 
     def check(self, size: int) -> None:
         """Read `size` bytes, and keep none."""
-        room = memoryview(bytearray(min(size, _PIECE_BYTES)))
-        self._fill(room[: size - at] for at in range(0, size, _PIECE_BYTES))
+        buffer = memoryview(bytearray(min(size, _CHUNK_BYTES)))
+        self._fill(buffer[: size - at] for at in range(0, size, _CHUNK_BYTES))
 
-    def _fill(self, pieces: Iterable[memoryview]) -> None:
+    def _fill(self, chunks: Iterable[memoryview]) -> None:
         missing = found = 0
         with self.path.open("rb") as file:
             file.seek(self.offset)
-            for piece in pieces:
-                missing += len(piece) - file.readinto(piece)
+            for chunk in chunks:
+                missing += len(chunk) - file.readinto(chunk)
                 if self.crc32 is not None:
-                    found = zlib.crc32(piece, found)
+                    found = zlib.crc32(chunk, found)
             if missing or identify(file) != self.identity:
                 raise ValueError(f"{self.path} changed while it was being read")
         if self.crc32 not in (None, found):
@@ -64,14 +64,14 @@ class Extent:
 def write(file: BinaryIO, array: NDArray[Any]) -> int:
     """Write a contiguous array where the file stands, and return its CRC-32."""
     found = 0
-    for piece in _pieces(array):
-        found = zlib.crc32(piece, found)
-        file.write(piece)
-        if file.tell() % _SYNC_BYTES < len(piece):
+    for chunk in _chunks(array):
+        found = zlib.crc32(chunk, found)
+        file.write(chunk)
+        if file.tell() % _SYNC_BYTES < len(chunk):
             os.fsync(file.fileno())
     return found
 
 
-def _pieces(array: NDArray[Any]) -> Iterator[memoryview]:
+def _chunks(array: NDArray[Any]) -> Iterator[memoryview]:
     data = array.reshape(-1).view(np.uint8).data
-    return (data[at : at + _PIECE_BYTES] for at in range(0, len(data), _PIECE_BYTES))
+    return (data[at : at + _CHUNK_BYTES] for at in range(0, len(data), _CHUNK_BYTES))

@@ -53,7 +53,8 @@ _PLAIN_TYPES = {
     "F64": _Type("float64"),
     **{f"I{bits}": _Type(f"int{bits}") for bits in (8, 16, 32, 64)},
 }
-# Parts of the names of matrices that llama.cpp adds, convolves or routes with, in float alone.
+# Parts of the names of matrices that llama.cpp needs in float: it uses them outside matmuls, or
+# to route between experts.
 _FLOAT_ONLY = (
     *("_norm.", "ffn_gate_inp", "position_embd", "pos_embd", "token_types", "rel_pos"),
     *("attn_rel_b", "conv", "patch_embd", "altup", "laurel", "per_layer_model_proj"),
@@ -76,7 +77,7 @@ class _Stored:
 
 @dataclass(frozen=True, kw_only=True)
 class _File(Shard):
-    """What a new file takes from this one."""
+    """A GGUF file's tensors, with the metadata that a rewritten file copies from it."""
 
     pairs: Mapping[str, bytes]
     alignment: int

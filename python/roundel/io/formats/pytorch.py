@@ -195,7 +195,7 @@ class _Checkpoint:
     def _stored(
         self, name: str, tensor: str, start: int, shape: tuple[int, ...], dtype: np.dtype[Any]
     ) -> NDArray[Any]:
-        """Values from byte `start` of a member, all of which is checked when it is first read."""
+        """Values from byte `start` of a member. The first read checks the whole member's CRC."""
         offset, crc32 = self._offsets[name], self._unchecked.get(name)
         whole = extents.Extent(self._path, self._identity, tensor, offset, crc32, "save it again")
         if math.prod(shape) * dtype.itemsize == self._sizes[name]:

@@ -154,7 +154,7 @@ def check_directory(path: Path, replace: bool) -> None:
 
 
 def check_unprotected(path: Path) -> None:
-    """A rename asks only the directory, so the wish of the file's owner is looked up here."""
+    """Refuse a write-protected path, which a rename would replace regardless."""
     # The system lets root write anything.
     if path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
         cause = "is write-protected; choose another output, or make it writable"
@@ -163,7 +163,7 @@ def check_unprotected(path: Path) -> None:
 
 @contextmanager
 def blaming(path: Path) -> Iterator[None]:
-    """Name `path` in a failed write, which names no file, or one that means nothing to the user."""
+    """Put `path` into an OSError that names no file, or only a temporary one."""
     try:
         yield
     except OSError as error:

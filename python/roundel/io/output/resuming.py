@@ -57,7 +57,8 @@ def publish(part: Path, path: Path) -> None:
 def claiming(output: Path, wanted: Collection[Path]) -> Iterator[None]:
     """Hold the folder of `output`, with nothing in it but the `wanted` parts that it has.
 
-    They outlast a signal or a failure of the system, but not input that can never be written.
+    The parts are kept after a signal or a system error. Bad input removes them, since a second
+    run would fail too.
     """
     folder = folder_of(output)
 
@@ -95,7 +96,7 @@ def _make(folder: Path) -> None:
     try:
         folder.mkdir(stat.S_IRWXU)
     except FileExistsError:
-        # Its name can be foreseen, and what it holds goes into the output unread.
+        # Another user could predict the name, and plant parts that would end up in the output.
         status = folder.lstat()
         if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
             raise ValueError(f"{folder} is in the way, and is not a folder of yours") from None

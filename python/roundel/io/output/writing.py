@@ -54,7 +54,7 @@ def write_model(model: Model, output: Output, ranks: Ranks, skip: Callable[[Shar
     if len(set(ranks.meet(job))) > 1:
         _refuse(ranks, "every rank must have the same version of Roundel, options, model and OUT")
 
-    # Parts take twice the room where they are merged, which only a shared job is worth.
+    # Merging parts into one file takes twice the disk space, so one rank alone writes it directly.
     shared = len(files) > 1 and not gguf.is_named(path)
     by_parts = as_directory or (shared and (ranks.size > 1 or folder.exists()))
     resumed = 0
@@ -70,7 +70,7 @@ def write_model(model: Model, output: Output, ranks: Ranks, skip: Callable[[Shar
             _write_directory(model, output, files)
         elif ranks.leads:
             _write_file(_from_parts(model, files) if by_parts else model, output)
-    # No rank ends well before the output is there; once it is, a lost one harms nothing.
+    # No rank may report success before the output exists. After that, the leader can lose one.
     with suppress(*[RankLostError] * ranks.leads):
         ranks.meet()
     return resumed
