@@ -10,6 +10,7 @@ import safetensors.numpy
 import torch
 
 import roundel
+from roundel.io import companions
 from roundel.io.reading import open_path
 
 MATRIX = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -175,3 +176,15 @@ def test_nothing_is_unpickled(tmp_path):
         with pytest.raises(ValueError, match=r"pickle.*never loads"):
             roundel.load(path)
     assert not trap.path.exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_list_of_modules_from_windows_leads_to_its_code(tmp_path, encoding):
+    files = {
+        "modules.json": '[{"type": "own.Pool"}]',
+        "own.py": "from .base import x",
+        "base.py": "",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text, encoding)
+    assert companions.find([*files, "train.py"], tmp_path.joinpath) == sorted(files)
