@@ -24,6 +24,7 @@ _Number = Callable[..., int]
 # What is watching an operation.
 functorch_is_active: Annotated[_Flag, "torch._C._are_functorch_transforms_active"]
 is_tracing: Annotated[_Flag, "torch._C._is_tracing"]
+is_fx_tracing: Annotated[_Flag, "torch.fx._symbolic_trace.is_fx_symbolic_tracing"]
 is_any_autocast_enabled: Annotated[_Flag, "torch._C._is_any_autocast_enabled"]
 dispatch_mode_count: Annotated[_Number, "torch._C._len_torch_dispatch_stack"]
 dispatch_mode: Annotated[_Any, "torch._C._get_dispatch_mode"]
@@ -51,6 +52,7 @@ foreach_div_: Annotated[_Any, "torch._foreach_div_"]
 
 # Autograd.
 BelowAutograd: Annotated[_Any, "torch._C._AutoDispatchBelowAutograd"]
+set_grad_enabled: Annotated[_Any, "torch._C._set_grad_enabled"]
 is_forward_grad_enabled: Annotated[_Flag, "torch._C._is_fwd_grad_enabled"]
 set_forward_grad_enabled: Annotated[_Any, "torch.autograd.forward_ad._set_fwd_grad_enabled"]
 SingleLevelFunction: Annotated[type, "torch.autograd.function._SingleLevelFunction"]
@@ -134,6 +136,17 @@ def local_tensor(tensor: Tensor) -> Tensor:
     """This rank's shard of a DTensor: not a view, as `to_local` gives."""
     shard: Tensor = _member(tensor, "_local_tensor")
     return shard
+
+
+def loss_scale(scaler: object) -> Tensor | None:
+    """A GradScaler's, without `get_scale`'s wait for a GPU. None before its first use."""
+    scale: Tensor | None = _member(scaler, "_scale")
+    return scale
+
+
+def overflow_flags(scaler: object, optimizer: object) -> list[Tensor]:
+    """Those that a GradScaler's next `update` will read, one for each device."""
+    return list(_member(scaler, "_found_inf_per_device")(optimizer).values())
 
 
 def single_level(derivative: type[torch.autograd.Function]) -> Any:

@@ -51,10 +51,9 @@ def _save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any)
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
-    try:
-        status = path.stat()
-    except FileNotFoundError:
+    if not path.exists():
         return None
+    status = path.stat()
     return status.st_ino, status.st_mtime_ns
 
 

@@ -18,7 +18,7 @@ import roundel
 from roundel.cli import main
 from roundel.torch import QuantizedTensor, dequantize_model, load_model, quantize_model, save_model
 from roundel.torch._inference import placing
-from roundel.transformers import RoundelConfig
+from roundel.transformers import RoundelConfig, _model_patches
 from support.architectures import ARCHITECTURES
 from support.children import python
 from support.tensors import same
@@ -190,6 +190,12 @@ def test_a_model_is_freed_as_soon_as_it_is_dropped():
         assert model() is None
     finally:
         gc.enable()
+
+
+def test_a_changed_pretrained_model_is_refused(monkeypatch):
+    monkeypatch.setattr(transformers.PreTrainedModel, "save_pretrained", lambda self, path: None)
+    with pytest.raises(ImportError, match=r"has changed PreTrainedModel\.save_pretrained"):
+        _model_patches.install()
 
 
 def test_a_quantized_model_is_still_a_model():

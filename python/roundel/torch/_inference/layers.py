@@ -136,7 +136,7 @@ class QuantizedLinear(PackedMatmul, nn.Linear, metaclass=ABCMeta):
         state.track(self, "weight")
 
     def forward(self, input: Tensor) -> Tensor:
-        """The product, in the dtype of `input` or of autocast."""
+        """The matmul, in the dtype of `input` or of autocast."""
         own: Any = self._parameters  # Module.__getattr__ would cost as much as all the rest.
         if is_direct(weight := own.get("weight")) and weight._is_matrix:
             return multiply(input, weight, own["bias"] if "bias" in own else self.bias)  # noqa: SIM401

@@ -23,14 +23,14 @@ def _rows(w: QuantizedTensor, axis: int) -> tuple[int, int] | None:
 
 
 @torch.no_grad()  # Autograd has seen the call already.
-def _product(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Any:
+def _matmul(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Any:
     """`x @ w + bias` for two matrices, of which either is packed."""
     if x.ndim != 2 or w.ndim != 2 or x.shape[1] != w.shape[0]:
         return NotImplemented  # torch says what is wrong.
     if not isinstance(w, QuantizedTensor):
         if not isinstance(x, QuantizedTensor):
             return NotImplemented
-        swapped = _product(w.t(), x.t())
+        swapped = _matmul(w.t(), x.t())
         if swapped is NotImplemented:
             return swapped
         return swapped.t().contiguous() if bias is None else (swapped.t() + bias).contiguous()
@@ -47,17 +47,17 @@ def _product(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Any:
     return x @ floats if bias is None else torch.addmm(bias.to(x.dtype), x, floats)
 
 
-implements(aten.mm.default)(_product)
+implements(aten.mm.default)(_matmul)
 
 
 @implements(aten.addmm.default)
 def _addmm(bias: Tensor, x: Tensor, w: Tensor, beta: float = 1, alpha: float = 1) -> Any:
     bias = bias._floats() if isinstance(bias, QuantizedTensor) else bias
     if alpha == beta == 1 and bias.shape == w.shape[1:]:
-        return _product(x, w, bias)
-    if (product := _product(x, w)) is NotImplemented:
-        return product
-    return product.mul_(alpha).add_(bias, alpha=beta) if beta else product.mul_(alpha)
+        return _matmul(x, w, bias)
+    if (result := _matmul(x, w)) is NotImplemented:
+        return result
+    return result.mul_(alpha).add_(bias, alpha=beta) if beta else result.mul_(alpha)
 
 
 def _matrices(stack: Tensor) -> list[Tensor]:
@@ -73,10 +73,10 @@ def _bmm(x: Tensor, w: Tensor) -> Any:
         return NotImplemented
     if isinstance(w, QuantizedTensor) and w.stride(0) == 0:  # matmul has broadcast one matrix.
         matrix = view_of(w._storage, w.dtype, w.shape[1:], w.stride()[1:], w._offset)
-        return _product(x.flatten(0, 1), matrix).view(*x.shape[:2], w.shape[2])
+        return _matmul(x.flatten(0, 1), matrix).view(*x.shape[:2], w.shape[2])
     if not isinstance(x.shape[0], int) or not len(x):
         return NotImplemented
-    return torch.stack([_product(*pair) for pair in zip(_matrices(x), _matrices(w), strict=True)])
+    return torch.stack([_matmul(*pair) for pair in zip(_matrices(x), _matrices(w), strict=True)])
 
 
 @implements(aten._grouped_mm.default)
@@ -94,7 +94,7 @@ def _grouped_mm(
     for expert, (start, stop) in enumerate(itertools.pairwise([0, *offs.tolist()])):
         if stop > start:
             matrix = view_of(*form, w._offset + expert * w.stride(0))
-            out[start:stop] = _product(x[start:stop], matrix)
+            out[start:stop] = _matmul(x[start:stop], matrix)
     return out
 
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-import sys
 from collections.abc import Callable, Mapping
 from types import CodeType
 from typing import Any, NamedTuple
@@ -105,8 +104,12 @@ class LoweredForward:
         }
 
     def name(self) -> str:
-        """Torch.fx runs the forward of its root's class, and asks the root itself only for this."""
-        if sys._getframe(1).f_code.co_qualname == "Tracer.trace":
+        """The module's `_get_name`, and the one chance to refuse a trace that would not round.
+
+        torch.fx runs the forward of its root's class, and asks the root itself only for this.
+        """
+        # make_fx sets the same flag, but calls the module.
+        if private.is_fx_tracing() and private.dispatch_mode(private.PROXY_MODE) is None:
             refuse_symbolic_trace()
         return type(self.module)._get_name(self.module)  # type: ignore[no-untyped-call, no-any-return]
 

@@ -12,7 +12,7 @@ from roundel._bridge.cuda import Seed, draw_seed
 from roundel._bridge.tensors import check_floats, is_eager, refuse_script
 from roundel._round import round
 from roundel._scheme import Scheme
-from roundel.torch import _loss_scale
+from roundel.torch import _grad_scaler_patch, _loss_scale
 from roundel.torch._operators.registry import (
     BACKWARD_STREAM,
     FORWARD_STREAM,
@@ -83,7 +83,7 @@ class Quantizer(torch.nn.Module):
         if name in ("forward_scheme", "backward_scheme") and value is not None:
             value = Scheme(value)
             if name == "backward_scheme" and _loss_scale.depends_on_scale(value):
-                _loss_scale.follow_scalers()
+                _grad_scaler_patch.install()
         super().__setattr__(name, value)
 
     def forward(self, x: Tensor) -> Tensor:

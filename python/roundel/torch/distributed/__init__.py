@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from roundel._bridge import cuda, private
 from roundel._bridge.collectives import together
 from roundel._scheme import Scheme, resolve
-from roundel.torch import _loss_scale
+from roundel.torch import _grad_scaler_patch
 from roundel.torch.distributed._all_reduce import GRAIN, Average, Keys
 from roundel.torch.distributed._messages import Form, has_special
 
@@ -91,7 +91,7 @@ class CompressionState:
         self._scale: Tensor | None = None  # The loss scale that the residuals have.
         self._used: set[Tensor] | None = None
         if self._error_feedback:
-            _loss_scale.follow_scalers()
+            _grad_scaler_patch.install()
             if model.find_unused_parameters:
                 self._used = set()
                 for parameter in self._names:
@@ -197,7 +197,7 @@ class CompressionState:
         return future
 
     def _follow_scale(self) -> None:
-        if (scale := _loss_scale.current_scale()) is None:
+        if (scale := _grad_scaler_patch.current_scale()) is None:
             return
         if self._scale is not None and self._residuals:
             factor = scale / self._scale

@@ -1,49 +1,30 @@
 """A wrapper that rounds what any torch optimizer reads and keeps."""
 
-import contextlib
-import functools
 import math
 import numbers
 import operator
-import zlib
 from collections.abc import Callable, Mapping
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from roundel._bridge import private
-from roundel._scheme import Scheme, resolve
+from roundel._scheme import Scheme
+from roundel.torch import _grad_scaler_patch
 from roundel.torch._loss_scale import depends_on_scale
-from roundel.torch._operators.rounding import Observer, round_in_place
-from roundel.torch.optim import _masters, _ranks, _scaler, _seeds, _wrapper_checkpoints
+from roundel.torch._operators.rounding import Observer
+from roundel.torch.optim import _masters, _ranks, _seeds, _wrapper_checkpoints
+from roundel.torch.optim._rounded_weights import RoundedWeights
 from roundel.torch.optim._rounders import (
-    DIVISORS,
-    Rule,
-    Rules,
-    apply_function,
     parse_rules,
-    round_divisor,
     stored_values,
-    values_to_round,
     warn_of_unknown_keys,
 )
+from roundel.torch.optim._slots import OWN_RULES, Slot
 
 _Given = str | Scheme | Callable[[Tensor], Tensor] | None
-
-_KEY = "low_precision"  # Of a group's own rules.
-_SEED_STRIDE = 0x9E3779B97F4A7C15  # Odd, and far from zero: nearby seeds share no step's key.
-_TRIALS = 4
-
-
-class Slot(NamedTuple):
-    """A parameter, its position among all the groups' parameters, and its group's rules."""
-
-    parameter: Tensor
-    position: int
-    rules: dict[str, Any]
 
 
 def _shared(name: str) -> Any:
@@ -54,7 +35,7 @@ def _shared(name: str) -> Any:
     )
 
 
-class LowPrecision(_seeds.Seeded):
+class LowPrecision(RoundedWeights, _grad_scaler_patch.WantsScaler):
     """Wrap `optimizer` so that its gradients, state, master weights and weights are rounded.
 
     Each of the four is a scheme, a function from a tensor to a tensor of its shape, or None. A
@@ -81,12 +62,7 @@ class LowPrecision(_seeds.Seeded):
 
     optimizer: Optimizer
     loss_scale: float
-    _rules: Rules
-    _steps: int
-    _written: dict[Tensor, Tensor]  # This rank's weights, as each master left them.
-    _first_versions: Mapping[Tensor, int] = MappingProxyType({})
     _step_supports_amp_scaling = True
-    _observe: Callable[[str, Tensor, Scheme], Observer] | None = None
 
     def __init__(
         self,
@@ -113,20 +89,11 @@ class LowPrecision(_seeds.Seeded):
         )
         self._start_seed(None if seed is None else operator.index(seed))
         self._steps = 0
-        self._masters: dict[Tensor, Tensor] = {}
-        self._first_rounding: dict[Tensor, tuple[Tensor, Tensor]] = {}
+        self._masters = {}
+        self._first_rounding = {}
         # Optimizer.__init__ would make groups and state of its own; this sets up only the hooks.
         self.__setstate__({})
         self._adopt(self._slots())
-
-    def _adopt_again(self) -> None:
-        """Round by the replicas' seed what was rounded by this rank's own."""
-        untouched = []
-        for slot in self._slots():
-            if (before := self._unrounded(slot.parameter)) is not slot.parameter:
-                slot.parameter.copy_(before)
-                untouched.append(slot)
-        self._adopt(untouched)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optimizer.zero_grad(set_to_none)
@@ -171,101 +138,6 @@ class LowPrecision(_seeds.Seeded):
 
     # The stages of a step.
 
-    def _slots(self) -> list[Slot]:
-        slots: list[Slot] = []
-        for group in self.param_groups:
-            rules = self._rules
-            if _KEY in group:
-                if not isinstance(group[_KEY], Mapping):
-                    raise TypeError(f"a group's {_KEY} must be a dict, not {group[_KEY]!r:.60}")
-                rules = rules | parse_rules(group[_KEY])
-            slots += [Slot(p, at, rules) for at, p in enumerate(group["params"], len(slots))]
-        return slots
-
-    @torch.no_grad()
-    def _adopt(self, slots: list[Slot]) -> None:
-        """Round new parameters, so that the first forward pass sees what later ones will."""
-        for parameter, position, rules in slots:
-            if parameter.is_complex() and any(rule is not None for rule in rules.values()):
-                raise TypeError(f"parameter {position} is complex, but only real ones are rounded")
-        slots = [s for s in slots if s.parameter.requires_grad and s.rules["weights"] is not None]
-        rounded = [slot.parameter.detach().clone() for slot in slots]
-        for slot, values in zip(slots, rounded, strict=True):
-            self._round(values, slot.rules["weights"], slot, "weights")
-        for (parameter, _, _), values in zip(slots, rounded, strict=True):
-            self._first_rounding[parameter] = (parameter.detach().clone(), values)
-            parameter.copy_(values)
-        versions = {slot.parameter: slot.parameter._version for slot in slots}
-        self._first_versions = {**self._first_versions, **versions}
-
-    def _unrounded(self, parameter: Tensor) -> Tensor:
-        """What `parameter` was before `_adopt` rounded it, unless it has been changed since."""
-        before, after = self._first_rounding.get(parameter, (parameter, None))
-        if after is None:
-            return parameter
-        # DDP's broadcast writes on every rank, but leaves the first one's values as they were.
-        if _ranks.in_job() and parameter._version != self._first_versions.get(parameter):
-            return parameter
-        same = torch.equal(_ranks.local(after.to(parameter)), _ranks.local(parameter))
-        return parameter if _ranks.on_any_rank(not same, [parameter]) else before.to(parameter)
-
-    def _masters_of(self, slots: list[Slot]) -> dict[Tensor, Tensor]:
-        """The master copies. Each is made late, so that weights loaded meanwhile are not lost."""
-        masters = {}
-        for slot in slots:
-            parameter = slot.parameter
-            if slot.rules["master"] is None:
-                continue
-            if parameter in self._masters:
-                self._take_edits(slot)
-            else:
-                self._masters[parameter] = _masters.master_of(self._unrounded(parameter))
-                _masters.widen_state(self.state.get(parameter, {}))
-                self._note_written(parameter)
-            masters[parameter] = self._masters[parameter]
-        return masters
-
-    def _note_written(self, parameter: Tensor) -> None:
-        self._written[parameter] = _ranks.local(parameter).detach().clone()
-
-    @torch.no_grad()
-    def _take_edits(self, slot: Slot) -> None:
-        """By value, since a write through `.data` leaves no other sign."""
-        parameter, master = slot.parameter, self._masters[slot.parameter]
-        weights = _ranks.local(parameter).detach()
-        if parameter in self._written:
-            low = high = self._written[parameter].to(weights)
-        else:
-            low, high = (bound.to(weights) for bound in self._roundings_of(master, slot))
-        if _masters.take_edits(_ranks.local(master), weights, low, high):
-            self._note_written(parameter)
-
-    def _roundings_of(self, master: Tensor, slot: Slot) -> tuple[Tensor, Tensor]:
-        """Bounds on the weights that a loaded master may have made. No checkpoint holds those."""
-        rule, own = slot.rules["weights"], _ranks.local(master)
-        if rule is None:
-            return own, own
-        tried = [rule]
-        if not isinstance(rule, Scheme):
-            tried *= _TRIALS
-        elif rule._stochastic:
-            tried += [resolve(rule, "down"), resolve(rule, "up")]
-        seed, stream = self._keys(slot, "weights", 0, self._steps)
-        low, high = own.clone(), own.clone()
-        with _ranks.generators_at(0, own.device):
-            for each in tried:
-                trial = master.clone()
-                with values_to_round(trial, each) as (values, offset):
-                    if isinstance(each, Scheme):
-                        round_in_place(values, each, seed, stream, None, offset)
-                    else:
-                        apply_function(each, values, "weights")
-                low, high = low.fmin(_ranks.local(trial)), high.fmax(_ranks.local(trial))
-        if isinstance(rule, Scheme) or not own.numel():
-            return low, high
-        reach = 2 * (high - low).max()  # The function may round at random.
-        return own - reach, own + reach
-
     def _prepare_gradients(
         self, slots: list[Slot], masters: dict[Tensor, Tensor], evaluation: int = 0
     ) -> bool:
@@ -299,12 +171,13 @@ class LowPrecision(_seeds.Seeded):
 
     def _round_under_scaler(self, slots: list[Slot]) -> float | None:
         """Round the gradients at GradScaler's scale and return it, or None on an overflow."""
-        scaler, given = _scaler.calling_scaler(), getattr(self, "grad_scale", None)
+        scaler, given = self._scaler, getattr(self, "grad_scale", None)
 
         def overflowed(here: bool) -> bool:
             anywhere = _ranks.on_any_rank(here, (slot.parameter for slot in slots))
             if anywhere and scaler is not None:
-                _scaler.report_overflow(scaler, self)
+                for flag in private.overflow_flags(scaler, self):
+                    flag.fill_(1.0)  # So that its next update lowers the scale.
             return anywhere
 
         if overflowed(bool(vars(self)["found_inf"])):
@@ -351,24 +224,6 @@ class LowPrecision(_seeds.Seeded):
         with _masters.substituted(self.optimizer, masters):
             return self.optimizer.step() if closure is None else self.optimizer.step(evaluate)
 
-    def _round_weights(self, slots: list[Slot]) -> None:
-        for slot in slots:
-            if (rule := slot.rules["master"]) is not None:
-                self._round(self._masters[slot.parameter], rule, slot, "master")
-                self._copy_master(slot)
-            elif (rule := slot.rules["weights"]) is not None:
-                self._round(slot.parameter, rule, slot, "weights")
-
-    def _copy_master(self, slot: Slot, evaluation: int = 0) -> None:
-        parameter, master = slot.parameter, self._masters[slot.parameter]
-        # Rounding before narrowing to a 16-bit parameter avoids rounding twice.
-        values = parameter.copy_(master) if parameter.dtype == master.dtype else master.clone()
-        if (rule := slot.rules["weights"]) is not None:
-            self._round(values, rule, slot, "weights", evaluation)
-        if values is not parameter:
-            parameter.copy_(values)
-        self._note_written(parameter)
-
     def _round_state(self, slots: list[Slot]) -> None:
         state = self.state
         for slot in slots:
@@ -380,35 +235,6 @@ class LowPrecision(_seeds.Seeded):
                     rule = rules.get(key) if by_key else rules if value.ndim else None
                     if rule is not None:
                         self._round(_placed_like(slot.parameter, value), rule, slot, key)
-
-    def _round(
-        self,
-        tensor: Tensor,
-        rule: Rule,
-        slot: Slot,
-        role: str,
-        evaluation: int = 0,
-        watch: Observer | None = None,
-    ) -> None:
-        """Round in place, with bits that belong to this step, parameter, role and evaluation."""
-        if rule is None:
-            return
-        if self._observe is not None and isinstance(rule, Scheme):
-            watch = _both(self._observe(role, slot.parameter, rule), watch)
-        seed, stream = self._keys(slot, role, evaluation, self._steps)
-        with values_to_round(tensor, rule) as (values, offset):
-            if isinstance(rule, Scheme):
-                rounder = round_divisor if role in DIVISORS else round_in_place
-                rounder(values, rule, seed, stream, watch, offset)
-                return
-            # A function draws from torch's generators, which each rank has seeded its own way.
-            shared = _ranks.generators_at(zlib.crc32(f"{seed} {stream}".encode()), values.device)
-            with shared if _ranks.in_job() else contextlib.nullcontext():
-                apply_function(rule, values, role)
-
-    def _keys(self, slot: Slot, role: str, evaluation: int, step: int) -> tuple[int, int]:
-        seed = (self._seed + step * _SEED_STRIDE) % 2**64
-        return seed, slot.position << 32 | _role_code(role, evaluation)
 
     # Saving and copying.
 
@@ -423,7 +249,7 @@ class LowPrecision(_seeds.Seeded):
         saved = self.optimizer.state_dict()
         # Rules come from the code that builds the optimizer: a function could not be loaded.
         saved["param_groups"] = [
-            {key: value for key, value in group.items() if key != _KEY}
+            {key: value for key, value in group.items() if key != OWN_RULES}
             for group in saved["param_groups"]
         ]
         masters = {
@@ -445,7 +271,7 @@ class LowPrecision(_seeds.Seeded):
         own, slots = _wrapper_checkpoints.remove(saved), self._slots()
         kept = {at: p for p, at, rules in slots if rules["master"] is not None}
         masters = {} if own is None else _wrapper_checkpoints.masters(own, kept)
-        overrides = [group.get(_KEY) for group in self.param_groups]
+        overrides = [group.get(OWN_RULES) for group in self.param_groups]
         # torch casts state to its parameter's dtype, and a master may be the wider of the two.
         holders = {
             p: masters[p] if p in masters else _masters.master_of(p)
@@ -456,7 +282,7 @@ class LowPrecision(_seeds.Seeded):
             self.optimizer.load_state_dict(saved)
         for group, override in zip(self.param_groups, overrides, strict=True):
             if override is not None:
-                group[_KEY] = override
+                group[OWN_RULES] = override
         self._masters, self._written = masters, {}
         if own is not None:
             self._seed, self._steps = own["seed"], own["steps"]
@@ -477,12 +303,14 @@ class LowPrecision(_seeds.Seeded):
         return {
             name: value
             for name, value in vars(self).items()
-            if name not in ("step", "_observe") and not name.endswith("_hooks")
+            if name not in ("step", "_observe", "_scaler") and not name.endswith("_hooks")
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         vars(self).setdefault("_written", {})
+        if self._step_supports_amp_scaling:
+            _grad_scaler_patch.install()
 
     def __repr__(self) -> str:
         rules = [f"{role}={rule!r}" for role, rule in self._rules.items() if rule is not None]
@@ -512,19 +340,3 @@ def _placed_like(parameter: Tensor, state: Tensor) -> Tensor:
     if _ranks.is_distributed(parameter) and plain and state.shape == _ranks.local(parameter).shape:
         return _ranks.Shard(parameter).spread(state)
     return stored_values(state)
-
-
-@functools.cache
-def _role_code(role: str, evaluation: int) -> int:
-    return zlib.crc32(f"{role} {evaluation}".encode())
-
-
-def _both(first: Observer, second: Observer | None) -> Observer:
-    if second is None:
-        return first
-
-    def observe(values: Tensor, rounded: Tensor, clipped: Tensor) -> None:
-        first(values, rounded, clipped)
-        second(values, rounded, clipped)
-
-    return observe

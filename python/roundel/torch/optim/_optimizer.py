@@ -1,6 +1,5 @@
 """What the fused optimizers share: groups, the step, and the state_dict."""
 
-import contextlib
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar, TypedDict
@@ -217,10 +216,10 @@ class FusedOptimizer(_seeds.Seeded, Stepper):
 
     def _holds(self, parameter: Tensor) -> bool:
         """In constant time. Users edit the groups, so a remembered place may be stale."""
-        with contextlib.suppress(LookupError):
-            group, index = self._places[id(parameter)]
-            if self.param_groups[group]["params"][index] is parameter:
-                return True
+        group, index = self._places.get(id(parameter), (0, 0))
+        members = self.param_groups[group]["params"] if group < len(self.param_groups) else ()
+        if index < len(members) and members[index] is parameter:
+            return True
         self._places = {
             id(p): (group, index)
             for group, entries in enumerate(self.param_groups)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn, optim
 
-from roundel.torch import Quantizer, lower
+from roundel.torch import Quantizer, _grad_scaler_patch, lower
 from roundel.torch.optim import LowPrecision
 from support import children
 
@@ -316,6 +316,12 @@ def test_a_nan_gradient_shows(scheme):
     parameter, optimizer = descend([0.5, 1.0], [torch.nan, 0.5], **dict.fromkeys(NOISY, scheme))
     optimizer.step()
     assert parameter[0].isnan()
+
+
+def test_a_changed_gradscaler_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.amp.GradScaler, "step", lambda self, optimizers: None)
+    with pytest.raises(RuntimeError, match=r"has changed GradScaler\.step.*upgrade Roundel"):
+        _grad_scaler_patch.install.__wrapped__()
 
 
 def test_clipping_under_a_computed_scale_is_no_overflow():

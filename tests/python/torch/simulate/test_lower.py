@@ -9,6 +9,7 @@ import threading
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
@@ -358,6 +359,7 @@ def test_a_symbolic_trace_keeps_the_rounding_or_is_refused(x, role):
     for model in (own, nn.Sequential(own)):
         with pytest.raises(TypeError, match="symbolic_trace cannot record"):
             torch.fx.symbolic_trace(model)
+    assert_same(make_fx(lambda x: repr(own) and own(x))(x)(x).detach(), own(x).detach())
     leaves = lower(mlp(), **{role: "e5m2"})
     assert_same(run(torch.fx.symbolic_trace(leaves), x), run(leaves, x))
 

@@ -9,7 +9,8 @@ from torch.optim import SGD, Adam, Optimizer
 from roundel._bridge import private
 from roundel.compat.qtorch._checks import ArgumentError
 from roundel.torch._operators.rounding import Observer
-from roundel.torch.optim._low_precision import LowPrecision, Slot
+from roundel.torch.optim._low_precision import LowPrecision
+from roundel.torch.optim._slots import Slot
 
 __all__ = ["OptimLP"]
 

@@ -29,7 +29,7 @@ class ThroughCheckpoints(TorchFunctionMode):
             # A Function has returned, and autograd has turned them on where no trace sees it.
             self._traced = True
             torch.set_grad_enabled(True)
-        if func is torch._C._set_grad_enabled:
+        if func is private.set_grad_enabled:
             if private.is_forward_grad_enabled():  # It is off in the forward of a Function.
                 self._outside = args[0]
             elif self._outside and not torch.is_grad_enabled():
