@@ -1,4 +1,4 @@
-"""Stock layers over a QuantizedTensor, which reach the kernels sooner than the dispatcher would."""
+"""Stock layers over a QuantizedTensor, which call the kernels without the dispatcher."""
 
 from abc import ABCMeta
 from typing import Any, NoReturn

@@ -42,7 +42,7 @@ class ConvertedModel(Int8Module):
     __module__ = "roundel.torch"
     layers: nn.Module
     agreement: Agreement | None = None
-    """With the float model, as `convert` measured it. None if that had no data."""
+    """How closely it follows the float model, as `convert` measured. None if it had no data."""
     _base: Partition | None = None  # A model that an older Roundel pickled has none.
 
     def __init__(
@@ -57,14 +57,15 @@ class ConvertedModel(Int8Module):
         self._base, self._program, self._floats = plan.base, program, parts.floats
         self._shapes = {n.name: n.shape for each in parts.segments for n in each.tensors.values()}
         self.layers = layers
-        # Without a plan in it, the state is what an older Roundel reads.
+        # An empty plan is left out of the state_dict, which then keeps its earlier layout.
         self._modules["plan"] = None if plan.is_empty else plan
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run on arguments like `prepare`'s example, of any batch size."""
         return self._run(self._program.signature.bind(args, kwargs), None)
 
     def codes(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        """The int8 or uint8 codes of each tensor, by name."""
+        """The int8 or uint8 codes of each tensor, by name. The arguments are `forward`'s."""
         found: dict[str, Tensor] = {}
         self._run(self._program.signature.bind(args, kwargs), found)
         # The library may hold a tensor under another shape, between views of its own.
@@ -75,7 +76,11 @@ class ConvertedModel(Int8Module):
 
     @property
     def model(self) -> Int8Model:
-        """The model without torch. Raises ValueError unless all of it is in int8."""
+        """The same network as a `roundel.Int8Model`, which runs without torch.
+
+        Raises:
+            ValueError: Some call stays in float. The message names it.
+        """
         whys = [f"{name!r} stays in float ({reason})" for name, _, reason in self._floats]
         packed = (step for step in self._program.steps if isinstance(step, DeployedLayer))
         whys += [f"{step.layer.op.name!r} works on float tensors" for step in packed]
@@ -218,7 +223,7 @@ def _check(
     ways = ["name that layer in prepare's skip", "or lower min_sqnr to accept the model"]
     if prepared._all_integer:
         ways.insert(0, "prepare it without all_integer")
-    elif plan.score >= min_sqnr:  # It was not like this at calibration, or had none.
+    elif plan.score >= min_sqnr:  # It has changed since calibration, or was never calibrated.
         ways.insert(0, "calibrate it as it is now")
     advice = ", ".join(ways).capitalize()
     data: Sample | list[Values]

@@ -36,11 +36,13 @@ def decide(trials: Trials, all_integer: bool) -> Plan:
     if best.score >= enough and not base.loose and not unseen:
         return best
     to_beat = float(best.score)
-    if not base.floats:  # It needs no torch as it is, so floats have to double its margin.
+    if not base.floats:
+        # An all-integer model runs without torch. To give that up, a plan must be twice as far
+        # above the least acceptable score.
         to_beat += max(to_beat - MIN_SQNR, 0)
     elif unseen or not base.segments:
-        to_beat = math.nan  # Whatever its score, it will not do.
-    elif base.loose:  # Its float layers make it more accurate than int8 can be.
+        to_beat = math.nan  # The unchanged plan will not do, whatever its score.
+    elif base.loose:  # The score is that of layers still in float, which no int8 plan can reach.
         to_beat = min(to_beat, _FAIR)
     noise, costly = sensitivity(trials), _costly(base)
     for plan in () if all_integer else _plans(base, noise, unseen, costly):
@@ -101,20 +103,20 @@ def _costly(base: Partition) -> set[int]:
 
 
 def _work(node: Node, source: Node) -> int:
-    """The multiplications of a layer, for one sample."""
+    """The number of multiplications in a layer, for one sample."""
     terms = source.shape[1] // node.groups if node.op == "convolution" else source.shape[-1]
     return math.prod((*node.shape, *node.window, terms))
 
 
 def _noisiest(noise: Sequence[float], among: set[int], allowed: float) -> set[int]:
-    """The fewest to take out for the noise of the rest to be `allowed` at most."""
+    """The fewest of `among` to remove, so that the noise of the rest is at most `allowed`."""
     order = sorted(among, key=lambda index: (noise[index], index))
     totals = itertools.accumulate(noise[index] for index in order)
     return {index for index, total in zip(order, totals, strict=True) if total > allowed}
 
 
 def _choose_scales(noise: Sensitivity) -> list[DynamicLayer]:
-    """A scale a token where that is good enough, as it is the fastest; or else one a block.
+    """Per-token scales, which are the fastest, where they are good enough; or else per-block.
 
     A layer for which both are too coarse stays in float, unless that leaves none in int8.
     """
@@ -131,13 +133,13 @@ def _choose_scales(noise: Sensitivity) -> list[DynamicLayer]:
 
 
 def _best(ways: list[tuple[DynamicLayer, float]], finest: Scales) -> tuple[DynamicLayer, float]:
-    """Shifts take a pass over the input, so they have to earn it."""
+    """The least noisy. Shifts cost a pass over the input, so they must be clearly better."""
     allowed = (way for way in ways if way[0].scales <= finest)
     return min(allowed, key=lambda way: way[1] * (1 if way[0].shifts is None else _WORTH_SHIFTS))
 
 
 def suspects(base: Partition) -> dict[str, str]:
-    """By key, the layer that answers for each tensor and matmul. An input's is its reader."""
+    """By key, the layer to blame for each tensor and matmul. For an input, that is its reader."""
     names = {}
     for number, segment in enumerate(base.segments):
         readers = {each: node for node in reversed(segment.nodes) for each in node.inputs}

@@ -24,7 +24,7 @@ class Plan(nn.Module):
     wide: Tensor  # For each grid: whether its tensors stay in floats.
     scales: Tensor  # For each of the dynamic layers: its `Scales`, if it is in no graph.
     shifts: Tensor  # Those of each layer in turn.
-    score: Tensor  # The agreement's at calibration, and infinite before.
+    score: Tensor  # The SQNR score at calibration, and infinite before.
     blamed: Tensor  # Which of the partition's `suspects` added the most noise then, or -1.
 
     def __init__(self, base: Partition) -> None:

@@ -99,6 +99,7 @@ class PreparedModel(Int8Module):
         return self.plan.parts
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run on arguments like `prepare`'s example, of any batch size."""
         inputs = self._parts.program.signature.bind(args, kwargs)
         if self.training:
             return self._train(inputs)

@@ -15,7 +15,7 @@ from roundel.torch._int8.program import Values
 # A loose range is at most this many times a batch's peak, so one huge batch is soon forgotten.
 _SLACK = 8
 _PASSES_KEPT = 256
-# In the buffer `loose`, beside 0 and 1: a range that began under `freeze`, which cannot hold it.
+# The third value of the buffer `loose`: a range first set under `freeze`, so it still moves.
 _NEVER_SET = 2
 
 

@@ -95,7 +95,7 @@ class Sample:
 
 
 class Recent:
-    """The latest batches, for want of a sample. A pickle holds none of them either."""
+    """The latest batches, which serve if calibration left no sample. They are never pickled."""
 
     def __init__(self, *batches: Values) -> None:
         self._batches = deque(batches, maxlen=_RECENT_BATCHES)
@@ -110,7 +110,7 @@ class Recent:
         self._batches.append({key: x.detach().clone() for key, x in inputs.items()})
 
     def sample(self, parts: Partition) -> Sample:
-        """Of those that tell something: not zeros, and without a NaN."""
+        """From the batches that are of use: not all zeros, and without a NaN."""
         sample = Sample(parts)
         for batch in self._batches:
             if any(x.any() for x in batch.values()) and not any(map(_has_nan, batch.values())):

@@ -16,8 +16,8 @@ from torch import distributed as dist
 from roundel._scheme import Scheme
 from roundel.torch.distributed._messages import Form, add_gradients
 
-# Chunks are multiples of this, so that short messages, whose flag and last scale would weigh, do
-# not multiply with the ranks. A small bucket has fewer owners instead.
+# Chunks are multiples of this many values, since each message pays for a flag and a last scale. A
+# small bucket goes to fewer ranks, rather than to all of them in tiny messages.
 GRAIN = 1024
 
 _form = functools.lru_cache(maxsize=1024)(Form)

@@ -56,7 +56,7 @@ class Form:
     def write(self, message: Tensor, x: Tensor, seed: int, stream: int, offset: int) -> None:
         packed, flag = self._open(message)
         flag.copy_(has_special(x))
-        if not x.is_cpu:  # The flag stands for a refusal, so there is none to wait for.
+        if not x.is_cpu:  # The flag reports a NaN, so the GPU need not be waited for.
             cuda.quantize(packed, x, seed, stream, offset, is_finite=True)
         elif not flag:
             _core.quantize(packed, x, None, seed, stream, offset)

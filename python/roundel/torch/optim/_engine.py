@@ -63,7 +63,7 @@ class Parameter(NamedTuple):
     squares: Tensor | None = None
 
 
-# Plain tuples of the same fields will do, and are made several times sooner.
+# Plain tuples of the same fields will do, and are several times faster to make.
 StateFields: TypeAlias = tuple[Scheme, Tensor, Tensor | None, Tensor | None]
 _Kept: TypeAlias = StateFields | None
 ParameterFields: TypeAlias = tuple[Tensor, Tensor, int, int, _Kept, _Kept, _Kept, int]

@@ -96,9 +96,11 @@ class LowPrecision(RoundedWeights, _grad_scaler_patch.WantsScaler):
         self._adopt(self._slots())
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Reset the gradients, as the wrapped optimizer does."""
         self.optimizer.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group to the wrapped optimizer, and round its weights."""
         known = len(self._slots())
         self.optimizer.add_param_group(param_group)
         try:
