@@ -25,8 +25,8 @@ foreach(source ${test_sources})
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300)
 endforeach()
 
-add_test(NAME layers
-  COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/library/check_layers.sh ${PROJECT_SOURCE_DIR}/src)
+add_test(NAME includes
+  COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/library/check_includes.sh ${PROJECT_SOURCE_DIR}/src)
 
 add_test(NAME test_fork COMMAND test_threads fork)
 set_tests_properties(test_fork PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300)

@@ -5,15 +5,16 @@
 
 #include "harness.h"
 
-/* The room is a whole number of pages, whichever size they have. */
-enum { SLOTS = 12, ROOM = 65536, GUARD = 128 };
+/* A slot's memory is a whole number of pages, whichever size they have. */
+enum { SLOTS = 12, CAPACITY = 65536, GUARD = 128 };
 
 typedef struct slot {
     const char *name;
-    uint8_t *room; /* Between two regions that cannot be accessed. */
+    uint8_t *memory; /* Between two regions that cannot be accessed. */
     int64_t start, end;
+    int64_t width, stride; /* Of its rows, in bytes; 0 if it has no gaps. */
     bool frozen;
-    uint8_t original[ROOM];
+    uint8_t original[CAPACITY];
 } slot;
 
 static slot slots[SLOTS];
@@ -25,25 +26,27 @@ static void give_up(const char *reason) {
     exit(2);
 }
 
-static uint8_t *map_room(void) {
-    uint8_t *region = mmap(NULL, (size_t)3 * ROOM, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+static uint8_t *map_memory(void) {
+    uint8_t *region =
+        mmap(NULL, (size_t)3 * CAPACITY, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (region == MAP_FAILED) give_up("mmap failed");
-    if (mprotect(region + ROOM, ROOM, PROT_READ | PROT_WRITE) != 0) give_up("mprotect failed");
-    return region + ROOM;
+    if (mprotect(region + CAPACITY, CAPACITY, PROT_READ | PROT_WRITE) != 0)
+        give_up("mprotect failed");
+    return region + CAPACITY;
 }
 
 static int64_t draw_start(int64_t size, int64_t alignment) {
     const int place = draw_between(0, 3);
     if (aligned || place == 0) return 0;
-    const int64_t start = place == 1 ? GUARD + draw_between(0, 63) : ROOM - size;
+    const int64_t start = place == 1 ? GUARD + draw_between(0, 63) : CAPACITY - size;
     return start - start % alignment;
 }
 
 static int64_t guard_start(const slot *buffer) { return rdl_max(buffer->start - GUARD, 0); }
-static int64_t guard_end(const slot *buffer) { return rdl_min(buffer->end + GUARD, ROOM); }
+static int64_t guard_end(const slot *buffer) { return rdl_min(buffer->end + GUARD, CAPACITY); }
 
 static void remember(slot *buffer, int64_t start, int64_t end) {
-    memcpy(buffer->original + start, buffer->room + start, (size_t)(end - start));
+    memcpy(buffer->original + start, buffer->memory + start, (size_t)(end - start));
 }
 
 /* All ones is a NaN in every dtype, and so spoils any result that it leaks into. */
@@ -51,35 +54,44 @@ static void fill_with_garbage(slot *buffer) {
     const bool ones = draw_one_in(2);
     for (int64_t at = guard_start(buffer) / 8 * 8; at < guard_end(buffer); at += 8) {
         const uint64_t word = ones ? UINT64_MAX : draw_bits(64);
-        memcpy(buffer->room + at, &word, sizeof word);
+        memcpy(buffer->memory + at, &word, sizeof word);
     }
 }
 
 void *buffer_new(const char *name, buffer_kind kind, const uint64_t *entries, int64_t count,
                  int64_t entry_size) {
     const int64_t size = (count + (kind == BUFFER_PADDED ? RDL_PADDING : 0)) * entry_size;
-    if (slots_used == SLOTS || size > ROOM - 2 * GUARD) give_up("too many, or too large");
+    if (slots_used == SLOTS || size > CAPACITY - 2 * GUARD) give_up("too many, or too large");
     slot *buffer = &slots[slots_used++];
-    if (!buffer->room) buffer->room = map_room();
+    if (!buffer->memory) buffer->memory = map_memory();
 
     const int64_t alignment = kind == BUFFER_UNALIGNED ? 1 : entry_size;
     buffer->name = name;
     buffer->frozen = false;
+    buffer->width = buffer->stride = 0;
     buffer->start = draw_start(size, kind == BUFFER_STREAMED ? 16 : alignment);
     buffer->end = buffer->start + size;
     fill_with_garbage(buffer);
     remember(buffer, guard_start(buffer), guard_end(buffer));
 
-    uint8_t *bytes = buffer->room + buffer->start;
+    uint8_t *bytes = buffer->memory + buffer->start;
     for (int64_t i = 0; entries && i < count; i++) {
         memcpy(bytes + i * entry_size, &entries[i], (size_t)entry_size); /* Little-endian. */
     }
     return bytes;
 }
 
+void *buffer_of_rows(const char *name, int64_t rows, int64_t width, int64_t stride,
+                     int64_t entry_size) {
+    void *bytes = buffer_new(name, BUFFER_ALIGNED, NULL, (rows - 1) * stride + width, entry_size);
+    slots[slots_used - 1].width = width * entry_size;
+    slots[slots_used - 1].stride = stride * entry_size;
+    return bytes;
+}
+
 void *buffer_freeze(void *buffer) {
     for (slot *each = slots; each < slots + slots_used; each++) {
-        if (each->room + each->start != buffer) continue;
+        if (each->memory + each->start != buffer) continue;
         each->frozen = true;
         remember(each, each->start, each->end);
     }
@@ -118,8 +130,9 @@ double buffer_real(const void *buffer, int64_t index, rdl_dtype real) {
 }
 
 static void expect_unchanged(const slot *buffer, int64_t start, int64_t end) {
-    if (memcmp(buffer->room + start, buffer->original + start, (size_t)(end - start)) == 0) return;
-    while (buffer->room[start] == buffer->original[start])
+    if (memcmp(buffer->memory + start, buffer->original + start, (size_t)(end - start)) == 0)
+        return;
+    while (buffer->memory[start] == buffer->original[start])
         start++;
     report_failure("byte %d of `%s`, which has %d, was overwritten", (int)(start - buffer->start),
                    buffer->name, (int)(buffer->end - buffer->start));
@@ -129,6 +142,9 @@ void buffers_release(void) {
     for (const slot *each = slots; each < slots + slots_used; each++) {
         expect_unchanged(each, guard_start(each), each->frozen ? each->end : each->start);
         expect_unchanged(each, each->end, guard_end(each));
+        for (int64_t row = each->start; each->stride && row + each->stride < each->end;
+             row += each->stride)
+            expect_unchanged(each, row + each->width, row + each->stride);
     }
     slots_used = 0;
 }

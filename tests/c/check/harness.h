@@ -3,7 +3,7 @@
 #ifndef CHECK_HARNESS_H
 #define CHECK_HARNESS_H
 
-#include "reference.h"
+#include "reference_matmul.h"
 
 enum { MAX_COUNT = 2048 };
 
@@ -14,6 +14,8 @@ typedef struct check_target {
     rdl_dtype real;
     const rdl_value_kernels *values;
     rdl_kernels kernels;
+    const rdl_matmul_kernels *matmul;
+    bool dot_products; /* Whether `matmul` uses those instructions. */
 } check_target;
 
 typedef enum check_widths { NARROW = 32, WIDE = 64, BOTH_WIDTHS = NARROW | WIDE } check_widths;
@@ -24,16 +26,20 @@ typedef struct check_kernel {
     check_widths widths;
     int trials;
     void (*trial)(const check_target *target, int64_t count);
-    void (*bench)(const check_target *target);
+    void (*bench)(const check_target *target); /* NULL where bench/ times whole calls. */
 } check_kernel;
 
 extern const check_kernel check_cast[], check_measure[], check_scale[], check_pack[],
     check_random[], check_compare[], check_accumulate[], check_update[];
+/* These run with and without dot-product instructions. */
+extern const check_kernel check_matmul[], check_layers[];
 
 /* report.c */
 
 #define PRINTF_LIKE __attribute__((format(printf, 1, 2)))
 
+/* Such as matmul.gemm/avx2/32+dot. It lasts until the next call. */
+const char *report_name(const check_target *target, const check_kernel *kernel);
 /* Names the trial that is running, even if it crashes. */
 void report_crashes(void);
 void report_begin(const check_target *target, const check_kernel *kernel, int trial, int64_t count);
@@ -71,6 +77,10 @@ typedef enum buffer_kind {
 /* Holds `entries`, or garbage if that is NULL. */
 void *buffer_new(const char *name, buffer_kind kind, const uint64_t *entries, int64_t count,
                  int64_t entry_size);
+/* Garbage, aligned to its entries, in `rows` rows that are `stride` entries apart. A change to the
+ * gaps between them fails the trial. */
+void *buffer_of_rows(const char *name, int64_t rows, int64_t width, int64_t stride,
+                     int64_t entry_size);
 /* From here on, a change to the buffer fails the trial. Returns it. */
 void *buffer_freeze(void *buffer);
 void *buffer_of_reals(const char *name, buffer_kind kind, const double *reals, int64_t count,

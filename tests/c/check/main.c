@@ -5,11 +5,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/cpu.h"
 #include "harness.h"
 
 static const check_kernel *const families[] = {check_cast,       check_measure, check_scale,
                                                check_pack,       check_random,  check_compare,
                                                check_accumulate, check_update};
+
+static const check_kernel *const matmul_families[] = {check_matmul, check_layers};
 
 static const char usage[] =
     "usage: roundel_check [--seed N] [--repeat N] [--bench] [FILTER]\n"
@@ -27,7 +30,7 @@ typedef struct options {
 } options;
 
 typedef struct totals {
-    int kernels, failed;
+    int kernels, with_dot_products, failed;
 } totals;
 
 static bool parse_number(const char *text, uint64_t *number) {
@@ -80,11 +83,10 @@ static bool run_trials(const options *chosen, const check_target *target,
 
 static void run_kernel(const options *chosen, const check_target *target,
                        const check_kernel *kernel, totals *total) {
-    char name[128];
-    snprintf(name, sizeof name, "%s/%s/%d", kernel->name, target->backend, target->width);
-    if (!((int)kernel->widths & target->width)) return;
-    if (chosen->filter && !strstr(name, chosen->filter)) return;
+    if (!((int)kernel->widths & target->width) || (chosen->bench && !kernel->bench)) return;
+    if (chosen->filter && !strstr(report_name(target, kernel), chosen->filter)) return;
     total->kernels++;
+    total->with_dot_products += target->dot_products;
     if (!chosen->bench) {
         total->failed += !run_trials(chosen, target, kernel);
         return;
@@ -96,7 +98,7 @@ static void run_kernel(const options *chosen, const check_target *target,
     total->failed += report_failed();
 }
 
-static rdl_kernels kernels_of(const char *backend) {
+static rdl_backend backend_named(const char *backend) {
     const rdl_context_options wanted = {
         .struct_size = sizeof wanted, .backend = backend, .num_threads = 1};
     rdl_context *context = NULL;
@@ -107,19 +109,32 @@ static rdl_kernels kernels_of(const char *backend) {
         exit(2);
     }
     rdl_context_free(context);
-    return rdl_kernels_for(executor.backend);
+    return executor.backend;
+}
+
+static void run_matmuls(const options *chosen, check_target target, totals *total) {
+    target.matmul = rdl_matmul_kernels_for(backend_named(target.backend), target.dot_products);
+    for (size_t i = 0; i < sizeof matmul_families / sizeof matmul_families[0]; i++) {
+        for (const check_kernel *kernel = matmul_families[i]; kernel->name; kernel++)
+            run_kernel(chosen, &target, kernel, total);
+    }
 }
 
 static void run_backend(const options *chosen, const char *backend, totals *total) {
-    const rdl_kernels kernels = kernels_of(backend);
-    const check_target narrow = {backend, NARROW, RDL_FLOAT32, &kernels.narrow->values, kernels};
-    const check_target wide = {backend, WIDE, RDL_FLOAT64, &kernels.wide->values, kernels};
+    const rdl_kernels kernels = rdl_kernels_for(backend_named(backend));
+    check_target narrow = {backend, NARROW, RDL_FLOAT32, &kernels.narrow->values,
+                           .kernels = kernels};
+    const check_target wide = {backend, WIDE, RDL_FLOAT64, &kernels.wide->values,
+                               .kernels = kernels};
     for (size_t i = 0; i < sizeof families / sizeof families[0]; i++) {
         for (const check_kernel *kernel = families[i]; kernel->name; kernel++) {
             run_kernel(chosen, &narrow, kernel, total);
             run_kernel(chosen, &wide, kernel, total);
         }
     }
+    run_matmuls(chosen, narrow, total);
+    narrow.dot_products = rdl_cpu_has_dot_products(backend_named(backend));
+    if (narrow.dot_products) run_matmuls(chosen, narrow, total);
 }
 
 int main(int count, char **arguments) {
@@ -147,6 +162,7 @@ int main(int count, char **arguments) {
         return 2;
     }
     printf("backends:%s\n", ran);
-    printf("%d kernels, %d failed, seed %" PRIu64 "\n", total.kernels, total.failed, chosen.seed);
+    printf("%d kernels (%d with dot products), %d failed, seed %" PRIu64 "\n", total.kernels,
+           total.with_dot_products, total.failed, chosen.seed);
     return total.failed == 0 ? 0 : 1;
 }

@@ -37,14 +37,20 @@ void report_crashes(void) {
     }
 }
 
+const char *report_name(const check_target *target, const check_kernel *kernel) {
+    static char name[128];
+    snprintf(name, sizeof name, "%s/%s/%d%s", kernel->name, target->backend, target->width,
+             target->dot_products ? "+dot" : "");
+    return name;
+}
+
 void report_begin(const check_target *target, const check_kernel *kernel, int trial,
                   int64_t count) {
     current_target = target;
     current_kernel = kernel;
     failed = false;
     description[0] = '\0';
-    report_describe("%s/%s/%d, trial %d, count %" PRId64, kernel->name, target->backend,
-                    target->width, trial, count);
+    report_describe("%s, trial %d, count %" PRId64, report_name(target, kernel), trial, count);
 }
 
 void report_describe(const char *format, ...) {

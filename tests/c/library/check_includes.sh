@@ -1,5 +1,5 @@
 #!/bin/sh
-# check_layers.sh SOURCES: the includes of src/ point one way.
+# check_includes.sh SOURCES: the includes of src/ point one way.
 set -eu
 cd "$1"
 
