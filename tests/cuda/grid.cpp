@@ -3,8 +3,13 @@
  *
  * $EMULATOR_ORDER is forward, reverse or shuffled, for blocks and threads alike.
  * $EMULATOR_DROP_BARRIER=FILE:LINE ignores that barrier. */
+
+/* A fortified longjmp refuses to go to another stack. */
+#undef _FORTIFY_SOURCE
+
 #include <algorithm>
 #include <array>
+#include <csetjmp>
 #include <cstdlib>
 #include <numeric>
 #include <random>
@@ -25,23 +30,35 @@ constexpr size_t STACK = 64 << 10;
 enum class state { ready, at_barrier, in_exchange, done };
 
 struct thread {
-    ucontext_t context;
+    ucontext_t start;
+    jmp_buf paused;
+    bool started;
     state now;
     const char *barrier;
 };
 
-ucontext_t scheduler;
+jmp_buf scheduler;
 std::array<thread, MOST_THREADS> threads;
 std::array<uint64_t, MOST_THREADS> offered, exchanged;
 const emulated_kernel *running;
 const void *running_job;
 const char *fault;
 
+/* Only a thread's start goes through ucontext, which makes a system call at each switch. */
+// NOLINTBEGIN(cert-err52-cpp): no frame is ever unwound.
+void resume(thread &next) {
+    if (_setjmp(scheduler)) return;
+    if (next.started) _longjmp(next.paused, 1);
+    next.started = true;
+    setcontext(&next.start);
+}
+
 void pause(state why) {
     thread &self = threads[threadIdx.x];
     self.now = why;
-    swapcontext(&self.context, &scheduler);
+    if (!_setjmp(self.paused)) _longjmp(scheduler, 1);
 }
+// NOLINTEND(cert-err52-cpp)
 
 void thread_main() {
     for (;;) {
@@ -78,8 +95,7 @@ void run_warp(unsigned first) {
         std::copy_n(offered.begin() + first, WARP, exchanged.begin() + first);
         for (const unsigned lane : in_order(WARP)) {
             threadIdx.x = first + lane;
-            if (threads[threadIdx.x].now == state::ready)
-                swapcontext(&scheduler, &threads[threadIdx.x].context);
+            if (threads[threadIdx.x].now == state::ready) resume(threads[threadIdx.x]);
         }
     } while (release(first, WARP, state::in_exchange));
 }
@@ -89,7 +105,8 @@ void start_threads(unsigned count) {
     static unsigned started = 0;
     if (fault) started = 0;
     for (; started < count; started++) {
-        ucontext_t &context = threads[started].context;
+        ucontext_t &context = threads[started].start;
+        threads[started].started = false;
         getcontext(&context);
         context.uc_stack = {&stacks[started * STACK], 0, STACK};
         makecontext(&context, thread_main, 0);

@@ -30,7 +30,9 @@ function(add_simde_test name objects instructions)
     ENVIRONMENT SIMDE_EXPECTED=${instructions})
 endfunction()
 
-add_simde_test(check roundel_check avx512 /avx512/32)
-add_simde_test(matmul test_matmul avx512,avx512bw,avx512_vnni,avx_vnni)
+add_simde_test(check roundel_check avx512,avx512bw,avx512_vnni /avx512/32)
+add_simde_test(check_avx_vnni roundel_check avx_vnni /avx2/32+dot)
+# The harness has checked the kernels, so these need only show that their callers suit 16 lanes.
+add_simde_test(matmul test_matmul avx512,avx512bw,avx512_vnni,avx_vnni sample)
 add_simde_test(runner test_graph_runner avx512,avx512bw,avx512_vnni,avx_vnni 100)
 target_link_options(simde_runner PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=aligned_alloc)

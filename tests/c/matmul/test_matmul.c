@@ -1,5 +1,5 @@
 /* rdl_matmul against the plain formulas, on every backend with and without its dot products.
- * An argument repeats the random cases that many times. */
+ * An argument repeats the random cases that many times; `sample` runs a few of each kind. */
 #define _POSIX_C_SOURCE 200809L
 
 #include <fenv.h>
@@ -388,12 +388,12 @@ static void check(matmul_case c) {
 }
 
 /* Sizes lie on both sides of a vector, a panel, a tile and a block of rows. */
-static void check_every_pair(void) {
+static void check_pairs(size_t step) {
     static const int64_t ms[] = {1, 1, 1, 2, 3, 4, 5, 8, 9, 16, 17, 33, 65, 81};
     static const int64_t ns[] = {1, 2, 5, 6, 7, 12, 13, 17, 31, 48, 49, 97, 110};
     static const int64_t ks[] = {1,   2,   15,  16,  31,  32,  33,  64,  65,   96,  127,
                                  128, 130, 192, 255, 256, 320, 513, 576, 1056, 2113};
-    for (size_t i = 0; i < COUNT(weight_texts) * COUNT(activation_texts); i++) {
+    for (size_t i = 0; i < COUNT(weight_texts) * COUNT(activation_texts); i += step) {
         matmul_case c = {.weight_text = weight_texts[i / COUNT(activation_texts)],
                          .activation_text = activation_texts[i % COUNT(activation_texts)]};
         do {
@@ -420,7 +420,7 @@ static void check_extremes(range_end end) {
     check((matmul_case){"uint8:group=32", "q8_0", 1, 7, 320, .extreme = end});
 }
 
-/* More rows than are prepared at once, and work that threads share by weights or by activations. */
+/* More rows than are packed at once, and work that threads share by weights or by activations. */
 static void check_large(void) {
     static const char *const pairs[][2] = {
         {"uint8:group=row", "int8:group=row"}, {"q4_0", "q8_0"}, {"nf4", NULL}};
@@ -444,16 +444,34 @@ static void add_runners(const char *dot_products) {
     }
 }
 
+static void check_all(long rounds) {
+    for (; rounds > 0; rounds--)
+        check_pairs(1);
+    check_extremes(LOWEST);
+    check_extremes(HIGHEST);
+    check_large();
+}
+
+/* For emulated instructions, which are slow. */
+static void check_sample(void) {
+    check_pairs(5);
+    check((matmul_case){"uint8:group=row", "int8:group=row", 2, 2, 70001, .extreme = LOWEST});
+    check((matmul_case){"uint8:group=row", "uint8:group=row", 17, 7, 300, .extreme = HIGHEST});
+    check((matmul_case){"q4_0", "q8_0", 531, 3, 64, .large = false});
+    check((matmul_case){"q4_0", "q8_0", 70, 301, 320, .large = true});
+    check((matmul_case){"nf4", NULL, 1, 701, 704, .large = true});
+}
+
 int main(int argc, char **argv) {
     float32 = parse_scheme("fp32");
     EXPECT(unsetenv("ROUNDEL_BACKEND") == 0);
     add_runners("0");
     add_runners("1");
-    for (long rounds = argc > 1 ? strtol(argv[1], NULL, 10) : 1; rounds > 0; rounds--)
-        check_every_pair();
-    check_extremes(LOWEST);
-    check_extremes(HIGHEST);
-    check_large();
+    if (argc > 1 && strcmp(argv[1], "sample") == 0) {
+        check_sample();
+    } else {
+        check_all(argc > 1 ? strtol(argv[1], NULL, 10) : 1);
+    }
     for (size_t i = 0; i < runner_count; i++)
         rdl_context_free(runners[i].context);
     rdl_scheme_free(float32);
