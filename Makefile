@@ -125,6 +125,7 @@ lint: docs lint-python lint-c lint-exported
 lint-python: $(VENV)/extra-docs $(VENV)/extra-lint $(VENV)/extra-test
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 lint-c: configure

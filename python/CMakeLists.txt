@@ -5,13 +5,15 @@ add_library(roundel_python MODULE
   ext/arguments.c
   ext/context.c
   ext/cuda.c
+  ext/direct.c
   ext/graph.c
   ext/matmul.c
   ext/module.c
   ext/node.c
   ext/observer.c
   ext/optimizer.c
-  ext/packed.c ext/quantized.c
+  ext/packed.c
+  ext/quantized.c
   ext/round.c
   ext/runner.c
   ext/scheme.c

@@ -91,6 +91,21 @@ bool read_round_options(PyObject *const *arguments, rdl_round_options *options) 
            read_integer(arguments[2], "offset", 0, UINT64_MAX, &options->offset);
 }
 
+/* Written and read with the interpreter's lock held. */
+static const char *declined_because = "";
+
+bool decline(const char *reason) {
+    declined_because = reason;
+    return false;
+}
+
+bool raise_if_declined(void) {
+    if (!PyErr_Occurred()) PyErr_Format(PyExc_BufferError, "this tensor %s", declined_because);
+    return false;
+}
+
+PyObject *none_if_declined(void) { return PyErr_Occurred() ? NULL : Py_NewRef(Py_None); }
+
 bool succeeded(rdl_status status) {
     if (status == RDL_OK) return true;
     if (status == RDL_INTERRUPTED) return false; /* A signal's handler has raised. */

@@ -1,5 +1,5 @@
 /* Turning Python arguments into the library's, and its statuses into exceptions. Every function
- * here that returns bool has set an exception when it returns false. */
+ * here that returns bool has set an exception when it returns false, except for decline(). */
 #ifndef RDL_PYTHON_ARGUMENTS_H
 #define RDL_PYTHON_ARGUMENTS_H
 
@@ -25,6 +25,16 @@ bool read_shape(PyObject *sizes, int *rank, int64_t *shape);
 
 /* Three consecutive arguments: seed, stream and offset. */
 bool read_round_options(PyObject *const *arguments, rdl_round_options *options);
+
+/* A function that cannot take a tensor as it is returns this false, with no exception set. Its
+ * caller ends with one of the next two. `reason` is a literal that follows "this tensor". */
+bool decline(const char *reason);
+
+/* After a failure: false, with a BufferError if the failure was a decline(). */
+bool raise_if_declined(void);
+
+/* After a failure: None if it was a decline(), and else NULL. */
+PyObject *none_if_declined(void);
 
 bool succeeded(rdl_status status);
 

@@ -29,6 +29,9 @@ core_function core_round, core_compare, core_mean;
 core_function core_buffer_sizes, core_quantize, core_dequantize, core_dequantize_add,
     core_dequantize_rows, core_convert_layout, core_unpack, core_pack;
 
+/* direct.c */
+core_function core_try_round, core_try_quantize, core_try_dequantize, core_try_linear;
+
 /* cuda.c */
 core_function core_cuda_device_count, core_cuda_prepare, core_cuda_workspace_size, core_can_refuse,
     core_cuda_round, core_cuda_quantize, core_cuda_dequantize;

@@ -1,4 +1,4 @@
-/* Matrix products. */
+/* Matmuls. */
 #include "functions.h"
 #include "packed.h"
 
@@ -9,39 +9,39 @@ static bool read_optional_scheme(PyObject *handle, const rdl_scheme **scheme) {
 /* After those of rdl_dtype. */
 enum { CODE_INT32 = RDL_BFLOAT16 + 1, CODE_INT64 };
 
-/* All that a product borrows. It starts zeroed, so that any of it can be released. */
-typedef struct borrowed_product {
+/* All that a matmul borrows. It starts zeroed, so that any of it can be released. */
+typedef struct borrowed_matmul {
     rdl_product view;
     borrowed_packed weights, quantized_x, quantized_out;
     borrowed_tensor x, bias, out;
     Py_buffer sums;
-} borrowed_product;
+} borrowed_matmul;
 
-static bool borrow_x(PyObject *x, PyObject *dtype, borrowed_product *product) {
+static bool borrow_x(PyObject *x, PyObject *dtype, borrowed_matmul *matmul) {
     if (PyTuple_Check(x)) {
-        product->view.quantized_x = &product->quantized_x.view;
-        return borrow_packed(x, READ_ONLY, &product->quantized_x);
+        matmul->view.quantized_x = &matmul->quantized_x.view;
+        return borrow_packed(x, READ_ONLY, &matmul->quantized_x);
     }
-    product->view.x = &product->x.view;
-    return borrow_tensor(x, dtype, READ_ONLY, &product->x);
+    matmul->view.x = &matmul->x.view;
+    return borrow_tensor(x, dtype, READ_ONLY, &matmul->x);
 }
 
-static bool borrow_bias(PyObject *bias, PyObject *dtype, borrowed_product *product) {
+static bool borrow_bias(PyObject *bias, PyObject *dtype, borrowed_matmul *matmul) {
     if (bias == Py_None) return true;
-    product->view.bias = &product->bias.view;
-    return borrow_tensor(bias, dtype, READ_ONLY, &product->bias);
+    matmul->view.bias = &matmul->bias.view;
+    return borrow_tensor(bias, dtype, READ_ONLY, &matmul->bias);
 }
 
 /* The library cannot check the size of these, for it is given only their address. */
-static bool borrow_sums(PyObject *out, bool wide, borrowed_product *product) {
+static bool borrow_sums(PyObject *out, bool wide, borrowed_matmul *matmul) {
     static int64_t nothing; /* An empty tensor may have no address. */
     rdl_buffer bytes;
-    if (!borrow_bytes(out, WRITABLE, &product->sums, &bytes)) return false;
-    const rdl_product *view = &product->view;
+    if (!borrow_bytes(out, WRITABLE, &matmul->sums, &bytes)) return false;
+    const rdl_product *view = &matmul->view;
     const int rank = view->x ? view->x->rank : view->quantized_x->rank;
     const int64_t *shape = view->x ? view->x->shape : view->quantized_x->shape;
     const size_t item_size = wide ? sizeof(int64_t) : sizeof(int32_t);
-    double size = (double)item_size * (double)product->weights.shape[0];
+    double size = (double)item_size * (double)matmul->weights.shape[0];
     for (int axis = 0; axis < rank - 1; axis++)
         size *= (double)shape[axis];
     if (size != (double)bytes.size || (uintptr_t)bytes.data % item_size) {
@@ -49,56 +49,56 @@ static bool borrow_sums(PyObject *out, bool wide, borrowed_product *product) {
         return false;
     }
     void *data = bytes.size ? bytes.data : &nothing;
-    product->view.sums32 = wide ? NULL : data;
-    product->view.sums64 = wide ? data : NULL;
+    matmul->view.sums32 = wide ? NULL : data;
+    matmul->view.sums64 = wide ? data : NULL;
     return true;
 }
 
-static bool borrow_out(PyObject *out, PyObject *dtype, borrowed_product *product) {
+static bool borrow_out(PyObject *out, PyObject *dtype, borrowed_matmul *matmul) {
     if (PyTuple_Check(out)) {
-        product->view.quantized_out = &product->quantized_out.view;
-        return borrow_packed(out, WRITABLE, &product->quantized_out);
+        matmul->view.quantized_out = &matmul->quantized_out.view;
+        return borrow_packed(out, WRITABLE, &matmul->quantized_out);
     }
     uint64_t code = 0;
     if (dtype != Py_None && !read_integer(dtype, "a dtype code", 0, CODE_INT64, &code))
         return false;
-    if (code >= CODE_INT32) return borrow_sums(out, code == CODE_INT64, product);
-    product->view.out = &product->out.view;
+    if (code >= CODE_INT32) return borrow_sums(out, code == CODE_INT64, matmul);
+    matmul->view.out = &matmul->out.view;
     /* A torch tensor that comes without a dtype code has just been allocated. */
-    return borrow_tensor(out, dtype, dtype == Py_None ? FRESH : WRITABLE, &product->out);
+    return borrow_tensor(out, dtype, dtype == Py_None ? FRESH : WRITABLE, &matmul->out);
 }
 
-static void release_product(borrowed_product *product) {
-    release_packed(&product->weights);
-    release_packed(&product->quantized_x);
-    release_packed(&product->quantized_out);
-    release_tensor(&product->x);
-    release_tensor(&product->bias);
-    release_tensor(&product->out);
-    PyBuffer_Release(&product->sums);
+static void release_matmul(borrowed_matmul *matmul) {
+    release_packed(&matmul->weights);
+    release_packed(&matmul->quantized_x);
+    release_packed(&matmul->quantized_out);
+    release_tensor(&matmul->x);
+    release_tensor(&matmul->bias);
+    release_tensor(&matmul->out);
+    PyBuffer_Release(&matmul->sums);
 }
 
 PyObject *core_matmul(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count) {
-    borrowed_product product = {.view = {.struct_size = sizeof product.view}};
-    rdl_product *view = &product.view;
-    view->weights = &product.weights.view;
+    borrowed_matmul matmul = {.view = {.struct_size = sizeof matmul.view}};
+    rdl_product *view = &matmul.view;
+    view->weights = &matmul.weights.view;
     uint64_t function = 0;
     PyObject *result = NULL;
-    if (expect_count(count, 9) && borrow_packed(arguments[0], READ_ONLY, &product.weights) &&
-        borrow_x(arguments[1], arguments[2], &product) &&
+    if (expect_count(count, 9) && borrow_packed(arguments[0], READ_ONLY, &matmul.weights) &&
+        borrow_x(arguments[1], arguments[2], &matmul) &&
         read_optional_scheme(arguments[3], &view->activations) &&
-        borrow_bias(arguments[4], arguments[5], &product) &&
+        borrow_bias(arguments[4], arguments[5], &matmul) &&
         read_integer(arguments[6], "a function code", 0, RDL_FUNCTION_RELU6, &function) &&
-        borrow_out(arguments[7], arguments[8], &product)) {
+        borrow_out(arguments[7], arguments[8], &matmul)) {
         view->function = (rdl_activation_function)function;
-        rdl_context *context = view->x ? product.x.context : product.out.context;
-        const size_t packed_bytes = view->weights->codes.size + product.quantized_x.view.codes.size;
-        PyThreadState *state = release_interpreter((Py_ssize_t)packed_bytes + product.x.bytes);
+        rdl_context *context = view->x ? matmul.x.context : matmul.out.context;
+        const size_t packed_bytes = view->weights->codes.size + matmul.quantized_x.view.codes.size;
+        PyThreadState *state = release_interpreter((Py_ssize_t)packed_bytes + matmul.x.bytes);
         const rdl_status status = rdl_matmul(context, view);
         resume_interpreter(state);
         result = none_or_raise(status);
     }
-    release_product(&product);
+    release_matmul(&matmul);
     return result;
 }
 

@@ -99,10 +99,8 @@ static bool view_floats(PyObject *object, const step_call *call, borrowed_tensor
     const rdl_tensor *view = &tensor->view;
     const Py_ssize_t item_size = view->dtype == RDL_FLOAT32 ? 4 : 2;
     /* The library would refuse these too, but the caller names the one and copies the other. */
-    if (view->dtype == RDL_FLOAT64 || (call->dense && view->data && !is_dense(view, item_size))) {
-        PyErr_SetString(PyExc_BufferError, "this tensor is float64, or is not contiguous");
-        return false;
-    }
+    if (view->dtype == RDL_FLOAT64 || (call->dense && view->data && !is_dense(view, item_size)))
+        return decline("is float64, or is not contiguous");
     return check_holds_values(object, view, item_size);
 }
 
@@ -240,11 +238,13 @@ static void free_call(step_call *call) {
     PyMem_Free(call->groups);
 }
 
+/* Returns how many values were skipped, or None if it declines a tensor and has moved nothing. */
 PyObject *core_optimizer_step(PyObject *Py_UNUSED(module), PyObject *const *arguments,
                               Py_ssize_t count) {
     step_call call = {.device = ON_HOST};
-    PyObject *result =
-        expect_count(count, 1) && read_call(arguments[0], &call) ? step_groups(&call) : NULL;
+    PyObject *result = expect_count(count, 1) && read_call(arguments[0], &call)
+                           ? step_groups(&call)
+                           : none_if_declined();
     free_call(&call);
     return result;
 }
@@ -255,8 +255,9 @@ PyObject *core_optimizer_measure(PyObject *Py_UNUSED(module), PyObject *const *a
     parameter_group group = {0};
     step_call call = {.device = ON_HOST};
     double *squares = NULL;
-    bool done = expect_count(count, 2) && read_group(arguments[0], &call, &group) &&
-                read_squares(arguments[1], group.count, &squares);
+    bool done = (expect_count(count, 2) && read_group(arguments[0], &call, &group) &&
+                 read_squares(arguments[1], group.count, &squares)) ||
+                raise_if_declined();
     if (done) {
         PyThreadState *state = release_interpreter(call.bytes);
         const rdl_status status = rdl_optimizer_measure(call.context, &group.optimizer,
@@ -303,7 +304,8 @@ static bool step_on_gpu(const step_call *call, PyObject *new_call, size_t worksp
     return done;
 }
 
-/* Takes the groups, their device, `new_call` (None only checks), and the address of the count. */
+/* Takes the groups, their device, `new_call` (None only checks), and the address of the count.
+ * Returns True, or None if it declines a tensor and has queued nothing. */
 PyObject *core_cuda_optimizer_step(PyObject *Py_UNUSED(module), PyObject *const *arguments,
                                    Py_ssize_t count) {
     step_call call = {.dense = true};
@@ -315,5 +317,5 @@ PyObject *core_cuda_optimizer_step(PyObject *Py_UNUSED(module), PyObject *const 
         plan_on_gpu(&call, &workspace) &&
         (arguments[2] == Py_None || step_on_gpu(&call, arguments[2], workspace, skipped));
     free_call(&call);
-    return done ? Py_NewRef(Py_None) : NULL;
+    return done ? Py_NewRef(Py_True) : none_if_declined();
 }

@@ -38,26 +38,35 @@ void release_packed(borrowed_packed *packed) {
         PyBuffer_Release(&packed->buffers[index]);
 }
 
-bool borrow_bytes(PyObject *object, access_mode access, Py_buffer *held, rdl_buffer *bytes) {
+static bool try_borrow_bytes(PyObject *object, access_mode access, Py_buffer *held,
+                             rdl_buffer *bytes) {
     if (is_torch_tensor(object)) return view_torch_buffer(object, ON_HOST, bytes);
-    if (PyObject_GetBuffer(object, held, access == READ_ONLY ? PyBUF_SIMPLE : PyBUF_WRITABLE))
-        return false;
+    if (PyObject_GetBuffer(object, held, PyBUF_SIMPLE)) return false;
+    if (access != READ_ONLY && held->readonly) return decline("is read-only");
     *bytes = (rdl_buffer){.data = held->buf, .size = (size_t)held->len};
     return true;
 }
 
-bool borrow_packed(PyObject *tuple, access_mode access, borrowed_packed *packed) {
+bool borrow_bytes(PyObject *object, access_mode access, Py_buffer *held, rdl_buffer *bytes) {
+    return try_borrow_bytes(object, access, held, bytes) || raise_if_declined();
+}
+
+bool try_borrow_packed(PyObject *tuple, access_mode access, borrowed_packed *packed) {
     PyObject *objects[PART_COUNT];
     if (!read_packed(tuple, packed, objects)) return false;
     for (int index = 0; index < PART_COUNT; index++)
         packed->buffers[index].obj = NULL;
     for (int index = 0; index < PART_COUNT; index++) {
         if (objects[index] != Py_None &&
-            !borrow_bytes(objects[index], access, &packed->buffers[index],
-                          part_of(&packed->view, index))) {
+            !try_borrow_bytes(objects[index], access, &packed->buffers[index],
+                              part_of(&packed->view, index))) {
             release_packed(packed);
             return false;
         }
     }
     return true;
+}
+
+bool borrow_packed(PyObject *tuple, access_mode access, borrowed_packed *packed) {
+    return try_borrow_packed(tuple, access, packed) || raise_if_declined();
 }

@@ -39,6 +39,9 @@ bool borrow_bytes(PyObject *object, access_mode access, Py_buffer *held, rdl_buf
 /* On failure an exception is set and there is nothing to release. */
 bool borrow_packed(PyObject *tuple, access_mode access, borrowed_packed *packed);
 
+/* The same, but it declines buffers that cannot be used as they are. */
+bool try_borrow_packed(PyObject *tuple, access_mode access, borrowed_packed *packed);
+
 void release_packed(borrowed_packed *packed);
 
 #endif

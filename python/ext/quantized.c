@@ -17,7 +17,6 @@ PyObject *core_buffer_sizes(PyObject *Py_UNUSED(module), PyObject *const *argume
     return sizes;
 }
 
-/* Returns the dtype code of `x`. */
 PyObject *core_quantize(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count) {
     rdl_round_options options;
     borrowed_packed packed;
@@ -30,7 +29,7 @@ PyObject *core_quantize(PyObject *Py_UNUSED(module), PyObject *const *arguments,
         PyThreadState *state = release_interpreter(x.bytes);
         const rdl_status status = rdl_quantize(x.context, &x.view, &packed.view, &options);
         resume_interpreter(state);
-        if (succeeded(status)) result = PyLong_FromLong(x.view.dtype);
+        result = none_or_raise(status);
         release_tensor(&x);
     }
     release_packed(&packed);

@@ -23,16 +23,20 @@ static void advise_huge_pages(const borrowed_tensor *tensor) {
 #endif
 }
 
+bool try_borrow_torch(PyObject *object, access_mode access, borrowed_tensor *tensor) {
+    tensor->buffer.obj = NULL;
+    if (!is_torch_tensor(object)) return decline("is not torch's");
+    if (!view_torch_tensor(object, ON_HOST, tensor)) return false;
+    if (access != FRESH)
+        return check_holds_values(object, &tensor->view, ITEM_SIZES[tensor->view.dtype]);
+    advise_huge_pages(tensor);
+    return true;
+}
+
 static bool borrow_from_torch(PyObject *object, PyObject *dtype, access_mode access,
                               borrowed_tensor *tensor) {
     uint64_t code = 0;
-    tensor->buffer.obj = NULL;
-    if (!view_torch_tensor(object, ON_HOST, tensor)) return false;
-    if (access == FRESH) {
-        advise_huge_pages(tensor);
-    } else if (!check_holds_values(object, &tensor->view, ITEM_SIZES[tensor->view.dtype])) {
-        return false;
-    }
+    if (!try_borrow_torch(object, access, tensor)) return raise_if_declined();
     if (dtype == Py_None) return true;
     if (!read_integer(dtype, "a dtype code", 0, RDL_BFLOAT16, &code)) return false;
     if (code == tensor->view.dtype) return true;
@@ -78,12 +82,7 @@ PyObject *core_describe_tensor(PyObject *Py_UNUSED(module), PyObject *const *arg
                                Py_ssize_t count) {
     borrowed_tensor tensor;
     if (!expect_count(count, 1)) return NULL;
-    if (!is_torch_tensor(arguments[0]) ||
-        !borrow_from_torch(arguments[0], Py_None, READ_ONLY, &tensor)) {
-        if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
-        PyErr_Clear();
-        return Py_NewRef(Py_None);
-    }
+    if (!try_borrow_torch(arguments[0], READ_ONLY, &tensor)) return none_if_declined();
     PyObject *shape = PyTuple_New(tensor.view.rank);
     for (int axis = 0; shape && axis < tensor.view.rank; axis++) {
         PyObject *size = PyLong_FromLongLong(tensor.shape[axis]);

@@ -16,6 +16,7 @@ typedef int32_t (*thread_count_function)(uint32_t *count);
 static struct {
     PyObject *tensor_type;
     PyObject *is_neg, *storage_offset; /* Functions of a tensor. */
+    PyObject *empty_like, *new_empty;
     PyObject *to_dlpack;
     dlpack_describe describe;
     parallel_for_function parallel_for;
@@ -80,14 +81,17 @@ static void keep(PyObject **place, PyObject *object) {
 
 PyObject *core_attach_torch(PyObject *Py_UNUSED(module), PyObject *const *arguments,
                             Py_ssize_t count) {
-    PyObject *is_neg = NULL, *storage_offset = NULL;
-    if (!expect_count(count, 5) || !PyArg_ParseTuple(arguments[1], "OO", &is_neg, &storage_offset))
+    PyObject *is_neg = NULL, *storage_offset = NULL, *empty_like = NULL, *new_empty = NULL;
+    if (!expect_count(count, 5) ||
+        !PyArg_ParseTuple(arguments[1], "OOOO", &is_neg, &storage_offset, &empty_like, &new_empty))
         return NULL;
     const char *path = PyBytes_AsString(arguments[4]);
     if (!path || !find_threads(path)) return NULL;
     keep(&torch.tensor_type, arguments[0]);
     keep(&torch.is_neg, is_neg);
     keep(&torch.storage_offset, storage_offset);
+    keep(&torch.empty_like, empty_like);
+    keep(&torch.new_empty, new_empty);
     keep(&torch.to_dlpack, arguments[2]);
     torch.describe = find_describe(arguments[3]);
     return PyBool_FromLong(torch.context != NULL);
@@ -97,21 +101,36 @@ bool is_torch_tensor(PyObject *object) {
     return torch.tensor_type && PyObject_TypeCheck(object, (PyTypeObject *)torch.tensor_type);
 }
 
-static const char NO_MEMORY[] = "has no memory: its storage was freed or never made";
-
-static bool refuse(const char *reason) {
-    PyErr_Format(PyExc_BufferError, "this tensor %s", reason);
-    return false;
+PyObject *torch_empty_like(PyObject *like) {
+    return PyObject_CallFunctionObjArgs(torch.empty_like, like, NULL);
 }
+
+PyObject *torch_new_empty(PyObject *like, int rank, const int64_t *shape, PyObject *dtype) {
+    /* Torch parses sizes sooner one by one than as a tuple. */
+    PyObject *arguments = PyTuple_New(1 + rank);
+    for (int index = 0; arguments && index <= rank; index++) {
+        PyObject *item = index ? PyLong_FromLongLong(shape[index - 1]) : Py_NewRef(like);
+        if (!item || PyTuple_SetItem(arguments, index, item)) Py_CLEAR(arguments);
+    }
+    if (!arguments) return NULL;
+    PyObject *keywords = dtype == Py_None ? NULL : Py_BuildValue("{sO}", "dtype", dtype);
+    PyObject *result =
+        keywords || dtype == Py_None ? PyObject_Call(torch.new_empty, arguments, keywords) : NULL;
+    Py_XDECREF(keywords);
+    Py_DECREF(arguments);
+    return result;
+}
+
+static const char NO_MEMORY[] = "has no memory: its storage was freed or never made";
 
 /* Strides stay in elements, and the dtype is left to the caller. */
 static bool copy_view(const dlpack_tensor *source, int device, borrowed_tensor *tensor,
                       int64_t *count) {
     if (device != ON_HOST) {
         if (source->device_type != DLPACK_CUDA || source->device_index != device)
-            return refuse("is not in that GPU's memory");
+            return decline("is not in that GPU's memory");
     } else if (source->device_type != DLPACK_CPU && source->device_type != DLPACK_PINNED) {
-        return refuse("is not in the host's memory");
+        return decline("is not in the host's memory");
     }
     if (source->rank > RDL_MAX_RANK) {
         PyErr_Format(PyExc_ValueError, "a tensor has at most %d axes, not %d", RDL_MAX_RANK,
@@ -124,7 +143,7 @@ static bool copy_view(const dlpack_tensor *source, int device, borrowed_tensor *
         tensor->strides[axis] = source->strides ? source->strides[axis] : (int64_t)values;
         values *= (uint64_t)source->shape[axis];
     }
-    if (values && !source->data) return refuse(NO_MEMORY);
+    if (values && !source->data) return decline(NO_MEMORY);
     *count = (int64_t)values;
     tensor->view = (rdl_tensor){.data = values ? (char *)source->data + source->byte_offset : NULL,
                                 .rank = source->rank,
@@ -148,7 +167,7 @@ static bool describe(PyObject *object, int device, dlpack_tensor *source, borrow
     }
     if (!described) PyErr_Clear();
     const bool copied =
-        described ? copy_view(source, device, tensor, count) : refuse("is not strided");
+        described ? copy_view(source, device, tensor, count) : decline("is not strided");
     Py_XDECREF(capsule);
     return copied;
 }
@@ -163,7 +182,7 @@ static bool read_dtype(const dlpack_tensor *source, rdl_dtype *dtype) {
     } else if (bits == 16 && (ieee || source->type_code == DLPACK_BFLOAT)) {
         *dtype = ieee ? RDL_FLOAT16 : RDL_BFLOAT16;
     } else {
-        return refuse("is not float32, float64, float16 or bfloat16");
+        return decline("is not float32, float64, float16 or bfloat16");
     }
     return true;
 }
@@ -179,12 +198,12 @@ static long long ask(PyObject *function, PyObject *object) {
 
 bool check_holds_values(PyObject *object, const rdl_tensor *view, Py_ssize_t item_size) {
     const long long negated = ask(torch.is_neg, object);
-    if (negated) return negated > 0 && refuse("is lazily negated: clone it");
+    if (negated) return negated > 0 && decline("is lazily negated: clone it");
     const long long offset = ask(torch.storage_offset, object);
     if (offset < 0) return false;
     /* Torch adds a view's offset to its storage's address even when that is NULL. */
     const bool from_null = (uintptr_t)view->data == (uintptr_t)offset * (uintptr_t)item_size;
-    return !(view->data && from_null) || refuse(NO_MEMORY);
+    return !(view->data && from_null) || decline(NO_MEMORY);
 }
 
 bool view_torch_tensor(PyObject *object, int device, borrowed_tensor *tensor) {
@@ -213,9 +232,11 @@ uint8_t *view_torch_bytes(PyObject *object, Py_ssize_t size) {
     dlpack_tensor source;
     borrowed_tensor tensor;
     int64_t count = 0;
-    if (!(is_torch_tensor(object) || refuse("is not torch's")) ||
-        !describe(object, ON_HOST, &source, &tensor, &count))
+    if (!(is_torch_tensor(object) || decline("is not torch's")) ||
+        !describe(object, ON_HOST, &source, &tensor, &count)) {
+        raise_if_declined();
         return NULL;
+    }
     if (source.type_bits == 8 && count == size && is_dense(&tensor.view, 1))
         return tensor.view.data;
     PyErr_Format(PyExc_ValueError, "expected a dense tensor of %zd bytes", size);
@@ -226,10 +247,10 @@ bool view_torch_buffer(PyObject *object, int device, rdl_buffer *buffer) {
     dlpack_tensor source;
     borrowed_tensor tensor;
     int64_t count = 0;
-    if (!(is_torch_tensor(object) || refuse("is not torch's")) ||
+    if (!(is_torch_tensor(object) || decline("is not torch's")) ||
         !describe(object, device, &source, &tensor, &count))
         return false;
-    if (count > 0 && !is_dense(&tensor.view, 1)) return refuse("is not contiguous");
+    if (count > 0 && !is_dense(&tensor.view, 1)) return decline("is not contiguous");
     const Py_ssize_t item_size = source.type_bits * source.type_lanes / 8;
     *buffer = (rdl_buffer){.data = tensor.view.data, .size = (size_t)(count * item_size)};
     return check_holds_values(object, &tensor.view, item_size);

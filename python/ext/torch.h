@@ -13,12 +13,15 @@ bool is_torch_tensor(PyObject *object);
 /* Runs work on as many of torch's threads as it uses now. NULL if torch does not lend them. */
 rdl_context *torch_context(void);
 
+/* torch.empty_like(like), and like.new_empty(*shape, dtype=dtype) for a rank of 1 or more. */
+PyObject *torch_empty_like(PyObject *like);
+PyObject *torch_new_empty(PyObject *like, int rank, const int64_t *shape, PyObject *dtype);
+
 /* DLPack cannot say that a tensor is lazily negated, or is a view of a storage that is lazily zero
- * or was freed, and torch describes one without complaint. Raises BufferError for those, which
- * tells the caller to take a slower way if there is one. */
+ * or was freed, and torch describes one without complaint. Declines those. */
 bool check_holds_values(PyObject *object, const rdl_tensor *view, Py_ssize_t item_size);
 
-/* Fills in `tensor`, all but its buffer. Raises BufferError unless the object is strided floats in
+/* Fills in `tensor`, all but its buffer. Declines unless the object is strided floats in
  * that device's memory. */
 bool view_torch_tensor(PyObject *object, int device, borrowed_tensor *tensor);
 
@@ -29,7 +32,7 @@ bool is_dense(const rdl_tensor *view, int64_t step);
  * exception. `size` is not 0. */
 uint8_t *view_torch_bytes(PyObject *object, Py_ssize_t size);
 
-/* The memory of a dense torch tensor of any dtype on that device, or else BufferError. */
+/* The memory of a dense torch tensor of any dtype on that device, or else it declines. */
 bool view_torch_buffer(PyObject *object, int device, rdl_buffer *buffer);
 
 #endif

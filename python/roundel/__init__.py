@@ -7,7 +7,8 @@
 17
 """
 
-from roundel import _core, _moved  # noqa: F401
+from roundel import _core, _moved, _tensors  # noqa: F401
+from roundel._bridge import onnx_exporter as _onnx_exporter
 from roundel._context import backends, get_num_threads, set_num_threads
 from roundel._int8.model import Int8Model
 from roundel._matmul import matmul
@@ -31,3 +32,7 @@ __all__ = [
 ]
 
 __version__ = _core.version()
+
+_tensors.register("torch", "roundel.torch._operators.adapter")
+# An export may be the first thing to round a tensor.
+_onnx_exporter.when_loaded(_tensors.load_adapter)

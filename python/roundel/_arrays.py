@@ -1,16 +1,17 @@
 """What counts as a float array, on the way in and on the way out."""
 
 import sys
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from roundel import _lazy
+from roundel import _tensors
+from roundel._tensors import is_tensor, is_tensor_dtype
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from roundel._tensors import Tensor
 
 Array: TypeAlias = NDArray[Any]
 
@@ -31,41 +32,33 @@ def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.isnative else np.dtype(dtype.type)
 
 
+def parse_dtype(dtype: Any) -> np.dtype[Any] | None:
+    """The dtype that `dtype` names, in the machine's byte order; None if it names none."""
+    if dtype is None:
+        return None
+    name = _tensors.adapter.dtype_name(dtype) if is_tensor_dtype(dtype) else dtype
+    try:
+        return native(np.dtype(name))
+    except (TypeError, ValueError, SyntaxError):  # NumPy evaluates parts of a dtype's text.
+        return None
+
+
 def float_dtype(dtype: Any) -> np.dtype[Any]:
     """The supported dtype that `dtype` names, in the machine's byte order."""
-    try:
-        name = str(dtype).removeprefix("torch.") if is_torch_dtype(dtype) else dtype
-        result = native(np.dtype(name))
-    except (TypeError, ValueError, SyntaxError):  # NumPy evaluates parts of a dtype's text.
-        result = None
-    if dtype is None or result is None or result not in DTYPE_CODES:
+    if (result := parse_dtype(dtype)) is None or result not in DTYPE_CODES:
         raise TypeError(f"dtype must be {FLOAT_NAMES}, not {dtype!r:.60}")
     return result
-
-
-def _is_instance(value: object, module: str, name: str) -> bool:
-    """isinstance, without importing the module: until someone has, it has no instances."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
-def is_tensor(value: object) -> "TypeGuard[Tensor]":
-    """Whether `value` is a torch tensor."""
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
-def is_torch_dtype(value: object) -> bool:
-    """Whether `value` is one of torch's dtypes."""
-    return _is_instance(value, "torch", "dtype")
 
 
 def as_array(value: object, name: str) -> Array:
     """`value` as a plain array, unless that would drop something that it carries."""
     if type(value) is np.ndarray:
         return value
-    if _is_instance(value, "numpy.ma", "MaskedArray"):
+    # Until someone has imported numpy.ma, which is slow, it has no instances.
+    if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
         raise TypeError(f"{name} is a masked array, whose mask would be lost: pass {name}.filled()")
     if is_tensor(value):
-        return _lazy.tensors.to_array(value, name)
+        return _tensors.adapter.to_array(value, name)
     return np.asarray(value)
 
 
@@ -114,7 +107,7 @@ def as_array_input(value: object, name: str) -> tuple[Array, int]:
 def as_input(value: object, name: str) -> "tuple[Array | Tensor, int | None]":
     """An array or a tensor as the extension reads it, and the dtype code to pass beside it."""
     if is_tensor(value):
-        return _lazy.tensors.readable(value, name), None
+        return _tensors.adapter.readable(value, name), None
     return as_array_input(value, name)
 
 

@@ -3,14 +3,16 @@ from typing import Any, NewType, SupportsIndex, TypeAlias
 
 from numpy.typing import NDArray
 from torch import Tensor
+from torch import dtype as DType
 
 from roundel._scheme import Scheme
 from roundel._storage import Packed
-from roundel.torch.optim._engine import Group
 
 _Array: TypeAlias = NDArray[Any]
 # An array comes with its dtype code. A tensor on the CPU needs none, and runs on torch's threads.
 _Floats: TypeAlias = _Array | Tensor
+# The fields of an rdl_optimizer, and those of each of its rdl_parameter.
+_Group: TypeAlias = tuple[tuple[Any, ...], Sequence[tuple[Any, ...]]]
 _Handle = NewType("_Handle", object)
 # A GPU's memory is given by address: device, stream, workspace, its size, and the seed or 0.
 _CudaCall: TypeAlias = tuple[int, int, int, int, int]
@@ -32,13 +34,41 @@ def list_values(scheme: _Handle, out: _Array, /) -> None: ...
 def scale_shape(scheme: _Handle, shape: tuple[int, ...], /) -> tuple[int, ...]: ...
 def attach_torch(
     tensor_type: type,
-    queries: tuple[object, ...],
+    functions: tuple[object, ...],
     to_dlpack: object,
     exchange_table: object,
     library: bytes,
     /,
 ) -> bool: ...
 def describe_tensor(tensor: object, /) -> tuple[tuple[int, ...], int] | None: ...
+
+# Each of these four gives None, and writes nothing, if a tensor cannot be used as it is.
+def try_round(
+    scheme: _Handle,
+    x: Tensor,
+    out: Tensor | None,
+    seed: SupportsIndex,
+    stream: SupportsIndex,
+    offset: SupportsIndex,
+    /,
+) -> Tensor | None: ...
+def try_quantize(
+    packed: Packed[Any],
+    x: Tensor,
+    seed: SupportsIndex,
+    stream: SupportsIndex,
+    offset: SupportsIndex,
+    /,
+) -> int | None: ...
+def try_dequantize(packed: Packed[Any], out: Tensor, /) -> Tensor | None: ...
+def try_linear(
+    weights: Packed[Any],
+    x: Tensor,
+    activations: Scheme | None,
+    bias: Tensor | None,
+    dtype: DType | None,
+    /,
+) -> Tensor | None: ...
 def round(
     scheme: _Handle,
     x: _Floats,
@@ -64,7 +94,7 @@ def quantize(
     stream: SupportsIndex,
     offset: SupportsIndex,
     /,
-) -> int: ...
+) -> None: ...
 def dequantize(
     packed: Packed[Any], out: _Floats, dtype: int | None, fresh: bool = ..., /
 ) -> None: ...
@@ -132,15 +162,17 @@ def rounded_matmul(
     offset: SupportsIndex,
     /,
 ) -> None: ...
-def optimizer_step(groups: Sequence[Group], /) -> int: ...
-def optimizer_measure(group: Group, squares: object, /) -> None: ...
+
+# A step gives None, and moves nothing, if a tensor cannot be used as it is.
+def optimizer_step(groups: Sequence[_Group], /) -> int | None: ...
+def optimizer_measure(group: _Group, squares: object, /) -> None: ...
 def cuda_optimizer_step(
-    groups: Sequence[Group],
+    groups: Sequence[_Group],
     device: int,
     new_call: Callable[[int], tuple[_CudaCall, object]] | None,
     skipped: int,
     /,
-) -> None: ...
+) -> bool | None: ...
 def operator_names() -> list[str]: ...
 def primitive_names() -> list[str]: ...
 def graph_create() -> _Handle: ...

@@ -1,4 +1,4 @@
-"""Products with quantized weights. docs/reference/matmul.md has the formulas."""
+"""Matmuls with quantized weights. docs/reference/matmul.md has the formulas."""
 
 from __future__ import annotations
 
@@ -7,30 +7,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from roundel import _core
-from roundel._arrays import (
-    DTYPE_CODES,
-    FLOAT_NAMES,
-    as_array,
-    as_input,
-    is_tensor,
-    is_torch_dtype,
-    native,
-)
-from roundel._quantized import Quantized
-from roundel._round import _check_reusable
+from roundel import _core, _tensors
+from roundel._arrays import DTYPE_CODES, as_array, as_input, native
+from roundel._operands import FUNCTIONS, RESULT_CODES, result_dtype, result_shape
+from roundel._quantized import Quantized, check_reusable
 from roundel._scheme import Scheme, resolve
+from roundel._tensors import is_tensor
 
 if TYPE_CHECKING:
-    import torch
-
-# In the order of rdl_activation_function.
-FUNCTIONS = (None, "relu", "relu6")
-RESULT_CODES: dict[np.dtype[Any], int] = {
-    **DTYPE_CODES,
-    np.dtype(np.int32): 4,
-    np.dtype(np.int64): 5,
-}
+    from roundel._tensors import DType
 
 
 def matmul(
@@ -39,7 +24,7 @@ def matmul(
     *,
     activations: str | Scheme | None = None,
     bias: ArrayLike | None = None,
-    dtype: DTypeLike | torch.dtype | None = None,
+    dtype: DTypeLike | DType | None = None,
     out: Any = None,
     function: str | None = None,
 ) -> Any:
@@ -58,50 +43,20 @@ def matmul(
             a fixed scale or none, which records no gradient.
         function: None, "relu" or "relu6".
 
+    Returns:
+        `out`, or a new array or tensor of shape [..., N].
+
     Raises:
         TypeError, ValueError: An argument is bad. Nothing has been written.
     """
     if not isinstance(w, Quantized):
         raise TypeError(f"w must be a Quantized, not {type(w).__name__}: see roundel.quantize")
-    if not isinstance(function, str | None) or function not in FUNCTIONS:
+    if function is not None and not (isinstance(function, str) and function in FUNCTIONS):
         raise ValueError(f"function must be None, 'relu' or 'relu6', not {function!r:.60}")
-    if is_tensor(x) or (isinstance(x, Quantized) and x._device is not None):
-        from roundel.torch._operators.matmul import matmul_tensors
+    gives_tensors = x._device is not None if isinstance(x, Quantized) else is_tensor(x)
+    if gives_tensors and not isinstance(out, Quantized):
+        return _tensors.adapter.matmul(x, w, activations, bias, dtype, out, function)
 
-        return matmul_tensors(x, w, activations, bias, dtype, out, function)
-    return multiply(x, w, activations, bias, dtype, out, function)
-
-
-def result_dtype(dtype: Any, name: str = "dtype") -> np.dtype[Any]:
-    """The dtype that `dtype` names, if a product can give it."""
-    try:
-        result = np.dtype(str(dtype).removeprefix("torch.") if is_torch_dtype(dtype) else dtype)
-    except (TypeError, ValueError, SyntaxError):  # NumPy evaluates parts of a dtype's text.
-        result = None
-    if result is None or native(result) not in RESULT_CODES:
-        raise TypeError(f"{name} must be {FLOAT_NAMES}, or int32 or int64, not {dtype!r:.60}")
-    return native(result)
-
-
-def result_shape(x: tuple[int, ...], w: tuple[int, ...]) -> tuple[int, ...]:
-    """The shape of the product of operands of these shapes."""
-    if len(w) != 2 or not x or x[-1] != w[1]:
-        raise ValueError(
-            f"x has shape {tuple(x)} and the weights {tuple(w)}; they must be [..., K] and [N, K]"
-        )
-    return (*x[:-1], w[0])
-
-
-def multiply(
-    x: Any,
-    w: Quantized,
-    activations: str | Scheme | None,
-    bias: object,
-    dtype: object,
-    out: Any,
-    function: str | None,
-) -> Any:
-    """`matmul` into an array or a Quantized, with no gradient."""
     values: Any
     if isinstance(x, Quantized):
         values, code, shape, own = x._packed(), None, x._shape, x._dtype
@@ -109,14 +64,14 @@ def multiply(
         values, code = as_input(x, "x")
         shape, own = values.shape, values.dtype
     shape = result_shape(shape, w._shape)
-    offsets, bias_code = (None, None) if bias is None else as_input(bias, "bias")
+    addend, bias_code = (None, None) if bias is None else as_input(bias, "bias")
     handle = None if activations is None else resolve(activations, None)._handle
-    inputs = w._packed(), values, code, handle, offsets, bias_code, FUNCTIONS.index(function)
+    inputs = w._packed(), values, code, handle, addend, bias_code, FUNCTIONS.index(function)
 
     if isinstance(out, Quantized):
         if dtype is not None:
             raise TypeError(f"out is a Quantized, so dtype must be None, not {dtype!r:.60}")
-        _check_reusable(out, out._scheme, shape)
+        check_reusable(out, out._scheme, shape)
         packed = out._packed()
         _core.matmul(*inputs, packed, None)
         out._keep(packed, out._dtype, out._device)

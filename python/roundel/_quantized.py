@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, cast, final
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from roundel import _core, _lazy
+from roundel import _core, _tensors
 from roundel._arrays import (
     DTYPE_CODES,
     Array,
     check_output,
     float_dtype,
-    is_tensor,
-    is_torch_dtype,
     restore_byte_order,
 )
 from roundel._parts import as_packed_bytes, as_part, describe_parts
@@ -33,11 +30,12 @@ from roundel._storage import (
     new_buffer,
     shapes_of_buffers,
 )
+from roundel._tensors import is_tensor, is_tensor_dtype
 
 if TYPE_CHECKING:
-    import torch
+    from roundel._tensors import DType
 
-__all__ = ["Quantized", "buffer_shapes"]
+__all__ = ["Quantized", "buffer_shapes", "check_reusable"]
 
 _PICKLE_VERSION = 1
 
@@ -67,7 +65,7 @@ class Quantized:
         "_stored",
     )
 
-    _device: str | None  # Where torch tensors are given back; None gives arrays.
+    _device: str | None  # Where tensors are given back; None gives arrays.
     _dtype: np.dtype[Any]
     _layout: str
     _on_gpu: bool
@@ -90,7 +88,7 @@ class Quantized:
         *,
         codes: ArrayLike | None = None,
         outer_scales: ArrayLike | None = None,
-        dtype: DTypeLike | torch.dtype = "float32",
+        dtype: DTypeLike | DType = "float32",
         layout: str = "native",
     ) -> Quantized:
         """Build a Quantized from copies of arrays like those that its attributes give.
@@ -157,26 +155,12 @@ class Quantized:
 
     @classmethod
     def _allocate(
-        cls,
-        scheme: Scheme,
-        shape: Shape,
-        dtype: np.dtype[Any],
-        layout: str,
-        gpu: torch.device | None = None,
+        cls, scheme: Scheme, shape: Shape, dtype: np.dtype[Any], layout: str
     ) -> Quantized:
         """One whose bytes are still to be written."""
         shapes = shapes_of_buffers(scheme, shape, layout)
-        if gpu is None:
-            buffers = {name: new_buffer(size) for name, size in shapes.items()}
-            return cls._new(scheme, shape, dtype, layout, buffers)
-        import torch
-
-        with torch.inference_mode(False):  # Or a layer could not save them for its gradient.
-            parts = {
-                name: torch.empty(size, dtype=torch.uint8, device=gpu)
-                for name, size in shapes.items()
-            }
-        return cls._new(scheme, shape, dtype, layout, parts, str(gpu))
+        buffers = {name: new_buffer(size) for name, size in shapes.items()}
+        return cls._new(scheme, shape, dtype, layout, buffers)
 
     @classmethod
     def _new(
@@ -195,33 +179,25 @@ class Quantized:
         return self
 
     def _store(self, parts: dict[str, Any], on_gpu: bool) -> None:
-        self._parts, self._on_gpu, self._stored = parts, on_gpu, self._describe(parts)
-
-    def _describe(self, parts: dict[str, Any]) -> Packed[Any]:
-        return Packed(self._scheme, self._layout, self._shape, **parts)
+        self._parts, self._on_gpu = parts, on_gpu
+        # This is what Packed(...) does, without its keywords, which cost as much as a small call.
+        fields = self._scheme, self._layout, self._shape, *map(parts.get, PARTS)
+        self._stored = tuple.__new__(Packed, fields)
 
     def _move(self, device: str | None) -> Quantized:
         """Have a new one give tensors on `device`, and store it there if the kernels read it."""
         self._device = device
-        # A pickle is still read where there is no torch.
-        if device is not None and self._layout != "gguf" and sys.modules.get("torch"):
-            import torch
-
-            if _lazy.cuda.serves(torch.device(device)):
-                with torch.inference_mode(False):
-                    parts = {name: self._give(part) for name, part in self._parts.items()}
-                self._store(parts, True)
+        # A pickle is still read where there are no tensors.
+        if device is None or not _tensors.library_is_loaded():
+            return self
+        if (moved := _tensors.adapter.to_gpu(self._stored, device)) is not None:
+            self._store(moved.parts(), True)
         return self
 
     def _keep(self, written: Packed[Any], dtype: np.dtype[Any], device: str | None) -> None:
         """Take the bytes of a result, if they are not yet in the storage, and its description."""
-        if written.codes is not self._parts["codes"]:
-            import torch
-
-            for name, own in self._parts.items():
-                pair = own, getattr(written, name)
-                target, source = (x if is_tensor(x) else torch.from_numpy(x) for x in pair)
-                target.copy_(source)
+        if written is not self._stored:
+            _tensors.adapter.copy_buffers(written, self._stored)
         self._dtype = dtype
         if not self._on_gpu:
             self._device = device
@@ -229,9 +205,7 @@ class Quantized:
     @property
     def _buffers(self) -> dict[str, NDArray[np.uint8]]:
         """The storage, or a copy of it on the host."""
-        if self._on_gpu:
-            return {name: part.to("cpu", copy=True).numpy() for name, part in self._parts.items()}
-        return self._parts
+        return self._packed().parts() if self._on_gpu else self._parts
 
     @property
     def scheme(self) -> Scheme:
@@ -246,7 +220,7 @@ class Quantized:
     @property
     def dtype(self) -> Any:
         """The dtype of the source, which `dequantize` returns by default."""
-        return self._dtype if self._device is None else _lazy.tensors.torch_dtype(self._dtype)
+        return self._dtype if self._device is None else _tensors.adapter.tensor_dtype(self._dtype)
 
     @property
     def layout(self) -> str:
@@ -265,7 +239,7 @@ class Quantized:
         Their shape is `shape[:-1] + (bytes in a row,)`, or flat in the "bitsandbytes" layout.
         """
         codes = self._parts["codes"]
-        return codes.detach() if self._on_gpu else self._give(codes.view())
+        return _tensors.adapter.alias(codes) if self._on_gpu else self._give(codes.view())
 
     @property
     def codes(self) -> Any:
@@ -294,41 +268,24 @@ class Quantized:
         """A new float32 array of the scales of the scales; None unless there are two levels."""
         return self._give(self._unpack("outer_scales"))
 
-    def dequantize(self, dtype: DTypeLike | torch.dtype | None = None, out: Any = None) -> Any:
+    def dequantize(self, dtype: DTypeLike | DType | None = None, out: Any = None) -> Any:
         """The values, as an array of `dtype`: by default that of `out`, or else of the source.
 
         `out` is an array of this shape and any strides to fill and return. A torch dtype, or a
         tensor as `out`, gives a tensor whatever the source was.
         """
         if out is None:
-            if self._device or (dtype is not None and is_torch_dtype(dtype)):
-                return self._dequantize_tensor(dtype, None)
+            if self._device or (dtype is not None and is_tensor_dtype(dtype)):
+                return _tensors.adapter.dequantize(self, dtype, None)
             chosen = self._dtype if dtype is None else float_dtype(dtype)
             out = np.empty(self._shape, chosen if dtype is None else cast("DTypeLike", dtype))
             code = DTYPE_CODES[chosen]
         elif type(out) is not np.ndarray and is_tensor(out):
-            usual = dtype is None and not self._on_gpu
-            if usual and _lazy.tensors.dequantize_directly(self._stored, out):
-                return out
-            return self._dequantize_tensor(dtype, out)
+            return _tensors.adapter.dequantize(self, dtype, out)
         else:
             code = check_output(out, self._shape, None if dtype is None else float_dtype(dtype))
         _core.dequantize(self._packed(), out, code)
         restore_byte_order(out)
-        return out
-
-    def _dequantize_tensor(self, dtype: object, out: torch.Tensor | None) -> torch.Tensor:
-        tensors = _lazy.tensors
-        chosen = tensors.torch_dtype(self._dtype if dtype is None else float_dtype(dtype))
-        if out is not None:
-            tensors.check_output(out, self._shape, None if dtype is None else chosen)
-            chosen = out.dtype
-        if self._on_gpu:
-            return _lazy.cuda.decode(self._stored, chosen, self._device, out)
-        if out is None:
-            out = tensors.dequantize(self._stored, chosen)
-            return out if self._device in (None, "cpu") else out.to(self._device)
-        tensors.dequantize_into(self._stored, out)
         return out
 
     def to_layout(self, layout: str) -> Quantized:
@@ -339,12 +296,12 @@ class Quantized:
 
     def _packed(self) -> Packed[Any]:
         """For a call on the host. One that writes must be followed by `_keep`."""
-        return self._describe(self._buffers) if self._on_gpu else self._stored
+        return self._stored.map(_tensors.adapter.host_copy) if self._on_gpu else self._stored
 
     def _give(self, array: Array | None) -> Any:
         if array is None or self._device is None:
             return array
-        return _lazy.tensors.from_array(array, self._device)
+        return _tensors.adapter.from_array(array, self._device)
 
     def _unpack(self, name: str) -> Array | None:
         part = describe_parts(self._scheme, self._shape).get(name)
@@ -412,6 +369,19 @@ class Quantized:
             self._move(state.get("device"))
         except RuntimeError as error:
             raise ValueError(f"cannot put a Quantized on {state['device']!r}: {error}") from error
+
+
+def check_reusable(out: object, scheme: Scheme, shape: tuple[int, ...]) -> None:
+    """Check that `out` can take a result of this scheme and shape."""
+    if not isinstance(out, Quantized):
+        raise TypeError(f"out must be a Quantized, not {type(out).__name__}")
+    if out._scheme is not scheme and out._scheme != scheme:
+        raise ValueError(f"out has scheme {out.scheme}, but must have {scheme}")
+    if out._shape != shape:
+        raise ValueError(f"out has shape {out.shape}, but must have {shape}")
+    for buffer in () if out._on_gpu else out._parts.values():
+        if not buffer.flags.writeable:
+            raise ValueError("out is read-only, but must be writable: pass copy.deepcopy(out)")
 
 
 def _is_device(name: object) -> bool:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, SupportsIndex, overload
 
 import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from roundel import _core, _lazy
+from roundel import _core, _tensors
 from roundel._arrays import (
     DTYPE_CODES,
     DTYPES,
@@ -18,28 +17,15 @@ from roundel._arrays import (
     as_array_input,
     as_floats,
     check_output,
-    float_dtype,
     in_native_order,
-    is_tensor,
     restore_byte_order,
 )
-from roundel._quantized import Quantized
+from roundel._quantized import Quantized, check_reusable
 from roundel._scheme import Scheme, resolve
+from roundel._tensors import is_tensor
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
-
-def _import_and_round(x: object, *arguments: Any) -> Tensor | None:
-    if not is_tensor(x):
-        return None
-    from roundel.torch._operators.rounding import round_if_tensor
-
-    return round_if_tensor(x, *arguments)
-
-
-# Even a repeated import is slow beside a small call, so that module puts its own function here.
-_round_if_tensor: Callable[..., Tensor | None] = _import_and_round
+    from roundel._tensors import Tensor
 
 
 def _fresh_seed() -> int:
@@ -111,15 +97,16 @@ def round(
             not overlap it in any other way.
 
     Returns:
+        `out`, or a new array or tensor like `x`.
+
+    Returns:
         `out`, or else a new row-major array, or a tensor with the memory format of `x`.
 
     Raises:
         TypeError, ValueError: An argument is bad. Nothing has been written.
     """
-    if type(x) is not ndarray:
-        tensor = _round_if_tensor(x, scheme, rounding, seed, stream, offset, out)
-        if tensor is not None:
-            return tensor
+    if type(x) is not ndarray and is_tensor(x):
+        return _tensors.adapter.round(x, scheme, rounding, seed, stream, offset, out)
 
     scheme = resolve(scheme, rounding)
     if seed is None:
@@ -161,86 +148,37 @@ def quantize(
 ) -> Quantized:
     """Round `x` to `scheme` and pack it. Dequantizing the result gives what `round` does.
 
-    The arguments are those of `round`, except that `out` is a Quantized of the same scheme and
-    shape. Its storage is filled, in the layout that it has, and it takes the dtype of `x`.
-    A Quantized made from a torch tensor gives tensors back; it records no gradient.
+    Args:
+        x: A float32, float64, float16 or bfloat16 array or torch tensor of any strides. Python
+            numbers and lists of them are read as float64.
+        scheme: A Scheme or its text, such as "q4_0" or "int4:group=32".
+        rounding: Overrides the scheme's rounding mode.
+        seed: Keys stochastic rounding, as in `round`.
+        stream: Picks one of the seed's independent streams.
+        offset: The row-major position of `x` within a whole that it is a shard of.
+        out: A Quantized of the same scheme and shape to fill and return. It keeps its layout, and
+            takes the dtype of `x`.
+
+    Returns:
+        The packed tensor. One made from a torch tensor gives tensors back, and records no gradient.
 
     Raises:
         TypeError, ValueError: An argument is bad, or `x` holds a NaN or an infinity that the
             scheme cannot store. Nothing has been written.
     """
     scheme = resolve(scheme, rounding)
-    device = None
-    values: Array | Tensor
     if type(x) is not ndarray and is_tensor(x):
-        tensors = _lazy.tensors
-        if (
-            type(out) is Quantized
-            and out._scheme is scheme
-            and not out._on_gpu
-            and (seed is not None or not scheme._stochastic)  # A draw must follow the checks.
-            and tensors.is_eager(x)
-        ):
-            key = 0 if seed is None else seed
-            try:
-                code = _core.quantize(out._stored, x, None, key, stream, offset)
-            except (BufferError, ValueError):  # What follows will manage, or say why not.
-                pass
-            else:
-                out._dtype, out._device = DTYPES[code], "cpu"
-                return out
-        if (plain := tensors.describe_plain(x)) is None:
-            return _quantize_any_tensor(x, scheme, seed, stream, offset, out)
-        values, device, (shape, code) = x, "cpu", plain
-    else:
-        values, code = as_array_input(x, "x")
-        shape = values.shape
+        result: Quantized = _tensors.adapter.quantize(x, scheme, seed, stream, offset, out)
+        return result
+    values, code = as_array_input(x, "x")
     dtype = DTYPES[code]
     if out is None:
-        out = Quantized._allocate(scheme, shape, dtype, "native")
+        out = Quantized._allocate(scheme, values.shape, dtype, "native")
     else:
-        _check_reusable(out, scheme, shape)
+        check_reusable(out, scheme, values.shape)
     if seed is None:
-        draw = _fresh_seed if device is None else _lazy.tensors.draw_seed
-        seed = draw() if scheme._stochastic else 0
+        seed = _fresh_seed() if scheme._stochastic else 0
     packed = out._packed()
     _core.quantize(packed, values, code, seed, stream, offset)
-    out._keep(packed, dtype, device)
+    out._keep(packed, dtype, None)
     return out
-
-
-def _quantize_any_tensor(
-    x: Tensor, scheme: Scheme, seed: Any, stream: Any, offset: Any, out: Quantized | None
-) -> Quantized:
-    cuda, tensors = _lazy.cuda, _lazy.tensors
-    tensors.check_floats(x, "x")
-    x = tensors._resolved(x, "x")
-    shape, dtype, device = tuple(x.shape), float_dtype(x.dtype), x.device
-    if out is not None:
-        _check_reusable(out, scheme, shape)
-    if seed is None:
-        seed = cuda.draw_seed(x) if scheme._stochastic else 0
-    if cuda.takes(x) and (out is None or out.layout != "gguf"):
-        out = Quantized._allocate(scheme, shape, dtype, "native", device) if out is None else out
-        packed = out._stored
-        if not cuda.reaches(packed, device):
-            packed = Quantized._allocate(scheme, shape, dtype, out.layout, device)._stored
-        cuda.quantize(packed, x, seed, stream, offset)
-    else:
-        out = Quantized._allocate(scheme, shape, dtype, "native") if out is None else out
-        packed = out._packed()
-        _core.quantize(packed, tensors.to_host(x), None, seed, stream, offset)
-    out._keep(packed, dtype, str(device))
-    return out
-
-
-def _check_reusable(out: object, scheme: Scheme, shape: tuple[int, ...]) -> None:
-    if not isinstance(out, Quantized):
-        raise TypeError(f"out must be a Quantized, not {type(out).__name__}")
-    if out._scheme is not scheme and out._scheme != scheme:
-        raise ValueError(f"out has scheme {out.scheme}, but must have {scheme}")
-    if out._shape != shape:
-        raise ValueError(f"out has shape {out.shape}, but must have {shape}")
-    for buffer in () if out._on_gpu else out._parts.values():
-        if not buffer.flags.writeable:
-            raise ValueError("out is read-only, but must be writable: pass copy.deepcopy(out)")

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from roundel import _core
 from roundel._arrays import DTYPE_CODES
-from roundel._bridge import private
-from roundel._bridge import tensors as _tensors
+from roundel._bridge import private, tensors
 from roundel._scheme import Scheme
 from roundel._storage import Packed
 
@@ -23,7 +22,7 @@ from roundel._storage import Packed
 Seed: TypeAlias = Any
 
 DTYPES = {
-    _tensors.torch_dtype(dtype): code for dtype, code in DTYPE_CODES.items() if dtype.itemsize < 8
+    tensors.torch_dtype(dtype): code for dtype, code in DTYPE_CODES.items() if dtype.itemsize < 8
 }
 
 _IS_NVIDIAS = torch.version.cuda is not None  # A ROCm build calls its devices "cuda" too.
@@ -63,28 +62,23 @@ def reaches(packed: Packed[Any], device: torch.device) -> bool:
 def draw_seed(x: Tensor) -> Seed:
     """A seed for rounding `x`. A GPU draws its own, so that a replayed graph draws another."""
     if is_gpu(device := x.device):
-        return torch.randint(_tensors.SEED_LIMIT, (), dtype=torch.int64, device=device)
-    return _tensors.draw_seed()
-
-
-def _with_memory(tensor: Tensor) -> Tensor:
-    """A bad address would end every use of the device, and torch's own copies do not look."""
-    if tensor.numel() and not tensor.untyped_storage().nbytes():
-        raise BufferError("this tensor has no memory: its storage was freed or never made")
-    return tensor
+        return torch.randint(tensors.SEED_LIMIT, (), dtype=torch.int64, device=device)
+    return tensors.draw_seed()
 
 
 def address(tensor: Tensor) -> int:
     """Where a contiguous tensor starts."""
     if not tensor.is_contiguous():
         raise BufferError("this tensor is not contiguous")
-    return _with_memory(tensor).data_ptr()
+    return tensors.with_memory(tensor).data_ptr()
 
 
 def dense(x: Tensor) -> Tensor:
     """The values of `x` in row-major memory, which is its own if that will do."""
     x = x.detach()
-    return (x.clone() if private.is_zero_tensor(x) else _with_memory(x).resolve_neg()).contiguous()
+    return (
+        x.clone() if private.is_zero_tensor(x) else tensors.with_memory(x).resolve_neg()
+    ).contiguous()
 
 
 def new_call(
@@ -102,7 +96,7 @@ def _split_seed(seed: Seed, device: torch.device) -> tuple[Any, Tensor | None]:
     """The seed as a number or, with a number that is not read, as an int64 on the device."""
     if not isinstance(seed, Tensor):
         return seed, None
-    _tensors.check_seed(seed)
+    tensors.check_seed(seed)
     return (0, seed.long()) if seed.device == device else (int(seed.item()) % 2**64, None)
 
 
@@ -116,7 +110,7 @@ def _stored(packed: Packed[Tensor]) -> Packed[tuple[int, int]]:
 
 def _target(out: Tensor) -> Tensor:
     """Where a kernel writes what is meant for `out`."""
-    if _with_memory(out).is_contiguous() and not out.is_neg():
+    if tensors.with_memory(out).is_contiguous() and not out.is_neg():
         return out
     return torch.empty(out.shape, dtype=out.dtype, device=out.device)
 
@@ -136,8 +130,8 @@ def round_into(
     size = _core.cuda_workspace_size(scheme._handle, tuple(x.shape))
     call, _workspace = new_call(x.device, size, held)
     mask = 0 if clipped is None else address(clipped)
-    tensors = _described(x), _described(target)
-    _core.cuda_round(call, scheme._handle, *tensors, number, stream, offset, mask)
+    operands = _described(x), _described(target)
+    _core.cuda_round(call, scheme._handle, *operands, number, stream, offset, mask)
     if target is not out:
         out.detach().copy_(target)
     return out
@@ -198,15 +192,15 @@ def decode(
     """The values on `device`, or in a checked `out`: by the kernels, or else through the host."""
     codes = packed.codes
     if isinstance(codes, Tensor) and dtype in DTYPES and reaches(packed, codes.device):
-        _tensors._refuse_tracing("the result" if out is None else "out")
+        tensors.refuse_tracing("the result" if out is None else "out")
         if out is None:
             return dequantize(packed, dtype)
-        if out.device != codes.device or not _tensors._has_values(out):
+        if out.device != codes.device or not tensors.has_values(out):
             return out.copy_(dequantize(packed, dtype))
         torch.autograd.graph.increment_version(dequantize_into(packed, out))
         return out
-    host = packed.map(lambda part: _tensors.to_host(part) if isinstance(part, Tensor) else part)
+    host = packed.map(lambda part: tensors.to_host(part) if isinstance(part, Tensor) else part)
     if out is None:
-        return _tensors.dequantize(host, dtype).to(device)
-    _tensors.dequantize_into(host, out)
+        return tensors.dequantize(host, dtype).to(device)
+    tensors.dequantize_into(host, out)
     return out

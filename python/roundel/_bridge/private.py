@@ -57,6 +57,7 @@ is_forward_grad_enabled: Annotated[_Flag, "torch._C._is_fwd_grad_enabled"]
 set_forward_grad_enabled: Annotated[_Any, "torch.autograd.forward_ad._set_fwd_grad_enabled"]
 SingleLevelFunction: Annotated[type, "torch.autograd.function._SingleLevelFunction"]
 allow_single_level: Annotated[_Any, "torch._functorch.utils.enable_single_level_autograd_function"]
+set_grad_enabled: Annotated[_Any, "torch._C._set_grad_enabled"]
 graph_task_id: Annotated[_Number, "torch._C._current_graph_task_id"]
 queue_callback: Annotated[_Any, "torch.autograd.Variable._execution_engine.queue_callback"]
 saved_tensors_hooks: Annotated[_Any, "torch._C._autograd._top_saved_tensors_default_hooks"]
@@ -70,6 +71,7 @@ BatchNorm: Annotated["type[torch.nn.BatchNorm1d]", "torch.nn.modules.batchnorm._
 allow_side_effects: Annotated[
     _Any, "torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer"
 ]
+onnx_impl: Annotated[_Any, "torch.onnx._internal.exporter._torchlib._torchlib_registry.onnx_impl"]
 
 # Nested containers.
 keystr: Annotated[Callable[..., str], "torch.utils._pytree.keystr"]
@@ -96,13 +98,22 @@ def _missing(path: str) -> NoReturn:
     )
 
 
-def _look_up(name: str) -> Any:
+def _declaration(name: str) -> tuple[str, ...]:
     if (declared := sys.modules[__name__].__annotations__.get(name)) is None:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    path, *is_variable = declared.__metadata__
+    return tuple(declared.__metadata__)
+
+
+def _find(path: str) -> Any:
     try:
-        value = pkgutil.resolve_name(path)
+        return pkgutil.resolve_name(path)
     except (AttributeError, ImportError):
+        return None
+
+
+def _look_up(name: str) -> Any:
+    path, *is_variable = _declaration(name)
+    if (value := _find(path)) is None:
         _missing(path)
     if is_variable:
         owner, _, attribute = path.rpartition(".")
@@ -113,6 +124,11 @@ def _look_up(name: str) -> Any:
 
 if not TYPE_CHECKING:  # Or any misspelt name would pass.
     __getattr__ = _look_up
+
+
+def has(name: str) -> bool:
+    """For what must be set up ahead of the calls that need it, and must not fail other calls."""
+    return _find(_declaration(name)[0]) is not None
 
 
 def _member(owner: object, name: str) -> Any:

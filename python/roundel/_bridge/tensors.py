@@ -40,8 +40,8 @@ def attach(exchange_table: object) -> bool:
     """Show the extension where torch is, and say whether it will run on torch's threads."""
     library = os.fsencode(private.extension.__file__)
     to_dlpack = torch.utils.dlpack.to_dlpack  # type: ignore[attr-defined]
-    queries = Tensor.is_neg, Tensor.storage_offset
-    return _core.attach_torch(Tensor, queries, to_dlpack, exchange_table, library)
+    functions = Tensor.is_neg, Tensor.storage_offset, torch.empty_like, Tensor.new_empty
+    return _core.attach_torch(Tensor, functions, to_dlpack, exchange_table, library)
 
 
 attach(private.exchange_table())
@@ -82,11 +82,6 @@ def _modes_are_transparent() -> bool:
 def may_fill(out: Any) -> bool:
     """Whether `out` is an eager tensor that torch would let an operation write to."""
     return is_eager(out) and not (out.requires_grad and is_grad_enabled()) and not is_frozen(out)
-
-
-def describe_plain(x: object) -> tuple[tuple[int, ...], int] | None:
-    """The shape and dtype code of an eager tensor that the extension reads as it is; else None."""
-    return _core.describe_tensor(x) if is_eager(x) else None
 
 
 def check_seed(seed: Tensor) -> None:
@@ -146,6 +141,13 @@ def is_frozen(tensor: Tensor) -> bool:
     return tensor.is_inference() and not torch.is_inference_mode_enabled()
 
 
+def with_memory(tensor: Tensor) -> Tensor:
+    """Refuse a tensor whose storage is gone. Torch's own copies would use its null address."""
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise BufferError("this tensor has no memory: its storage was freed or never made")
+    return tensor
+
+
 def to_host(tensor: Tensor) -> Tensor:
     """`tensor` in the host's memory, with a warning the first time a device needs the copy."""
     if tensor.is_cpu:
@@ -160,25 +162,25 @@ def to_host(tensor: Tensor) -> Tensor:
     return tensor.cpu()
 
 
-def _has_values(tensor: Tensor) -> bool:
+def has_values(tensor: Tensor) -> bool:
     """Whether the tensor's own storage holds what it stands for."""
     dispatches = private.dispatch_keys(tensor).has(private.PYTHON_KEY)
     return not (tensor.is_meta or dispatches) and private.has_storage(tensor)
 
 
-def _refuse_tracing(name: str) -> None:
+def refuse_tracing(name: str) -> None:
     """A tracer would not see the extension at work, and would record a constant or garbage."""
     proxies = private.dispatch_mode(private.PROXY_MODE)
     if proxies is not None or private.is_tracing():
         raise TypeError(f"{name} is being traced, but only roundel.round can be part of a graph")
 
 
-def _resolved(tensor: Tensor, name: str) -> Tensor:
+def resolved(tensor: Tensor, name: str) -> Tensor:
     _check_strided(tensor, name)
-    _refuse_tracing(name)
+    refuse_tracing(name)
     if isinstance(tensor, Decodable):
         tensor = tensor.dequantize()
-    if not _has_values(tensor):
+    if not has_values(tensor):
         raise TypeError(f"{name} is a meta, fake, batched or wrapper tensor, and holds no values")
     tensor = tensor.detach()
     return tensor.clone() if private.is_zero_tensor(tensor) else tensor.resolve_conj().resolve_neg()
@@ -187,33 +189,21 @@ def _resolved(tensor: Tensor, name: str) -> Tensor:
 def readable(tensor: Tensor, name: str) -> Tensor:
     """A float tensor as the extension reads it, with no copy of an ordinary one on the CPU."""
     check_floats(tensor, name)
-    return to_host(_resolved(tensor, name))
+    return to_host(resolved(tensor, name))
 
 
 def dequantize(packed: Packed[Any], dtype: torch.dtype) -> Tensor:
     """The values of a packed tensor, in a new tensor on the host."""
-    _refuse_tracing("the result")
+    refuse_tracing("the result")
     out = torch.empty(size=packed.shape, dtype=dtype, device=_HOST)
     _core.dequantize(packed, out, None, True)
     return out
 
 
-def dequantize_directly(packed: Packed[Any], out: Tensor) -> bool:
-    """Fill an ordinary tensor that fits. False, with nothing written, if `out` is anything else."""
-    if not may_fill(out):
-        return False
-    try:
-        _core.dequantize(packed, out, None)
-    except (BufferError, ValueError):
-        return False
-    private.increment_version((out,))
-    return True
-
-
 def dequantize_into(packed: Packed[Any], out: Tensor) -> None:
     """Fill a checked `out`, as an in-place operation of torch's would."""
-    _refuse_tracing("out")
-    if out.is_cpu and _has_values(out) and not out.is_neg():
+    refuse_tracing("out")
+    if out.is_cpu and has_values(out) and not out.is_neg():
         _core.dequantize(packed, out, None)
         private.increment_version((out,))
     else:
@@ -226,10 +216,15 @@ def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
     return result
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    """Its name in NumPy or ml_dtypes, if they have it."""
+    return str(dtype).removeprefix("torch.")
+
+
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     """The dtype of the same name in NumPy or ml_dtypes."""
     try:
-        return np.dtype(str(dtype).removeprefix("torch."))
+        return np.dtype(dtype_name(dtype))
     except TypeError:
         raise TypeError(f"NumPy has no dtype like {dtype}") from None
 
@@ -238,8 +233,13 @@ def to_array(tensor: Tensor, name: str) -> Array:
     """The values as an array, which shares the memory of an ordinary tensor on the CPU."""
     dtype = numpy_dtype(tensor.dtype)
     # Torch gives NumPy no bfloat16 or float8, but it does give their bits.
-    bits = _resolved(tensor, name).cpu().view(getattr(torch, _BITS[dtype.itemsize]))
+    bits = resolved(tensor, name).cpu().view(getattr(torch, _BITS[dtype.itemsize]))
     return bits.numpy().view(dtype)
+
+
+def to_float32(tensor: Tensor, name: str) -> Array:
+    """A float tensor's values as a dense float32 array."""
+    return readable(tensor, name).float().contiguous().numpy()
 
 
 def from_array(array: Array, device: str) -> Tensor:

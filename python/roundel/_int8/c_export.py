@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from string import Template
 
-from roundel._int8.model import Int8Model
+from roundel._int8.network import Network
 from roundel.io.output import atomic
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
@@ -143,7 +143,7 @@ const char *${name}_run(rdl_runner *runner, int64_t batch,
 """)
 
 
-def write(model: Int8Model, directory: Path, name: str) -> None:
+def write(model: Network, directory: Path, name: str) -> None:
     """Write the three files. None replaces an old one until all are written."""
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, not {type(name).__name__}")
@@ -180,7 +180,7 @@ def _check_exported(path: Path, start: bytes) -> None:
                 )
 
 
-def _fields(model: Int8Model, name: str) -> dict[str, str]:
+def _fields(model: Network, name: str) -> dict[str, str]:
     """What the templates lack. The model's own names go only into string literals."""
     fields = {"name": name, "NAME": name.upper()}
     sizes: list[str] = []

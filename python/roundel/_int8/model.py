@@ -1,74 +1,28 @@
-"""A converted network, and the runners that serve its callers."""
+"""The public int8 model: running it, saving it, and converting it to and from other forms."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from roundel import _core
-from roundel._arrays import Array, as_floats, is_tensor
+from roundel._int8 import c_export
 from roundel._int8.agreement import MIN_SQNR, Agreement
-from roundel._int8.graph import Graph, Node
+from roundel._int8.graph import Graph
+from roundel._int8.network import Network, like, shape_text
 from roundel._text import naming, printable
 from roundel.io.output import atomic
 from roundel.io.placeholders import first_bytes
 
 
-def unique_names(nodes: Sequence[Node]) -> list[str]:
-    """A name for each node: its own, unless it has none or a node with a better claim has it."""
-
-    def claim(index: int) -> int:
-        op = nodes[index].op
-        return 0 if op in ("input", "output") else 2 if op.endswith("quantize") else 1
-
-    names = [""] * len(nodes)
-    taken: set[str] = set()
-    for index in sorted(range(len(nodes)), key=lambda index: (not nodes[index].name, claim(index))):
-        name = nodes[index].name or nodes[index].op
-        if name in taken and nodes[index].name:
-            name = f"{name}.{nodes[index].op}"
-        while name in taken:
-            name = f"{name}_{index}"
-        names[index] = name
-        taken.add(name)
-    return names
-
-
-def shape_text(node: Node) -> str:
-    """The shape of a node's output, with N for the batch."""
-    return f"(N, {', '.join(map(str, node.shape[1:]))})"
-
-
-def _dense_floats(value: object, name: str) -> Array:
-    if is_tensor(value):
-        from roundel._bridge import tensors
-
-        value = tensors.readable(value, name).float().contiguous().numpy()
-    array = as_floats(value, name)
-    if array.dtype == np.float32 and array.flags.c_contiguous and array.flags.aligned:
-        return array
-    with np.errstate(over="ignore", invalid="ignore"):  # Infinity is clamped; NaN is refused later.
-        return np.array(array, np.float32, order="C")
-
-
-def _like(inputs: Sequence[object], array: Array) -> Any:
-    """`array`, or a tensor on the device of the first tensor among `inputs`."""
-    for value in inputs:
-        if is_tensor(value):
-            from roundel._bridge import tensors
-
-            return tensors.from_array(array, str(value.device))
-    return array
-
-
-class Int8Model:
+class Int8Model(Network):
     """A network that runs in int8, with float inputs and outputs.
 
     Get one from `load`, `from_onnx` or `roundel.torch.convert`. It never changes, any number of
     threads may call it at once, and it can be pickled.
     """
+
+    __module__ = "roundel"  # Pickles name the public path.
 
     agreement: Agreement | None = None
     """How closely the model follows the float one, as `from_onnx` measured it. Print it to see.
@@ -76,32 +30,10 @@ class Int8Model:
     None if there were no calibration inputs, and after saving or pickling.
     """
 
-    _graph: Graph
-    _nodes: list[Node]  # Without their arrays.
-    _names: list[str]
-    _inputs: list[int]
-    _outputs: list[int]
-    # Runners that no call is using, each with its thread count, by whether the threads are torch's.
-    _idle: "dict[bool, list[tuple[int, _core._Handle]]]"
-
     def __init__(self) -> None:
         raise TypeError(
             "get an Int8Model from Int8Model.load, Int8Model.from_onnx or roundel.torch.convert"
         )
-
-    @classmethod
-    def _from_graph(cls, graph: Graph) -> Self:
-        model = cls.__new__(cls)
-        model._attach(graph)
-        return model
-
-    def _attach(self, graph: Graph) -> None:
-        self._graph = graph
-        self._nodes = [graph.outline(index) for index in range(len(graph))]
-        self._names = unique_names(self._nodes)
-        self._inputs = [index for index, node in enumerate(self._nodes) if node.op == "input"]
-        self._outputs = [index for index, node in enumerate(self._nodes) if node.op == "output"]
-        self._idle = {False: [], True: []}
 
     def __getstate__(self) -> bytes:
         return self._graph.to_bytes()
@@ -122,12 +54,12 @@ class Int8Model:
     @property
     def input_names(self) -> tuple[str, ...]:
         """The inputs' names, in the order of a call's arguments. Each is made unique."""
-        return tuple(self._names[index] for index in self._inputs)
+        return self._names_of(self._inputs)
 
     @property
     def output_names(self) -> tuple[str, ...]:
         """The outputs' names, in order. Each is made unique."""
-        return tuple(self._names[index] for index in self._outputs)
+        return self._names_of(self._outputs)
 
     def __call__(self, *inputs: object) -> Any:
         """Run a batch of any size, and give the float32 output, or a tuple of several.
@@ -136,22 +68,12 @@ class Int8Model:
         float32, and a NaN is refused. If one is a tensor, so are the outputs, which have no
         gradient, and the work runs on torch's threads.
         """
-        outputs = tuple(_like(inputs, array) for array in self._run(inputs, self._read(inputs)))
+        outputs = tuple(like(inputs, array) for array in self._run(inputs, self._read(inputs)))
         return outputs[0] if len(outputs) == 1 else outputs
 
     def codes(self, *inputs: object) -> dict[str, Any]:
         """Run a batch, and give the int8 or uint8 codes of every tensor that has them, by name."""
         return {self._names[index]: codes for index, codes in self._codes(*inputs).items()}
-
-    def _codes(self, *inputs: object) -> dict[int, Any]:
-        """The same, by the node's number."""
-        arrays = self._read(inputs)
-        codes = tuple(
-            np.empty((len(arrays[0]), *node.shape[1:]), node.grid.dtype) if node.grid else None
-            for node in self._nodes
-        )
-        self._run(inputs, arrays, codes=codes)
-        return {i: _like(inputs, array) for i, array in enumerate(codes) if array is not None}
 
     def profile(self, *inputs: object) -> dict[str, float]:
         """Run a batch, and give the seconds that each layer took, by name."""
@@ -162,62 +84,6 @@ class Int8Model:
             for name, node, time in zip(self._names, self._nodes, seconds, strict=True)
             if node.op not in ("input", "output")
         }
-
-    def _read(self, inputs: Sequence[object]) -> tuple[Array, ...]:
-        """The inputs as the library reads them. It trusts their sizes."""
-        if len(inputs) != len(self._inputs):
-            raise TypeError(
-                f"the model takes {len(self._inputs)} input{'s' * (len(self._inputs) != 1)} "
-                f"({printable(', '.join(self.input_names))}), but was given {len(inputs)}"
-            )
-        arrays: list[Array] = []
-        for value, index in zip(inputs, self._inputs, strict=True):
-            name, node = self._names[index], self._nodes[index]
-            array = _dense_floats(value, name)
-            if array.shape[1:] != node.shape[1:]:
-                advice = ": add the batch axis" if array.shape == node.shape[1:] else ""
-                raise ValueError(
-                    f"input {name!r} has shape {array.shape}, but must have {shape_text(node)} "
-                    f"for a batch of N{advice}"
-                )
-            if arrays and len(array) != len(arrays[0]):
-                raise ValueError(
-                    f"input {name!r} has a batch of {len(array)}, but must have the "
-                    f"{len(arrays[0])} of {self.input_names[0]!r}"
-                )
-            arrays.append(array)
-        return tuple(arrays)
-
-    def _run(
-        self,
-        inputs: Sequence[object],
-        arrays: tuple[Array, ...],
-        codes: tuple[Array | None, ...] = (),
-        seconds: tuple[Array, ...] = (),
-    ) -> tuple[Array, ...]:
-        batch = len(arrays[0])
-        outputs = tuple(
-            np.empty((batch, *self._nodes[index].shape[1:]), np.float32) for index in self._outputs
-        )
-        on_torch = any(map(is_tensor, inputs))
-        threads, runner = self._take_runner(on_torch)
-        try:
-            _core.runner_run(runner, batch, arrays, outputs, codes, seconds)
-        finally:
-            self._idle[on_torch].append((threads, runner))
-        return outputs
-
-    def _take_runner(self, on_torch: bool) -> "tuple[int, _core._Handle]":
-        """A runner for this call alone. No lock is taken, so a fork can leave none held."""
-        threads = _core.runner_threads(on_torch)
-        try:
-            idle = self._idle[on_torch].pop()
-        except IndexError:
-            pass
-        else:
-            if idle[0] >= threads:
-                return idle
-        return threads, _core.runner_create(self._graph._handle, on_torch)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to one file, which appears whole or not at all."""
@@ -242,8 +108,6 @@ class Int8Model:
         `name` must be a C identifier. It prefixes all that the header declares, so that several
         models fit in one program.
         """
-        from roundel._int8 import c_export
-
         c_export.write(self, Path(directory), name)
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:

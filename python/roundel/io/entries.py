@@ -14,10 +14,11 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from roundel._arrays import as_array, is_tensor
+from roundel._arrays import as_array
 from roundel._fold import Fold
 from roundel._quantized import Quantized, buffer_shapes
 from roundel._scheme import Scheme
+from roundel._tensors import is_tensor
 from roundel._text import naming as naming
 
 Tensor: TypeAlias = Quantized | NDArray[Any]

@@ -25,6 +25,7 @@ from .dispatch import REFUSING, Dispatch, bits, sample
 from .training import MAKERS, Run
 
 HOST_CALLS = "round", "quantize", "dequantize", "dequantize_rows", "matmul"
+DECLINING_CALLS = "try_round", "try_quantize", "try_dequantize", "try_linear"
 NO_KERNELS = 77
 
 
@@ -72,6 +73,8 @@ class Emulated(Dispatch, unittest.TestCase):
             for name in host_calls:
                 refusing = refusing_tensors(getattr(_core, name))
                 stack.enter_context(mock.patch.object(_core, name, refusing))
+            for name in DECLINING_CALLS if host_calls else ():
+                stack.enter_context(mock.patch.object(_core, name, lambda *_: None))
             yield
 
     def test_a_failure_of_the_driver_is_a_runtime_error(self):

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-import roundel
 from roundel._arrays import Array
+from roundel._context import get_num_threads
 from roundel._int8.graph import Node, Observer
 from roundel._int8.onnx.runtime import Session
 from roundel._int8.onnx.values import Translation
@@ -41,7 +41,7 @@ class FloatModel:
         model.graph.node.extend(translation.derived)
         del model.graph.output[:]
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._names)
-        self._session = Session(model, roundel.get_num_threads()) if self._names else None
+        self._session = Session(model, get_num_threads()) if self._names else None
 
     def pieces(self, batch: Batch) -> Iterator[Batch]:
         """A batch as float32, in parts that are small enough to run."""

@@ -9,7 +9,7 @@ import numpy as np
 from roundel._arrays import Array
 from roundel._int8.agreement import Comparison
 from roundel._int8.graph import Graph, Node, Precision
-from roundel._int8.model import Int8Model
+from roundel._int8.network import Network
 from roundel._int8.onnx.calibration import Calibration, FloatModel
 
 _INTACT = 40.0  # Decibels, about what one rounding leaves.
@@ -80,12 +80,13 @@ def filter_scores(
         converted = fused.convert(
             {0: calibration.ranges[source]}, [Precision.FLOAT_OUTPUT] * len(fused), zero_points=True
         )
-        result = Int8Model._from_graph(converted)(*(tensors[at] for at in node.inputs))
+        network, inputs = Network._from_graph(converted), [tensors[at] for at in node.inputs]
+        (result,) = network._run(inputs, network._read(inputs))
         scores[index] = _score(tensors[index], result)
     return scores
 
 
-def culprit(converted: Int8Model, model: FloatModel, calibration: Calibration) -> Node:
+def culprit(converted: Network, model: FloatModel, calibration: Calibration) -> Node:
     """The node that is furthest from the float model, compared with its inputs."""
     inputs, tensors = _float_tensors(model, calibration)
     by_origin = {model.nodes[index].origin: values for index, values in tensors.items()}

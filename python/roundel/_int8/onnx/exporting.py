@@ -15,8 +15,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-import roundel
+from roundel import _core
 from roundel._int8.graph import Graph, Node
+from roundel._int8.network import Network
 from roundel._int8.onnx import formulas
 from roundel._int8.onnx.runtime import serialized
 from roundel._int8.onnx.values import Names
@@ -34,9 +35,11 @@ class _Codes(NamedTuple):
     zero_point: str
 
 
-def export_onnx(model: "roundel.Int8Model", path: str | os.PathLike[str]) -> None:
+def export_onnx(model: Network, path: str | os.PathLike[str]) -> None:
     """Write a model to `path`, whole or not at all."""
-    content = serialized(_Writer(model._graph, model.input_names, model.output_names).model())
+    content = serialized(
+        _Writer(model._graph, *map(model._names_of, (model._inputs, model._outputs))).model()
+    )
     with atomic.new_file(Path(path), replace=True) as file:
         file.write(content)
 
@@ -105,7 +108,7 @@ class _Writer:
             opset_imports=[helper.make_opsetid("", _OPSET)],
             ir_version=_IR_VERSION,
             producer_name="roundel",
-            producer_version=roundel.__version__,
+            producer_version=_core.version(),
         )
 
     def emit(self, op: str, *inputs: str, **attributes: Any) -> str:

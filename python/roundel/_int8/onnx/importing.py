@@ -15,7 +15,7 @@ from onnx import TensorProto, numpy_helper
 
 from roundel._int8 import samples
 from roundel._int8.graph import Graph, Observer
-from roundel._int8.model import Int8Model
+from roundel._int8.network import Network
 from roundel._int8.onnx import (
     calibration,
     external_data,
@@ -55,7 +55,7 @@ def import_onnx(
     keep_grids: bool,
     all_integer: bool,
     min_sqnr: float,
-) -> Int8Model:
+) -> Network:
     """Read a model, and convert it under its own grids and the ranges that `data` gives."""
     Observer(method)  # Refuses a wrong name before any work.
     if math.isnan(min_sqnr):
@@ -72,7 +72,7 @@ def import_onnx(
         translation.values.clear()  # The graph has its own copy of the weights.
         prepared = translation.graph.prepare(keep_grids=keep_grids)
         if batches is None:
-            return Int8Model._from_graph(_as_it_is(prepared, translation))
+            return Network._from_graph(_as_it_is(prepared, translation))
         nodes = [prepared.outline(index) for index in range(len(prepared))]
         reference = calibration.FloatModel(model, translation, nodes)
         measured = calibration.calibrate(reference, batches, method)

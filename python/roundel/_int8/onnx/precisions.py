@@ -10,7 +10,7 @@ import numpy as np
 
 from roundel._int8.agreement import Agreement, Comparison
 from roundel._int8.graph import Graph, Node, Precision
-from roundel._int8.model import Int8Model
+from roundel._int8.network import Network
 from roundel._int8.onnx import diagnosis
 from roundel._int8.onnx.calibration import Calibration, FloatModel
 
@@ -49,7 +49,7 @@ class _Search:
         }
         return {at: n * math.prod(self.nodes[at].shape) for at, n in depths.items() if n > 1}
 
-    def convert(self, reliefs: Sequence[_Relief]) -> Int8Model:
+    def convert(self, reliefs: Sequence[_Relief]) -> Network:
         floats = {relief.node for relief in reliefs if not relief.weights}
         floats |= {self.nodes[self.nodes[at].inputs[0]].leader for at in self.undefined}
         weights = {relief.node for relief in reliefs if relief.weights}
@@ -69,15 +69,15 @@ class _Search:
             input_means=self.calibration.input_means if self.refined else None,
             zero_points=self.refined,
         )
-        return Int8Model._from_graph(graph)
+        return Network._from_graph(graph)
 
-    def measure(self, converted: Int8Model, *, centred: bool = False) -> Agreement:
+    def measure(self, converted: Network, *, centred: bool = False) -> Agreement:
         inputs = tuple(self.calibration.inputs.values())
         wanted, results = self.calibration.outputs, list(converted._run(inputs, inputs))
         if centred:
             means = [np.where(np.isfinite(y), y, 0).mean(0, np.float64) for y in wanted]
             wanted, results = (list(map(np.subtract, ys, means)) for ys in (wanted, results))
-        comparison = Comparison(converted.output_names)
+        comparison = Comparison(converted._names_of(converted._outputs))
         comparison.add(wanted, results)
         return comparison.result()
 
@@ -164,7 +164,7 @@ def convert(
     *,
     all_integer: bool,
     min_sqnr: float,
-) -> Int8Model:
+) -> Network:
     """The converted model with its agreement, unless it is ruined."""
     search = _Search(prepared, model, calibration, refined=not all_integer)
     chosen = [] if all_integer else search.with_offset_outputs(search.choose(min_sqnr))

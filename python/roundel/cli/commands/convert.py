@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from roundel import Int8Model, _core
+from roundel import _core
 from roundel._arrays import Array
 from roundel._int8.agreement import MIN_SQNR
+from roundel._int8.network import Network
 from roundel._text import byte_size, counted
 from roundel.cli import arguments
 from roundel.cli.failures import UsageError
@@ -97,7 +98,7 @@ def _run(options: Namespace) -> None:
     _report(model, f"Wrote {out}: {byte_size(size)}")
 
 
-def _report(model: Int8Model, start: str) -> None:
+def _report(model: Network, start: str) -> None:
     nodes, integer, floats = model._nodes, 0, []
     for name, node in zip(model._names, nodes, strict=True):
         if node.op in ("convolution", "linear") and nodes[node.inputs[0]].grid:

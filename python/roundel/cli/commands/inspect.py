@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from roundel import Int8Model
 from roundel._int8.graph import Node
-from roundel._int8.model import shape_text
+from roundel._int8.network import shape_text
 from roundel._text import abridged, byte_size, counted
 from roundel.cli import arguments
 from roundel.cli.terminal import print_json, print_table, say

@@ -12,7 +12,7 @@ import numpy as np
 
 from roundel import Int8Model
 from roundel._arrays import DTYPE_CODES, FLOAT_NAMES, Array
-from roundel._int8.model import shape_text
+from roundel._int8.network import shape_text
 from roundel._int8.samples import in_mapping
 from roundel._text import counted
 from roundel.cli import arguments

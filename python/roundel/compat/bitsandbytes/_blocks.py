@@ -51,14 +51,14 @@ def scheme_of(element: Scheme, blocksize: int, **keys: Value) -> Scheme:
 
 def _packed(scheme: Scheme, shape: Shape, codes: Tensor, absmax: Tensor) -> Packed[Tensor]:
     layout = "bitsandbytes" if scheme.bits == 4 else "native"
-    parts = tensors._resolved(codes, "A"), tensors._resolved(absmax, "absmax")
+    parts = tensors.resolved(codes, "A"), tensors.resolved(absmax, "absmax")
     return Packed(scheme, layout, shape, *parts)
 
 
 def source(values: Tensor) -> Tensor:
     """`values` where they will be encoded: on their GPU, or else on the host."""
     tensors.check_floats(values, "A")
-    values = tensors._resolved(values, "A")
+    values = tensors.resolved(values, "A")
     return values if cuda.takes(values) else tensors.to_host(values)
 
 

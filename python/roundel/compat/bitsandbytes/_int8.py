@@ -7,7 +7,7 @@ from torch import Tensor
 from roundel import _core
 from roundel._arrays import Array
 from roundel._bridge import cuda, tensors
-from roundel._matmul import RESULT_CODES, result_shape
+from roundel._operands import RESULT_CODES, result_shape
 from roundel._scheme import Scheme
 from roundel._storage import Packed
 from roundel.compat.bitsandbytes import _blocks

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from roundel import _core
-from roundel._arrays import as_floats, as_input, in_native_order
-from roundel._bridge.tensors import check_floats, check_output, is_eager, torch_dtype
-from roundel._matmul import FUNCTIONS, RESULT_CODES, multiply, result_dtype, result_shape
+from roundel._arrays import as_floats, in_native_order
+from roundel._bridge.tensors import check_floats, check_output, is_eager, readable, torch_dtype
+from roundel._operands import FUNCTIONS, RESULT_CODES, result_dtype, result_shape
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme, resolve
 from roundel.torch._operators.packed import as_tensors, linear, linear_directly
@@ -17,7 +17,7 @@ from roundel.torch._operators.packed import as_tensors, linear, linear_directly
 _RESULTS = frozenset(map(torch_dtype, RESULT_CODES))
 
 
-def matmul_tensors(
+def matmul(
     x: Any,
     w: Quantized,
     activations: str | Scheme | None,
@@ -26,14 +26,12 @@ def matmul_tensors(
     out: Any,
     function: str | None,
 ) -> Any:
-    """`x` is a tensor, or a Quantized that was made from one."""
+    """`x` is a tensor, or a Quantized that was made from one. `out` is no Quantized."""
     plain = out is None and dtype is None and function is None and bias is None
     if plain and isinstance(x, Tensor) and w._device in (None, "cpu") and is_eager(x):
         scheme = None if activations is None else resolve(activations, None)
         if (result := linear_directly(x, w._packed(), None, scheme, x.dtype)) is not None:
             return result
-    if isinstance(out, Quantized):
-        return multiply(x, w, activations, bias, dtype, out, function)
     if isinstance(x, Tensor):
         check_floats(x, "x")
     if not isinstance(out, Tensor | None):
@@ -85,12 +83,12 @@ def _directly(
     function: str | None,
 ) -> Tensor:
     packed = isinstance(x, Quantized)
-    values = x._packed() if packed else as_input(x, "x")[0]
-    offsets = None if bias is None else as_input(bias, "bias")[0]
+    values = x._packed() if packed else readable(x, "x")
+    addend = None if bias is None else readable(bias, "bias")
     handle = None if activations is None else resolve(activations, None)._handle
     out = torch.empty(result_shape(x.shape, w.shape), dtype=dtype, device="cpu")
     code = None if dtype.is_floating_point else RESULT_CODES[result_dtype(dtype)]
-    inputs = w._packed(), values, None, handle, offsets, None, FUNCTIONS.index(function)
+    inputs = w._packed(), values, None, handle, addend, None, FUNCTIONS.index(function)
     _core.matmul(*inputs, out, code)
     return out.to(x._device if packed else x.device)
 

@@ -1,4 +1,4 @@
-"""Products and look-ups on packed weights: by operator if anything is watching, else directly."""
+"""Matmuls and look-ups on packed weights: by operator if anything is watching, else directly."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,14 +9,14 @@ from torch import Tensor, is_grad_enabled
 from roundel import _core
 from roundel._bridge import cuda, private
 from roundel._bridge.tensors import check_floats, from_array, is_eager, to_host
-from roundel._matmul import result_shape
+from roundel._operands import result_shape
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme, resolve
 from roundel._storage import PARTS, Packed
 from roundel.torch._operators import packed_cuda
 from roundel.torch._operators.registry import LIBRARY, below_autograd, describe, register
 
-# The most weights that are floats at one time, in a product with the transpose.
+# The most weights that are floats at one time, in a matmul with the transpose.
 _SLICE_VALUES = 1 << 20
 
 
@@ -97,18 +97,11 @@ def linear_directly(
         return None
     if dtype is None and private.is_any_autocast_enabled():
         dtype = _autocast_dtype(x)
-    try:
-        # Torch parses sizes sooner one by one than as a tuple.
-        sizes = [*x.shape]
-        sizes[-1] = packed.shape[0]
-        out = x.new_empty(*sizes) if dtype is None else x.new_empty(*sizes, dtype=dtype)
-        handle = None if activations is None else activations._handle
-        _core.matmul(packed, x, None, handle, bias, None, 0, out, None)
-    except (BufferError, IndexError, RuntimeError):
-        operands = x, packed, bias, activations, dtype or x.dtype
-        on_gpu = (bias is None or is_eager(bias)) and packed_cuda.can_multiply(*operands)
-        return packed_cuda.linear(*operands) if on_gpu else None
-    return out
+    if (out := _core.try_linear(packed, x, activations, bias, dtype)) is not None:
+        return out
+    operands = x, packed, bias, activations, dtype or x.dtype
+    on_gpu = (bias is None or is_eager(bias)) and packed_cuda.can_multiply(*operands)
+    return packed_cuda.linear(*operands) if on_gpu else None
 
 
 def linear(
@@ -129,10 +122,10 @@ def linear(
 
 
 def linear_transposed(x: Tensor, weights: Packed[Tensor], bias: Tensor | None = None) -> Tensor:
-    """`x @ weights + bias`, by torch's product on a slice of the weights at a time."""
+    """`x @ weights + bias`, by torch's matmul on a slice of the weights at a time."""
     check_floats(x, "x")
-    product = _transposed(x, *_flatten(weights))
-    return (product if bias is None else product + bias).to(_autocast_dtype(x))
+    y = _transposed(x, *_flatten(weights))
+    return (y if bias is None else y + bias).to(_autocast_dtype(x))
 
 
 def embedding(indices: Tensor, weights: Packed[Tensor], dtype: torch.dtype) -> Tensor:

@@ -1,4 +1,4 @@
-"""Products and look-ups on packed weights on a GPU: the kernels decode, and torch does the rest."""
+"""Matmuls and look-ups on packed weights on a GPU: the kernels decode, and torch does the rest."""
 
 from typing import Any
 

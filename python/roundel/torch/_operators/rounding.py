@@ -10,7 +10,7 @@ from typing import Any, SupportsIndex, TypeAlias
 import torch
 from torch import Tensor, empty_like, is_grad_enabled
 
-from roundel import _core, _round
+from roundel import _core
 from roundel._bridge import cuda, private
 from roundel._bridge.cuda import Seed, draw_seed
 from roundel._bridge.tensors import (
@@ -20,6 +20,7 @@ from roundel._bridge.tensors import (
     is_eager,
     is_frozen,
     may_fill,
+    with_memory,
 )
 from roundel._scheme import Scheme, resolve
 from roundel.torch._operators.registry import (
@@ -49,12 +50,8 @@ def round_by_operator(
 
 def round_directly(x: Tensor, scheme: Scheme, seed: Any, stream: Any, offset: Any) -> Tensor:
     """Round an eager tensor whose gradient is not being recorded."""
-    try:
-        out = empty_like(x)
-        _core.round(scheme._handle, x, out, None, seed, stream, offset, None, True)
+    if (out := _core.try_round(scheme._handle, x, None, seed, stream, offset)) is not None:
         return out
-    except (BufferError, NotImplementedError):  # The operator will manage, or say why not.
-        pass
     if cuda.takes(x):
         return cuda.round_into(x, empty_like(x), scheme, seed, stream, offset)
     return round_by_operator(x, scheme, None, seed, stream, offset)
@@ -88,16 +85,16 @@ class _StraightThrough(torch.autograd.Function):
 _straight_through: Callable[..., Tensor] = bare_apply(_StraightThrough)
 
 
-def round_if_tensor(
-    x: Any,
+def round_tensor(
+    x: Tensor,
     scheme: str | Scheme,
     rounding: str | None,
     seed: SupportsIndex | None,
     stream: SupportsIndex,
     offset: SupportsIndex,
     out: Any,
-) -> Tensor | None:
-    """`roundel.round` for a tensor; None for anything else."""
+) -> Tensor:
+    """`roundel.round` for a tensor."""
     if out is None and is_eager(x):
         scheme = resolve(scheme, rounding)
         if seed is None:
@@ -105,14 +102,9 @@ def round_if_tensor(
         if x.requires_grad and is_grad_enabled():
             return _straight_through(x, (scheme, seed, stream, offset))
         return round_directly(x, scheme, seed, stream, offset)
-    if not isinstance(x, Tensor):
-        return None
     if out is None:
         return round_by_operator(x, scheme, rounding, seed, stream, offset)
     return _round_into(x, scheme, rounding, seed, stream, offset, out)
-
-
-_round._round_if_tensor = round_if_tensor
 
 
 def _round_into(
@@ -129,14 +121,10 @@ def _round_into(
         parsed is not None
         and (seed is not None or not parsed._stochastic)  # A call that is refused draws no seed.
         and type(x) in PLAIN_TYPES
-        and x.is_cpu
         and not (x.requires_grad and is_grad_enabled())
     ):
-        try:
-            _core.round(parsed._handle, x, out, None, 0 if seed is None else seed, stream, offset)
-        except (BufferError, ValueError):  # What follows will manage, or say why not.
-            pass
-        else:
+        key = 0 if seed is None else seed
+        if _core.try_round(parsed._handle, x, out, key, stream, offset) is not None:
             private.increment_version((out,))
             return out
     check_floats(x, "x")
@@ -156,11 +144,9 @@ def _round_into(
 
 def _fill(x: Tensor, scheme: Scheme, seed: Any, stream: Any, offset: Any, out: Tensor) -> bool:
     """Round straight into `out`, or say that the extension cannot reach one of the two."""
-    try:
-        _core.round(scheme._handle, x, out, None, seed, stream, offset)
-    except BufferError:
-        if out.numel() and (out.is_cpu or out.is_cuda) and not out.untyped_storage().nbytes():
-            raise  # Torch's own copy would write through the null address.
+    if _core.try_round(scheme._handle, x, out, seed, stream, offset) is None:
+        if out.is_cpu or out.is_cuda:
+            with_memory(out)
         if not cuda.takes(x):
             return False
         cuda.round_into(x, out, scheme, seed, stream, offset)

@@ -110,19 +110,13 @@ def step(settings: Settings, parameters: Sequence[ParameterFields | Parameter]) 
 
 def step_groups(groups: Sequence[Group], gpus: Gpus) -> int:
     """`step` for each group in turn, once all have been checked. It counts only the host's."""
-    tensors._refuse_tracing("an optimizer's step")
+    tensors.refuse_tracing("an optimizer's step")
     weights = [p[0] for _, parameters in groups for p in parameters]
-    skipped: int | None = 0
-    try:
-        if weights and isinstance(weights[0], Tensor) and cuda.serves(weights[0].device):
-            if any(p[8:] and p[-1] is not None for _, parameters in groups for p in parameters):
-                skipped = None
-            else:
-                _step_on_gpu(groups, gpus)
-        else:
-            skipped = _core.optimizer_step(groups)
-    except BufferError:
-        skipped = None
+    skipped: int | None = None
+    if not (weights and isinstance(weights[0], Tensor) and cuda.serves(weights[0].device)):
+        skipped = _core.optimizer_step(groups)
+    elif not any(p[8:] and p[-1] is not None for _, parameters in groups for p in parameters):
+        skipped = 0 if _step_on_gpu(groups, gpus) else None
     if skipped is None:
         skipped = _step_on_copies(groups, gpus)
     torch.autograd.graph.increment_version(weights)
@@ -139,8 +133,8 @@ def measure(settings: Settings, parameters: Sequence[Parameter]) -> Tensor:
     return squares
 
 
-def _step_on_gpu(groups: Sequence[Group], gpus: Gpus | None) -> None:
-    """Queue a step on dense tensors, all on one GPU. With no `gpus`, only check it."""
+def _step_on_gpu(groups: Sequence[Group], gpus: Gpus | None) -> bool:
+    """Queue a step, unless a tensor is not dense or not on that GPU. No `gpus` only checks."""
     weight = next(p[0] for _, parameters in groups for p in parameters)
     device = weight.device
     if weight.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -150,7 +144,7 @@ def _step_on_gpu(groups: Sequence[Group], gpus: Gpus | None) -> None:
         )
     new_call = None if gpus is None else functools.partial(cuda.new_call, device)
     counter = 0 if gpus is None else gpus.counter(device)
-    _core.cuda_optimizer_step(groups, weight.get_device(), new_call, counter)
+    return bool(_core.cuda_optimizer_step(groups, weight.get_device(), new_call, counter))
 
 
 def check_tensors(weight: Tensor, gradient: Tensor, key: int) -> None:
@@ -221,7 +215,7 @@ class _Copies:
 
 
 def _placed(tensor: Tensor, name: str, device: torch.device) -> Tensor:
-    values = tensors._resolved(tensor, name)
+    values = tensors.resolved(tensor, name)
     if cuda.serves(device):
         return cuda.dense(values).to(device)
     # State that was left on a GPU is no reason to warn of a missing backend.
@@ -233,9 +227,9 @@ def _step_on_copies(groups: Sequence[Group], gpus: Gpus) -> int:
     """For tensors that the library cannot use as they are, or that are on several devices."""
     copies = _Copies(groups)
     # No device moves until all have passed. The host's groups are checked by their own step.
-    for some in copies.on_gpus.values():
-        _step_on_gpu(some, None)
-    skipped = _core.optimizer_step(copies.on_host)
+    passed = all(_step_on_gpu(some, None) for some in copies.on_gpus.values())
+    if not passed or (skipped := _core.optimizer_step(copies.on_host)) is None:
+        raise BufferError("a weight, gradient or state has no memory: its storage was freed")
     for some in copies.on_gpus.values():
         _step_on_gpu(some, gpus)
     copies.write_back()

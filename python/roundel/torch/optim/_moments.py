@@ -68,7 +68,7 @@ def decoded(state: Mapping[str, Any], name: str, shape: torch.Size) -> Tensor:
         fields = Scheme(state[scheme]), state[codes], state.get(scales), state.get(zero_points)
         return _engine.decode(fields, shape.numel()).view(shape)
     tensors.check_floats(state[name], name)
-    values = tensors._resolved(state[name], name).cpu()
+    values = tensors.resolved(state[name], name).cpu()
     if values.shape != shape:
         raise ValueError(
             f"{name} has shape {tuple(values.shape)}, but its parameter has {tuple(shape)}"

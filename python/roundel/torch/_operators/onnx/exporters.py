@@ -1,13 +1,13 @@
 """Makes the operators known to both of torch's ONNX exporters, with no argument from the user."""
 
 import functools
-import traceback
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.onnx import register_custom_op_symbolic  # type: ignore[attr-defined]
 
+from roundel._bridge import onnx_exporter, private
 from roundel.torch._operators.onnx.graph import Graph, Type, Value
 from roundel.torch._operators.onnx.operators import Input, translate
 
@@ -19,33 +19,17 @@ _TYPES = {
 }
 
 
-def make_exportable(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
-    """Have `roundel::name` translated or refused. Register the result as its fake kernel."""
-    symbolic = functools.partial(_for_torchscript, name)
-    register_custom_op_symbolic(f"roundel::{name}", symbolic, 1)
-
-    @functools.wraps(fake)
-    def announcing_fake(*arguments: Any, **keywords: Any) -> Any:
-        if torch.onnx.is_in_onnx_export():
-            _join_running_export(name)
-        return fake(*arguments, **keywords)
-
-    return announcing_fake
+def make_exportable(name: str) -> None:
+    """Have `roundel::name` translated or refused."""
+    register_custom_op_symbolic(f"roundel::{name}", functools.partial(_for_torchscript, name), 1)
+    onnx_exporter.when_loaded(functools.partial(_join_default_exporter, name))
 
 
-def _join_running_export(name: str) -> None:
-    """Do what `custom_translation_table` does.
-
-    The default exporter has no global table that this package could count on: it fills its own
-    before it runs the model, which may be what first imports this module. Should the table not be
-    found, the exporter reports an unknown operator.
-    """
-    operator = getattr(torch.ops.roundel, name).default
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_globals.get("__name__", "").startswith("torch.onnx."):
-            registry = frame.f_locals.get("registry")
-            if registry is not None and not registry.is_registered(operator):
-                registry.register_op(operator, _for_onnxscript(name))
+def _join_default_exporter(name: str) -> None:
+    # Exports that round nothing must go on. For the others, torch names the unknown operator.
+    if private.has("onnx_impl"):
+        operator = getattr(torch.ops.roundel, name).default
+        private.onnx_impl(operator, no_compile=True)(_for_onnxscript(name))
 
 
 def _for_onnxscript(name: str) -> Callable[..., Any]:
