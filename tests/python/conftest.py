@@ -1,13 +1,25 @@
+import gc
+import os
 import shlex
 import zlib
 
-import numpy as np
 import pytest
+
+# The workers fill the cores, and idle OpenMP threads spin. Tests of threads set their own number.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Each full collection walks all that torch and transformers have defined.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture
 def rng(request):
     """Seeded by the test's name, so that a test draws the same alone as in the suite."""
+    import numpy as np
+
     return np.random.default_rng(zlib.crc32(request.node.name.encode()))
 
 

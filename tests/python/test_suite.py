@@ -1,31 +1,51 @@
 """The rules of the test suite itself."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
 
 from support.children import ROOT
 
+VERDICTS = re.compile(r"same(_\w+)?|(array_)?equal|(all|is)close|all|any")
 
-def imported_tests(source):
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            names = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
-            yield from (part for part in ".".join(names).split(".") if part.startswith("test_"))
+
+def imported_tests(node):
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        names = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
+        return any(part.startswith("test_") for part in ".".join(names).split("."))
+    return False
+
+
+def dropped_verdict(node):
+    """A comparison that only returns its result, standing alone with no `assert`."""
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        return bool(VERDICTS.fullmatch(ast.unparse(node.value.func).rpartition(".")[2]))
+    return False
 
 
 @pytest.mark.parametrize(
-    "source", ["import a.test_b", "from .test_b import c", "def f(): from . import test_b"]
+    ("fault", "source"),
+    [
+        (imported_tests, "import a.test_b"),
+        (imported_tests, "from .test_b import c"),
+        (imported_tests, "def f(): from . import test_b"),
+        (dropped_verdict, "same(a, b)"),
+        (dropped_verdict, "torch.equal(a, b)"),
+    ],
 )
-def test_an_import_of_a_test_is_seen(source):
-    assert list(imported_tests(source)) == ["test_b"]
+def test_a_fault_is_seen(fault, source):
+    assert any(map(fault, ast.walk(ast.parse(source))))
 
 
-def test_no_test_is_imported():
+def test_no_test_is_imported_and_no_verdict_is_dropped():
     """What two tests share belongs in support/, or in a helper module of their folder."""
-    sources = {
-        path.relative_to(ROOT): path.read_text() for path in Path(ROOT, "tests").rglob("*.py")
-    }
-    found = {path: list(imported_tests(text)) for path, text in sources.items()}
-    assert not {path: names for path, names in found.items() if names}
+    paths = sorted(ROOT.glob("tests/**/*.py"))
+    assert Path(__file__).resolve() in paths
+    assert not [
+        f"{path}:{node.lineno}"
+        for path in paths
+        for node in ast.walk(ast.parse(path.read_text()))
+        if imported_tests(node) or dropped_verdict(node)
+    ]

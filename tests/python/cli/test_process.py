@@ -45,8 +45,9 @@ def assert_untouched():
     ("number", "message"), [(signal.SIGINT, "roundel: interrupted\n"), (signal.SIGTERM, "")]
 )
 def test_a_signal_cleans_up(number, message):
-    command = [sys.executable, "-c", INTERRUPTED, str(number.value), *QUANTIZE]
-    result = subprocess.run(command, capture_output=True, text=True)
+    result = children.python(
+        "-c", INTERRUPTED, number.value, *QUANTIZE, after=children.NUMPY, check=False
+    )
     assert (result.returncode, result.stderr) == (128 + number, message)
     assert_untouched()
 
@@ -87,7 +88,7 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch):
 
 def test_the_slow_imports_wait_until_they_are_needed():
     script = "import sys, roundel.cli; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    modules = children.python("-c", script, after=children.NUMPY).stdout.split()
     assert not {"torch", "matplotlib", "huggingface_hub"} & set(modules)
 
 

@@ -16,12 +16,18 @@ import roundel
 from roundel._plan import guard
 from roundel.cli import main
 from support.checkpoints import LAYERS, write_gguf, write_sharded
-from support.children import python
+from support.children import TORCH, python
 from support.processes import contents
 
 from .interrupted import cut_short
 
 RANKS = 3
+# The ranks are forked, so they share the slow imports that the launcher makes first.
+TORCHRUN = """
+import gc, roundel.torch, torch.distributed.run, transformers.models.llama.modeling_llama
+gc.freeze()
+torch.distributed.run.main()
+"""
 STOCHASTIC = "-s int4:group=32,rounding=stochastic"
 # By their outputs.
 COMMANDS = {
@@ -87,12 +93,12 @@ def launch(tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = [f"--nproc-per-node={RANKS}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    options += ["--run-path", "--start-method=fork"]  # So that torch is imported only once.
+    options += ["--run-path", "--start-method=fork"]
     program = folder / "rank.py"
     program.write_text(f"from {__name__} import run_as_rank; run_as_rank()")
     loopback = "lo" if sys.platform == "linux" else "lo0"
-    launcher = ["-m", "torch.distributed.run", *options, program]
-    result = python(*launcher, check=False, cwd=folder, GLOO_SOCKET_IFNAME=loopback)
+    launcher = ["-c", TORCHRUN, *options, program]
+    result = python(*launcher, after=TORCH, check=False, cwd=folder, GLOO_SOCKET_IFNAME=loopback)
     assert "SIGKILL" in result.stderr, result.stderr
     return folder, [json.loads((folder / f"rank{r}.json").read_text()) for r in range(RANKS)]
 

@@ -9,7 +9,7 @@ import torch
 
 from roundel.compat import bitsandbytes as bnb
 from support.bitsandbytes_original import assert_same, original, pure_backend
-from support.children import python
+from support.children import TORCH, python
 
 WRAPPED = "__bnb_optimizer_quant_state__"
 FAMILIES = {
@@ -264,7 +264,8 @@ def test_a_stable_embedding_normalizes_in_float32():
 
 
 TRAIN = """
-import importlib.metadata, torch
+import importlib.metadata, roundel.compat, torch
+roundel.compat.install()
 
 def version(name, version=importlib.metadata.version):  # As if the original were not installed.
     if name == "bitsandbytes":
@@ -294,7 +295,7 @@ assert all(map(torch.equal, model.parameters(), resumed.parameters()))
 
 
 def test_the_trainer_of_transformers(tmp_path):
-    python("-m", "roundel.compat", "-c", TRAIN, cwd=tmp_path)
+    python("-c", TRAIN, after=TORCH, cwd=tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")

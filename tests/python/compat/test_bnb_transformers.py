@@ -4,7 +4,7 @@ import importlib.util
 
 import pytest
 
-from support.children import python
+from support.children import TORCH, python
 
 SCRIPT = """
 import os, sys
@@ -58,4 +58,4 @@ for options, limit in (four, 0.2), (dict(load_in_8bit=True), 0.02):
 
 @pytest.mark.skipif(not importlib.util.find_spec("peft"), reason="it needs peft and transformers")
 def test_loading_saving_and_lora(tmp_path):
-    python("-c", SCRIPT, tmp_path)
+    python("-c", SCRIPT, tmp_path, after=TORCH)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import roundel
-from support.children import environment
+from support.children import ROOT, environment
 
 LAUNCH = ("-m", "roundel.compat")
 
@@ -47,7 +47,9 @@ def python(tmp_path):
     (tmp_path / "qtorch" / "__init__.py").write_text("from qtorch import number")
     (tmp_path / "qtorch" / "number.py").write_text("")
     (tmp_path / "site").mkdir()
-    path = os.pathsep.join([str(tmp_path / "site"), environment()["PYTHONPATH"]])
+    # No array is made here, and importing the real ml_dtypes would take most of each test's time.
+    folders = [tmp_path / "site", ROOT / "tests" / "cuda" / "fallback", environment()["PYTHONPATH"]]
+    path = os.pathsep.join(map(str, folders))
 
     def run(*arguments):
         finished = subprocess.run(

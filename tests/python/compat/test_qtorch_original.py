@@ -18,7 +18,7 @@ import pytest
 import torch
 from torch import nn
 
-from support.children import ROOT, python
+from support.children import ROOT, TORCH, python
 
 HERE = Path(__file__).resolve().parent
 MODULES = ["", ".number", ".quant", ".quant.quant_function", ".quant.quant_module", ".optim"]
@@ -231,10 +231,9 @@ def test_training_takes_the_same_steps(real, prepare, kind, family, arguments):
 
 @pytest.mark.usefixtures("real")
 def test_an_unchanged_script_prints_the_same():
-    original, layer = (
-        python(*launch, HERE / "qtorch_script.py", **environment).stdout.split()
-        # With no compiler or ninja to be found, the original could not have served the second run.
-        for launch, environment in [([], ENVIRONMENT), (["-m", "roundel.compat"], {"PATH": ""})]
-    )
+    script = HERE / "qtorch_script.py"
+    original = python(script, after=TORCH, **ENVIRONMENT).stdout.split()
+    # With no compiler or ninja to be found, the original could not have served this run.
+    layer = python("-m", "roundel.compat", script, PATH="").stdout.split()
     assert layer == original
     assert float(layer[-2]) < float(layer[0]) / 2

@@ -60,5 +60,5 @@ def print_digests():
 def test_backends_agree():
     expected = list(digests())
     for backend in roundel.backends():
-        printed = children.call(print_digests, ROUNDEL_BACKEND=backend).stdout
+        printed = children.call(print_digests, after=children.NUMPY, ROUNDEL_BACKEND=backend).stdout
         assert printed.splitlines() == expected, backend

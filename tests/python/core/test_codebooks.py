@@ -13,6 +13,7 @@ from oracle.codebooks import CODEBOOK_MODES, CODEBOOKS, Codebook
 from oracle.compare import check
 from oracle.formats import NAMED, Integer, Recipe
 from oracle.precision import BFLOAT16, DTYPES, narrow
+from support.sweeps import batches
 
 names = pytest.mark.parametrize("name", CODEBOOKS)
 modes = pytest.mark.parametrize("mode", CODEBOOK_MODES)
@@ -168,7 +169,7 @@ def test_a_codebook_holds_the_scales_of_other_elements(rng, element):
         check_hostile(rng, recipe, (40, 150), dtype)
 
 
-@pytest.mark.parametrize("batch", range(8))
+@batches(8, keep=2)
 def test_random_scaled_schemes(rng, batch):
     for _ in range(15):
         shape = samples.random_shape(rng)

@@ -7,6 +7,7 @@ from oracle import samples
 from oracle.compare import check
 from oracle.formats import MODES, NAMED, Float, Integer, Recipe
 from oracle.precision import BFLOAT16, DTYPES
+from support.sweeps import batches, swept
 
 named_formats = pytest.mark.parametrize("name", NAMED)
 modes = pytest.mark.parametrize("mode", MODES)
@@ -25,7 +26,7 @@ def test_defaults_of_a_name(rng, name):
 
 
 @named_formats
-@modes
+@pytest.mark.parametrize("mode", swept(MODES, keep=["nearest", "stochastic"]))
 def test_every_16_bit_input(name, mode):
     for dtype in (np.float16, BFLOAT16):
         check_named(name, mode, samples.every_16_bit(dtype))
@@ -54,7 +55,7 @@ def test_grid_points_and_ends_of_the_range(rng, name, mode):
 @pytest.mark.parametrize(
     "make", [samples.random_float, samples.random_fixed, samples.random_integer]
 )
-@pytest.mark.parametrize("batch", range(10))
+@batches(10, keep=2)
 def test_random_formats(rng, make, batch):
     for _ in range(20):
         recipe = samples.random_unscaled(rng, make(rng))

@@ -1,5 +1,6 @@
 """Imports, threads, fork and the environment."""
 
+import functools
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,8 +9,9 @@ import numpy as np
 import pytest
 
 import roundel
-from support.children import run
+from support import children
 
+run = functools.partial(children.run, after=children.NUMPY)
 # Large enough to be split among threads.
 X = np.random.default_rng(2).standard_normal((512, 1024), np.float32)
 

@@ -10,6 +10,7 @@ from oracle import samples
 from oracle.compare import check
 from oracle.formats import NAMED, POW2_RULES, PRESETS, Integer, Recipe
 from oracle.precision import DTYPES, narrow
+from support.sweeps import batches
 
 INT8 = Integer(8, symmetric=True)
 COMMON = PRESETS | {
@@ -23,7 +24,6 @@ COMMON = PRESETS | {
     "e5m2:scale=absmax": NAMED["e5m2"].but(scale="absmax", overflow="saturate"),
     "mxfp4:rounding=stochastic": PRESETS["mxfp4"].but(rounding="stochastic"),
 }
-batches = pytest.mark.parametrize("batch", range(20))
 
 
 def check_hostile(rng, recipe, shape, dtype, text=None):
@@ -53,7 +53,7 @@ def test_common_schemes_on_large_tensors(rng, text):
     check_hostile(rng, COMMON[text], (260, 1024), np.dtype(np.float32), text)
 
 
-@batches
+@batches(20, keep=4)
 def test_random_fixed_scales(rng, batch):
     for _ in range(12):
         recipe = samples.random_fixed_scale(rng)
@@ -64,7 +64,7 @@ def test_random_fixed_scales(rng, batch):
             check(recipe, np.append(x, samples.specials(dtype)), **samples.random_stream(rng))
 
 
-@batches
+@batches(20, keep=4)
 @pytest.mark.parametrize("levels", [1, 2])
 def test_random_computed_scales(rng, levels, batch):
     for _ in range(20):

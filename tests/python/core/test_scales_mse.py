@@ -10,6 +10,7 @@ from oracle.compare import check
 from oracle.formats import NAMED, PRESETS, Integer, Recipe
 from oracle.layout import group_numbers
 from oracle.precision import DTYPES, narrow, widen
+from support.sweeps import batches
 
 INT4 = Recipe(Integer(4, symmetric=True), scale="mse")
 COMMON = {
@@ -41,7 +42,7 @@ def test_every_kind_of_group(rng, group):
         check(INT4.but(group=group), rng.standard_normal(shape, np.float32))
 
 
-@pytest.mark.parametrize("batch", range(5))
+@batches(5, keep=2)
 def test_random_schemes(rng, batch):
     shape = (3, 4, 21)
     for dtype in DTYPES:

@@ -96,7 +96,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def python(*arguments):
-    return children.python(*arguments, check=False)
+    return children.python(*arguments, after=children.NUMPY, check=False)
 
 
 def assert_table(result, *, generated):

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from support.sweeps import swept
+
 EXAMPLES = Path(__file__).parents[3] / "examples"
 sys.path[:0] = [str(EXAMPLES / "int8"), str(EXAMPLES / "recipes")]
 
@@ -20,9 +22,9 @@ LEARNED = 80
 pytestmark = pytest.mark.usefixtures("one_seeded_thread")
 
 
-@pytest.mark.parametrize("run", [fashion.residual, fashion.depthwise], ids=lambda run: run.__name__)
-def test_every_model_learns_and_the_unsigned_rule_gains(run, capsys):
-    digits = data.digits()
+@pytest.mark.parametrize("network", swept(["residual", "depthwise"], keep=["residual"]))
+def test_every_model_learns_and_the_unsigned_rule_gains(network, capsys):
+    digits, run = data.digits(), getattr(fashion, network)
     models = {name.partition(": ")[2]: model for name, model in run(digits, EPOCHS).items()}
     for name, model in models.items():
         assert training.accuracy(model, digits.test) > LEARNED, name

@@ -9,7 +9,7 @@ from roundel import Int8Model, _core
 from roundel._int8.graph import Graph, Grid
 from roundel._int8.onnx import exporting
 from roundel.cli import main
-from support.children import python
+from support.children import NUMPY, python
 from support.onnx_models import MODELS, Net, run, sqnr
 
 # Rounding a normal variable to 8 bits leaves about 40 dB, and these models round a few times.
@@ -36,13 +36,21 @@ def steps_apart(model, a, b):
     return np.rint(np.abs(a - b) / output_grid(model).scale)
 
 
-def tolerance(model):
-    """In output steps, for one operator on equal codes. See docs/reference/int8-conversion.md."""
+def residual_step(model):
+    """The step, in output steps, to which an export rounds a layer before it adds a residual."""
     nodes = list(model._graph)
     last = [node for node in nodes if node.op not in EDGES][-1]
-    if last.op in ("convolution", "linear") and len(last.inputs) == 2:
-        spans = [n.grid.scale * (n.high - n.low) for n in (last, nodes[last.inputs[1]])]
-        return 1 + sum(spans) / 508 // last.grid.scale
+    if last.op not in ("convolution", "linear") or len(last.inputs) == 1:
+        return 0
+    spans = [n.grid.scale * (n.high - n.low) for n in (last, nodes[last.inputs[1]])]
+    return sum(spans) / 254 / last.grid.scale
+
+
+def tolerance(model):
+    """In output steps, for one operator on equal codes. See docs/reference/int8-conversion.md."""
+    if step := residual_step(model):
+        return 1 + step // 2
+    last = [node for node in model._graph if node.op not in EDGES][-1]
     return int(last.op not in ("max_pool", "reshape", "transpose", "slice", "resize", "table"))
 
 
@@ -70,7 +78,10 @@ def test_operator_comes_in_and_goes_out(rng, name):
         apart = steps_apart(model, run("int8.onnx", x, fused_path=fused_path), model(x))
         assert apart.max() <= tolerance(model)
         # Only near ties differ, but a sum on a grid twice as coarse has many.
-        assert "residual" in name or apart.mean() < (0.25 if name == "add" else 0.02)
+        ties = 0.25 if name == "add" else 0.02
+        # The rounding before a residual errs evenly within half its step, so by a quarter on
+        # average, and the output's own rounding keeps that mean.
+        assert apart.mean() < ties + residual_step(model) / 4
     # Nothing but the input and the output is ever a float.
     fused = [node.op_type for node in onnx.load("fused.onnx").graph.node]
     assert (fused.count("QuantizeLinear"), fused.count("DequantizeLinear")) == (1, 1), fused
@@ -266,7 +277,7 @@ def test_command(rng, tmp_path, capsys):
     np.savez("data.npz", images=x, labels=np.arange(8))
     line = "convert float.onnx --calibrate data.npz --method mse -o model.rdl"
     script = "import sys, roundel.cli as c; sys.modules['torch'] = None; sys.exit(c.main())"
-    python("-c", script, *line.split())
+    python("-c", script, *line.split(), after=NUMPY)
     expected = Int8Model.from_onnx("float.onnx", x, method="mse")
     np.testing.assert_array_equal(Int8Model.load("model.rdl")(x), expected(x))
     assert sqnr(run("float.onnx", x), expected(x)) > LEAST_SQNR

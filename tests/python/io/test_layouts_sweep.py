@@ -10,6 +10,7 @@ from bitsandbytes.nn import Linear8bitLt
 
 from roundel.cli import main
 from support.architectures import ARCHITECTURES, QUICK
+from support.sweeps import swept
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # The readers', about their own casts.
 
@@ -58,10 +59,7 @@ def distance_from_dequantized(architecture, kind, path):
     return float((found - expected).norm() / expected.norm())
 
 
-@pytest.fixture(
-    scope="module",
-    params=[pytest.param(n, marks=() if n in QUICK else pytest.mark.sweep) for n in ARCHITECTURES],
-)
+@pytest.fixture(scope="module", params=swept(ARCHITECTURES, keep=QUICK))
 def saved(request, tmp_path_factory):
     model, path = ARCHITECTURES[request.param].build(), tmp_path_factory.mktemp(request.param)
     model.save_pretrained(path)

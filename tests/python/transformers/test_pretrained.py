@@ -20,7 +20,7 @@ from roundel.torch import QuantizedTensor, dequantize_model, load_model, quantiz
 from roundel.torch._inference import placing
 from roundel.transformers import RoundelConfig, _model_patches
 from support.architectures import ARCHITECTURES
-from support.children import python
+from support.children import TORCH, python
 from support.tensors import same
 
 TOKENS = torch.tensor([[3, 5, 9, 4], [9, 11, 6, 7]])
@@ -97,7 +97,7 @@ def test_without_roundel_our_directories_raise():
             except ValueError as error:
                 print(error)
     """
-    said = python("-c", script, "command", "pretrained", "part", "saved").stdout
+    said = python("-c", script, "command", "pretrained", "part", "saved", after=TORCH).stdout
     assert said.count("import roundel.transformers") == 4
 
 

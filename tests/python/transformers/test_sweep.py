@@ -17,10 +17,10 @@ from roundel.torch import (
 )
 from roundel.transformers import RoundelConfig
 from support.architectures import ARCHITECTURES, QUICK
+from support.sweeps import swept
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 
-NAMES = [pytest.param(n, marks=() if n in QUICK else pytest.mark.sweep) for n in ARCHITECTURES]
 # Equal weights, whose float32 sums run in another order. Four bits move an output by over 1e-2.
 ORDER_OF_SUMS = 1e-4
 
@@ -40,8 +40,8 @@ def opened(kind, path, **options):
     return model
 
 
-@pytest.mark.parametrize("scheme", ["nf4", pytest.param("nvfp4", marks=pytest.mark.sweep)])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("scheme", swept(["nf4", "nvfp4"], keep=["nf4"]))
+@pytest.mark.parametrize("name", swept(ARCHITECTURES, keep=QUICK))
 def test_every_way_gives_the_same_model(name, scheme, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run, built = ARCHITECTURES[name].run, ARCHITECTURES[name].build()

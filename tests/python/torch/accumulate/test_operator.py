@@ -25,7 +25,7 @@ def _seeded():
     torch.manual_seed(0)
 
 
-def same(actual, expected):
+def assert_same_tensor(actual, expected):
     assert actual.dtype == expected.dtype
     assert_same(actual.detach().float().numpy(), expected.detach().float().numpy())
 
@@ -42,12 +42,12 @@ def multiply(a, b):
 def test_gradients_and_their_gradients_are_rounded_products():
     a, b, error = (torch.randn(shape, requires_grad=True) for shape in [(5, 7), (7, 18), (5, 18)])
     of_a, of_b = torch.autograd.grad(multiply(a, b), (a, b), error, create_graph=True)
-    same(of_a, expect(error, b.T, 4))
-    same(of_b, expect(a.T, error, 5))
+    assert_same_tensor(of_a, expect(error, b.T, 4))
+    assert_same_tensor(of_b, expect(a.T, error, 5))
     second = torch.randn(5, 7)
     again_of_error, again_of_b = torch.autograd.grad(of_a, (error, b), second)
-    same(again_of_error, expect(second, b, 12))
-    same(again_of_b, expect(error.T, second, 13).T)
+    assert_same_tensor(again_of_error, expect(second, b, 12))
+    assert_same_tensor(again_of_b, expect(error.T, second, 13).T)
 
 
 @pytest.mark.parametrize(
@@ -63,30 +63,30 @@ def test_narrow_dtypes_are_widened_and_the_result_rounded_back(first, second, re
     a = torch.randn(3, 7, dtype=first, requires_grad=True)
     b = torch.randn(7, 5, dtype=second, requires_grad=True)
     out, error = rounded_matmul(a, b, "fp32"), torch.randn(3, 5, dtype=result)
-    same(out, rounded_matmul(a.float(), b.float(), "fp32").to(result))
+    assert_same_tensor(out, rounded_matmul(a.float(), b.float(), "fp32").to(result))
     out.backward(error)
-    same(a.grad, rounded_matmul(error.float(), b.T.float(), "fp32").to(first))
-    same(b.grad, rounded_matmul(a.T.float(), error.float(), "fp32").to(second))
+    assert_same_tensor(a.grad, rounded_matmul(error.float(), b.T.float(), "fp32").to(first))
+    assert_same_tensor(b.grad, rounded_matmul(a.T.float(), error.float(), "fp32").to(second))
 
 
 def test_leading_axes_are_rows_and_strides_do_not_matter():
     a, b = torch.randn(7, 3, 4).permute(2, 1, 0)[::2], torch.randn(5, 14).T[::2]
-    same(multiply(a, b), expect(a.reshape(6, 7), b).view(2, 3, 5))
-    same(multiply(a[0, 0], b), expect(a[0, :1], b)[0])
+    assert_same_tensor(multiply(a, b), expect(a.reshape(6, 7), b).view(2, 3, 5))
+    assert_same_tensor(multiply(a[0, 0], b), expect(a[0, :1], b)[0])
     repeated = torch.randn(1, 1).expand(7, 5)
-    same(multiply(a[0], repeated), expect(a[0], repeated))
+    assert_same_tensor(multiply(a[0], repeated), expect(a[0], repeated))
     negated = torch.randn(7, 5, dtype=torch.complex64).conj().imag
-    same(multiply(a[0], negated), expect(a[0], negated.resolve_neg()))
+    assert_same_tensor(multiply(a[0], negated), expect(a[0], negated.resolve_neg()))
 
 
 @pytest.mark.parametrize("shape", [(0, 3, 2), (2, 0, 3), (2, 3, 0), (2, 0, 4, 3), (0, 0, 0)])
 def test_empty_sizes(shape):
     a, b = torch.ones(shape[:-1], requires_grad=True), torch.ones(shape[-2:], requires_grad=True)
     out = multiply(a, b)
-    same(out, a @ b)
+    assert_same_tensor(out, a @ b)
     out.sum().backward()
-    same(a.grad, torch.zeros_like(a))
-    same(b.grad, torch.zeros_like(b))
+    assert_same_tensor(a.grad, torch.zeros_like(a))
+    assert_same_tensor(b.grad, torch.zeros_like(b))
 
 
 def test_a_seed_comes_from_torch_only_when_one_is_needed():
@@ -101,7 +101,7 @@ def test_a_seed_comes_from_torch_only_when_one_is_needed():
         first, second = rounded_matmul(a, b, **arguments), rounded_matmul(a, b, **arguments)
         assert not torch.equal(first, second)
         torch.set_rng_state(state)
-        same(rounded_matmul(a, b, **arguments), first)
+        assert_same_tensor(rounded_matmul(a, b, **arguments), first)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def assert_same_step(run, parameters, network, x):
         out = call(x)
         results.append([out, *torch.autograd.grad(out, [x, *leaves], out.detach())])
     for actual, expected in zip(*results, strict=True):
-        same(actual, expected)
+        assert_same_tensor(actual, expected)
 
 
 def images(batch=2):
@@ -170,7 +170,7 @@ def test_checkpointing_recomputes_the_same_bits(reentrant):
         run(x).sum().backward()
         gradients.append([parameter.grad for parameter in network.parameters()])
     for actual, expected in zip(*gradients, strict=True):
-        same(actual, expected)
+        assert_same_tensor(actual, expected)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -236,7 +236,7 @@ def test_per_sample_gradients():
     a, b = torch.randn(3, 4, 7), torch.randn(7, 5)
     gradient = torch.func.grad(lambda b, a: multiply(a, b).sum())
     expected = torch.stack([expect(sample.T, torch.ones(4, 5), 5) for sample in a])
-    same(torch.func.vmap(gradient, (None, 0))(b, a), expected)
+    assert_same_tensor(torch.func.vmap(gradient, (None, 0))(b, a), expected)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.* is deprecated")  # Within torch's jvp.

@@ -9,7 +9,6 @@ import os
 import pathlib
 import re
 import socket
-import subprocess
 import sys
 
 import pytest
@@ -36,18 +35,14 @@ torch.distributed.run.main()
 def launch(folder, names):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.executable, "-c", TORCHRUN, f"--nproc-per-node={RANKS}"]
+    command = ["-c", TORCHRUN, f"--nproc-per-node={RANKS}"]
     command += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
     command += ["--start-method=fork", "--run-path", FOLDER / "_run.py", folder, *names]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = children.environment(GLOO_SOCKET_IFNAME=loopback, OMP_NUM_THREADS="1")
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, env=environment, **pipes) as launcher:
-        try:
-            return launcher.communicate(timeout=600)[0]
-        finally:
-            # Unlike a kill, this lets torchrun end its ranks.
-            launcher.terminate()
+    finished = children.python(
+        *command, after=children.TORCH, check=False, GLOO_SOCKET_IFNAME=loopback
+    )
+    return finished.stdout + finished.stderr
 
 
 def passed(folder, name):

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from roundel import _core
 from roundel.torch import calibrate, convert, prepare
-from support.children import python
+from support.children import TORCH, python
 from support.int8_zoo import ZOO, assert_identical, flat, made, sqnr
 
 # An 8-bit grid that spans four standard deviations gives 41 dB, and ten in a row 31. A call that is
@@ -213,7 +213,7 @@ for model, x, y in torch.load("models.pt", weights_only=False):
     assert torch.equal(model(x), y)
 assert torch.equal(roundel.Int8Model.load("model.rdl")(x), y)
 """
-    python("-c", script, cwd=tmp_path)
+    python("-c", script, after=TORCH, cwd=tmp_path)
     assert (converted.model.input_names, converted.model.output_names) == (("x",), ("output",))
 
 

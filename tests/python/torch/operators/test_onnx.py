@@ -12,7 +12,7 @@ from oracle import samples
 from oracle.bits import assert_same
 from oracle.precision import DTYPES
 from roundel.torch import Quantizer
-from support.children import python
+from support.children import TORCH, python
 from support.onnx_runs import deterministic, run, sessions
 from support.torch_features import TORCHSCRIPT
 
@@ -245,6 +245,6 @@ def test_the_first_use_of_a_tensor_may_be_in_an_export(tmp_path):
 
         torch.onnx.export(Model().eval(), (torch.ones(3),), sys.argv[1])
     """
-    python("-c", script, tmp_path / "model.onnx")
+    python("-c", script, tmp_path / "model.onnx", after=TORCH)
     exported = onnx.load(tmp_path / "model.onnx").SerializeToString()
     check_calls(exported, ["e4m3"], [np.float32([0.3, -0.0, 500])])

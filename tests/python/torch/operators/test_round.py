@@ -14,7 +14,7 @@ from roundel._bridge import tensors
 from roundel._bridge.tensors import draw_seed
 from roundel._compare import compare
 from roundel.torch._operators.rounding import round_in_place
-from support.children import run
+from support.children import TORCH, run
 from support.tensors import FLOATS, NOISY, as_numpy, reference, same, sample, seeds_after
 
 VIEWS = {
@@ -295,4 +295,4 @@ for call in (
         call()
 assert roundel.round(torch._efficientzerotensor(12)[{start}:], "e4m3").sum() == 0
 """
-    run(code)
+    run(code, after=TORCH)

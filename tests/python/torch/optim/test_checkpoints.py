@@ -10,7 +10,7 @@ from torch import nn
 
 import roundel
 from roundel.torch import optim
-from support.children import python
+from support.children import TORCH, python
 from support.optimizer_runs import (
     CLASSES,
     assert_near,
@@ -56,7 +56,7 @@ def test_a_new_process_resumes_bit_for_bit(tmp_path):
     ]
     path = tmp_path / "checkpoints.pt"
     torch.save([(name, run(o, range(2)), o.state_dict()) for name, o in cases], path)
-    python("-c", RESUME, path)
+    python("-c", RESUME, path, after=TORCH)
     expected = [[run(o, range(2, 4)), o.state_dict()] for _, o in cases]
     assert_same(torch.load(path, weights_only=True), expected)
 

@@ -308,7 +308,10 @@ for kind in (ShardedGradScaler, Later):
     print(torch.autograd.grad(kind("cpu").scale(quantizer(x).sum()), x)[0].item())
 """
     saved = pickle.dumps(Quantizer(backward="e4m3"))
-    assert children.python("-c", program, saved.hex()).stdout.split() == ["inf", "inf"]
+    assert children.python("-c", program, saved.hex(), after=children.TORCH).stdout.split() == [
+        "inf",
+        "inf",
+    ]
 
 
 @pytest.mark.parametrize("scheme", ["e4m3", "e2m1", "int8", "mxfp4", "nf4", "fixed:wl=8,fl=4"])
@@ -448,7 +451,7 @@ def test_a_run_resumed_in_a_new_process_has_the_bits_of_an_unbroken_one(tmp_path
         saved.append(copy.deepcopy((model.state_dict(), optimizer.state_dict())))
         expected.append(train(model, optimizer, 3))
     torch.save(saved, path := tmp_path / "run.pt")
-    children.call(resume, path)
+    children.call(resume, path, after=children.TORCH)
     assert_same(torch.load(path), expected)
 
 

@@ -277,4 +277,4 @@ def check_backend():
 
 @pytest.mark.parametrize("backend", roundel.backends()[:-1])
 def test_the_other_backends(backend):
-    children.call(check_backend, ROUNDEL_BACKEND=backend)
+    children.call(check_backend, after=children.TORCH, ROUNDEL_BACKEND=backend)
