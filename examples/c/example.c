@@ -14,17 +14,19 @@ static void check(rdl_status status) {
 /* The caller owns the buffers of a packed tensor. Here they share one allocation. */
 static size_t allocate(rdl_quantized *packed) {
     check(rdl_quantized_sizes(packed));
-    const size_t size = packed->codes.size + packed->scales.size + packed->zero_points.size +
-                        packed->outer_scales.size;
+    size_t size = 0;
+    rdl_buffer *buffer;
+    for (rdl_part part = 0; (buffer = rdl_quantized_buffer(packed, part)); part++)
+        size += buffer->size;
     char *memory = malloc(size);
     if (!memory) {
         fputs("error: out of memory\n", stderr);
         exit(EXIT_FAILURE);
     }
-    packed->codes.data = memory;
-    packed->scales.data = memory + packed->codes.size;
-    packed->zero_points.data = (char *)packed->scales.data + packed->scales.size;
-    packed->outer_scales.data = (char *)packed->zero_points.data + packed->zero_points.size;
+    for (rdl_part part = 0; (buffer = rdl_quantized_buffer(packed, part)); part++) {
+        buffer->data = memory;
+        memory += buffer->size;
+    }
     return size;
 }
 

@@ -6,7 +6,7 @@
 
 typedef enum rdl_layout {
     RDL_LAYOUT_NATIVE = 0,
-    RDL_LAYOUT_GGUF = 1,        /* Q8_0, Q4_0 or MXFP4 blocks, scales included, in `codes`. */
+    RDL_LAYOUT_GGUF = 1,        /* GGUF's blocks, scales included, all in `codes`. */
     RDL_LAYOUT_BITSANDBYTES = 2 /* 4-bit codes of the flattened tensor, high nibble first. */
 } rdl_layout;
 
@@ -27,13 +27,15 @@ typedef struct rdl_quantized {
     rdl_buffer scales;
     rdl_buffer zero_points;
     rdl_buffer outer_scales;
+    rdl_buffer offsets;
 } rdl_quantized;
 
 /* Sets the `size` of each buffer from the scheme, layout and shape. */
 RDL_API rdl_status rdl_quantized_sizes(rdl_quantized *quantized);
 
-/* The shape of the scales (and zero points) of a tensor under a scaled scheme. `scale_shape` has
- * room for max(rank, 1) sizes. For the outer scales, pass the scale_format and this result. */
+/* The shape of the scales (and zero points and offsets) of a tensor under a scaled scheme.
+ * `scale_shape` has room for max(rank, 1) sizes. For the outer scales, pass the scale_format and
+ * this result. */
 RDL_API rdl_status rdl_scale_shape(const rdl_scheme *scheme, int rank, const int64_t *shape,
                                    int *scale_rank, int64_t *scale_shape);
 
@@ -41,6 +43,11 @@ RDL_API rdl_status rdl_scale_shape(const rdl_scheme *scheme, int rank, const int
  * naming the index, if `x` holds a NaN or an infinity that the storage would have to hide. */
 RDL_API rdl_status rdl_quantize(rdl_context *context, const rdl_tensor *x,
                                 const rdl_quantized *quantized, const rdl_round_options *options);
+
+/* Writes what rdl_quantize() would to every part but the codes, and fails as it does. The option
+ * `keep_scales` then quantizes any values under those scales, or under ones from rdl_pack(). */
+RDL_API rdl_status rdl_choose_scales(rdl_context *context, const rdl_tensor *x,
+                                     const rdl_quantized *quantized);
 
 /* `out` has the shape of `quantized`, any dtype and any strides. Any bytes decode to something. */
 RDL_API rdl_status rdl_dequantize(rdl_context *context, const rdl_quantized *quantized,
@@ -64,14 +71,18 @@ RDL_API rdl_status rdl_convert_layout(rdl_context *context, const rdl_quantized 
 /* The parts of a packed tensor as dense row-major arrays.
  *
  * A code or a zero point takes 1, 2 or 4 bytes, the least that holds the element's bits. It is
- * sign-extended if the scheme has `signed_codes`. Scales are decoded to float32: `scales` holds
- * what multiplies the elements, with the outer scale applied. */
+ * sign-extended if the scheme has `signed_codes`. Scales and offsets are decoded to float32:
+ * `scales` holds what multiplies the elements, with the outer scale applied. */
 typedef enum rdl_part {
     RDL_PART_CODES = 0,
     RDL_PART_SCALES = 1,
     RDL_PART_ZERO_POINTS = 2,
-    RDL_PART_OUTER_SCALES = 3
+    RDL_PART_OUTER_SCALES = 3,
+    RDL_PART_OFFSETS = 4
 } rdl_part;
+
+/* The buffer of a part. NULL after the last part, so that a loop from 0 finds them all. */
+RDL_API rdl_buffer *rdl_quantized_buffer(rdl_quantized *quantized, rdl_part part);
 
 /* `size` is that of the whole array in bytes. A fixed scale and its zero point unpack as one value
  * each. Asking for a part that the scheme lacks is an error. */

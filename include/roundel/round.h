@@ -14,6 +14,9 @@ typedef struct rdl_round_options {
     /* If not NULL, gets a byte for each value in row-major order: 1 if it overflowed the element's
      * range, else 0. It must not overlap any other argument. */
     uint8_t *clipped;
+    /* For rdl_quantize() on the processor: write only the codes, under the scales, zero points and
+     * offsets that the packed tensor holds already. A NaN or an infinity is then refused. */
+    bool keep_scales;
 } rdl_round_options;
 
 /* Writes what rdl_quantize() then rdl_dequantize() would. `out` has the shape and dtype of `x` and

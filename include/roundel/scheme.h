@@ -86,6 +86,9 @@ typedef struct rdl_scheme_info {
     int exp, man, bias;
     int fraction_bits; /* fl */
     const char *specials;
+
+    const rdl_scheme *offset_format; /* NULL unless the scale rule has offsets. */
+    const char *gguf_type; /* The preset whose blocks RDL_LAYOUT_GGUF would hold, or NULL. */
 } rdl_scheme_info;
 
 RDL_API rdl_status rdl_scheme_describe(const rdl_scheme *scheme, rdl_scheme_info *info);

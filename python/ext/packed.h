@@ -6,18 +6,11 @@
 
 #include "tensor.h"
 
-/* Where each part's buffer is, in the order of rdl_part and of Packed's fields. */
-static const size_t PART_OFFSETS[] = {
-    offsetof(rdl_quantized, codes),
-    offsetof(rdl_quantized, scales),
-    offsetof(rdl_quantized, zero_points),
-    offsetof(rdl_quantized, outer_scales),
-};
-
-enum { DESCRIPTION_COUNT = 3, PART_COUNT = sizeof PART_OFFSETS / sizeof *PART_OFFSETS };
+/* Packed has its parts in the order of rdl_part. */
+enum { DESCRIPTION_COUNT = 3, PART_COUNT = RDL_PART_OFFSETS + 1 };
 
 static inline rdl_buffer *part_of(rdl_quantized *view, int part) {
-    return (rdl_buffer *)((char *)view + PART_OFFSETS[part]);
+    return rdl_quantized_buffer(view, (rdl_part)part);
 }
 
 /* Like borrowed_tensor, it points into itself. */

@@ -76,7 +76,7 @@ static bool put_info(PyObject *fields, const rdl_scheme_info *info) {
            PUT(group_length) && PUT(scale_rule) && PUT(fixed_scale) && PUT(fixed_zero_point) &&
            PUT(scale_min) && PUT(reciprocal) && PUT(exact_scale) && PUT(subnormals) &&
            PUT(symmetric) && PUT(exp) && PUT(man) && PUT(bias) && PUT(fraction_bits) &&
-           PUT(specials);
+           PUT(specials) && PUT(offset_format) && PUT(gguf_type);
 }
 
 PyObject *core_describe_scheme(PyObject *Py_UNUSED(module), PyObject *const *arguments,

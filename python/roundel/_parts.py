@@ -28,6 +28,8 @@ def describe_parts(scheme: Scheme, shape: Shape) -> dict[str, Part]:
     parts["scales"] = Part(scale_shape, np.dtype(np.float32))
     if scheme._fields.has_zero_point:
         parts["zero_points"] = Part(scale_shape, code_dtype)
+    if scheme.offset_format is not None:
+        parts["offsets"] = Part(scale_shape, np.dtype(np.float32))
     outer = scheme.scale_format
     if outer is not None and outer.scale is not None:
         parts["outer_scales"] = Part(_scale_shape(outer, scale_shape), np.dtype(np.float32))

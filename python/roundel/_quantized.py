@@ -42,7 +42,7 @@ _PICKLE_VERSION = 1
 
 @final
 class Quantized:
-    """A tensor stored as packed codes and scales: `value = scale * (decode(code) - zero_point)`.
+    """A tensor stored as packed codes: `value = scale * (decode(code) - zero_point) - offset`.
 
     `roundel.quantize`, `roundel.load` and `Quantized.from_parts` make one. Two are equal when they
     have the same scheme, shape, dtype, layout and bytes. It can be pickled, and `copy.deepcopy`
@@ -88,6 +88,7 @@ class Quantized:
         *,
         codes: ArrayLike | None = None,
         outer_scales: ArrayLike | None = None,
+        offsets: ArrayLike | None = None,
         dtype: DTypeLike | DType = "float32",
         layout: str = "native",
     ) -> Quantized:
@@ -122,6 +123,7 @@ class Quantized:
             "outer_scales": outer_scales,
             "scales": scales,
             "zero_points": zero_points,
+            "offsets": offsets,
         }
         arrays = _convert_parts(scheme, shape, given, needed)
 
@@ -264,6 +266,11 @@ class Quantized:
         return self._give(self._unpack("zero_points"))
 
     @property
+    def offsets(self) -> Any:
+        """A new array of what is subtracted from each group; None if the scheme has none."""
+        return self._give(self._unpack("offsets"))
+
+    @property
     def outer_scales(self) -> Any:
         """A new float32 array of the scales of the scales; None unless there are two levels."""
         return self._give(self._unpack("outer_scales"))
@@ -289,7 +296,7 @@ class Quantized:
         return out
 
     def to_layout(self, layout: str) -> Quantized:
-        """A copy in `layout`. "gguf" is for Q8_0, Q4_0 and MXFP4, "bitsandbytes" for 4 bits."""
+        """A copy in `layout`. "gguf" is for GGUF's block types, "bitsandbytes" for 4 bits."""
         result = self._allocate(self._scheme, self._shape, self._dtype, layout)
         _core.convert_layout(self._packed(), result._packed())
         return result._move(self._device)

@@ -70,6 +70,8 @@ class Fields(NamedTuple):
     scale_min: float
     reciprocal: bool
     exact_scale: bool
+    offset_format: Scheme | None
+    gguf_type: str | None
 
 
 @final
@@ -113,7 +115,7 @@ class Scheme:
 
     @property
     def bits_per_value(self) -> float:
-        """`bits`, plus a value's share of the scale and zero point of a group of fixed size."""
+        """`bits`, plus a value's share of what a group of fixed size stores, such as its scale."""
         return self._fields.bits_per_value
 
     @property
@@ -189,6 +191,11 @@ class Scheme:
         return self._fields.scale_format
 
     @property
+    def offset_format(self) -> Scheme | None:
+        """The scheme that the offsets are stored under; None unless the scale is `range`."""
+        return self._fields.offset_format
+
+    @property
     def table(self) -> NDArray[np.float32] | None:
         """A codebook's entries in the order of their codes, as a new float32 array; else None."""
         entries = self._fields.table
@@ -236,8 +243,8 @@ def _parse(text: str, rounding: str | None = None, changes: str = "") -> Scheme:
         handle = _core.with_rounding(handle, rounding)
     found = _core.describe_scheme(handle)
     found["grouping"] = Grouping(*(found.pop(f"group_{name}") for name in Grouping._fields))
-    if found["scale_format"] is not None:
-        found["scale_format"] = _parse(found["scale_format"])
+    for key in "scale_format", "offset_format":
+        found[key] = found[key] and _parse(found[key])
     scheme = object.__new__(Scheme)
     object.__setattr__(scheme, "_handle", handle)
     object.__setattr__(scheme, "_fields", Fields(**found))

@@ -23,7 +23,7 @@ class Packed(NamedTuple, Generic[Buffer]):
     """A packed tensor, as the extension takes it.
 
     A buffer is a contiguous array or tensor, of which only the bytes count. The buffers are in the
-    order of rdl_part, like PART_OFFSETS in python/ext/packed.h: a new part is a line in each.
+    order of rdl_part.
     """
 
     scheme: Scheme
@@ -33,6 +33,7 @@ class Packed(NamedTuple, Generic[Buffer]):
     scales: Buffer | None = None
     zero_points: Buffer | None = None
     outer_scales: Buffer | None = None
+    offsets: Buffer | None = None
 
     def buffers(self) -> tuple[Buffer | None, ...]:
         """One for each of PARTS, with None for those that it lacks."""

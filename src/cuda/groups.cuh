@@ -32,19 +32,27 @@ DEVICE extreme_key larger(extreme_key a, extreme_key b) { return a > b ? a : b; 
 
 DEVICE void measure_value(rdl_scale_rule rule, float value, int64_t place, extreme_keys &keys) {
     const uint32_t bits = narrow::v_bits(value);
+    if (rdl_rule_has(rule, RDL_RULE_OFFSETS)) {
+        const uint32_t ordered = bits ^ (bits >> 31 ? UINT32_MAX : 1U << 31);
+        keys.above = larger(keys.above, (extreme_key)ordered << 32 | 1);
+        keys.below = larger(keys.below, (extreme_key)~ordered << 32 | 1);
+        return;
+    }
     const extreme_key key = (extreme_key)(bits & INT32_MAX) << 32 | (uint32_t)~place;
-    if (rdl_rule_reads_signs(rule) && bits >> 31) {
+    if (rdl_rule_has(rule, RDL_RULE_SIGNS) && bits >> 31) {
         keys.below = larger(keys.below, key);
     } else {
         keys.above = larger(keys.above, key);
     }
 }
 
-DEVICE extreme_keys measure_unit(rdl_scale_rule rule, const narrow::unit &u, int64_t place) {
+DEVICE extreme_keys measure_unit(rdl_scale_rule rule, const narrow::unit &u, int count,
+                                 int64_t place) {
     extreme_keys keys = {0, 0};
-    if (rdl_rule_reads_signs(rule)) {
-        UNROLLED for (int i = 0; i < RDL_CUDA_UNIT; i++)
-            measure_value(rule, u.values[i], place + i, keys);
+    if (rdl_rule_measures_below(rule)) {
+        UNROLLED for (int i = 0; i < RDL_CUDA_UNIT; i++) {
+            if (i < count) measure_value(rule, u.values[i], place + i, keys);
+        }
         return keys;
     }
     uint32_t largest = 0;
@@ -56,7 +64,7 @@ DEVICE extreme_keys measure_unit(rdl_scale_rule rule, const narrow::unit &u, int
 /* Merges the keys of each `lanes` neighbouring threads, a power of two. The whole warp calls it. */
 DEVICE void merge_in_warp(rdl_scale_rule rule, int lanes, extreme_keys &keys) {
     for (int step = 1; step < lanes; step *= 2) {
-        if (rdl_rule_reads_signs(rule)) {
+        if (rdl_rule_measures_below(rule)) {
             keys.above = larger(keys.above, __shfl_xor_sync(WHOLE_WARP, keys.above, step));
             keys.below = larger(keys.below, __shfl_xor_sync(WHOLE_WARP, keys.below, step));
         } else {
@@ -84,7 +92,7 @@ struct group_scale {
 };
 
 DEVICE group_scale extremes_of(rdl_scale_rule rule, extreme_keys keys) {
-    if (rule == RDL_SCALE_SIGNED_MAX)
+    if (rdl_rule_has(rule, RDL_RULE_FIRST_LARGEST))
         keys = keys.above > keys.below ? extreme_keys{keys.above, 0} : extreme_keys{0, keys.below};
     group_scale group = {};
     group.above = narrow::v_real((uint32_t)(keys.above >> 32));
@@ -114,8 +122,8 @@ DEVICE void scale_group(const rdl_cuda_level &level, const rdl_cuda_constants &c
     batch.real_size = sizeof(double);
     batch.count = 1;
     batch.extremes = {&group.above, &group.below};
-    batch.scaling = {&group.divisor, &group.scale, &group.zero_point, 0, false};
-    batch.outer = {nullptr, &group.outer, nullptr, 0, false};
+    batch.scaling = {&group.divisor, &group.scale, &group.zero_point};
+    batch.outer = {nullptr, &group.outer};
     batch.codes = codes;
     batch.zero_codes = zero_codes;
     if (step == RDL_CUDA_RAW) wide::raw_scales(&state, &group.raw);

@@ -25,6 +25,7 @@ enum { RDL_CUDA_SMALL_GROUP = 4096 };
     X(find, rdl_cuda_job) \
     X(measure, rdl_cuda_job) \
     X(scales, rdl_cuda_scales) \
+    X(offsets, rdl_cuda_offsets) \
     X(pack, rdl_cuda_pack) \
     X(errors, rdl_cuda_job) \
     X(errors_wide, rdl_cuda_job) \
@@ -48,7 +49,8 @@ typedef struct rdl_cuda_groups {
 } rdl_cuda_groups;
 
 /* A group's extremes: the bits of a magnitude over the complement of its place in the group, so
- * that the largest key is the first largest value. Its scaling then takes the same memory. */
+ * that the largest key is the first largest value. Under a rule with offsets they first have signs,
+ * in the order of unsigned keys. Its scaling then takes the same memory. */
 typedef union rdl_cuda_entry {
     struct {
         unsigned long long above, below;
@@ -61,7 +63,7 @@ typedef union rdl_cuda_entry {
 /* Room for a struct of src/kernels that the host has prepared, and that C cannot name here, as it
  * depends on the lanes. The kernel sets its pointers again. */
 typedef struct rdl_cuda_constants {
-    uint64_t words[88];
+    uint64_t words[92];
 } rdl_cuda_constants;
 
 /* A group under scale=mse: magnitudes, and the errors of two of them. */
@@ -70,6 +72,10 @@ typedef struct rdl_cuda_search {
     double least, error;
 } rdl_cuda_search;
 
+typedef struct rdl_cuda_offset {
+    double addend, offset;
+} rdl_cuda_offset;
+
 /* One level of scales. Codebooks are in the device's memory. */
 typedef struct rdl_cuda_level {
     rdl_scheme scheme, format;
@@ -77,7 +83,8 @@ typedef struct rdl_cuda_level {
     rdl_cuda_constants state;      /* scale_state */
     rdl_plane scales, zero_points; /* To write, their codes fill whole bytes. */
     rdl_cuda_entry *entries;       /* The table, which fused kernels do without. */
-    double *zeros;                 /* NULL if there are none. */
+    double *zeros;                 /* NULL if there are none, as are the next two. */
+    rdl_cuda_offset *offsets;
     rdl_cuda_search *searches;
 } rdl_cuda_level;
 
@@ -118,6 +125,19 @@ typedef struct rdl_cuda_scales {
     rdl_cuda_entry *outer; /* NULL unless the level is the inner of two. */
     const unsigned long long *refused;
 } rdl_cuda_scales;
+
+/* Decodes the offsets, or computes them and leaves in `entries` what the scales are computed from.
+ */
+typedef struct rdl_cuda_offsets {
+    rdl_scheme scheme, format;
+    rdl_dtype dtype;
+    bool decoding;
+    int64_t groups;
+    rdl_plane plane;
+    rdl_cuda_entry *entries;
+    rdl_cuda_offset *offsets;
+    const unsigned long long *refused;
+} rdl_cuda_offsets;
 
 typedef struct rdl_cuda_pack {
     const uint32_t *codes;

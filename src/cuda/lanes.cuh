@@ -18,7 +18,7 @@ namespace wide {
 #include "lanes/scalar.h"
 
 #include "cuda/values.cuh"
-#include "kernels/scale/scale.h"
+#include "kernels/scale/offsets.h"
 #include "math/square.h"
 } // namespace wide
 
@@ -35,9 +35,9 @@ namespace wide {
 #undef RDL_MATH_INTEGER_ELEMENT_H
 #undef RDL_MATH_ROUNDING_H
 #undef RDL_MATH_SUBNORMAL_H
-#undef RDL_KERNELS_CHUNK_H
-#undef RDL_KERNELS_CODEBOOK_H
-#undef RDL_KERNELS_SPAN_H
+#undef RDL_KERNELS_CAST_CHUNK_H
+#undef RDL_KERNELS_CAST_CODEBOOK_H
+#undef RDL_KERNELS_CAST_SPAN_H
 
 namespace narrow {
 #define LANE_BITS 32

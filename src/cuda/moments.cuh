@@ -57,7 +57,7 @@ typedef group_slot tile_slots[RDL_MOMENTS][RDL_CUDA_THREADS];
 
 DEVICE int part_bits(const rdl_cuda_level &level, int part) {
     if (part == RDL_PART_SCALES) return level.format.cast.element.bits;
-    const bool stored = part == RDL_PART_CODES || level.scheme.scale == RDL_SCALE_MINMAX;
+    const bool stored = part == RDL_PART_CODES || rdl_scheme_stores_zero_points(&level.scheme);
     return stored ? level.scheme.cast.element.bits : 0;
 }
 
@@ -102,7 +102,7 @@ DEVICE void measure_moments(const step_tile &tile, const step_values &values, ti
         const int lanes = (int)rdl_min(WARP, 1 << tile.job.moments[i].shift);
         narrow::unit u = {};
         get_row(values, i, u);
-        extreme_keys keys = measure_unit(rule, u, threadIdx.x * RDL_CUDA_UNIT);
+        extreme_keys keys = measure_unit(rule, u, RDL_CUDA_UNIT, threadIdx.x * RDL_CUDA_UNIT);
         merge_in_warp(rule, lanes, keys);
         if (((int)threadIdx.x & (lanes - 1)) == 0) slots[i][threadIdx.x].keys = keys;
     }

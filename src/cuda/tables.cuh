@@ -37,7 +37,7 @@ DEVICE void measure(const rdl_cuda_job &job) {
             first = group_at(level.grouping, at.index);
         }
         if (at.count > 0 && job.units_share_groups) {
-            keys = measure_unit(rule, u, first.place);
+            keys = measure_unit(rule, u, at.count, first.place);
         } else {
             UNROLLED for (int i = 0; i < RDL_CUDA_UNIT; i++) {
                 if (i >= at.count) continue;
@@ -52,6 +52,38 @@ DEVICE void measure(const rdl_cuda_job &job) {
         if (shared) merge_in_warp(rule, WARP, keys);
         if (at.count > 0 && (!shared || threadIdx.x % WARP == 0))
             raise_keys(&level.entries[first.group], keys);
+    }
+}
+
+/* The value behind a key of a rule with offsets. A group without values has none, and reads 0. */
+DEVICE double value_of_key(extreme_key key) {
+    const uint32_t ordered = (uint32_t)(key >> 32);
+    return key == 0 ? 0 : narrow::v_real(ordered ^ (ordered >> 31 ? 1U << 31 : UINT32_MAX));
+}
+
+DEVICE void offsets(const rdl_cuda_offsets &job) {
+    if (is_refused(job.refused)) return;
+    rdl_scheme scheme = job.scheme;
+    scheme.offset_format = &job.format;
+    rdl_scale_batch batch = {&scheme, job.dtype, sizeof(double), 1};
+    wide::offset_state state;
+    wide::offset_state_prepare(&state, &batch);
+    for (int64_t index = first_item(); index < job.groups; index += item_step()) {
+        rdl_cuda_entry *entry = &job.entries[index];
+        uint32_t codes[wide::UNROLL] = {};
+        batch.scaling.addend = &job.offsets[index].addend;
+        batch.scaling.offset = &job.offsets[index].offset;
+        batch.offset_codes = codes;
+        if (job.decoding) {
+            codes[0] = read_code(job.plane, index);
+            wide::decode_offsets(&state, &batch);
+            continue;
+        }
+        double above = value_of_key(entry->keys.above), below = value_of_key(entry->keys.below);
+        batch.extremes = {&above, &below};
+        wide::compute_offsets(&state, &batch);
+        if (job.plane.bits) write_code(job.plane, index, codes[0]);
+        entry->keys = {(extreme_key)(narrow::v_bits((float)above) & INT32_MAX) << 32, 0};
     }
 }
 

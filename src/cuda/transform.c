@@ -14,7 +14,8 @@ typedef struct level_plan {
     rdl_cuda_entry *entries;
     double *zeros;
     rdl_cuda_search *searches;
-    uint32_t *codes[2]; /* Of scales and zero points that are packed afterwards. */
+    rdl_cuda_offset *offsets;
+    uint32_t *codes[3]; /* Of scales, zero points and offsets that are packed afterwards. */
 } level_plan;
 
 typedef struct transform_plan {
@@ -37,21 +38,24 @@ static rdl_status plan_transform(const rdl_cuda_transform *transform, rdl_arena 
         level_plan *level = &plan->levels[depth];
         const rdl_status status = rdl_grouping_make(scheme, shape, count, &level->grouping);
         if (status != RDL_OK) return status;
-        if (scheme->scale == RDL_SCALE_SIGNED_MAX &&
+        if (rdl_rule_has(scheme->scale, RDL_RULE_FIRST_LARGEST) &&
             level->grouping.length * level->grouping.band > UINT32_MAX) {
             return RDL_INVALID("on a GPU, a group of %.200s holds fewer than 2^32 values",
                                scheme->text);
         }
         shape = rdl_grouping_scale_shape(&level->grouping);
         count = level->grouping.groups;
-        const bool zeros = scheme->scale == RDL_SCALE_MINMAX;
+        const bool zeros = rdl_scheme_stores_zero_points(scheme);
         level->entries = rdl_arena_take(arena, count, sizeof *level->entries);
-        level->searches = scheme->scale == RDL_SCALE_MSE && !transform->decoding
+        level->searches = rdl_rule_has(scheme->scale, RDL_RULE_SEARCH) && !transform->decoding
                               ? rdl_arena_take(arena, count, sizeof *level->searches)
                               : NULL;
         level->zeros = zeros ? rdl_arena_take(arena, count, sizeof *level->zeros) : NULL;
         level->codes[0] = is_packed(scheme->scale_format) ? rdl_arena_take(arena, count, 4) : NULL;
         level->codes[1] = zeros && is_packed(scheme) ? rdl_arena_take(arena, count, 4) : NULL;
+        if (!scheme->offset_format) continue;
+        level->offsets = rdl_arena_take(arena, count, sizeof *level->offsets);
+        level->codes[2] = is_packed(scheme->offset_format) ? rdl_arena_take(arena, count, 4) : NULL;
     }
     return RDL_OK;
 }
@@ -79,7 +83,7 @@ void rdl_cuda_describe(const rdl_scheme *scheme, rdl_dtype dtype, bool narrow, b
         rdl_table_fix(&(rdl_plan){.scheme = scheme, .dtype = dtype, .values = &doubles}, job->fixed,
                       &table);
     }
-    if (scheme->scale == RDL_SCALE_MINMAX) table.scaling.zero_point = job->fixed;
+    if (rdl_scheme_stores_zero_points(scheme)) table.scaling.zero_point = job->fixed;
     const rdl_span span = {.scheme = scheme, .dtype = dtype, .scaling = table.scaling};
     job->dtype = dtype;
     job->narrow = narrow;
@@ -121,6 +125,7 @@ static void place_level(const rdl_cuda_transform *transform, const transform_pla
     level->grouping = groups_of(&own->grouping);
     level->entries = own->entries;
     level->zeros = own->zeros;
+    level->offsets = own->offsets;
     level->searches = own->searches;
     level->scales =
         plane_at(transform, depth == 0 ? RDL_PART_SCALES : RDL_PART_OUTER_SCALES, own->codes[0]);
@@ -145,6 +150,20 @@ static void search_scales(rdl_cuda_queue *queue, const rdl_scheme *scheme, const
     }
 }
 
+static void settle_offsets(rdl_cuda_queue *queue, const rdl_cuda_transform *transform,
+                           const level_plan *own, const rdl_cuda_job *job) {
+    const rdl_cuda_offsets offsets = {.scheme = *transform->scheme,
+                                      .format = *transform->scheme->offset_format,
+                                      .dtype = transform->dtype,
+                                      .decoding = transform->decoding,
+                                      .groups = own->grouping.groups,
+                                      .plane = plane_at(transform, RDL_PART_OFFSETS, own->codes[2]),
+                                      .entries = own->entries,
+                                      .offsets = own->offsets,
+                                      .refused = job->refused};
+    rdl_cuda_launch(queue, RDL_KERNEL_offsets, blocks_for(offsets.groups), &offsets);
+}
+
 static void fill_table(rdl_cuda_queue *queue, const rdl_cuda_transform *transform,
                        const transform_plan *plan, const rdl_cuda_job *job) {
     const rdl_cuda_step step = transform->decoding ? RDL_CUDA_DECODE : RDL_CUDA_COMPUTE;
@@ -154,6 +173,7 @@ static void fill_table(rdl_cuda_queue *queue, const rdl_cuda_transform *transfor
         rdl_cuda_fill(queue, job->level.entries, 0, (size_t)groups * sizeof(rdl_cuda_entry));
         rdl_cuda_launch(queue, RDL_KERNEL_measure, blocks_for(job->units), job);
     }
+    if (job->level.offsets) settle_offsets(queue, transform, &plan->levels[0], job);
     if (rdl_scale_is_nested(transform->scheme)) {
         rdl_cuda_scales outer = {.step = step, .is_outer = true, .refused = job->refused};
         describe_level(transform->scheme->scale_format, RDL_FLOAT64, &outer.level);
@@ -175,7 +195,8 @@ static void fill_table(rdl_cuda_queue *queue, const rdl_cuda_transform *transfor
 static void pack_scales(rdl_cuda_queue *queue, const rdl_storage *storage,
                         const transform_plan *plan, const rdl_cuda_job *job) {
     const uint32_t *const codes[RDL_PARTS] = {NULL, plan->levels[0].codes[0],
-                                              plan->levels[0].codes[1], plan->levels[1].codes[0]};
+                                              plan->levels[0].codes[1], plan->levels[1].codes[0],
+                                              plan->levels[0].codes[2]};
     for (int part = 0; part < RDL_PARTS; part++) {
         if (!codes[part]) continue;
         const rdl_cuda_pack pack = {codes[part], storage->planes[part], job->refused};
@@ -199,9 +220,9 @@ static void cut_into_units(const rdl_cuda_transform *transform, rdl_cuda_job *jo
 static bool can_fuse(const rdl_cuda_transform *transform, const rdl_cuda_job *job) {
     const rdl_cuda_groups *groups = &job->level.grouping;
     return rdl_scale_is_computed(transform->scheme) && !rdl_scale_is_nested(transform->scheme) &&
-           !job->level.searches && job->width == job->count && groups->band == 1 &&
-           groups->width == job->count && groups->length % RDL_CUDA_UNIT == 0 &&
-           groups->length <= LONGEST_FUSED;
+           !job->level.searches && !job->level.offsets && job->width == job->count &&
+           groups->band == 1 && groups->width == job->count &&
+           groups->length % RDL_CUDA_UNIT == 0 && groups->length <= LONGEST_FUSED;
 }
 
 static void look_for_refusals(rdl_cuda_queue *queue, const rdl_cuda_transform *transform,

@@ -56,7 +56,7 @@ DEVICE void transform_tile(const rdl_cuda_job &job, transform_action action, int
     }
     if (at.count == 0) return;
 
-    typename L::template scaling<FINE> scaling;
+    typename L::template scaling<FINE> scaling = {};
     scale(at, scaling);
     const typename L::view view = {&job.level.scheme, &job.constants, job.flags};
     if (action != DECODE && job.clipped) {
@@ -95,6 +95,9 @@ DEVICE void transform_by_table(const rdl_cuda_job &job, transform_action action)
                 const rdl_cuda_entry entry = level.entries[group];
                 set_scaling(scaling, i, entry.scaling.divisor, entry.scaling.scale,
                             level.zeros ? level.zeros[group] : 0);
+                if (!level.offsets) continue;
+                scaling.addend[i] = (decltype(+scaling.scale[0]))level.offsets[group].addend;
+                scaling.offset[i] = (decltype(+scaling.scale[0]))level.offsets[group].offset;
             }
         });
     }
@@ -118,7 +121,7 @@ DEVICE void measure_block(const rdl_cuda_job &job, block_groups &groups, int64_t
         const unsigned own = (unsigned)(tile - first) + threadIdx.x;
         narrow::unit u = {};
         if (at.count > 0) load_unit(job.source, job.dtype, at.index, at.count, u);
-        extreme_keys keys = measure_unit(rule, u, own * RDL_CUDA_UNIT);
+        extreme_keys keys = measure_unit(rule, u, at.count, own * RDL_CUDA_UNIT);
         merge_in_warp(rule, (int)lanes, keys);
         if (at.count > 0 && (own & (lanes - 1)) == 0)
             raise_keys(&groups.entries[own / units], keys);

@@ -7,7 +7,7 @@ static_assert(RDL_CUDA_UNIT == 2 * CHUNK, "a unit is two chunks");
 /* With FINE, each value has its own scaling; else they share the first. */
 template <bool FINE> struct unit_scaling {
     enum { SIZE = FINE ? RDL_CUDA_UNIT : 1 };
-    real divisor[SIZE], scale[SIZE], zero_point[SIZE];
+    real divisor[SIZE], scale[SIZE], zero_point[SIZE], addend[SIZE], offset[SIZE];
 };
 
 struct unit {
@@ -28,6 +28,8 @@ DEVICE void cast_unit_by(span_state state, span_action action, cast_recipe recip
     state.scaling.divisor = scaling.divisor;
     state.scaling.scale = scaling.scale;
     state.scaling.zero_point = scaling.zero_point;
+    state.scaling.addend = scaling.addend;
+    state.scaling.offset = scaling.offset;
     state.scaling.shift = FINE ? 0 : RDL_ONE_SCALE;
     state.flags &= ~(unsigned)(FINE_SCALES | STREAM | POWER_OF_TWO);
     if (FINE) state.flags |= FINE_SCALES;

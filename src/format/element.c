@@ -61,7 +61,25 @@ static void place_specials(rdl_element *element) {
     element->has_negative_zero = element->is_signed && element->nan_code != sign_bit;
 }
 
+static bool same_float_fields(const rdl_element *a, const rdl_element *b) {
+    return a->exp == b->exp && a->man == b->man && a->bias == b->bias &&
+           a->subnormals == b->subnormals && a->specials == b->specials;
+}
+
+static rdl_standard_type standard_type_of(const rdl_element *element) {
+    static const rdl_element types[] = {
+        {.type = RDL_TYPE_FLOAT32, .exp = 8, .man = 23, .bias = 127, .subnormals = true},
+        {.type = RDL_TYPE_BFLOAT16, .exp = 8, .man = 7, .bias = 127, .subnormals = true},
+        {.type = RDL_TYPE_FLOAT16, .exp = 5, .man = 10, .bias = 15, .subnormals = true},
+        {.type = RDL_TYPE_E8M0, .exp = 8, .man = 0, .bias = 127, .specials = RDL_SPECIALS_FNU}};
+    for (size_t i = 0; i < sizeof types / sizeof *types; i++) {
+        if (same_float_fields(element, &types[i])) return types[i].type;
+    }
+    return RDL_TYPE_OTHER;
+}
+
 static void derive_float(rdl_element *element) {
+    element->type = standard_type_of(element);
     element->is_signed = element->specials != RDL_SPECIALS_FNU;
     element->bits = element->is_signed + element->exp + element->man;
     element->has_zero = element->is_signed;
@@ -131,6 +149,12 @@ bool rdl_entries_equal(const rdl_entries *a, const rdl_entries *b) {
     if (!a || !b) return a == b;
     return a->count == b->count &&
            memcmp(a->values, b->values, (size_t)a->count * sizeof(float)) == 0;
+}
+
+bool rdl_elements_decode_alike(const rdl_element *a, const rdl_element *b) {
+    return a->kind == b->kind && a->bits == b->bits && a->is_signed == b->is_signed &&
+           same_float_fields(a, b) && a->fraction_bits == b->fraction_bits &&
+           rdl_entries_equal(a->entries, b->entries);
 }
 
 static int64_t positive_float_count(const rdl_element *element) {

@@ -52,6 +52,15 @@ typedef enum rdl_overflow {
     RDL_OVERFLOW_UNBOUNDED /* clamp=false */
 } rdl_overflow;
 
+/* The elements that processors have instructions for, or that kernels have shortcuts for. */
+typedef enum rdl_standard_type {
+    RDL_TYPE_OTHER,
+    RDL_TYPE_FLOAT32,
+    RDL_TYPE_BFLOAT16,
+    RDL_TYPE_FLOAT16,
+    RDL_TYPE_E8M0
+} rdl_standard_type;
+
 typedef struct rdl_element {
     rdl_element_kind kind;
     int bits;
@@ -71,6 +80,7 @@ typedef struct rdl_element {
     const rdl_codebook *codebook;
 
     /* Derived from the above. The range is that of the codes, whatever the overflow rule. */
+    rdl_standard_type type;
     double max, min;
     double reach; /* What scale rules take for `max`: a codebook's largest magnitude. */
     double min_positive;
@@ -102,10 +112,8 @@ double rdl_element_value_at(const rdl_element *element, int64_t index);
 
 bool rdl_entries_equal(const rdl_entries *a, const rdl_entries *b);
 
-RDL_INLINE bool rdl_element_is_float16(const rdl_element *element) {
-    return element->exp == 5 && element->man == 10 && element->bias == 15 && element->subnormals &&
-           element->specials == RDL_SPECIALS_IEEE;
-}
+/* Whether each code means the same value in both. They may differ in `symmetric`. */
+bool rdl_elements_decode_alike(const rdl_element *a, const rdl_element *b);
 
 /* Bytes that one unpacked code takes. */
 RDL_INLINE int rdl_code_size(int bits) {

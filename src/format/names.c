@@ -5,8 +5,8 @@
 /* clang-format off */
 const char *const rdl_key_words[RDL_KEY_COUNT + 1] = {
     "exp", "man", "bias", "subnormals", "specials", "wl", "fl", "symmetric", "clamp", "table",
-    "group", "scale", "zero_point", "scale_format", "scale_min", "scale_use", "quotient",
-    "rounding", "random_bits", "overflow", NULL};
+    "group", "scale", "zero_point", "scale_format", "offset_format", "scale_min", "scale_use",
+    "quotient", "rounding", "random_bits", "overflow", NULL};
 const char *const rdl_family_words[] = {"float", "fixed", "bfp", "codebook", "int", "uint", NULL};
 const char *const rdl_table_words[] = {"dynamic8", "udynamic8", "nf4", "bnb_fp4", NULL};
 const char *const rdl_boolean_words[] = {"false", "true", NULL};
@@ -24,8 +24,18 @@ const char *const rdl_rounding_words[] = {
 const char *const rdl_overflow_words[] = {
     "saturate", "saturate_finite", "inf", "nan", "wrap", NULL};
 const char *const rdl_scale_words[] = {
-    "none", "NUMBER", "absmax", "minmax", "signed_max", "mse", "pow2", "pow2_ceil",
-    "pow2_even", "pow2_rceil", NULL};
+    [RDL_SCALE_NONE] = "none",
+    [RDL_SCALE_FIXED] = "NUMBER",
+    [RDL_SCALE_ABSMAX] = "absmax",
+    [RDL_SCALE_MINMAX] = "minmax",
+    [RDL_SCALE_SIGNED_MAX] = "signed_max",
+    [RDL_SCALE_MSE] = "mse",
+    [RDL_SCALE_POW2] = "pow2",
+    [RDL_SCALE_POW2_CEIL] = "pow2_ceil",
+    [RDL_SCALE_POW2_EVEN] = "pow2_even",
+    [RDL_SCALE_POW2_RCEIL] = "pow2_rceil",
+    [RDL_SCALE_RANGE] = "range",
+    NULL};
 const char *const rdl_scale_use_words[] = {"stored", "exact", NULL};
 const char *const rdl_quotient_words[] = {"divide", "reciprocal", NULL};
 /* clang-format on */
@@ -67,6 +77,9 @@ const rdl_name rdl_names[] = {
     {"mxint8", "fixed:wl=8,fl=6,symmetric=true," MX_KEYS},
     {"nvfp4", "e2m1:group=16,scale_format=(e4m3:group=tensor),scale_min=2^-6,quotient=reciprocal"},
     {"q8_0", "int8:" GGUF_KEYS ",rounding=nearest_away"},
+    {"q5_1", "uint5:" GGUF_KEYS ",scale=range,offset_format=(fp16),rounding=offset_half_up"},
+    {"q5_0", "int5:" GGUF_KEYS ",scale=signed_max,rounding=offset_half_up"},
+    {"q4_1", "uint4:" GGUF_KEYS ",scale=range,offset_format=(fp16),rounding=offset_half_up"},
     {"q4_0", "int4:" GGUF_KEYS ",scale=signed_max,rounding=offset_half_up"},
     {"dynamic8", NULL},
     {"udynamic8", NULL},

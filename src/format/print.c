@@ -13,6 +13,7 @@ typedef struct spelling {
     char numbers[RDL_KEY_COUNT][RDL_NUMBER_TEXT_SIZE];
     char table[RDL_ENTRIES_TEXT_SIZE];
     char scale_format[RDL_PRINTED_SIZE];
+    char offset_format[RDL_PRINTED_LEVEL_SIZE];
 } spelling;
 
 rdl_family rdl_scheme_family(const rdl_scheme *scheme) {
@@ -88,9 +89,18 @@ static void spell(const rdl_scheme *scheme, spelling *keys) {
     keys->values[RDL_KEY_OVERFLOW] = rdl_overflow_words[cast->overflow];
 }
 
-static void spell_scale_format(spelling *keys, const char *text) {
-    snprintf(keys->scale_format, sizeof keys->scale_format, "(%s)", text);
-    keys->values[RDL_KEY_SCALE_FORMAT] = keys->scale_format;
+static void spell_formats(const rdl_scheme *scheme, bool expanded, spelling *keys) {
+    const rdl_scheme *scales = scheme->scale_format, *offsets = scheme->offset_format;
+    if (scales) {
+        snprintf(keys->scale_format, sizeof keys->scale_format, "(%s)",
+                 expanded ? scales->expansion : scales->text);
+        keys->values[RDL_KEY_SCALE_FORMAT] = keys->scale_format;
+    }
+    if (offsets) {
+        snprintf(keys->offset_format, sizeof keys->offset_format, "(%s)",
+                 expanded ? offsets->expansion : offsets->text);
+        keys->values[RDL_KEY_OFFSET_FORMAT] = keys->offset_format;
+    }
 }
 
 static void join(const char *name, const char *const *values, char text[RDL_PRINTED_SIZE]) {
@@ -106,24 +116,19 @@ static void join(const char *name, const char *const *values, char text[RDL_PRIN
 }
 
 static bool casts_equal(const rdl_cast *a, const rdl_cast *b) {
-    const rdl_element *x = &a->element;
-    const rdl_element *y = &b->element;
-    return x->kind == y->kind && x->bits == y->bits && x->is_signed == y->is_signed &&
-           x->exp == y->exp && x->man == y->man && x->bias == y->bias &&
-           x->subnormals == y->subnormals && x->specials == y->specials &&
-           x->fraction_bits == y->fraction_bits && x->symmetric == y->symmetric &&
-           rdl_entries_equal(x->entries, y->entries) && a->rounding == b->rounding &&
+    return rdl_elements_decode_alike(&a->element, &b->element) &&
+           a->element.symmetric == b->element.symmetric && a->rounding == b->rounding &&
            a->random_bits == b->random_bits && a->overflow == b->overflow;
 }
 
 static bool schemes_equal(const rdl_scheme *a, const rdl_scheme *b) {
     if (!a || !b) return a == b;
-    return casts_equal(&a->cast, &b->cast) && a->group.kind == b->group.kind &&
-           a->group.axis == b->group.axis && a->group.rows == b->group.rows &&
-           a->group.length == b->group.length && a->scale == b->scale &&
-           a->fixed_scale == b->fixed_scale && a->fixed_zero_point == b->fixed_zero_point &&
-           a->reciprocal == b->reciprocal && a->exact_scale == b->exact_scale &&
-           a->scale_min == b->scale_min && schemes_equal(a->scale_format, b->scale_format);
+    return casts_equal(&a->cast, &b->cast) && rdl_groups_equal(a->group, b->group) &&
+           a->scale == b->scale && a->fixed_scale == b->fixed_scale &&
+           a->fixed_zero_point == b->fixed_zero_point && a->reciprocal == b->reciprocal &&
+           a->exact_scale == b->exact_scale && a->scale_min == b->scale_min &&
+           schemes_equal(a->scale_format, b->scale_format) &&
+           schemes_equal(a->offset_format, b->offset_format);
 }
 
 static bool means(const rdl_settings *settings, const rdl_scheme *scheme) {
@@ -220,9 +225,9 @@ void rdl_scheme_print(rdl_scheme *scheme, rdl_scheme_texts *texts) {
 
     spelling keys = {.values = {NULL}};
     spell(scheme, &keys);
-    if (scheme->scale_format) spell_scale_format(&keys, scheme->scale_format->expansion);
+    spell_formats(scheme, true, &keys);
     join(name, keys.values, texts->expansion);
-    if (scheme->scale_format) spell_scale_format(&keys, scheme->scale_format->text);
+    spell_formats(scheme, false, &keys);
     print_canonical(scheme, name, &keys, texts->canonical);
     scheme->expansion = texts->expansion;
     scheme->text = texts->canonical;

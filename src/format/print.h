@@ -7,9 +7,13 @@
 #include "format/number.h"
 #include "format/scheme.h"
 
-/* No level of an expansion takes more than 300 bytes and a table, and a canonical text is shorter.
- */
-enum { RDL_PRINTED_SIZE = (300 + RDL_ENTRIES_TEXT_SIZE) * RDL_MAX_SCHEME_LEVELS };
+/* No level of an expansion takes more than this and a table, and a canonical text is shorter. The
+ * offsets' format has no table. */
+enum {
+    RDL_PRINTED_LEVEL_SIZE = 300,
+    RDL_PRINTED_SIZE = RDL_PRINTED_LEVEL_SIZE * RDL_MAX_SCHEME_LEVELS +
+                       RDL_ENTRIES_TEXT_SIZE * (RDL_OUTER_LEVEL + 1)
+};
 
 typedef struct rdl_scheme_texts {
     char canonical[RDL_PRINTED_SIZE];
@@ -21,7 +25,7 @@ typedef struct rdl_scheme_texts {
 /* The family that the expansion uses: never bfp, and for a signed integer `int` only if scaled. */
 rdl_family rdl_scheme_family(const rdl_scheme *scheme);
 
-/* Fills `texts` and points the scheme at them. Its scale_format must have been printed. Needs the
+/* Fills `texts` and points the scheme at them. Its formats must have been printed. Needs the
  * default floating-point environment. */
 void rdl_scheme_print(rdl_scheme *scheme, rdl_scheme_texts *texts);
 

@@ -80,8 +80,7 @@ static void read_integer(rdl_reader *reader, rdl_scheme *scheme) {
             rdl_read_required(reader, RDL_KEY_FL, -MAX_FRACTION_BITS, MAX_FRACTION_BITS);
     }
 
-    const bool uses_min =
-        scheme->scale == RDL_SCALE_MINMAX || scheme->scale == RDL_SCALE_SIGNED_MAX;
+    const bool uses_min = rdl_rule_has(scheme->scale, RDL_RULE_SIGNS);
     const bool is_int = family == RDL_FAMILY_INT || family == RDL_FAMILY_BFP;
     element->symmetric = read_boolean(reader, RDL_KEY_SYMMETRIC,
                                       is_int && rdl_scale_is_computed(scheme) && !uses_min);
@@ -141,50 +140,74 @@ static rdl_overflow default_overflow(const rdl_scheme *scheme) {
 
 /* Whether storing a scale under `format` never rounds it. */
 static bool is_plain_float32(const rdl_scheme *format) {
-    const rdl_element *element = &format->cast.element;
-    return format->scale == RDL_SCALE_NONE && element->kind == RDL_ELEMENT_FLOAT &&
-           element->max == FLT_MAX && element->min_positive == 0x1p-149;
+    return format->scale == RDL_SCALE_NONE && format->cast.element.type == RDL_TYPE_FLOAT32;
 }
 
-/* The rule that `format` breaks as a way to store scales, or NULL. */
-static const char *scale_format_fault(const rdl_scheme *format) {
+/* Refuses a `format` that cannot store a group's scale or offset, and drops what would not
+ * matter. */
+static void check_format(rdl_reader *reader, rdl_key key, rdl_scheme *format) {
     const rdl_element *element = &format->cast.element;
-    if (format->cast.overflow == RDL_OVERFLOW_UNBOUNDED) return "cannot have clamp=false";
-    if (!element->fits_float32) return "must have only values that are float32 numbers";
-    if (element->max <= 0) return "must have a positive value";
-    if (format->cast.rounding == RDL_ROUND_STOCHASTIC) return "cannot round stochastically";
-    if (rdl_scheme_has_zero_point(format)) return "cannot have a zero point";
-    if (format->scale == RDL_SCALE_SIGNED_MAX) return "cannot have scale=signed_max";
-    if (format->scale == RDL_SCALE_MSE) return "cannot have scale=mse";
-    if (format->reciprocal) return "cannot have quotient=reciprocal";
-    if (format->exact_scale) return "cannot have scale_use=exact";
-    return NULL;
+    const unsigned reads_more = RDL_RULE_SIGNS | RDL_RULE_SEARCH | RDL_RULE_OFFSETS;
+    if (format->cast.overflow == RDL_OVERFLOW_UNBOUNDED) {
+        rdl_reader_refuse(reader, key, "cannot have clamp=false");
+    }
+    if (!element->fits_float32) {
+        rdl_reader_refuse(reader, key, "must have only values that are float32 numbers");
+    }
+    if (element->max <= 0) rdl_reader_refuse(reader, key, "must have a positive value");
+    if (format->cast.rounding == RDL_ROUND_STOCHASTIC) {
+        rdl_reader_refuse(reader, key, "cannot round stochastically");
+    }
+    if (rdl_scheme_has_zero_point(format)) {
+        rdl_reader_refuse(reader, key, "cannot have a zero point");
+    }
+    if (rdl_rule_has(format->scale, reads_more)) {
+        rdl_reader_refuse(reader, key, "cannot have scale=%s", rdl_scale_words[format->scale]);
+    }
+    if (format->reciprocal) rdl_reader_refuse(reader, key, "cannot have quotient=reciprocal");
+    if (format->exact_scale) rdl_reader_refuse(reader, key, "cannot have scale_use=exact");
+
+    /* A value is held within the range before it is rounded, so it never overflows. */
+    format->cast.overflow = default_overflow(format);
+    if (is_plain_float32(format)) format->cast.rounding = RDL_ROUND_NEAREST;
 }
 
-static void read_scale_format(rdl_reader *reader, rdl_resolved *resolved, int level) {
-    rdl_scheme *format = &resolved->levels[level];
-    rdl_text text = reader->settings->values[RDL_KEY_SCALE_FORMAT];
+/* The scheme that `key` names, float32 by default, as `level`. NULL after a failure. */
+static rdl_scheme *read_format(rdl_reader *reader, rdl_key key, rdl_resolved *resolved, int level) {
+    rdl_text text = reader->settings->values[key];
     if (!text.start) text = rdl_text_of("(fp32)");
     if (!rdl_text_unwrap(&text)) {
-        rdl_reader_refuse(reader, RDL_KEY_SCALE_FORMAT, "must be in parentheses, as in (fp16)");
-        return;
+        rdl_reader_refuse(reader, key, "must be in parentheses, as in (fp16)");
     }
+    if (reader->status != RDL_OK) return NULL;
     rdl_settings settings;
     if (rdl_settings_parse(text, &settings) != RDL_OK ||
         resolve_level(&settings, resolved, level) != RDL_OK) {
-        reader->status = RDL_INVALID("in scale_format: %s", rdl_last_error());
-        return;
+        reader->status = RDL_INVALID("in %s: %s", rdl_key_words[key], rdl_last_error());
+        return NULL;
     }
+    return &resolved->levels[level];
+}
+
+static const rdl_scheme *read_offset_format(rdl_reader *reader, rdl_resolved *resolved) {
+    rdl_scheme *format = read_format(reader, RDL_KEY_OFFSET_FORMAT, resolved, RDL_OFFSET_LEVEL);
+    if (!format) return NULL;
+    if (format->cast.element.kind == RDL_ELEMENT_CODEBOOK || !format->cast.element.has_zero) {
+        rdl_reader_refuse(reader, RDL_KEY_OFFSET_FORMAT, "must hold zero, and be no codebook");
+    }
+    check_format(reader, RDL_KEY_OFFSET_FORMAT, format);
+    return format;
+}
+
+static const rdl_scheme *read_scale_format(rdl_reader *reader, rdl_resolved *resolved, int level) {
+    rdl_scheme *format = read_format(reader, RDL_KEY_SCALE_FORMAT, resolved, level);
+    if (!format) return NULL;
     /* Scales are positive, so an unsigned range starts at zero anyway. */
     if (format->scale == RDL_SCALE_MINMAX && !format->cast.element.is_signed) {
         format->scale = RDL_SCALE_ABSMAX;
     }
-    const char *fault = scale_format_fault(format);
-    if (fault) rdl_reader_refuse(reader, RDL_KEY_SCALE_FORMAT, "%s", fault);
-
-    /* A scale is held within the range before it is rounded, so it never overflows. */
-    format->cast.overflow = default_overflow(format);
-    if (is_plain_float32(format)) format->cast.rounding = RDL_ROUND_NEAREST;
+    check_format(reader, RDL_KEY_SCALE_FORMAT, format);
+    return format;
 }
 
 static void read_scale_min(rdl_reader *reader, rdl_scheme *scheme) {
@@ -205,16 +228,20 @@ static void read_computed_scale(rdl_reader *reader, rdl_resolved *resolved, int 
         rdl_reader_refuse(reader, RDL_KEY_SCALE,
                           "needs an element whose largest value lies within 2^-126..2^129");
     }
-    if (scheme->scale == RDL_SCALE_MINMAX && !rdl_element_is_whole(element)) {
+    if (rdl_scheme_stores_zero_points(scheme) && !rdl_element_is_whole(element)) {
         rdl_reader_refuse(reader, RDL_KEY_SCALE, "applies only to intN and uintN");
+    }
+    if (!rdl_rule_has(scheme->scale, RDL_RULE_OFFSETS)) {
+        rdl_reader_forbid(reader, RDL_KEY_OFFSET_FORMAT, RDL_KEY_OFFSET_FORMAT, "with scale=range");
+    } else if (!rdl_element_is_whole(element) || element->is_signed) {
+        rdl_reader_refuse(reader, RDL_KEY_SCALE, "applies only to uintN");
+    } else {
+        scheme->offset_format = read_offset_format(reader, resolved);
     }
     if (scheme->scale == RDL_SCALE_POW2_EVEN && element->kind == RDL_ELEMENT_CODEBOOK) {
         rdl_reader_refuse(reader, RDL_KEY_SCALE, "cannot be used with a codebook");
     }
-    if (reader->status != RDL_OK) return;
-
-    const rdl_scheme *format = scheme + 1;
-    read_scale_format(reader, resolved, level + 1);
+    const rdl_scheme *format = read_scale_format(reader, resolved, level + 1);
     if (reader->status != RDL_OK) return;
     scheme->scale_format = format;
     if (scheme->scale == RDL_SCALE_SIGNED_MAX &&
@@ -223,7 +250,10 @@ static void read_computed_scale(rdl_reader *reader, rdl_resolved *resolved, int 
     }
     read_scale_min(reader, scheme);
     scheme->exact_scale = rdl_read_word(reader, RDL_KEY_SCALE_USE, rdl_scale_use_words, 0) != 0;
-    if (level == 0 && is_plain_float32(format)) scheme->exact_scale = false;
+    if (level == 0 && is_plain_float32(format) &&
+        (!scheme->offset_format || is_plain_float32(scheme->offset_format))) {
+        scheme->exact_scale = false;
+    }
 }
 
 static void read_scaling(rdl_reader *reader, rdl_resolved *resolved, int level) {
@@ -233,7 +263,9 @@ static void read_scaling(rdl_reader *reader, rdl_resolved *resolved, int level) 
         rdl_reader_forbid(reader, RDL_KEY_QUOTIENT, RDL_KEY_QUOTIENT, "to a scaled scheme");
     } else if (scheme->cast.overflow == RDL_OVERFLOW_UNBOUNDED) {
         rdl_reader_refuse(reader, RDL_KEY_CLAMP, "cannot be used with a scale");
-    } else if (level == RDL_MAX_SCHEME_LEVELS - 1) {
+    } else if (level == RDL_OFFSET_LEVEL) {
+        rdl_reader_refuse(reader, RDL_KEY_SCALE, "must be none, as offsets have no scale");
+    } else if (level == RDL_OUTER_LEVEL) {
         rdl_reader_refuse(reader, RDL_KEY_SCALE, "would be a third level; scales have at most two");
     }
     scheme->reciprocal = rdl_read_word(reader, RDL_KEY_QUOTIENT, rdl_quotient_words, 0) != 0;
@@ -271,17 +303,19 @@ static void read_rounding(rdl_reader *reader, rdl_scheme *scheme) {
         rdl_reader_forbid(reader, RDL_KEY_RANDOM_BITS, RDL_KEY_RANDOM_BITS,
                           "with rounding=stochastic");
     }
-    if (cast->rounding == RDL_ROUND_STOCHASTIC && scheme->scale == RDL_SCALE_MSE) {
-        rdl_reader_refuse(reader, RDL_KEY_ROUNDING, "cannot be used with scale=mse");
+    if (cast->rounding == RDL_ROUND_STOCHASTIC && rdl_rule_has(scheme->scale, RDL_RULE_SEARCH)) {
+        rdl_reader_refuse(reader, RDL_KEY_ROUNDING, "cannot be used with scale=%s",
+                          rdl_scale_words[scheme->scale]);
     }
     if (cast->rounding == RDL_ROUND_ODD && element->kind == RDL_ELEMENT_CODEBOOK) {
         rdl_reader_refuse(reader, RDL_KEY_ROUNDING, "cannot be used with a codebook");
     }
-    const bool is_small_int = rdl_element_is_whole(element) && element->is_signed &&
-                              element->bits <= 16 && cast->overflow != RDL_OVERFLOW_UNBOUNDED;
+    const bool is_small_int = rdl_element_is_whole(element) && element->bits <= 16 &&
+                              cast->overflow != RDL_OVERFLOW_UNBOUNDED;
     if (cast->rounding == RDL_ROUND_OFFSET_HALF_UP &&
         (!is_small_int || rdl_scheme_has_zero_point(scheme))) {
-        rdl_reader_refuse(reader, RDL_KEY_ROUNDING, "needs intN with N <= 16 and no zero point");
+        rdl_reader_refuse(reader, RDL_KEY_ROUNDING,
+                          "needs intN or uintN with N <= 16 and no zero point");
     }
 }
 

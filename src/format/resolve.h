@@ -10,17 +10,13 @@ typedef struct rdl_resolved {
     rdl_entries entries[RDL_MAX_SCHEME_LEVELS]; /* Of the levels that are codebooks. */
 } rdl_resolved;
 
-/* Fills in all but the texts and the codebooks' tables. The scheme is levels[0], and each level's
+/* Fills in all but the texts and the codebooks' tables. The scheme is levels[0], and a level's
  * scale_format is the next. Needs the default floating-point environment. */
 rdl_status rdl_resolve(const rdl_settings *settings, rdl_resolved *resolved);
 
 /* Whether the element can be written as intN or uintN. */
 static inline bool rdl_element_is_whole(const rdl_element *element) {
     return element->kind == RDL_ELEMENT_INTEGER && element->fraction_bits == 0 && element->bits > 1;
-}
-
-static inline bool rdl_scheme_has_zero_point(const rdl_scheme *scheme) {
-    return scheme->scale == RDL_SCALE_MINMAX || scheme->fixed_zero_point != 0;
 }
 
 #endif

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "core/float_env.h"
+#include "format/block_layouts.h"
 #include "format/codebook.h"
 #include "format/print.h"
 #include "format/resolve.h"
@@ -19,12 +20,19 @@ typedef struct owned_scheme {
 } owned_scheme;
 
 /* Innermost first, since each level's text holds the next one's. */
-static void print_levels(owned_scheme *owned) {
+static void finish_levels(owned_scheme *owned) {
+    if (owned->resolved.levels[0].offset_format) {
+        rdl_scheme_print(&owned->resolved.levels[RDL_OFFSET_LEVEL],
+                         &owned->texts[RDL_OFFSET_LEVEL]);
+    }
     int level = 0;
-    while (level + 1 < RDL_MAX_SCHEME_LEVELS && owned->resolved.levels[level].scale_format)
+    while (level < RDL_OUTER_LEVEL && owned->resolved.levels[level].scale_format)
         level++;
-    for (; level >= 0; level--)
-        rdl_scheme_print(&owned->resolved.levels[level], &owned->texts[level]);
+    for (; level >= 0; level--) {
+        rdl_scheme *scheme = &owned->resolved.levels[level];
+        rdl_scheme_print(scheme, &owned->texts[level]);
+        if (scheme->scale_format) scheme->blocks = rdl_block_layout_for(scheme);
+    }
 }
 
 static rdl_status build_codebooks(owned_scheme *owned) {
@@ -50,7 +58,7 @@ static rdl_status create(const rdl_settings *settings, rdl_scheme **scheme) {
     rdl_float_env_enter(&saved);
     rdl_status status = rdl_resolve(settings, &owned->resolved);
     if (status == RDL_OK) status = build_codebooks(owned);
-    if (status == RDL_OK) print_levels(owned);
+    if (status == RDL_OK) finish_levels(owned);
     rdl_float_env_leave(&saved);
 
     if (status != RDL_OK) {
@@ -142,8 +150,10 @@ static double bits_per_value(const rdl_scheme *scheme) {
     if (!rdl_scale_is_computed(scheme) || group->length == 0) return bits;
     const int64_t size =
         group->kind == RDL_GROUP_TILE ? group->rows * group->length : group->length;
-    const int zero_point_bits = scheme->scale == RDL_SCALE_MINMAX ? bits : 0;
-    return bits + (bits_per_value(scheme->scale_format) + zero_point_bits) / (double)size;
+    double group_bits = bits_per_value(scheme->scale_format);
+    if (rdl_scheme_stores_zero_points(scheme)) group_bits += bits;
+    if (scheme->offset_format) group_bits += bits_per_value(scheme->offset_format);
+    return bits + group_bits / (double)size;
 }
 
 static void describe_scaling(const rdl_scheme *scheme, rdl_scheme_info *info) {
@@ -184,6 +194,8 @@ static void describe(const rdl_scheme *scheme, rdl_scheme_info *info) {
     info->group = scheme->group_text;
     info->scale = scheme->scale_text;
     info->scale_format = scheme->scale_format;
+    info->offset_format = scheme->offset_format;
+    info->gguf_type = scheme->blocks ? scheme->blocks->name : NULL;
     info->bits = element->bits;
     info->precision = element->precision;
     info->random_bits = cast->random_bits;

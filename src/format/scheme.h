@@ -5,6 +5,7 @@
 #include <roundel/scheme.h>
 
 #include "format/element.h"
+#include "format/scale_rule.h"
 
 typedef enum rdl_group_kind {
     RDL_GROUP_TENSOR, /* Also when unscaled. */
@@ -22,18 +23,11 @@ typedef struct rdl_group {
     int64_t length; /* RUN, FLAT, and the columns of a TILE. */
 } rdl_group;
 
-typedef enum rdl_scale_rule {
-    RDL_SCALE_NONE,
-    RDL_SCALE_FIXED,
-    RDL_SCALE_ABSMAX,
-    RDL_SCALE_MINMAX,
-    RDL_SCALE_SIGNED_MAX,
-    RDL_SCALE_MSE,
-    RDL_SCALE_POW2,
-    RDL_SCALE_POW2_CEIL,
-    RDL_SCALE_POW2_EVEN,
-    RDL_SCALE_POW2_RCEIL
-} rdl_scale_rule;
+RDL_INLINE bool rdl_groups_equal(rdl_group a, rdl_group b) {
+    return a.kind == b.kind && a.axis == b.axis && a.rows == b.rows && a.length == b.length;
+}
+
+typedef struct rdl_block_layout rdl_block_layout;
 
 struct rdl_scheme {
     rdl_cast cast;
@@ -44,18 +38,28 @@ struct rdl_scheme {
     bool reciprocal;          /* quotient=reciprocal */
     bool exact_scale;         /* scale_use=exact */
     float scale_min;
-    const rdl_scheme *scale_format; /* Set exactly when the scale is computed. */
+    const rdl_scheme *scale_format;  /* Set exactly when the scale is computed. */
+    const rdl_scheme *offset_format; /* Set exactly when the rule has offsets. */
+    const rdl_block_layout *blocks;  /* The gguf layout; NULL if it has none. */
     const char *text;
     const char *expansion;
     const char *group_text; /* The values of these two keys; NULL if unscaled. */
     const char *scale_text;
 };
 
-/* A scheme, the scheme of its scales, and that of their outer scales. */
-enum { RDL_MAX_SCHEME_LEVELS = 3 };
+/* A scheme, the scheme of its scales, that of their outer scales, and that of its offsets. */
+enum { RDL_OUTER_LEVEL = 2, RDL_OFFSET_LEVEL, RDL_MAX_SCHEME_LEVELS };
 
 RDL_INLINE bool rdl_scale_is_computed(const rdl_scheme *scheme) {
-    return scheme->scale > RDL_SCALE_FIXED;
+    return rdl_rule_has(scheme->scale, RDL_RULE_COMPUTED);
+}
+
+RDL_INLINE bool rdl_scheme_stores_zero_points(const rdl_scheme *scheme) {
+    return rdl_rule_has(scheme->scale, RDL_RULE_ZERO_POINTS);
+}
+
+RDL_INLINE bool rdl_scheme_has_zero_point(const rdl_scheme *scheme) {
+    return rdl_scheme_stores_zero_points(scheme) || scheme->fixed_zero_point != 0;
 }
 
 RDL_INLINE bool rdl_scale_is_nested(const rdl_scheme *scheme) {
@@ -64,7 +68,7 @@ RDL_INLINE bool rdl_scale_is_nested(const rdl_scheme *scheme) {
 
 /* Whether every computed scale is a power of two, or zero or NaN. */
 RDL_INLINE bool rdl_scale_is_power_of_two(const rdl_scheme *scheme) {
-    return scheme->scale >= RDL_SCALE_POW2 && !rdl_scale_is_nested(scheme) &&
+    return rdl_rule_has(scheme->scale, RDL_RULE_POWER_OF_TWO) && !rdl_scale_is_nested(scheme) &&
            scheme->scale_min == 0 &&
            scheme->scale_format->cast.element.kind != RDL_ELEMENT_CODEBOOK;
 }

@@ -20,10 +20,12 @@ typedef struct rdl_scaling {
      * a zero, and then the scaling is not ordinary. Unused in decoding. */
     void *divisor;
     void *scale;      /* Unused in encoding. */
-    void *zero_point; /* NULL if there is none. */
+    void *zero_point; /* NULL if there is none, as are the next two. */
+    void *addend;     /* The offset that a value gets before it is divided. Unused in decoding. */
+    void *offset;     /* The stored one, which a product loses. Unused in encoding. */
     int shift;
-    /* Under a computed scale: no scale is NaN, no product leaves the dtype and, but in decoding, no
-     * scale other than a zero group's is subnormal. False is always safe. */
+    /* Under a computed scale: no scale or offset is NaN, no result leaves the dtype and, but in
+     * decoding, no scale other than a zero group's is subnormal. False is always safe. */
     bool ordinary;
 } rdl_scaling;
 
@@ -46,13 +48,15 @@ typedef struct rdl_span {
 /* Padded arrays of reals, one entry a group: magnitudes, ordered by their bits so that NaN wins.
  * `above` covers the values with a clear sign bit and `below` the others, each 0 if there are none;
  * under signed_max, the one that does not hold the first largest magnitude is 0. Under rules that
- * ignore signs, `above` covers all values and `below` is unused. */
+ * ignore signs, `above` covers all values and `below` is unused. Under a rule with offsets they
+ * have signs: `above` is the highest value and `below` the lowest one negated, with -0 below +0 and
+ * a NaN beyond the infinity of its sign. */
 typedef struct rdl_extremes {
     void *above, *below;
 } rdl_extremes;
 
-RDL_INLINE bool rdl_rule_reads_signs(rdl_scale_rule rule) {
-    return rule == RDL_SCALE_MINMAX || rule == RDL_SCALE_SIGNED_MAX;
+RDL_INLINE bool rdl_rule_measures_below(rdl_scale_rule rule) {
+    return rdl_rule_has(rule, RDL_RULE_SIGNS | RDL_RULE_OFFSETS);
 }
 
 /* Low-precision accumulation works on panels of this many columns, so many rows at a time. */
@@ -139,7 +143,7 @@ typedef struct rdl_scale_batch {
     rdl_extremes extremes;
     rdl_scaling scaling; /* Shift 0. A NULL array is not written. May overlay `extremes`. */
     rdl_scaling outer;   /* With two levels: `scale` holds doubles. */
-    void *codes, *zero_codes;
+    void *codes, *zero_codes, *offset_codes;
 } rdl_scale_batch;
 
 typedef struct rdl_sums {
@@ -157,6 +161,16 @@ typedef struct rdl_wide_kernels {
     bool (*decode_scales)(const rdl_scale_batch *batch);
     /* `scale` to the nearest codes. With two levels, the largest float32 takes the last code. */
     void (*encode_scales)(const rdl_scale_batch *batch);
+    /* Codes to `divisor` too, for quantizing with scales that are given. That is never ordinary. */
+    void (*given_scales)(const rdl_scale_batch *batch);
+
+    /* Extremes to `addend`, `offset` and `offset_codes`, and to the magnitude in `above` that the
+     * scale is then computed from. Returns whether the offsets leave the scaling ordinary. */
+    bool (*compute_offsets)(const rdl_scale_batch *batch);
+    /* Codes to `addend` and `offset`. Returns the same. */
+    bool (*decode_offsets)(const rdl_scale_batch *batch);
+    /* `offset` to the nearest codes. */
+    void (*encode_offsets)(const rdl_scale_batch *batch);
 
     /* Writes `count` codes of 1..31 bits from bit `position` of `bytes`. The bits below it in the
      * first byte stay, and those after the last code in its byte become zero. `codes` is padded,

@@ -119,7 +119,7 @@ LANE_INLINE vreal v_with_sign(vreal magnitude, vreal sign) {
  *   v_any(mask)              whether any lane is set
  *   v_min(limit, x), v_max   NaN if x is; `limit` never is. Either zero on a tie of zeros
  *   v_min_bits, v_max_bits   as signed integers
- *   v_max_across(v[LANES])   lane i is the largest lane of v[i]; none is negative
+ *   v_max_across(v[LANES])   lane i is the largest lane of v[i], as a signed integer
  *   v_rint, v_floor, v_ceil, v_trunc
  *   v_to_int, v_from_int     to the nearest signed lane, of up to 33 bits, and exactly back
  *   v_exact_mul_add(a, b, c) a * b + c where the product is exact, so that fusing changes nothing

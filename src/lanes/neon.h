@@ -60,7 +60,8 @@ LANE_INLINE vbits v_max_bits(vbits a, vbits b) {
 }
 
 LANE_INLINE vbits v_max_across(const vbits v[LANES]) {
-    return vpmaxq_u32(vpmaxq_u32(v[0], v[1]), vpmaxq_u32(v[2], v[3]));
+    return (vbits)vpmaxq_s32(vpmaxq_s32((int32x4_t)v[0], (int32x4_t)v[1]),
+                             vpmaxq_s32((int32x4_t)v[2], (int32x4_t)v[3]));
 }
 
 LANE_INLINE vbits v_load_narrow(const void *source, int size) {

@@ -11,7 +11,7 @@ typedef struct cast_recipe {
     rdl_element_kind kind;
     rdl_rounding rounding;
     rdl_overflow overflow; /* Unbounded also serves where nothing can overflow. */
-    bool zero_points;      /* Whether they may be other than zero. */
+    bool shifted;          /* Whether there may be zero points or offsets. */
     bool plain; /* Neither a sparse float, nor clamp=false, nor a mode that sees tiny values.
                  * Of a codebook: a small one. */
 } cast_recipe;
@@ -29,12 +29,12 @@ LANE_INLINE cast_recipe cast_recipe_of(const rdl_cast *cast) {
     return (cast_recipe){.kind = cast->element.kind,
                          .rounding = cast->rounding,
                          .overflow = deep ? RDL_OVERFLOW_INF : cast->overflow,
-                         .zero_points = true};
+                         .shifted = true};
 }
 
 LANE_INLINE cast_recipe cast_plain_recipe(rdl_element_kind kind, rdl_rounding mode,
-                                          rdl_overflow overflow, bool zero_points) {
-    return (cast_recipe){kind, mode, overflow, zero_points, true};
+                                          rdl_overflow overflow, bool shifted) {
+    return (cast_recipe){kind, mode, overflow, shifted, true};
 }
 
 LANE_INLINE bool cast_is_plain(const rdl_cast *cast) {
@@ -82,8 +82,7 @@ LANE_INLINE cast_result cast_round(const cast_constants *c, cast_recipe recipe, 
     const vreal whole = integer_round(&c->integers, &c->rounding, recipe.rounding, recipe.overflow,
                                       x, input, zero_point, random);
     result.value = integer_value(&c->integers, whole);
-    result.finite_code =
-        integer_code(&c->integers, recipe.zero_points ? whole + zero_point : whole);
+    result.finite_code = integer_code(&c->integers, recipe.shifted ? whole + zero_point : whole);
     if (!recipe.plain && recipe.overflow == RDL_OVERFLOW_UNBOUNDED) {
         /* A value too large to count in steps is on the grid already. */
         result.value = v_select(v_is_infinite(whole), x, result.value);

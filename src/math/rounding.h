@@ -9,16 +9,17 @@
 typedef struct rounding_constants {
     vreal random_range; /* 2^random_bits */
     vbits random_max;
-    vreal half_range; /* 2^(bits - 1), for offset_half_up */
+    vreal half_range; /* For offset_half_up: 2^(bits - 1), or 0 without a sign. */
     bool single;
 } rounding_constants;
 
 LANE_INLINE rounding_constants rounding_prepare(const rdl_cast *cast, bool single) {
-    return (rounding_constants){.random_range = v_constant(power_of_two(cast->random_bits)),
-                                .random_max =
-                                    v_splat_bits((word)((UINT64_C(1) << cast->random_bits) - 1)),
-                                .half_range = v_constant(power_of_two(cast->element.bits - 1)),
-                                .single = single};
+    return (rounding_constants){
+        .random_range = v_constant(power_of_two(cast->random_bits)),
+        .random_max = v_splat_bits((word)((UINT64_C(1) << cast->random_bits) - 1)),
+        .half_range =
+            v_constant(cast->element.is_signed ? power_of_two(cast->element.bits - 1) : 0),
+        .single = single};
 }
 
 /* Whether a value far below one step can round to something other than zero. */

@@ -1,4 +1,5 @@
-/* From a group's extremes to its stored scale, divisor and zero point. Needs 64-bit lanes. */
+/* From a group's extremes to its stored scale, divisor, zero point and offset. Needs 64-bit lanes.
+ */
 #ifndef RDL_MATH_SCALE_H
 #define RDL_MATH_SCALE_H
 
@@ -13,25 +14,34 @@ typedef struct group_extremes {
 
 typedef struct scale_constants {
     vreal span;        /* What the rule divides by, or for a pow2 rule multiplies by. */
-    vbits nudge;       /* Added to a significand before it is dropped. */
+    vbits half_step;   /* Of the element's top binade, as bits of a significand. */
     vreal least, most; /* The magnitudes that the scale's format can store... */
     vreal of_zeros;    /* ...and the scale of a group of zeros. */
 } scale_constants;
 
+LANE_INLINE double scale_span(rdl_scale_rule rule, const rdl_element *element) {
+    switch (rule) {
+    case RDL_SCALE_NONE:
+    case RDL_SCALE_FIXED:
+    case RDL_SCALE_ABSMAX:
+    case RDL_SCALE_MSE:
+    case RDL_SCALE_RANGE: break;
+    case RDL_SCALE_MINMAX: return element->max - element->min;
+    case RDL_SCALE_SIGNED_MAX: return element->min;
+    case RDL_SCALE_POW2:
+    case RDL_SCALE_POW2_CEIL:
+    case RDL_SCALE_POW2_EVEN: return power_of_two(-exponent_of(element->reach));
+    case RDL_SCALE_POW2_RCEIL: return (float)(1 / element->reach);
+    }
+    return element->reach;
+}
+
 LANE_INLINE scale_constants scale_prepare(const rdl_scheme *scheme) {
     const rdl_element *element = &scheme->cast.element;
     const rdl_element *format = &scheme->scale_format->cast.element;
-    const bool pow2 = scheme->scale >= RDL_SCALE_POW2;
-    double span = element->reach;
-    word nudge = 0;
-    if (pow2) span = power_of_two(-exponent_of(element->reach));
-    if (scheme->scale == RDL_SCALE_MINMAX) span = element->max - element->min;
-    if (scheme->scale == RDL_SCALE_SIGNED_MAX) span = element->min;
-    if (scheme->scale == RDL_SCALE_POW2_RCEIL) span = (float)(1 / element->reach);
-    if (scheme->scale == RDL_SCALE_POW2_CEIL) nudge = EXPONENT_ONE - 1;
-    if (scheme->scale == RDL_SCALE_POW2_EVEN) nudge = EXPONENT_ONE >> element->precision;
-
-    scale_constants c = {.span = v_splat(span), .nudge = v_splat_bits(nudge)};
+    const bool pow2 = rdl_rule_has(scheme->scale, RDL_RULE_POWER_OF_TWO);
+    scale_constants c = {.span = v_splat(scale_span(scheme->scale, element)),
+                         .half_step = v_splat_bits(EXPONENT_ONE >> element->precision)};
     c.most = v_splat(pow2 && !rdl_scale_is_nested(scheme) ? format->top_binade : format->max);
     c.least = v_min(c.most, v_max(v_splat(format->min_positive), v_splat(scheme->scale_min)));
     const bool never_zero = scheme->scale_min > 0 || format->specials == RDL_SPECIALS_FNU;
@@ -47,18 +57,42 @@ LANE_INLINE vreal binade_of(vreal x, vbits nudge) {
     return v_real((v_bits(x) + nudge) & EXPONENT_BITS);
 }
 
-/* For groups of finite values. pow2 serves for its ceil and even forms too. */
+/* For groups of finite values. */
 LANE_INLINE vreal scale_raw(const scale_constants *c, rdl_scale_rule rule, group_extremes group) {
+    const vbits almost_one = v_splat_bits(EXPONENT_ONE - 1);
     switch (rule) {
-    case RDL_SCALE_MSE: /* The search has replaced the magnitude. */
-    case RDL_SCALE_ABSMAX: return group.magnitude / c->span;
+    case RDL_SCALE_NONE:
+    case RDL_SCALE_FIXED:
+    case RDL_SCALE_ABSMAX:
+    case RDL_SCALE_MSE: /* The search, or the offset, has replaced the magnitude. */
+    case RDL_SCALE_RANGE: break;
     case RDL_SCALE_MINMAX: return (group.above + group.below) / c->span;
     case RDL_SCALE_SIGNED_MAX:
         return v_select(V_MASK(group.below > group.above), -group.below, group.above) / c->span;
+    case RDL_SCALE_POW2: return binade_of(group.magnitude, v_splat_bits(0)) * c->span;
+    case RDL_SCALE_POW2_CEIL: return binade_of(group.magnitude, almost_one) * c->span;
+    case RDL_SCALE_POW2_EVEN: return binade_of(group.magnitude, c->half_step) * c->span;
     case RDL_SCALE_POW2_RCEIL:
-        return binade_of(v_round_single(group.magnitude * c->span), v_splat_bits(EXPONENT_ONE - 1));
-    default: return binade_of(group.magnitude, c->nudge) * c->span;
+        return binade_of(v_round_single(group.magnitude * c->span), almost_one);
     }
+    return group.magnitude / c->span;
+}
+
+/* A group under a rule with offsets. One that is not finite has offset 0 and a NaN for `highest`.
+ */
+typedef struct moved_group {
+    vreal offset;  /* Before it is rounded to its format. */
+    vreal highest; /* With the offset added. */
+} moved_group;
+
+/* `format` is that of the offsets, and `below` is the lowest value negated. */
+LANE_INLINE moved_group scale_move_group(const cast_constants *format, vreal above, vreal below,
+                                         bool single) {
+    const vbits finite = V_MASK(v_abs(above) <= DBL_MAX) & V_MASK(v_abs(below) <= DBL_MAX);
+    const vreal held = v_with_sign(v_abs(v_clamp(below, format->min, format->max)), below);
+    const vreal offset = v_keep(finite, v_round_single(held));
+    const vreal sum = v_min(v_splat(single ? FLT_MAX : DBL_MAX), v_working(above + offset, single));
+    return (moved_group){offset, v_select(finite, v_keep(V_MASK(sum > 0), sum), v_nan())};
 }
 
 /* What an outer level measures. The floor keeps its scale from vanishing under a group that is not

@@ -25,9 +25,7 @@ typedef struct short_constants {
 
 LANE_INLINE short_shape short_shape_of(const rdl_element *element) {
     if (element->kind != RDL_ELEMENT_FLOAT || element->man == 0) return SHORT_NONE;
-    if (element->exp == 8 && element->man == 7 && element->bias == 127 && element->subnormals &&
-        element->specials == RDL_SPECIALS_IEEE)
-        return SHORT_BFLOAT16;
+    if (element->type == RDL_TYPE_BFLOAT16) return SHORT_BFLOAT16;
     if (element->bits > 8 || element->man + SHORT_RANDOM_BITS >= REAL_MAN ||
         element->min_normal < 0x1p-100 || element->max > 0x1p100)
         return SHORT_NONE;

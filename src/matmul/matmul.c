@@ -115,7 +115,7 @@ static bool quantizes_by_panels(const rdl_scheme *scheme, const rdl_operand_form
     const rdl_group_kind group = scheme->group.kind;
     return (group == RDL_GROUP_ROW || group == RDL_GROUP_RUN) && rdl_scale_is_computed(scheme) &&
            !rdl_scale_is_nested(scheme) && scheme->scale_format->cast.element.nan_code >= 0 &&
-           scheme->scale != RDL_SCALE_MINMAX && scheme->scale != RDL_SCALE_MSE &&
+           !rdl_rule_has(scheme->scale, RDL_RULE_ZERO_POINTS | RDL_RULE_SEARCH) &&
            scheme->cast.overflow != RDL_OVERFLOW_UNBOUNDED &&
            form->format.form != RDL_FORM_FLOATS && form->length <= RDL_PANEL;
 }
@@ -127,14 +127,15 @@ static rdl_status quantize_whole(matmul_call *call) {
                          .shape = call->x_shape.sizes};
     rdl_status status = rdl_quantized_sizes(x);
     if (status != RDL_OK) return status;
-    rdl_buffer *const buffers[] = {&x->codes, &x->scales, &x->zero_points, &x->outer_scales};
     rdl_arena arena = {0};
     for (int i = 0; i < RDL_PARTS; i++)
-        rdl_arena_take(&arena, (int64_t)buffers[i]->size, 1);
+        rdl_arena_take(&arena, (int64_t)rdl_quantized_buffer(x, (rdl_part)i)->size, 1);
     status = rdl_allocate(arena.used, 1, &call->x_memory);
     arena = (rdl_arena){call->x_memory, 0};
-    for (int i = 0; i < RDL_PARTS; i++)
-        buffers[i]->data = rdl_arena_take(&arena, (int64_t)buffers[i]->size, 1);
+    for (int i = 0; i < RDL_PARTS; i++) {
+        rdl_buffer *buffer = rdl_quantized_buffer(x, (rdl_part)i);
+        buffer->data = rdl_arena_take(&arena, (int64_t)buffer->size, 1);
+    }
     if (status == RDL_OK) status = rdl_quantize(call->context, given->x, x, NULL);
     given->quantized_x = x;
     given->x = NULL;

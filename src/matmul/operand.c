@@ -64,14 +64,14 @@ void rdl_operand_describe(const rdl_team *team, const rdl_scheme *scheme, rdl_sh
                                .depth = rdl_shape_width(shape),
                                .unit = 1};
     form->rows = count / form->depth;
-    if (element->bits > 8 || !rdl_fits_narrow_lanes(scheme, true) ||
+    if (element->bits > 8 || scheme->offset_format || !rdl_fits_narrow_lanes(scheme, true) ||
         !describe_groups(scheme, shape, form))
         return;
     if (element->kind == RDL_ELEMENT_INTEGER) {
         format->form = RDL_FORM_BYTES;
         format->origin = format->flip = (uint8_t)(element->is_signed << (element->bits - 1));
         form->unit = (float)element->min_positive;
-        form->zero_points = scheme->scale == RDL_SCALE_MINMAX || scheme->fixed_zero_point != 0;
+        form->zero_points = rdl_scheme_has_zero_point(scheme);
         form->reach =
             form->zero_points || !element->is_signed ? (1 << element->bits) - 1 : format->origin;
     } else if (element->bits == 8 && element->kind == RDL_ELEMENT_FLOAT &&
@@ -90,13 +90,14 @@ static int scale_type_of(const rdl_plan *plan) {
     if (!plan->scales || plan->zero_points || plan->outer_scales ||
         !rdl_plane_direct(plan->scales, 0) || plan->scheme->scale_format->scale != RDL_SCALE_NONE)
         return -1;
-    const rdl_element *element = &plan->scheme->scale_format->cast.element;
-    const bool ieee = element->subnormals && element->specials == RDL_SPECIALS_IEEE;
-    if (rdl_element_is_float16(element)) return RDL_FLOAT16;
-    if (element->exp != 8 || element->bias != 127) return -1;
-    if (element->man == 0 && element->specials == RDL_SPECIALS_FNU) return RDL_EXPONENT_BYTES;
-    if (element->man == 7 && ieee) return RDL_BFLOAT16;
-    return element->man == 23 && ieee ? RDL_FLOAT32 : -1;
+    switch (plan->scheme->scale_format->cast.element.type) {
+    case RDL_TYPE_FLOAT32: return RDL_FLOAT32;
+    case RDL_TYPE_BFLOAT16: return RDL_BFLOAT16;
+    case RDL_TYPE_FLOAT16: return RDL_FLOAT16;
+    case RDL_TYPE_E8M0: return RDL_EXPONENT_BYTES;
+    case RDL_TYPE_OTHER: break;
+    }
+    return -1;
 }
 
 bool rdl_operand_is_high_first(const rdl_storage *storage) {

@@ -15,31 +15,19 @@ const char *rdl_moment_name(rdl_moment moment) {
     return names[moment];
 }
 
-static bool has_zero(const rdl_element *element) {
-    int64_t low = 0, high = rdl_element_value_count(element) - 1;
-    while (low < high) {
-        const int64_t middle = (low + high) / 2;
-        if (rdl_element_value_at(element, middle) < 0) {
-            low = middle + 1;
-        } else {
-            high = middle;
-        }
-    }
-    return rdl_element_value_at(element, low) == 0;
-}
-
 /* NULL if the groups will do. */
 static const char *fault_of_groups(const rdl_scheme *scheme) {
     if (!rdl_scale_is_computed(scheme)) return NULL;
     if (rdl_scale_is_nested(scheme)) return "it must have one level of scales at most";
-    if (scheme->scale == RDL_SCALE_MSE) return "its scale must not be mse";
+    if (rdl_rule_has(scheme->scale, RDL_RULE_SEARCH)) return "its scale must not be mse";
+    if (scheme->offset_format) return "it must not have offsets, which cannot hold an exact zero";
     const rdl_group group = scheme->group;
     if ((group.kind != RDL_GROUP_FLAT && group.kind != RDL_GROUP_RUN) ||
         group.length < SMALLEST_GROUP || RDL_SPAN % group.length != 0) {
         return "its group must be a power of two from 8 to 2048, as in group=flat256";
     }
     const int64_t groups = RDL_SPAN / group.length;
-    const bool zero_points = scheme->scale == RDL_SCALE_MINMAX;
+    const bool zero_points = rdl_scheme_stores_zero_points(scheme);
     if (groups * scheme->scale_format->cast.element.bits % 8 != 0 ||
         (zero_points && groups * scheme->cast.element.bits % 8 != 0)) {
         return "the scales and zero points of 2048 values must fill whole bytes";
@@ -50,13 +38,13 @@ static const char *fault_of_groups(const rdl_scheme *scheme) {
 static const char *fault_of_values(rdl_moment moment, const rdl_scheme *scheme) {
     const rdl_element *element = &scheme->cast.element;
     const bool negatives =
-        scheme->scale == RDL_SCALE_MINMAX || element->min < (double)scheme->fixed_zero_point;
+        rdl_scheme_stores_zero_points(scheme) || element->min < (double)scheme->fixed_zero_point;
     if (element->max <= (double)scheme->fixed_zero_point) return "it must hold positive values";
     if (moment != RDL_SECOND_MOMENT) {
-        return negatives && has_zero(element) ? NULL : "it must hold zero and negative values";
+        return negatives && element->has_zero ? NULL : "it must hold zero and negative values";
     }
     if (scheme->scale == RDL_SCALE_SIGNED_MAX) return "its scale must not be signed_max";
-    return !negatives || has_zero(element) ? NULL : "it must hold zero, or no negative values";
+    return !negatives || element->has_zero ? NULL : "it must hold zero, or no negative values";
 }
 
 rdl_status rdl_moment_check_scheme(rdl_moment moment, const rdl_scheme *scheme) {
@@ -67,9 +55,7 @@ rdl_status rdl_moment_check_scheme(rdl_moment moment, const rdl_scheme *scheme) 
 }
 
 static bool is_float32(const rdl_scheme *scheme) {
-    const rdl_element *element = &scheme->cast.element;
-    return scheme->scale == RDL_SCALE_NONE && element->exp == 8 && element->man == 23 &&
-           element->bias == 127 && element->subnormals && element->specials == RDL_SPECIALS_IEEE;
+    return scheme->scale == RDL_SCALE_NONE && scheme->cast.element.type == RDL_TYPE_FLOAT32;
 }
 
 rdl_status rdl_moment_open(const rdl_team *team, rdl_moment moment, const rdl_quantized *quantized,
@@ -134,7 +120,7 @@ static rdl_scaling scale_span(const rdl_plan *plan, int64_t begin, int64_t count
     table.first = begin >> shift;
     table.scaling.divisor = values ? room->arrays[0] : NULL;
     table.scaling.scale = values ? NULL : room->arrays[1];
-    table.scaling.zero_point = scheme->scale == RDL_SCALE_MINMAX ? room->arrays[2] : NULL;
+    table.scaling.zero_point = rdl_scheme_stores_zero_points(scheme) ? room->arrays[2] : NULL;
     rdl_scale_batch batch =
         rdl_scale_batch_of(plan, &table, table.first, (count + length - 1) >> shift, NULL, NULL);
     if (values) {

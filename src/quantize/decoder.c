@@ -38,8 +38,8 @@ void rdl_decoder_values(const rdl_decoder *decoder, int64_t begin, int64_t end, 
         return;
     }
     _Alignas(64) double arrays[2][RDL_BATCH + RDL_PADDING];
-    rdl_table table = {.scaling.scale = arrays[0]};
-    if (plan->zero_points) table.scaling.zero_point = arrays[1];
+    rdl_table table = {.scaling =
+                           rdl_scaling_in(plan->scheme, false, true, arrays, sizeof *arrays)};
     for (int64_t index = begin; index < end;) {
         rdl_stretch stretch = rdl_stretch_at(&plan->grouping, index, end);
         table.first = stretch.group;

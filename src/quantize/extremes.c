@@ -25,8 +25,10 @@ static rdl_extremes table_of(const measure_job *job, int64_t worker) {
 
 static void clear(const rdl_plan *plan, rdl_extremes extremes) {
     const size_t size = (size_t)(plan->grouping.groups * plan->values->real_size);
-    memset(extremes.above, 0, size);
-    if (extremes.below) memset(extremes.below, 0, size);
+    /* Where extremes have signs, the least is the NaN whose bits are all ones. */
+    const int byte = plan->scheme->offset_format && plan->grouping.count > 0 ? 0xFF : 0;
+    memset(extremes.above, byte, size);
+    if (extremes.below) memset(extremes.below, byte, size);
 }
 
 static int64_t measure_start(const measure_job *job, int worker) {
@@ -81,7 +83,8 @@ static void measure_worker(void *argument, int worker) {
     const measure_job *job = argument;
     const measure_task task = {job->plan, table_of(job, worker)};
     const rdl_walk walk = {job->plan, job->x,
-                           .in_order = job->plan->scheme->scale == RDL_SCALE_SIGNED_MAX,
+                           .in_order =
+                               rdl_rule_has(job->plan->scheme->scale, RDL_RULE_FIRST_LARGEST),
                            .visit = measure_piece, .job = &task};
     rdl_walk_range(&walk, worker, measure_start(job, worker), measure_start(job, worker + 1));
 }
@@ -92,7 +95,7 @@ rdl_status rdl_extremes_measure(const rdl_plan *plan, const rdl_view *x, rdl_ext
     clear(plan, out);
     if (grouping->count == 0) return RDL_OK;
     rdl_view dense;
-    if (grouping->groups == 1 && plan->scheme->scale != RDL_SCALE_SIGNED_MAX) {
+    if (grouping->groups == 1 && !rdl_rule_has(plan->scheme->scale, RDL_RULE_FIRST_LARGEST)) {
         job.x = in_any_order(x, &dense);
     }
     if (!shares_evenly(grouping, job.workers)) {

@@ -15,7 +15,7 @@ typedef struct rdl_extremes_buffer {
     _Alignas(64) double above[RDL_BATCH + RDL_PADDING], below[RDL_BATCH + RDL_PADDING];
 } rdl_extremes_buffer;
 
-/* The extremes of every group. `out.below` is NULL if the rule ignores signs. */
+/* The extremes of every group. `out.below` is NULL if the rule does not measure it. */
 rdl_status rdl_extremes_measure(const rdl_plan *plan, const rdl_view *x, rdl_extremes out);
 
 /* The index of the first NaN or infinity, of the kinds asked for, or -1. */

@@ -3,12 +3,27 @@
 /* Shorter spans cost more in kernel calls than spreading their scales would. */
 enum { SHORTEST_SPAN = 256 };
 
+rdl_scaling rdl_scaling_in(const rdl_scheme *scheme, bool quotients, bool products, void *memory,
+                           int64_t size) {
+    const bool offsets = scheme->offset_format;
+    const bool wanted[RDL_SCALING_ARRAYS] = {quotients, products,
+                                             rdl_scheme_stores_zero_points(scheme),
+                                             quotients && offsets, products && offsets};
+    rdl_scaling scaling = {0};
+    for (int i = 0, used = 0; i < RDL_SCALING_ARRAYS; i++) {
+        if (wanted[i]) *rdl_scaling_array(&scaling, i) = (char *)memory + size * used++;
+    }
+    return scaling;
+}
+
 rdl_scaling rdl_table_from(const rdl_plan *plan, const rdl_table *table, int64_t group) {
     const rdl_scaling *all = &table->scaling;
     const int64_t index = group - table->first;
     return (rdl_scaling){.divisor = rdl_reals_from(plan, all->divisor, index),
                          .scale = rdl_reals_from(plan, all->scale, index),
                          .zero_point = rdl_reals_from(plan, all->zero_point, index),
+                         .addend = rdl_reals_from(plan, all->addend, index),
+                         .offset = rdl_reals_from(plan, all->offset, index),
                          .ordinary = all->ordinary};
 }
 
@@ -19,38 +34,45 @@ static bool shift_finds_group(const rdl_plan *plan, const rdl_runs *runs) {
            runs->run_left == length;
 }
 
+static int64_t longest_spread(const rdl_plan *plan) {
+    return plan->scheme->offset_format ? RDL_SPAN / 2 : RDL_SPAN;
+}
+
 int64_t rdl_scaling_reach(const rdl_plan *plan, int64_t begin, int64_t end) {
     if (plan->grouping.groups == 1) return end;
     const rdl_runs runs = rdl_stretch_at(&plan->grouping, begin, end).runs;
     if (shift_finds_group(plan, &runs) && runs.width >= SHORTEST_SPAN) {
         return rdl_min(end, begin + runs.row_left);
     }
-    return rdl_min(end, begin + (runs.length >= SHORTEST_SPAN ? runs.run_left : RDL_SPAN));
+    return rdl_min(end,
+                   begin + (runs.length >= SHORTEST_SPAN ? runs.run_left : longest_spread(plan)));
 }
 
 /* Copies each group's entries once for every 2^shift values, with as large a shift as fits. */
 static rdl_scaling spread(const rdl_plan *plan, const rdl_table *table, int64_t begin, int64_t end,
                           rdl_spread_buffer *buffer) {
     const rdl_grouping *grouping = &plan->grouping;
-    const rdl_scaling *all = &table->scaling;
-    int shift = __builtin_ctzll((uint64_t)(grouping->length | grouping->width | begin));
-    if (INT64_C(1) << shift < plan->values->lanes) shift = 0;
+    rdl_scaling out = table->scaling;
+    double *unused = buffer->reals;
+    for (int i = 0; i < RDL_SCALING_ARRAYS; i++) {
+        if (!*rdl_scaling_array(&out, i)) continue;
+        *rdl_scaling_array(&out, i) = unused;
+        unused += longest_spread(plan) + RDL_PADDING;
+    }
+    out.shift = __builtin_ctzll((uint64_t)(grouping->length | grouping->width | begin));
+    if (INT64_C(1) << out.shift < plan->values->lanes) out.shift = 0;
     for (int64_t index = begin; index < end;) {
         const rdl_stretch stretch = rdl_stretch_at(grouping, index, end);
-        const rdl_scaling from = rdl_table_from(plan, table, stretch.group);
-        const void *const arrays[3] = {from.divisor, from.scale, from.zero_point};
-        for (int i = 0; i < 3; i++) {
-            if (!arrays[i]) continue;
-            plan->values->spread(arrays[i], stretch.runs, shift,
-                                 rdl_reals_from(plan, buffer->arrays[i], (index - begin) >> shift));
+        rdl_scaling from = rdl_table_from(plan, table, stretch.group);
+        for (int i = 0; i < RDL_SCALING_ARRAYS; i++) {
+            void *target =
+                rdl_reals_from(plan, *rdl_scaling_array(&out, i), (index - begin) >> out.shift);
+            if (target)
+                plan->values->spread(*rdl_scaling_array(&from, i), stretch.runs, out.shift, target);
         }
         index += stretch.runs.count;
     }
-    return (rdl_scaling){.divisor = all->divisor ? buffer->arrays[0] : NULL,
-                         .scale = all->scale ? buffer->arrays[1] : NULL,
-                         .zero_point = all->zero_point ? buffer->arrays[2] : NULL,
-                         .shift = shift,
-                         .ordinary = all->ordinary};
+    return out;
 }
 
 rdl_scaling rdl_scaling_for(const rdl_plan *plan, const rdl_table *table, int64_t begin,

@@ -15,8 +15,24 @@ typedef struct rdl_table {
     double fixed[3]; /* The arrays of a fixed scale. */
 } rdl_table;
 
+/* A scaling has at most four arrays at once, and only with offsets more than three. */
+enum { RDL_SCALING_ARRAYS = 5, RDL_ARRAYS_AT_ONCE = 4 };
+
+static inline void **rdl_scaling_array(rdl_scaling *scaling, int index) {
+    void **const arrays[RDL_SCALING_ARRAYS] = {&scaling->divisor, &scaling->scale,
+                                               &scaling->zero_point, &scaling->addend,
+                                               &scaling->offset};
+    return arrays[index];
+}
+
+/* A scaling whose arrays lie one after another in `memory`, each of `size` bytes: those that
+ * quotients need, those that products need, or both. */
+rdl_scaling rdl_scaling_in(const rdl_scheme *scheme, bool quotients, bool products, void *memory,
+                           int64_t size);
+
+/* Three arrays for a span, or four for half a span. */
 typedef struct rdl_spread_buffer {
-    _Alignas(64) double arrays[3][RDL_SPAN + RDL_PADDING];
+    _Alignas(64) double reals[3 * (RDL_SPAN + RDL_PADDING)];
 } rdl_spread_buffer;
 
 /* `array` from entry `index` on; NULL stays NULL. */
@@ -30,7 +46,8 @@ rdl_scaling rdl_table_from(const rdl_plan *plan, const rdl_table *table, int64_t
 /* Where a span from `begin` had best stop, `end` at the latest, so that it needs no copying. */
 int64_t rdl_scaling_reach(const rdl_plan *plan, int64_t begin, int64_t end);
 
-/* The scaling of values [begin, end): at most RDL_SPAN, unless rdl_scaling_reach() chose `end`. */
+/* The scaling of values [begin, end): at most RDL_SPAN and with no offsets, unless
+ * rdl_scaling_reach() chose `end`. */
 rdl_scaling rdl_scaling_for(const rdl_plan *plan, const rdl_table *table, int64_t begin,
                             int64_t end, rdl_spread_buffer *buffer);
 

@@ -21,6 +21,8 @@ rdl_status rdl_plan_make(const rdl_team *team, const rdl_scheme *scheme, rdl_dty
     plan->codes = stored(storage, RDL_PART_CODES);
     plan->scales = stored(storage, RDL_PART_SCALES);
     plan->zero_points = stored(storage, RDL_PART_ZERO_POINTS);
+    plan->offsets = stored(storage, RDL_PART_OFFSETS);
+    plan->given_scales = false;
     plan->outer_scales = stored(storage, RDL_PART_OUTER_SCALES);
     return rdl_grouping_make(scheme, shape, count, &plan->grouping);
 }

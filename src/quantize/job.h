@@ -12,7 +12,9 @@ typedef struct rdl_plan {
     rdl_dtype dtype;
     const rdl_value_kernels *values;
     const rdl_wide_kernels *wide;
-    const rdl_plane *codes, *scales, *zero_points, *outer_scales; /* NULL if not stored. */
+    const rdl_plane *codes, *scales, *zero_points, *offsets,
+        *outer_scales; /* NULL if not stored. */
+    bool given_scales; /* Quantizing reads those planes, and writes only the codes. */
     rdl_grouping grouping;
 } rdl_plan;
 

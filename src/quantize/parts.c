@@ -8,11 +8,12 @@
 #include "core/status.h"
 #include "quantize/scales.h"
 
-/* One part, and the plan whose plane of codes, scales or zero points it is. */
+/* One part, and the plan whose plane it is. */
 typedef struct part_job {
     rdl_team team;
     rdl_storage storage;
     rdl_plan plan;
+    rdl_part part;
     const char *name;
     const rdl_plane *plane; /* NULL for a fixed scale or zero point. */
     rdl_shape shape;
@@ -24,16 +25,17 @@ static bool has_part(const rdl_scheme *scheme, rdl_part part) {
     case RDL_PART_CODES: return true;
     case RDL_PART_SCALES: return scheme->scale != RDL_SCALE_NONE;
     case RDL_PART_ZERO_POINTS:
-        return scheme->scale == RDL_SCALE_MINMAX ||
+        return rdl_scheme_stores_zero_points(scheme) ||
                (scheme->scale == RDL_SCALE_FIXED &&
                 scheme->cast.element.kind == RDL_ELEMENT_INTEGER);
     case RDL_PART_OUTER_SCALES: return rdl_scale_is_nested(scheme);
+    case RDL_PART_OFFSETS: return scheme->offset_format != NULL;
     }
     return false;
 }
 
-static bool is_scales(rdl_part part) {
-    return part == RDL_PART_SCALES || part == RDL_PART_OUTER_SCALES;
+static bool is_floats(rdl_part part) {
+    return part != RDL_PART_CODES && part != RDL_PART_ZERO_POINTS;
 }
 
 static rdl_status plan_part(part_job *job, rdl_part part) {
@@ -48,12 +50,13 @@ static rdl_status plan_part(part_job *job, rdl_part part) {
     }
     if (status != RDL_OK) return status;
     plan->values = &job->team.kernels.narrow->values; /* For tables of float32 scales. */
+    job->part = part;
     job->name = rdl_part_name(part);
     job->plane = storage->planes[part].bits > 0 ? &storage->planes[part] : NULL;
     job->shape =
         part == RDL_PART_CODES ? storage->shape : rdl_grouping_scale_shape(&plan->grouping);
     job->count = part == RDL_PART_CODES ? count : plan->grouping.groups;
-    job->item_size = is_scales(part) ? 4 : rdl_code_size(storage->scheme->cast.element.bits);
+    job->item_size = is_floats(part) ? 4 : rdl_code_size(storage->scheme->cast.element.bits);
     return RDL_OK;
 }
 
@@ -152,15 +155,17 @@ static rdl_status pack_integers(const part_job *job, const char *array, bool wri
     return status;
 }
 
-static rdl_status unpack_scales(const part_job *job, void *array, size_t size) {
+static rdl_status unpack_floats(const part_job *job, void *array, size_t size) {
     rdl_table table;
     const rdl_status status = rdl_table_decode(&job->plan, &table);
-    if (status == RDL_OK && size > 0) memcpy(array, table.scaling.scale, size);
+    if (status == RDL_OK && size > 0)
+        memcpy(array, job->part == RDL_PART_OFFSETS ? table.scaling.offset : table.scaling.scale,
+               size);
     free(table.memory);
     return status;
 }
 
-static rdl_status check_scales(const part_job *job, int64_t first, int64_t count, const char *given,
+static rdl_status check_floats(const part_job *job, int64_t first, int64_t count, const char *given,
                                const float *stored) {
     for (int64_t i = 0; i < count; i++) {
         float scale;
@@ -171,26 +176,27 @@ static rdl_status check_scales(const part_job *job, int64_t first, int64_t count
     return RDL_OK;
 }
 
-static rdl_status pack_scales(const part_job *job, const rdl_outer_level *outer, const char *array,
+static rdl_status pack_floats(const part_job *job, const rdl_outer_level *outer, const char *array,
                               bool write) {
     const rdl_plan *plan = &job->plan;
-    if (!job->plane) return check_scales(job, 0, 1, array, &plan->scheme->fixed_scale);
+    if (!job->plane) return check_floats(job, 0, 1, array, &plan->scheme->fixed_scale);
+    const bool offsets = job->part == RDL_PART_OFFSETS;
     float scales[RDL_BATCH + RDL_PADDING] = {0};
     rdl_code_buffer codes = {0};
     rdl_spread_buffer spread;
     rdl_status status = RDL_OK;
     for (int64_t first = 0; status == RDL_OK && first < job->count; first += RDL_BATCH) {
         const int64_t count = rdl_min(RDL_BATCH, job->count - first);
-        const rdl_table table = {.scaling.scale = scales, .first = first};
+        const rdl_table table = {.scaling = {.scale = scales, .offset = scales}, .first = first};
         rdl_scale_batch batch = rdl_scale_batch_of(plan, &table, first, count, outer, &spread);
-        batch.codes = codes.codes;
+        batch.codes = batch.offset_codes = codes.codes;
         memcpy(scales, array + 4 * first, (size_t)count * 4);
-        plan->wide->encode_scales(&batch);
+        (offsets ? plan->wide->encode_offsets : plan->wide->encode_scales)(&batch);
         if (write) {
             rdl_plane_write(plan->wide, job->plane, first, count, &codes);
         } else {
-            plan->wide->decode_scales(&batch);
-            status = check_scales(job, first, count, array + 4 * first, scales);
+            (offsets ? plan->wide->decode_offsets : plan->wide->decode_scales)(&batch);
+            status = check_floats(job, first, count, array + 4 * first, scales);
         }
     }
     return status;
@@ -205,7 +211,7 @@ static rdl_status pack_part(const part_job *job, rdl_part part, const void *arra
         outer = &level;
     }
     for (int write = 0; status == RDL_OK && write < 2; write++) {
-        status = is_scales(part) ? pack_scales(job, outer, array, write)
+        status = is_floats(part) ? pack_floats(job, outer, array, write)
                                  : pack_integers(job, array, write);
     }
     if (outer) free(level.table.memory);
@@ -218,8 +224,8 @@ rdl_status rdl_unpack(rdl_context *context, const rdl_quantized *quantized, rdl_
     rdl_float_env saved;
     rdl_float_env_enter(&saved);
     rdl_status status = open_part(context, quantized, part, array, size, &job);
-    if (status == RDL_OK && is_scales(part)) status = unpack_scales(&job, array, size);
-    if (status == RDL_OK && !is_scales(part)) unpack_integers(&job, array);
+    if (status == RDL_OK && is_floats(part)) status = unpack_floats(&job, array, size);
+    if (status == RDL_OK && !is_floats(part)) unpack_integers(&job, array);
     rdl_float_env_leave(&saved);
     return status;
 }

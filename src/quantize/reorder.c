@@ -11,7 +11,7 @@ enum {
 };
 
 static bool measures_in_any_order(const rdl_scheme *scheme) {
-    return scheme->scale != RDL_SCALE_SIGNED_MAX && scheme->scale != RDL_SCALE_MSE;
+    return !rdl_rule_has(scheme->scale, RDL_RULE_FIRST_LARGEST | RDL_RULE_SEARCH);
 }
 
 bool rdl_ignores_order(const rdl_scheme *scheme) {

@@ -1,5 +1,7 @@
-/* rdl_round, rdl_quantize and rdl_dequantize: their checks, in front of one traversal. */
+/* The public calls that round, quantize and dequantize: their checks, in front of one traversal. */
 #include "quantize/round.h"
+
+#include <stdlib.h>
 
 #include "core/float_env.h"
 #include "core/status.h"
@@ -22,14 +24,16 @@ static rdl_status check_storable(const rdl_plan *plan, const rdl_view *x) {
     const rdl_scheme *scheme = plan->scheme;
     bool nan, infinity;
     rdl_scheme_refusals(scheme, &nan, &infinity);
+    /* Only a scale that is chosen can mark its group as not finite. */
+    if (plan->given_scales) nan = infinity = true;
     const int64_t index = nan || infinity ? rdl_find_special(plan, x, nan, infinity) : -1;
     if (index < 0) return RDL_OK;
     char panel[sizeof(double)];
     const char *value = rdl_view_read(x, index, index + 1, panel);
     const bool is_nan = plan->values->find(value, x->dtype, 1, true, false) == 0;
-    return RDL_FAIL(RDL_UNREPRESENTABLE, "the value at index %s is %s, which %s cannot store",
+    return RDL_FAIL(RDL_UNREPRESENTABLE, "the value at index %s is %s, which %s cannot store%s",
                     rdl_shape_print_index(x->shape, index).text, is_nan ? "NaN" : "infinite",
-                    scheme->text);
+                    scheme->text, plan->given_scales ? " under given scales" : "");
 }
 
 /* The traversal would find this out only after a pass over the tensor, and never on an empty one.
@@ -56,7 +60,15 @@ static int64_t panel_bytes(const rdl_scheme *scheme, const rdl_view *x, const rd
     return strided ? rdl_max((x ? x : out)->size, sizeof(float)) : 0;
 }
 
-/* `x` or `out` is NULL where the other side is `storage`. */
+static rdl_status choose_scales(const rdl_plan *plan, const rdl_view *x) {
+    rdl_table table;
+    const rdl_status status = rdl_table_compute(plan, x, &table);
+    free(table.memory);
+    return status;
+}
+
+/* `x` or `out` is NULL where the other side is `storage`. Without `options`, it only chooses
+ * scales. */
 static rdl_status run(const rdl_context *context, const rdl_scheme *scheme, const rdl_view *x,
                       const rdl_view *out, const rdl_storage *storage,
                       const rdl_round_options *options) {
@@ -66,7 +78,9 @@ static rdl_status run(const rdl_context *context, const rdl_scheme *scheme, cons
     if (status != RDL_OK) return status;
 
     rdl_watch watch;
-    const int64_t passes = x && scheme->scale == RDL_SCALE_MSE ? RDL_MOST_TRIALS : 1;
+    const bool given = options && options->keep_scales && rdl_scale_is_computed(scheme);
+    const bool searches = x && !given && rdl_rule_has(scheme->scale, RDL_RULE_SEARCH);
+    const int64_t passes = searches ? RDL_MOST_TRIALS : 1;
     const int64_t work = rdl_min(tensor->count, INT64_MAX / passes) * passes;
     team.watch = rdl_watch_start(&team.executor, work, &watch);
     rdl_float_env saved;
@@ -75,9 +89,11 @@ static rdl_status run(const rdl_context *context, const rdl_scheme *scheme, cons
     status =
         rdl_plan_make(&team, scheme, tensor->dtype, tensor->shape, tensor->count, storage, &plan);
     if (status == RDL_OK) status = check_outer_groups(&plan);
-    if (options->clipped) rdl_plan_choose_lanes(&plan, true);
+    plan.given_scales = given;
+    if (options && options->clipped) rdl_plan_choose_lanes(&plan, true);
     if (status == RDL_OK && !out) status = check_storable(&plan, x);
-    if (status == RDL_OK) status = rdl_transform(&plan, x, out, options);
+    if (status == RDL_OK)
+        status = options ? rdl_transform(&plan, x, out, options) : choose_scales(&plan, x);
     rdl_float_env_leave(&saved);
     rdl_team_free(&team);
     return rdl_watch_end(team.watch, status);
@@ -94,6 +110,10 @@ rdl_status rdl_check_round(const rdl_scheme *scheme, const rdl_tensor *x, const 
     if (status == RDL_OK) status = rdl_view_output("out", out, target);
     if (status == RDL_OK) status = rdl_shape_match("out", target->shape, "x", source->shape);
     if (status != RDL_OK) return status;
+    if (call->options.keep_scales) {
+        return RDL_INVALID(
+            "keep_scales is set, but rounding has no stored scales; use rdl_quantize");
+    }
     if (source->dtype != target->dtype) {
         return RDL_INVALID("out has dtype %s; it must have the dtype of x, %s",
                            rdl_dtype_name(target->dtype), rdl_dtype_name(source->dtype));
@@ -154,6 +174,14 @@ rdl_status rdl_quantize(rdl_context *context, const rdl_tensor *x, const rdl_qua
     const rdl_status status = rdl_check_quantize(x, quantized, options, &call);
     if (status != RDL_OK) return status;
     return run(context, call.scheme, &call.x, NULL, &call.storage, &call.options);
+}
+
+rdl_status rdl_choose_scales(rdl_context *context, const rdl_tensor *x,
+                             const rdl_quantized *quantized) {
+    rdl_round_call call;
+    const rdl_status status = rdl_check_quantize(x, quantized, NULL, &call);
+    if (status != RDL_OK) return status;
+    return run(context, call.scheme, &call.x, NULL, &call.storage, NULL);
 }
 
 rdl_status rdl_dequantize(rdl_context *context, const rdl_quantized *quantized,

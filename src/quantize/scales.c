@@ -21,7 +21,15 @@ rdl_scale_batch rdl_scale_batch_of(const rdl_plan *plan, const rdl_table *table,
     return batch;
 }
 
-bool rdl_scales_compute(const rdl_plan *plan, rdl_scale_batch batch, int64_t first) {
+static bool compute_offsets(const rdl_plan *plan, rdl_scale_batch batch, int64_t first) {
+    rdl_code_buffer codes;
+    batch.offset_codes = codes.codes;
+    const bool ordinary = plan->wide->compute_offsets(&batch);
+    if (plan->offsets) rdl_plane_write(plan->wide, plan->offsets, first, batch.count, &codes);
+    return ordinary;
+}
+
+static bool compute_scales(const rdl_plan *plan, rdl_scale_batch batch, int64_t first) {
     rdl_code_buffer codes, zero_codes;
     batch.codes = codes.codes;
     batch.zero_codes = zero_codes.codes;
@@ -34,16 +42,31 @@ bool rdl_scales_compute(const rdl_plan *plan, rdl_scale_batch batch, int64_t fir
     return ordinary;
 }
 
+bool rdl_scales_compute(const rdl_plan *plan, rdl_scale_batch batch, int64_t first) {
+    const bool offsets = !plan->scheme->offset_format || compute_offsets(plan, batch, first);
+    return compute_scales(plan, batch, first) && offsets;
+}
+
 bool rdl_scales_decode(const rdl_plan *plan, rdl_scale_batch batch, int64_t first) {
     rdl_code_buffer codes, zero_codes;
+    batch.codes = batch.offset_codes = codes.codes;
+    batch.zero_codes = zero_codes.codes;
+    bool ordinary = true;
+    if (plan->offsets) {
+        rdl_plane_read(plan->wide, plan->offsets, first, batch.count, &codes);
+        ordinary = plan->wide->decode_offsets(&batch);
+    }
     rdl_plane_read(plan->wide, plan->scales, first, batch.count, &codes);
     if (plan->zero_points) {
         rdl_plane_read(plan->wide, plan->zero_points, first, batch.count, &zero_codes);
     }
-    batch.codes = codes.codes;
-    batch.zero_codes = zero_codes.codes;
-    return plan->team->kernels.narrow->only.short_decode(&batch) ||
-           plan->wide->decode_scales(&batch);
+    if (batch.scaling.divisor) {
+        plan->wide->given_scales(&batch);
+        return false;
+    }
+    return (plan->team->kernels.narrow->only.short_decode(&batch) ||
+            plan->wide->decode_scales(&batch)) &&
+           ordinary;
 }
 
 static void set_real(const rdl_plan *plan, double *slot, double value) {
@@ -69,7 +92,9 @@ void rdl_table_fix(const rdl_plan *plan, double entries[3], rdl_table *table) {
 
 /* Folding long rows would lose the order that signed_max needs. */
 static int64_t repeats_of(const rdl_plan *plan) {
-    return plan->scheme->scale == RDL_SCALE_SIGNED_MAX ? 1 : rdl_grouping_repeats(&plan->grouping);
+    return rdl_rule_has(plan->scheme->scale, RDL_RULE_FIRST_LARGEST)
+               ? 1
+               : rdl_grouping_repeats(&plan->grouping);
 }
 
 static const rdl_plan *widen(const rdl_plan *plan, rdl_plan *wide) {
@@ -83,11 +108,11 @@ static const rdl_plan *widen(const rdl_plan *plan, rdl_plan *wide) {
 const rdl_plan *rdl_table_widen(const rdl_plan *plan, const rdl_table *table, rdl_plan *wide) {
     if (!table->memory || widen(plan, wide) == plan) return plan;
     const int64_t groups = plan->grouping.groups;
-    void *const arrays[3] = {table->scaling.divisor, table->scaling.scale,
-                             table->scaling.zero_point};
-    for (int i = 0; i < 3; i++) {
-        for (int64_t first = groups; arrays[i] && first < wide->grouping.groups; first += groups) {
-            memcpy(rdl_reals_from(plan, arrays[i], first), arrays[i],
+    rdl_scaling scaling = table->scaling;
+    for (int i = 0; i < RDL_SCALING_ARRAYS; i++) {
+        void *array = *rdl_scaling_array(&scaling, i);
+        for (int64_t first = groups; array && first < wide->grouping.groups; first += groups) {
+            memcpy(rdl_reals_from(plan, array, first), array,
                    (size_t)(groups * plan->values->real_size));
         }
     }
@@ -105,21 +130,21 @@ static rdl_status measure_widened(const rdl_plan *plan, const rdl_view *x, rdl_e
     return status;
 }
 
-static rdl_status allocate_table(const rdl_plan *plan, bool divisor, bool scale, rdl_table *table) {
-    const bool wanted[3] = {divisor, scale, plan->scheme->scale == RDL_SCALE_MINMAX};
+static rdl_status allocate_table(const rdl_plan *plan, bool quotients, bool products,
+                                 rdl_table *table) {
+    const rdl_scheme *scheme = plan->scheme;
+    const int arrays = (quotients + products) * (scheme->offset_format ? 2 : 1) +
+                       rdl_scheme_stores_zero_points(scheme);
     const int64_t groups = plan->grouping.groups * repeats_of(plan);
     const int64_t entries = rdl_ceil_div(groups, RDL_PADDING) * RDL_PADDING;
-    const rdl_status status =
-        rdl_allocate((wanted[0] + wanted[1] + wanted[2]) * entries + RDL_PADDING,
-                     plan->values->real_size, &table->memory);
-    void **arrays[3] = {&table->scaling.divisor, &table->scaling.scale, &table->scaling.zero_point};
-    for (int64_t i = 0, used = 0; status == RDL_OK && i < 3; i++) {
-        if (wanted[i]) *arrays[i] = rdl_reals_from(plan, table->memory, entries * used++);
-    }
+    const int64_t size = plan->values->real_size;
+    const rdl_status status = rdl_allocate(arrays * entries + RDL_PADDING, size, &table->memory);
+    if (status == RDL_OK)
+        table->scaling = rdl_scaling_in(scheme, quotients, products, table->memory, entries * size);
     return status;
 }
 
-typedef enum table_step { STEP_RAW, STEP_COMPUTE, STEP_DECODE } table_step;
+typedef enum table_step { STEP_OFFSETS, STEP_RAW, STEP_COMPUTE, STEP_DECODE } table_step;
 
 /* One pass over all groups. */
 typedef struct table_job {
@@ -148,8 +173,9 @@ static void table_worker(void *argument, int worker) {
             plan->wide->raw_scales(&batch, job->raw + first);
             continue;
         }
-        const bool ordinary = job->step == STEP_DECODE ? rdl_scales_decode(plan, batch, first)
-                                                       : rdl_scales_compute(plan, batch, first);
+        const bool ordinary = job->step == STEP_DECODE    ? rdl_scales_decode(plan, batch, first)
+                              : job->step == STEP_OFFSETS ? compute_offsets(plan, batch, first)
+                                                          : compute_scales(plan, batch, first);
         if (!ordinary) job->unusual = true;
     }
 }
@@ -174,7 +200,7 @@ static rdl_status compute_from_raw(const rdl_plan *plan, double *raw, rdl_table 
 static double largest_raw(const table_job *job) {
     const rdl_plan *plan = job->plan;
     const int64_t groups = plan->grouping.groups;
-    if (rdl_rule_reads_signs(plan->scheme->scale) || groups == 0) return 0;
+    if (rdl_rule_has(plan->scheme->scale, RDL_RULE_SIGNS) || groups == 0) return 0;
     double largest[1 + RDL_PADDING], raw[1 + RDL_PADDING];
     rdl_scale_batch batch = rdl_scale_batch_of(plan, job->table, 0, 1, NULL, NULL);
     batch.extremes.above = largest;
@@ -209,21 +235,22 @@ rdl_status rdl_table_compute(const rdl_plan *plan, const rdl_view *x, rdl_table 
     if (plan->scheme->scale == RDL_SCALE_FIXED) rdl_table_fix(plan, table->fixed, table);
     if (!rdl_scale_is_computed(plan->scheme)) return RDL_OK;
 
-    const bool signs = rdl_rule_reads_signs(plan->scheme->scale);
-    rdl_status status = allocate_table(plan, true, !plan->codes || signs, table);
+    const rdl_scale_rule rule = plan->scheme->scale;
+    rdl_status status =
+        allocate_table(plan, true, !plan->codes || rdl_rule_has(rule, RDL_RULE_SIGNS), table);
     if (status != RDL_OK) return status;
-    /* Each group's entries take the place of its extremes. */
-    table_job job = {.plan = plan, .table = table};
-    job.extremes = (rdl_extremes){table->scaling.divisor, signs ? table->scaling.scale : NULL};
+    table_job job = {.plan = plan, .table = table, .extremes = rdl_extremes_over(table->scaling)};
+    if (!rdl_rule_measures_below(rule)) job.extremes.below = NULL;
     status = measure_widened(plan, x, job.extremes);
 
     rdl_outer_level outer;
     outer.table.memory = NULL;
+    if (status == RDL_OK && plan->scheme->offset_format) run_step(&job, STEP_OFFSETS);
     if (status == RDL_OK && rdl_scale_is_nested(plan->scheme)) {
         status = compute_outer_level(&job, &outer);
         job.outer = &outer;
     }
-    if (status == RDL_OK && plan->scheme->scale == RDL_SCALE_MSE) {
+    if (status == RDL_OK && rdl_rule_has(plan->scheme->scale, RDL_RULE_SEARCH)) {
         rdl_search_scales(plan, x, job.outer, job.extremes.above);
     }
     if (status == RDL_OK) run_step(&job, STEP_COMPUTE);
@@ -246,7 +273,7 @@ rdl_status rdl_table_decode(const rdl_plan *plan, rdl_table *table) {
     table_job job = {.plan = plan, .table = table};
     rdl_outer_level outer;
     outer.table.memory = NULL;
-    rdl_status status = allocate_table(plan, false, true, table);
+    rdl_status status = allocate_table(plan, plan->given_scales, !plan->given_scales, table);
     if (status == RDL_OK && rdl_scale_is_nested(plan->scheme)) {
         status = rdl_outer_level_decode(plan, &outer);
         job.outer = &outer;

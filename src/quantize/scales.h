@@ -16,11 +16,17 @@ rdl_scale_batch rdl_scale_batch_of(const rdl_plan *plan, const rdl_table *table,
                                    int64_t count, const rdl_outer_level *outer,
                                    rdl_spread_buffer *buffer);
 
+/* Extremes lie in the arrays of the scaling that will replace them. So one that is only for
+ * quotients needs the arrays of products too if the rule reads signs. */
+static inline rdl_extremes rdl_extremes_over(rdl_scaling scaling) {
+    return (rdl_extremes){scaling.divisor, scaling.addend ? scaling.addend : scaling.scale};
+}
+
 /* Fills the batch that starts with group `first` from its extremes, and stores its codes if the
  * plan has storage. Returns whether the scaling is ordinary. */
 bool rdl_scales_compute(const rdl_plan *plan, rdl_scale_batch batch, int64_t first);
 
-/* Fills it from storage, and returns the same. */
+/* Fills it from storage, divisors too if it has them, and returns the same. */
 bool rdl_scales_decode(const rdl_plan *plan, rdl_scale_batch batch, int64_t first);
 
 /* Points the table at a fixed scale, which it writes to `entries`. */

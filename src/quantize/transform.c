@@ -103,7 +103,7 @@ void rdl_transform_range(const rdl_plan *plan, const rdl_table *table, int64_t b
 }
 
 static bool can_split(const transform_job *job, const rdl_plane *plane, int64_t index) {
-    /* Readers could share a byte, but not a GGUF block; one rule serves both. */
+    /* Readers could share a byte, but not a block; one rule serves both. */
     return !plane || index == plane->count || job->plan->team->workers == 1 ||
            rdl_plane_can_split(plane, index);
 }
@@ -140,6 +140,7 @@ static int64_t first_group(const transform_job *job, int worker) {
     const rdl_plan *plan = job->plan;
     int64_t group = rdl_share_start(plan->grouping.groups, 1, worker, plan->team->workers);
     while (!can_split(job, plan->scales, group) || !can_split(job, plan->zero_points, group) ||
+           !can_split(job, plan->offsets, group) ||
            !can_split(job, plan->codes, rdl_group_start(&plan->grouping, group))) {
         group++;
     }
@@ -151,16 +152,18 @@ static void run_fused_batch(const transform_job *job, const rdl_piece *piece, in
     const rdl_plan *plan = job->plan;
     const int64_t begin = rdl_group_start(&plan->grouping, first);
     const int64_t end = rdl_group_start(&plan->grouping, first + count);
-    _Alignas(64) double arrays[3][RDL_BATCH + RDL_PADDING];
-    rdl_table table = {.first = first};
-    table.scaling.divisor = job->x ? arrays[0] : NULL;
-    table.scaling.scale = job->out ? arrays[1] : NULL;
-    table.scaling.zero_point = plan->scheme->scale == RDL_SCALE_MINMAX ? arrays[2] : NULL;
+    const bool chooses = job->x && !plan->given_scales;
+    const bool products =
+        job->out || (chooses && rdl_rule_has(plan->scheme->scale, RDL_RULE_SIGNS));
+    _Alignas(64) double arrays[RDL_ARRAYS_AT_ONCE][RDL_BATCH + RDL_PADDING];
+    rdl_table table = {.scaling =
+                           rdl_scaling_in(plan->scheme, job->x, products, arrays, sizeof *arrays),
+                       .first = first};
 
     rdl_scale_batch batch = rdl_scale_batch_of(plan, &table, first, count, NULL, NULL);
-    if (job->x) {
+    if (chooses) {
         const char *values = piece->source + (begin - piece->begin) * job->x->size;
-        batch.extremes = (rdl_extremes){arrays[0], arrays[1]};
+        batch.extremes = rdl_extremes_over(table.scaling);
         plan->values->measure(plan->scheme->scale, values, plan->dtype,
                               rdl_stretch_at(&plan->grouping, begin, end).runs, batch.extremes);
         table.scaling.ordinary = rdl_scales_compute(plan, batch, first);
@@ -220,7 +223,8 @@ rdl_status rdl_transform(const rdl_plan *plan, const rdl_view *x, const rdl_view
     const rdl_team *team = plan->team;
     transform_job job = {plan, x, out, options, NULL, should_stream(plan, x, out)};
     if (out && out->count == 0) return RDL_OK;
-    const bool searches = x && plan->scheme->scale == RDL_SCALE_MSE;
+    const bool chooses = x && !plan->given_scales;
+    const bool searches = chooses && rdl_rule_has(plan->scheme->scale, RDL_RULE_SEARCH);
     const bool in_place = x && out && x->data == out->data;
     if (can_fuse(plan) && !searches && !draws_by_tile(plan, x)) {
         if (in_place) (void)rdl_watch_end(team->watch, RDL_OK);
@@ -228,7 +232,8 @@ rdl_status rdl_transform(const rdl_plan *plan, const rdl_view *x, const rdl_view
         return RDL_OK;
     }
     rdl_table table;
-    rdl_status status = x ? rdl_table_compute(plan, x, &table) : rdl_table_decode(plan, &table);
+    rdl_status status =
+        chooses ? rdl_table_compute(plan, x, &table) : rdl_table_decode(plan, &table);
     if (in_place) status = rdl_watch_end(team->watch, status);
     job.table = &table;
     if (status == RDL_OK) {

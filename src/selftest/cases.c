@@ -27,6 +27,7 @@ static const char *const schemes[] = {"e4m3",
                                       "mxint8",
                                       "nvfp4",
                                       "q4_0",
+                                      "q5_1",
                                       "q8_0",
                                       "nf4",
                                       "dynamic8"};
@@ -113,9 +114,9 @@ static rdl_tensor rounded(run *r, const rdl_scheme *scheme, const rdl_tensor *x)
 static rdl_quantized quantized(run *r, const rdl_scheme *scheme, const rdl_tensor *x) {
     rdl_quantized q = {sizeof q, scheme, .rank = x->rank, .shape = x->shape};
     if (r->status == RDL_OK) r->status = rdl_quantized_sizes(&q);
-    rdl_buffer *buffers[4] = {&q.codes, &q.scales, &q.zero_points, &q.outer_scales};
-    for (size_t i = 0; i < 4; i++)
-        buffers[i]->data = take(r, buffers[i]->size);
+    rdl_buffer *buffer;
+    for (rdl_part part = 0; (buffer = rdl_quantized_buffer(&q, part)); part++)
+        buffer->data = take(r, buffer->size);
     /* Only a device reports a refusal in memory, so the report goes where nothing is compared. */
     int64_t *refused = (void *)(r->trial->memory->workspace + r->call.workspace_size);
     rdl_context *context = r->trial->context;

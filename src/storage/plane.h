@@ -1,11 +1,15 @@
-/* A plane is one sequence of codes in a caller's buffer. All knowledge of byte layouts is here. */
+/* A plane is one sequence of codes in a caller's buffer. Only this folder knows byte layouts. */
 #ifndef RDL_STORAGE_PLANE_H
 #define RDL_STORAGE_PLANE_H
+
+#include <roundel/quantized.h>
 
 #include "kernels/kernels.h"
 
 /* The most codes that one read or write moves. */
-enum { RDL_SPAN = 2048, RDL_GGUF_BLOCK = 32 };
+enum { RDL_SPAN = 2048 };
+
+enum { RDL_PARTS = RDL_PART_OFFSETS + 1 };
 
 typedef struct rdl_code_buffer {
     _Alignas(64) uint32_t codes[RDL_SPAN + RDL_PADDING];
@@ -14,25 +18,30 @@ typedef struct rdl_code_buffer {
 typedef enum rdl_plane_kind {
     RDL_PLANE_PACKED,
     RDL_PLANE_HIGH_FIRST,
-    RDL_PLANE_GGUF_CODES,
-    RDL_PLANE_GGUF_SCALES
+    RDL_PLANE_BLOCKS
 } rdl_plane_kind;
+
+/* A field of a block layout, and its first byte in the block. */
+typedef struct rdl_placed_field {
+    const struct rdl_block_field *field;
+    int start;
+} rdl_placed_field;
 
 typedef struct rdl_plane {
     rdl_plane_kind kind;
-    uint8_t *bytes;
     int bits; /* 0 if the plane is absent. */
+    uint8_t *bytes;
     int64_t count;
-    int64_t width, row_size; /* Codes and bytes from one padded row, or GGUF block, to the next. */
+    int64_t width, row_size; /* Codes and bytes from one padded row, or block, to the next. */
     uint8_t filler;          /* The code that completes the last byte of a high-first plane. */
-    uint8_t flip;            /* What a GGUF block's bytes of 4-bit codes are XORed with. */
+    bool borrowed;           /* It lies in the buffer of the codes. */
+    int field_count;         /* In blocks, a code is split over one field or two. */
+    rdl_placed_field fields[2];
 } rdl_plane;
 
 /* These leave `bytes` NULL. */
 rdl_plane rdl_plane_packed(int bits, int64_t count, int64_t width);
 rdl_plane rdl_plane_high_first(int64_t count, uint8_t filler);
-rdl_plane rdl_plane_gguf_codes(const rdl_scheme *scheme, int64_t count);
-rdl_plane rdl_plane_gguf_scales(const rdl_plane *codes);
 
 /* The size of the buffer that the plane needs for itself. */
 int64_t rdl_plane_size(const rdl_plane *plane);
@@ -50,8 +59,8 @@ static inline void *rdl_plane_direct(const rdl_plane *plane, int64_t index) {
     return rdl_plane_is_direct(plane) ? plane->bytes + index * rdl_code_size(plane->bits) : NULL;
 }
 
-/* GGUF codes move in whole blocks. A thread writes in order, from a place where the plane can be
- * split; writing overwrites `buffer`. */
+/* A plane of blocks moves in whole ones. A thread writes in order, from a place where the plane can
+ * be split; writing overwrites `buffer`. */
 void rdl_plane_read(const rdl_wide_kernels *kernels, const rdl_plane *plane, int64_t index,
                     int64_t count, rdl_code_buffer *buffer);
 void rdl_plane_write(const rdl_wide_kernels *kernels, const rdl_plane *plane, int64_t index,

@@ -1,53 +1,54 @@
 #include "storage/storage.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "core/status.h"
+#include "format/block_layouts.h"
 #include "format/codebook.h"
+#include "storage/blocks.h"
 #include "tensor/grouping.h"
 
-const char *rdl_part_name(rdl_part part) {
-    static const char *const names[RDL_PARTS] = {"codes", "scales", "zero_points", "outer_scales"};
-    return names[part];
+static const struct {
+    const char *name;
+    size_t buffer;
+} parts[RDL_PARTS] = {
+    [RDL_PART_CODES] = {"codes", offsetof(rdl_quantized, codes)},
+    [RDL_PART_SCALES] = {"scales", offsetof(rdl_quantized, scales)},
+    [RDL_PART_ZERO_POINTS] = {"zero_points", offsetof(rdl_quantized, zero_points)},
+    [RDL_PART_OUTER_SCALES] = {"outer_scales", offsetof(rdl_quantized, outer_scales)},
+    [RDL_PART_OFFSETS] = {"offsets", offsetof(rdl_quantized, offsets)},
+};
+
+const char *rdl_part_name(rdl_part part) { return parts[part].name; }
+
+rdl_buffer *rdl_quantized_buffer(rdl_quantized *quantized, rdl_part part) {
+    if (!quantized || (unsigned)part >= RDL_PARTS ||
+        parts[part].buffer + sizeof(rdl_buffer) > quantized->struct_size)
+        return NULL;
+    return (rdl_buffer *)(void *)((char *)quantized + parts[part].buffer);
 }
 
-static rdl_buffer *buffer_of(rdl_quantized *quantized, int part) {
-    rdl_buffer *const buffers[RDL_PARTS] = {&quantized->codes, &quantized->scales,
-                                            &quantized->zero_points, &quantized->outer_scales};
-    return buffers[part];
-}
-
-static bool has_gguf_blocks(const rdl_scheme *scheme) {
-    const rdl_element *element = &scheme->cast.element;
-    if (!rdl_scale_is_computed(scheme) || rdl_scale_is_nested(scheme)) return false;
-    const rdl_element *format = &scheme->scale_format->cast.element;
-    const bool integers = element->kind == RDL_ELEMENT_INTEGER && element->is_signed &&
-                          element->fraction_bits == 0 && (element->bits == 4 || element->bits == 8);
-    const bool fp16 = rdl_element_is_float16(format);
-    const bool e2m1 = element->kind == RDL_ELEMENT_FLOAT && element->exp == 2 &&
-                      element->man == 1 && element->bias == 1 && element->subnormals &&
-                      element->specials == RDL_SPECIALS_NONE;
-    const bool e8m0 = format->exp == 8 && format->man == 0 && format->bias == 127 &&
-                      format->specials == RDL_SPECIALS_FNU;
-    return ((integers && fp16) || (e2m1 && e8m0)) && scheme->scale != RDL_SCALE_MINMAX &&
-           scheme->group.kind == RDL_GROUP_RUN && scheme->group.length == RDL_GGUF_BLOCK;
+static rdl_status refuse_gguf(const rdl_scheme *scheme) {
+    char names[RDL_MESSAGE_SIZE / 2] = "";
+    for (const rdl_block_layout *layout = rdl_block_layouts; layout->name; layout++) {
+        const size_t used = strlen(names);
+        snprintf(names + used, sizeof names - used, "%s, ", layout->name);
+    }
+    return RDL_INVALID("the gguf layout cannot hold %.200s; it takes %sand schemes that differ "
+                       "from those only in how they choose scales and round",
+                       scheme->text, names);
 }
 
 static rdl_status lay_out_gguf(rdl_storage *storage, int64_t count) {
-    if (!has_gguf_blocks(storage->scheme)) {
-        return RDL_INVALID(
-            "the gguf layout cannot hold %s; it takes q8_0, q4_0 and mxfp4, "
-            "and schemes with their elements, group and scale_format and no zero point",
-            storage->scheme->text);
-    }
-    if (rdl_shape_width(storage->shape) % RDL_GGUF_BLOCK != 0) {
+    const rdl_block_layout *layout = storage->scheme->blocks;
+    if (!layout) return refuse_gguf(storage->scheme);
+    if (rdl_shape_width(storage->shape) % layout->values != 0) {
         return RDL_INVALID("the gguf layout cannot hold shape %s; rows must be whole blocks of %d",
-                           rdl_shape_print(storage->shape).text, RDL_GGUF_BLOCK);
+                           rdl_shape_print(storage->shape).text, layout->values);
     }
-    rdl_plane *planes = storage->planes;
-    planes[RDL_PART_CODES] = rdl_plane_gguf_codes(storage->scheme, count);
-    planes[RDL_PART_SCALES] = rdl_plane_gguf_scales(&planes[RDL_PART_CODES]);
+    rdl_blocks_lay_out(storage->scheme, count, storage->planes);
     return RDL_OK;
 }
 
@@ -67,9 +68,11 @@ static rdl_status lay_out_native(rdl_storage *storage, int64_t count) {
     if (status != RDL_OK) return status;
     const rdl_scheme *format = scheme->scale_format;
     planes[RDL_PART_SCALES] = plane_of(format, inner.groups);
-    if (scheme->scale == RDL_SCALE_MINMAX) {
+    if (rdl_scheme_stores_zero_points(scheme)) {
         planes[RDL_PART_ZERO_POINTS] = plane_of(scheme, inner.groups);
     }
+    if (scheme->offset_format)
+        planes[RDL_PART_OFFSETS] = plane_of(scheme->offset_format, inner.groups);
     if (!rdl_scale_is_computed(format)) return RDL_OK;
 
     status = rdl_grouping_make(format, rdl_grouping_scale_shape(&inner), inner.groups, &outer);
@@ -96,6 +99,7 @@ static rdl_status lay_out(const char *name, const rdl_quantized *theirs, rdl_qua
     if (!theirs) return RDL_INVALID("%s must not be NULL", name);
     rdl_status status = rdl_read_struct("rdl_quantized", theirs, ours, sizeof *ours);
     if (status != RDL_OK) return status;
+    ours->struct_size = sizeof *ours;
     if (!ours->scheme) return RDL_INVALID("the scheme of %s must not be NULL", name);
     if (ours->scheme->cast.overflow == RDL_OVERFLOW_UNBOUNDED) {
         return RDL_INVALID("%s cannot be stored: with clamp=false its values outgrow its codes",
@@ -117,7 +121,8 @@ rdl_status rdl_quantized_sizes(rdl_quantized *quantized) {
     const rdl_status status = lay_out("quantized", quantized, &ours, &storage);
     if (status != RDL_OK) return status;
     for (int part = 0; part < RDL_PARTS; part++) {
-        buffer_of(&ours, part)->size = (size_t)rdl_plane_size(&storage.planes[part]);
+        rdl_quantized_buffer(&ours, (rdl_part)part)->size =
+            (size_t)rdl_plane_size(&storage.planes[part]);
     }
     return rdl_write_struct("rdl_quantized", quantized, &ours, sizeof ours);
 }
@@ -127,7 +132,7 @@ rdl_status rdl_storage_open(const char *name, const rdl_quantized *quantized,
     rdl_quantized ours;
     rdl_status status = lay_out(name, quantized, &ours, storage);
     for (int part = 0; status == RDL_OK && part < RDL_PARTS; part++) {
-        const rdl_buffer *buffer = buffer_of(&ours, part);
+        const rdl_buffer *buffer = rdl_quantized_buffer(&ours, (rdl_part)part);
         const char *part_name = rdl_part_name((rdl_part)part);
         rdl_plane *plane = &storage->planes[part];
         const int64_t size = rdl_plane_size(plane);
@@ -143,7 +148,7 @@ rdl_status rdl_storage_open(const char *name, const rdl_quantized *quantized,
         const rdl_extent extent = rdl_extent_of(buffer->data, buffer->size);
         status = rdl_storage_check_apart(storage, part_name, extent);
         storage->extents[part] = extent;
-        plane->bytes = plane->kind == RDL_PLANE_GGUF_SCALES ? ours.codes.data : buffer->data;
+        plane->bytes = plane->borrowed ? ours.codes.data : buffer->data;
     }
     return status;
 }

@@ -7,8 +7,6 @@
 #include "storage/plane.h"
 #include "tensor/view.h"
 
-enum { RDL_PARTS = 4 };
-
 typedef struct rdl_storage {
     const rdl_scheme *scheme;
     rdl_shape shape;

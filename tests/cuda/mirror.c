@@ -55,10 +55,9 @@ rdl_tensor tensor_on_device(rdl_tensor tensor) {
 }
 
 rdl_quantized quantized_on_device(rdl_quantized quantized) {
-    rdl_buffer *buffers[] = {&quantized.codes, &quantized.scales, &quantized.zero_points,
-                             &quantized.outer_scales};
-    for (size_t i = 0; i < COUNT(buffers); i++)
-        buffers[i]->data = on_device(buffers[i]->data);
+    rdl_buffer *buffer;
+    for (rdl_part part = 0; (buffer = rdl_quantized_buffer(&quantized, part)); part++)
+        buffer->data = on_device(buffer->data);
     return quantized;
 }
 

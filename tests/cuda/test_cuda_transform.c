@@ -42,6 +42,9 @@ static const char *const elements[] = {"e4m3",
                                        "nvfp4",
                                        "q8_0",
                                        "q4_0",
+                                       "q4_1",
+                                       "q5_1:offset_format=(e3m2)",
+                                       "uint3:scale=range",
                                        "bfp:wl=6",
                                        "fixed:wl=12,fl=5",
                                        "fixed:wl=30,fl=20",
@@ -130,9 +133,9 @@ static void check_packed(const rdl_scheme *scheme, const rdl_tensor *x, const rd
                        .rank = 3, .shape = x->shape};
     if (rdl_quantized_sizes(&q) != RDL_OK) q.layout = RDL_LAYOUT_NATIVE;
     if (rdl_quantized_sizes(&q) != RDL_OK) return;
-    rdl_buffer *buffers[] = {&q.codes, &q.scales, &q.zero_points, &q.outer_scales};
-    for (size_t i = 0; i < COUNT(buffers); i++)
-        buffers[i]->data = mirror_take(buffers[i]->size, one_in(5));
+    rdl_buffer *buffer;
+    for (rdl_part part = 0; (buffer = rdl_quantized_buffer(&q, part)); part++)
+        buffer->data = mirror_take(buffer->size, one_in(5));
     int64_t *refused = mirror_take(sizeof *refused, 0);
     const rdl_quantized there = quantized_on_device(q);
     const rdl_tensor device_x = tensor_on_device(*x), device_out = tensor_on_device(*out);

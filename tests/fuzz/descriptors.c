@@ -148,9 +148,9 @@ static int64_t extent_of(int rank, const int64_t *shape) {
 
 rdl_quantized packed_like(const rdl_quantized *packed) {
     rdl_quantized like = *packed;
-    rdl_buffer *buffers[] = {&like.codes, &like.scales, &like.zero_points, &like.outer_scales};
-    for (size_t i = 0; i < COUNT(buffers); i++)
-        buffers[i]->data = buffers[i]->size ? block(buffers[i]->size) : NULL;
+    rdl_buffer *buffer;
+    for (rdl_part part = 0; (buffer = rdl_quantized_buffer(&like, part)); part++)
+        buffer->data = buffer->size ? block(buffer->size) : NULL;
     return like;
 }
 
@@ -159,7 +159,7 @@ bool take_packed(const rdl_scheme *scheme, int rank, const int64_t *shape, rdl_q
     if (!ACCEPTED(rdl_quantized_sizes(packed))) packed->layout = RDL_LAYOUT_NATIVE;
     const bool valid = ACCEPTED(rdl_quantized_sizes(packed));
     rdl_buffer *buffers[] = {&packed->codes, &packed->scales, &packed->zero_points,
-                             &packed->outer_scales};
+                             &packed->outer_scales, &packed->offsets};
     if (valid && extent_of(rank, shape) > MOST_VALUES) return false;
     if (one_in(64)) TAKE_FROM(buffers)->size = (size_t)take(0, 300);
     if (one_in(128)) packed->layout = (rdl_layout)take(-1, 3);

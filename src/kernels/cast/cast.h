@@ -46,8 +46,7 @@ LANE_INLINE bool clamp_is_idle(const span_state *state) {
     const rdl_element *element = &scheme->cast.element;
     const rdl_element *format = &scheme->scale_format->cast.element;
     return element->symmetric && element->bits == 8 && element->fraction_bits == 0 &&
-           !scheme->reciprocal && !rdl_scale_is_nested(scheme) && format->man == 23 &&
-           format->min_normal == FLT_MIN && format->max == FLT_MAX;
+           !scheme->reciprocal && !rdl_scale_is_nested(scheme) && format->type == RDL_TYPE_FLOAT32;
 }
 
 LANE_INLINE void span_loop_plain(const span_state *state, span_action action, cast_recipe recipe,
@@ -59,7 +58,7 @@ LANE_INLINE void span_loop_plain(const span_state *state, span_action action, ca
         span_loop(state, action, cast_plain_recipe(floats, mode, saturate, false), part);
     } else if (recipe.kind == floats) {
         span_loop(state, action, cast_plain_recipe(floats, mode, RDL_OVERFLOW_INF, false), part);
-    } else if (clips || (state->flags & ZERO_POINTS)) {
+    } else if (clips || (state->flags & (ZERO_POINTS | OFFSETS))) {
         span_loop(state, action, cast_plain_recipe(integers, mode, saturate, true), part);
     } else if (mode == RDL_ROUND_NEAREST && clamp_is_idle(state)) {
         span_loop(state, action, cast_plain_recipe(integers, mode, RDL_OVERFLOW_UNBOUNDED, false),
@@ -82,7 +81,8 @@ LANE_INLINE void span_dispatch(const span_state *state, span_action action, span
     const bool subnormal = plain && !common && action != SPAN_CLIPS && cast->rounding == nearest &&
                            recipe.overflow == saturate;
     const bool like_gguf = common && action == SPAN_ENCODE && LANE_BITS == 32 &&
-                           recipe.kind == RDL_ELEMENT_INTEGER && !(state->flags & ZERO_POINTS);
+                           recipe.kind == RDL_ELEMENT_INTEGER &&
+                           !(state->flags & (ZERO_POINTS | OFFSETS));
     span_state normal = *state; /* Its loops carry no code for subnormals. */
     normal.flags &= ~(unsigned)SUBNORMALS;
     if (common && cast->rounding == nearest) {
@@ -177,7 +177,7 @@ SPAN_LOOPS decode_nibbles_part(const span_state *shared, const span_part *given)
 LANE_INLINE void run_part(const span_state *state, span_action action, const span_part *part) {
 #if LANE_BITS == 32
     if (action == SPAN_DECODE && state->scheme->cast.element.bits <= 4 &&
-        !(state->flags & ZERO_POINTS)) {
+        !(state->flags & (ZERO_POINTS | OFFSETS))) {
         decode_nibbles_part(state, part);
         return;
     }

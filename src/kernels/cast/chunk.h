@@ -28,7 +28,7 @@ LANE_INLINE void finish_chunk(vreal x[UNROLL], const vreal input[UNROLL], const 
     }
 
     if (action == SPAN_ROUND) {
-        store_products(x, state, target, place);
+        store_results(x, state, recipe, target, place);
         return;
     }
     UNROLLED for (int k = 0; k < UNROLL; k++) x[k] = results[k].point.steps;
@@ -57,6 +57,7 @@ LANE_INLINE void cast_chunk(const span_state *state, span_action action, cast_re
     vreal input[UNROLL], x[UNROLL];
     load_chunk(input, source, 0, state->dtype);
     UNROLLED for (int k = 0; k < UNROLL; k++) x[k] = input[k];
+    if (has_offsets(state, recipe)) add_offsets(x, state, place);
     if (state->flags & SCALED) take_quotients(x, state, place);
     if (action == SPAN_ENCODE && RARELY(state->flags & KEEP_POSITIVE)) {
         UNROLLED for (int k = 0; k < UNROLL; k++) {
@@ -122,7 +123,7 @@ LANE_INLINE void decode_chunk(const span_state *state, cast_recipe recipe, const
         UNROLLED for (int k = 0; k < UNROLL; k++) x[k] =
             cast_decode(cast, recipe.kind, codes[k], zero_point[k]);
     }
-    store_products(x, state, target, place);
+    store_results(x, state, recipe, target, place);
 }
 
 #endif

@@ -24,6 +24,7 @@ enum {
     BACKWARD = 1024,
     KEEP_POSITIVE = 2048,
     SUBNORMALS = 4096,
+    OFFSETS = 8192,
 };
 
 typedef struct span_constants {
@@ -57,6 +58,7 @@ LANE_INLINE unsigned span_flags(const rdl_span *span, span_action action) {
 
     flags |= scheme->reciprocal ? SCALED | RECIPROCAL : SCALED;
     if (span->scaling.zero_point) flags |= ZERO_POINTS;
+    if (scheme->offset_format) flags |= OFFSETS;
     if (INT64_C(1) << span->scaling.shift < CHUNK) flags |= FINE_SCALES;
     if (scheme->scale == RDL_SCALE_FIXED) return flags | GUARD_VALUES;
     if (!span->scaling.ordinary) return flags | GUARD_GROUPS | GUARD_VALUES;
@@ -114,11 +116,22 @@ LANE_INLINE void load_scaling(vreal out[UNROLL], const span_state *state, const 
 
 LANE_INLINE void load_zero_points(vreal out[UNROLL], const span_state *state, cast_recipe recipe,
                                   int64_t index) {
-    if (recipe.kind == RDL_ELEMENT_INTEGER && recipe.zero_points && (state->flags & ZERO_POINTS)) {
+    if (recipe.kind == RDL_ELEMENT_INTEGER && recipe.shifted && (state->flags & ZERO_POINTS)) {
         load_scaling(out, state, state->scaling.zero_point, index);
     } else {
         UNROLLED for (int k = 0; k < UNROLL; k++) out[k] = v_splat(0);
     }
+}
+
+LANE_INLINE bool has_offsets(const span_state *state, cast_recipe recipe) {
+    return recipe.kind == RDL_ELEMENT_INTEGER && recipe.shifted && RARELY(state->flags & OFFSETS);
+}
+
+LANE_INLINE void add_offsets(vreal x[UNROLL], const span_state *state, int64_t index) {
+    vreal addend[UNROLL];
+    load_scaling(addend, state, state->scaling.addend, index);
+    UNROLLED for (int k = 0; k < UNROLL; k++) x[k] =
+        v_working(x[k] + addend[k], state->flags & SINGLE);
 }
 
 LANE_INLINE void multiply_chunk(vreal x[UNROLL], const vreal by[UNROLL], const span_state *state) {
@@ -183,6 +196,24 @@ LANE_INLINE void store_products(vreal x[UNROLL], const span_state *state, char *
     }
     if ((state->flags & GUARD_VALUES) && RARELY(may_hold_special(x))) {
         UNROLLED for (int k = 0; k < UNROLL; k++) x[k] = v_canonical(x[k]);
+    }
+    store_chunk(target, x, state->dtype, state->flags & STREAM);
+}
+
+/* The same for any integer or float element, whose scheme may have offsets. */
+LANE_INLINE void store_results(vreal x[UNROLL], const span_state *state, cast_recipe recipe,
+                               char *target, int64_t place) {
+    if (!has_offsets(state, recipe)) {
+        store_products(x, state, target, place);
+        return;
+    }
+    vreal scale[UNROLL], offset[UNROLL];
+    load_scaling(scale, state, state->scaling.scale, place);
+    load_scaling(offset, state, state->scaling.offset, place);
+    const vreal limit = state->constants->limit;
+    UNROLLED for (int k = 0; k < UNROLL; k++) {
+        x[k] = v_working(take_product(state, x[k], scale[k]) - offset[k], state->flags & SINGLE);
+        if (RARELY(state->flags & GUARD_GROUPS)) x[k] = v_canonical(v_clamp(x[k], -limit, limit));
     }
     store_chunk(target, x, state->dtype, state->flags & STREAM);
 }

@@ -3,6 +3,7 @@
 #define RDL_KERNELS_REDUCE_MEASURE_H
 
 #include "kernels/kernels.h"
+#include "kernels/reduce/range.h"
 #include "math/dtype.h"
 
 enum {
@@ -213,13 +214,17 @@ static void measure_keep_first(const char *values, rdl_dtype dtype, rdl_runs run
 
 static void kernel_measure(rdl_scale_rule rule, const void *values, rdl_dtype dtype, rdl_runs runs,
                            rdl_extremes out) {
-    if (!rdl_rule_reads_signs(rule)) {
+    if (rdl_rule_has(rule, RDL_RULE_OFFSETS)) {
+        measure_range(values, dtype, runs, out);
+        return;
+    }
+    if (!rdl_rule_has(rule, RDL_RULE_SIGNS)) {
         measure_any((measure_source){values, runs.count, ~SIGN_BIT, 0}, dtype, runs, out.above);
         return;
     }
     measure_side(values, dtype, runs, 0, out.above);
     measure_side(values, dtype, runs, SIGN_BIT, out.below);
-    if (rule == RDL_SCALE_SIGNED_MAX) measure_keep_first(values, dtype, runs, out);
+    if (rdl_rule_has(rule, RDL_RULE_FIRST_LARGEST)) measure_keep_first(values, dtype, runs, out);
 }
 
 static void merge_side(real *into, const real *from, int64_t count) {
@@ -233,9 +238,14 @@ static void merge_side(real *into, const real *from, int64_t count) {
 }
 
 static void kernel_merge(rdl_scale_rule rule, rdl_extremes into, rdl_extremes from, int64_t count) {
-    if (rule != RDL_SCALE_SIGNED_MAX) {
+    if (rdl_rule_has(rule, RDL_RULE_OFFSETS)) {
+        merge_range_side(into.above, from.above, count);
+        merge_range_side(into.below, from.below, count);
+        return;
+    }
+    if (!rdl_rule_has(rule, RDL_RULE_FIRST_LARGEST)) {
         merge_side(into.above, from.above, count);
-        if (rdl_rule_reads_signs(rule)) merge_side(into.below, from.below, count);
+        if (rdl_rule_has(rule, RDL_RULE_SIGNS)) merge_side(into.below, from.below, count);
         return;
     }
     for (int64_t i = 0; i < count; i++) {

@@ -2,6 +2,7 @@
 #ifndef RDL_KERNELS_SCALE_BATCHES_H
 #define RDL_KERNELS_SCALE_BATCHES_H
 
+#include "kernels/scale/offsets.h"
 #include "kernels/scale/scale.h"
 
 static bool kernel_compute_scales(const rdl_scale_batch *batch) {
@@ -22,6 +23,25 @@ static bool kernel_decode_scales(const rdl_scale_batch *batch) {
     return decode_scales(&state);
 }
 
+/* A scale of zero stands for a group of zeros, and one that is not finite for such a group. */
+static void kernel_given_scales(const rdl_scale_batch *batch) {
+    scale_state state;
+    scale_block block;
+    scale_state_prepare(&state, batch);
+    for (int64_t first = 0; block_open(&state, &block, first); first += block.count * LANES) {
+        for (int64_t k = 0; k < block.count; k++) {
+            vreal scale = block.inner[k] = decode_inner(&state, first + k * LANES);
+            if (state.nested) scale = scale_times_outer(scale, block.outer[k]);
+            block.exact[k] = block.stored[k] = scale;
+            block.magnitude[k] = v_abs(scale);
+            block.unheld[k] = v_splat_bits(0);
+        }
+        if (batch->scheme->reciprocal) block_invert(&state, &block);
+        (void)block_save(&state, &block);
+    }
+    decode_zero_points(&state);
+}
+
 LANE_INLINE vreal inner_of_stored(const scale_state *state, vreal scale, vreal outer) {
     /* The largest float32 may be a product that was held there. */
     const vreal inner = v_select(V_MASK(v_abs(scale) == FLT_MAX), scale * DBL_MAX, scale / outer);
@@ -39,7 +59,7 @@ static void kernel_encode_scales(const rdl_scale_batch *batch) {
     const word mask = UINT32_MAX >> (32 - state.cast.element.bits);
     for (int64_t first = 0; block_open(&state, &block, first); first += block.count * LANES) {
         for (int64_t k = 0; k < block.count; k++) {
-            vreal scale = load_reals(&state, batch->scaling.scale, first + k * LANES);
+            vreal scale = load_reals(batch, batch->scaling.scale, first + k * LANES);
             if (state.nested) scale = inner_of_stored(&state, scale, block.outer[k]);
             block.stored[k] = scale;
         }
@@ -52,6 +72,24 @@ static void kernel_encode_scales(const rdl_scale_batch *batch) {
         }
         block_save_codes(&block, &state.cast.element, batch->codes);
     }
+}
+
+static bool kernel_compute_offsets(const rdl_scale_batch *batch) {
+    offset_state state;
+    offset_state_prepare(&state, batch);
+    return compute_offsets(&state, batch);
+}
+
+static bool kernel_decode_offsets(const rdl_scale_batch *batch) {
+    offset_state state;
+    offset_state_prepare(&state, batch);
+    return decode_offsets(&state, batch);
+}
+
+static void kernel_encode_offsets(const rdl_scale_batch *batch) {
+    offset_state state;
+    offset_state_prepare(&state, batch);
+    encode_offsets(&state, batch);
 }
 
 #endif

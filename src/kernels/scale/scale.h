@@ -43,7 +43,7 @@ LANE_OUTLINE void scale_state_prepare(scale_state *restrict state, const rdl_sca
     state->batch = *batch;
     state->nested = rdl_scale_is_nested(scheme);
     state->single = batch->dtype != RDL_FLOAT64;
-    state->zero_points = scheme->scale == RDL_SCALE_MINMAX;
+    state->zero_points = rdl_scheme_stores_zero_points(scheme);
     state->rule = scale_prepare(scheme);
     state->cast = scheme->scale_format->cast;
     state->cast.overflow = RDL_OVERFLOW_SATURATE;
@@ -51,13 +51,13 @@ LANE_OUTLINE void scale_state_prepare(scale_state *restrict state, const rdl_sca
     if (state->zero_points) integer_prepare(&state->levels, &scheme->cast.element);
 }
 
-LANE_INLINE vreal load_reals(const scale_state *state, const void *array, int64_t index) {
+LANE_INLINE vreal load_reals(const rdl_scale_batch *batch, const void *array, int64_t index) {
     return load_values((const char *)array, index,
-                       state->batch.real_size == 4 ? RDL_FLOAT32 : RDL_FLOAT64);
+                       batch->real_size == 4 ? RDL_FLOAT32 : RDL_FLOAT64);
 }
 
-LANE_INLINE void save_reals(const scale_state *state, void *array, int64_t index, vreal x) {
-    if (state->batch.real_size == 4) {
+LANE_INLINE void save_reals(const rdl_scale_batch *batch, void *array, int64_t index, vreal x) {
+    if (batch->real_size == 4) {
         v_store_single((float *)array + index, x);
     } else {
         v_store((double *)array + index, x);
@@ -91,10 +91,10 @@ LANE_INLINE void block_raw_by(const scale_state *state, scale_block *restrict bl
                               rdl_scale_rule rule) {
     const rdl_extremes extremes = state->batch.extremes;
     for (int64_t k = 0, i = block_first(block); k < block_count(block); k++, i += LANES) {
-        const vreal above = load_reals(state, extremes.above, i);
+        const vreal above = load_reals(&state->batch, extremes.above, i);
         group_extremes group = {above, v_splat(0), above};
-        if (rdl_rule_reads_signs(rule)) {
-            block->below[k] = group.below = load_reals(state, extremes.below, i);
+        if (rdl_rule_has(rule, RDL_RULE_SIGNS)) {
+            block->below[k] = group.below = load_reals(&state->batch, extremes.below, i);
             group.magnitude = v_real(v_max_bits(v_bits(group.above), v_bits(group.below)));
         }
         block->magnitude[k] = group.magnitude;
@@ -104,7 +104,7 @@ LANE_INLINE void block_raw_by(const scale_state *state, scale_block *restrict bl
 
 LANE_OUTLINE void block_raw(const scale_state *restrict state, scale_block *restrict block) {
     const rdl_scale_rule rule = state->batch.scheme->scale;
-    if (rule == RDL_SCALE_ABSMAX || rule == RDL_SCALE_MSE) {
+    if (rule == RDL_SCALE_ABSMAX || rule == RDL_SCALE_MSE || rule == RDL_SCALE_RANGE) {
         block_raw_by(state, block, RDL_SCALE_ABSMAX);
     } else if (rule == RDL_SCALE_POW2) {
         block_raw_by(state, block, RDL_SCALE_POW2);
@@ -206,25 +206,27 @@ LANE_INLINE void block_zero_points(const scale_state *state, scale_block *block)
                                      state->levels.lowest);
         block->codes[k] = integer_code(&state->levels, level);
         if (state->batch.scaling.zero_point) {
-            save_reals(state, state->batch.scaling.zero_point, block_first(block) + k * LANES,
-                       level);
+            save_reals(&state->batch, state->batch.scaling.zero_point,
+                       block_first(block) + k * LANES, level);
         }
     }
     block_save_codes(block, &state->batch.scheme->cast.element, state->batch.zero_codes);
 }
 
-/* The largest scale under which no code's value leaves the dtype. */
+/* The largest scale under which no code's value leaves the dtype, half of which is left to an
+ * offset. */
 LANE_INLINE vreal largest_ordinary(const scale_state *state) {
     const rdl_element *element = &state->batch.scheme->cast.element;
     const double step = element->kind == RDL_ELEMENT_INTEGER ? element->min_positive : 0;
     const double reach = state->zero_points ? element->max - element->min : element->reach + step;
-    const double largest = rdl_dtype_max(state->batch.dtype) / reach * (1 - 0x1p-20);
+    const double share = rdl_rule_has(state->batch.scheme->scale, RDL_RULE_OFFSETS) ? 0.5 : 1;
+    const double largest = rdl_dtype_max(state->batch.dtype) * share / reach * (1 - 0x1p-20);
     return v_min(v_splat(FLT_MAX), v_splat(largest));
 }
 
 /* The lanes of the vector at `index` that are groups, not padding. */
-LANE_INLINE vbits inside_batch(const scale_state *state, int64_t index) {
-    return v_less_bits(v_lane_index(), v_splat_bits((word)(state->batch.count - index)));
+LANE_INLINE vbits inside_batch(const rdl_scale_batch *batch, int64_t index) {
+    return v_less_bits(v_lane_index(), v_splat_bits((word)(batch->count - index)));
 }
 
 /* Returns the lanes whose scale is not ordinary. */
@@ -239,14 +241,14 @@ LANE_INLINE vbits block_save(const scale_state *state, const scale_block *block)
         const vbits zeros = V_MASK(block->magnitude[k] == 0);
         const vbits finite = V_MASK(block->magnitude[k] <= DBL_MAX);
         const vreal stored = v_select(finite, block->stored[k], v_nan());
-        if (out.scale) save_reals(state, out.scale, i, stored);
+        if (out.scale) save_reals(&state->batch, out.scale, i, stored);
         if (out.divisor) {
-            save_reals(state, out.divisor, i,
+            save_reals(&state->batch, out.divisor, i,
                        v_select(zeros, of_zeros, v_select(finite, block->exact[k], v_nan())));
         }
         const vbits small =
             v_select_bits(zeros, v_is_nan(of_zeros), V_MASK(v_abs(stored) < FLT_MIN));
-        unusual |= (~V_MASK(v_abs(stored) <= largest) | small) & inside_batch(state, i);
+        unusual |= (~V_MASK(v_abs(stored) <= largest) | small) & inside_batch(&state->batch, i);
     }
     return unusual;
 }
@@ -291,30 +293,38 @@ LANE_INLINE vbits load_code(const void *codes, int64_t index, const rdl_element 
     return v_load_narrow((const char *)codes + index * size, size);
 }
 
+/* The codes of the vector at `index`, before any outer scale. */
+LANE_INLINE vreal decode_inner(const scale_state *state, int64_t index) {
+    const rdl_element *format = &state->cast.element;
+    const vbits code = load_code(state->batch.codes, index, format);
+    return format->codebook ? codebook_decode(format->codebook, code, false)
+                            : cast_decode(&state->format, format->kind, code, v_splat(0));
+}
+
+LANE_INLINE void decode_zero_points(const scale_state *state) {
+    const rdl_scale_batch *batch = &state->batch;
+    if (!state->zero_points || !batch->scaling.zero_point) return;
+    for (int64_t i = 0; i < (ONE_GROUP ? 1 : batch->count); i += LANES) {
+        const vbits code = load_code(batch->zero_codes, i, &batch->scheme->cast.element);
+        save_reals(batch, batch->scaling.zero_point, i, integer_decode(&state->levels, code));
+    }
+}
+
 LANE_INLINE bool decode_scales(scale_state *restrict state) {
     scale_block block;
     const rdl_scale_batch *batch = &state->batch;
-    const rdl_element *format = &state->cast.element;
     const vreal largest = largest_ordinary(state);
     vbits unusual = v_splat_bits(0);
     for (int64_t first = 0; block_open(state, &block, first);
          first += block_count(&block) * LANES) {
         for (int64_t k = 0, i = block_first(&block); k < block_count(&block); k++, i += LANES) {
-            const vbits code = load_code(batch->codes, i, format);
-            vreal scale = format->codebook
-                              ? codebook_decode(format->codebook, code, false)
-                              : cast_decode(&state->format, format->kind, code, v_splat(0));
+            vreal scale = decode_inner(state, i);
             if (state->nested) scale = scale_times_outer(scale, block.outer[k]);
-            save_reals(state, batch->scaling.scale, i, v_canonical(scale));
-            unusual |= ~V_MASK(v_abs(scale) <= largest) & inside_batch(state, i);
+            save_reals(batch, batch->scaling.scale, i, v_canonical(scale));
+            unusual |= ~V_MASK(v_abs(scale) <= largest) & inside_batch(batch, i);
         }
     }
-    for (int64_t i = 0;
-         state->zero_points && batch->scaling.zero_point && i < (ONE_GROUP ? 1 : batch->count);
-         i += LANES) {
-        const vbits code = load_code(batch->zero_codes, i, &batch->scheme->cast.element);
-        save_reals(state, batch->scaling.zero_point, i, integer_decode(&state->levels, code));
-    }
+    decode_zero_points(state);
     return !v_any(unusual);
 }
 

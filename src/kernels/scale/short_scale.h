@@ -1,6 +1,6 @@
 /* Shortcuts for the usual scales: float32 under absmax, powers of two with float32's exponent, and
- * float16 under absmax or signed_max. With groups of a few values the general chain is most of a
- * call. Each gives up on a batch with a scale that is zero or anywhere near a limit. */
+ * float16 under absmax, range or signed_max. With groups of a few values the general chain is most
+ * of a call. Each gives up on a batch with a scale that is zero or anywhere near a limit. */
 #ifndef RDL_KERNELS_SCALE_SHORT_SCALE_H
 #define RDL_KERNELS_SCALE_SHORT_SCALE_H
 
@@ -19,10 +19,10 @@ LANE_INLINE bool short_scale_prepare(const rdl_scale_batch *batch, short_scale *
     const rdl_element *format = &scheme->scale_format->cast.element;
     const double reach = scheme->cast.element.reach;
     const bool like_float32 = format->exp == 8 && format->bias == 127 && format->man <= REAL_MAN;
-    const bool half = rdl_element_is_float16(format);
+    const bool half = format->type == RDL_TYPE_FLOAT16;
     if (batch->real_size != sizeof(real) || !(like_float32 || half) ||
-        rdl_scale_is_nested(scheme) || scheme->scale == RDL_SCALE_MINMAX || scheme->scale_min > 0 ||
-        reach < 0x1p-20 || reach > 0x1p20) {
+        rdl_scale_is_nested(scheme) || rdl_scheme_stores_zero_points(scheme) ||
+        scheme->scale_min > 0 || reach < 0x1p-20 || reach > 0x1p20) {
         return false;
     }
     const double most = rdl_dtype_max(batch->dtype) / reach / 4, top = half ? format->max : 0x1p100;
@@ -81,7 +81,8 @@ LANE_INLINE bool half_scale_compute(const rdl_scale_batch *given, const short_sc
     const rdl_scheme *scheme = batch.scheme;
     const bool is_signed = scheme->scale == RDL_SCALE_SIGNED_MAX;
     const double wide_span = is_signed ? scheme->cast.element.min : scheme->cast.element.reach;
-    if (!(is_signed || scheme->scale == RDL_SCALE_ABSMAX) || (real)wide_span != wide_span ||
+    const bool by_magnitude = scheme->scale == RDL_SCALE_ABSMAX || scheme->scale == RDL_SCALE_RANGE;
+    if (!(is_signed || by_magnitude) || (real)wide_span != wide_span ||
         scheme->scale_format->cast.rounding != RDL_ROUND_NEAREST)
         return false;
     const vreal span = v_constant(wide_span);

@@ -114,7 +114,7 @@ rdl_extremes buffer_of_extremes(buffer_kind kind, rdl_scale_rule rule,
         below[i] = extremes[i].below;
     }
     rdl_extremes buffers = {buffer_of_reals("above", kind, above, count, real), NULL};
-    if (rdl_rule_reads_signs(rule))
+    if (rdl_rule_measures_below(rule))
         buffers.below = buffer_of_reals("below", kind, below, count, real);
     return buffers;
 }

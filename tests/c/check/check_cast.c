@@ -62,15 +62,20 @@ static void derive_scalings(cast_case *test) {
         test->scalings[0] = reference_fixed_scaling(scheme, test->dtype);
         return;
     }
+    static reference_moved moved[MAX_COUNT];
     for (int64_t group = 0; group < test->groups; group++) {
-        test->extremes[group] =
-            reference_measure(scheme->scale, test->dtype, test->values + (group << test->shift),
-                              group_size(test, group));
+        moved[group] = reference_move(scheme, test->dtype,
+                                      reference_measure(scheme->scale, test->dtype,
+                                                        test->values + (group << test->shift),
+                                                        group_size(test, group)));
+        test->extremes[group] = moved[group].extremes;
     }
     const double outer = reference_outer(scheme, test->extremes, test->groups);
     for (int64_t group = 0; group < test->groups; group++) {
         test->scalings[group] =
             reference_scale(scheme, test->dtype, test->extremes[group], outer).scaling;
+        test->scalings[group].addend = moved[group].addend;
+        test->scalings[group].offset = moved[group].offset;
         test->ordinary &= reference_is_ordinary(scheme, test->dtype, test->extremes[group],
                                                 test->scalings[group]);
     }
@@ -89,8 +94,10 @@ static void aim_within_groups(cast_case *test) {
     for (int64_t i = 0; i < test->count; i++) {
         const double largest = reference_largest(test->extremes[i >> test->shift]);
         const double aim = draw_around_grid(&test->scheme->cast) * scaling_at(test, i).scale;
-        if (fabs(aim) < largest && fabs(value_at(test, i)) < largest) {
-            test->values[i] = draw_near(test->dtype, aim);
+        const double addend = scaling_at(test, i).addend, moved = value_at(test, i) + addend;
+        if (test->scheme->offset_format && (aim <= 0 || moved <= 0)) continue;
+        if (fabs(aim) < largest && fabs(moved) < largest) {
+            test->values[i] = draw_near(test->dtype, aim - addend);
         }
     }
     derive_scalings(test);
@@ -158,11 +165,14 @@ static void draw_codes(cast_case *test) {
 
 static rdl_scaling scaling_of(const cast_case *test, rdl_dtype real) {
     static double divisors[MAX_COUNT], scales[MAX_COUNT], zero_points[MAX_COUNT];
+    static double addends[MAX_COUNT], offsets[MAX_COUNT];
     rdl_scaling scaling = {.shift = test->shift, .ordinary = test->ordinary};
     if (test->scheme->scale == RDL_SCALE_NONE) return scaling;
     for (int64_t group = 0; group < test->groups; group++) {
         divisors[group] = test->scalings[group].divisor;
         scales[group] = test->scalings[group].scale;
+        addends[group] = test->scalings[group].addend;
+        offsets[group] = test->scalings[group].offset;
         zero_points[group] = test->scalings[group].zero_point;
     }
     const buffer_kind kind = test->shift == RDL_ONE_SCALE ? BUFFER_ALIGNED : BUFFER_PADDED;
@@ -172,6 +182,14 @@ static rdl_scaling scaling_of(const cast_case *test, rdl_dtype real) {
     }
     if (test->kind != ENCODE) {
         scaling.scale = buffer_freeze(buffer_of_reals("scale", kind, scales, test->groups, real));
+    }
+    if (test->scheme->offset_format && test->kind != DECODE) {
+        scaling.addend =
+            buffer_freeze(buffer_of_reals("addend", kind, addends, test->groups, real));
+    }
+    if (test->scheme->offset_format && test->kind != ENCODE) {
+        scaling.offset =
+            buffer_freeze(buffer_of_reals("offset", kind, offsets, test->groups, real));
     }
     if (test->scheme->scale == RDL_SCALE_MINMAX || test->scheme->fixed_zero_point != 0) {
         scaling.zero_point =

@@ -6,7 +6,7 @@ static uint64_t values[MAX_COUNT];
 
 static rdl_scale_rule draw_rule(void) {
     if (draw_one_in(2)) return draw_one_in(2) ? RDL_SCALE_MINMAX : RDL_SCALE_SIGNED_MAX;
-    return (rdl_scale_rule)draw_between(RDL_SCALE_ABSMAX, RDL_SCALE_POW2_RCEIL);
+    return (rdl_scale_rule)draw_between(RDL_SCALE_ABSMAX, RDL_SCALE_RANGE);
 }
 
 /* A cursor anywhere in a row. Every run that it does not cut short is a multiple of `unit`. */
@@ -33,6 +33,9 @@ static void expect_extremes(rdl_scale_rule rule, rdl_extremes actual, rdl_dtype 
         /* Which NaN is the largest depends on payloads, which a conversion need not keep. */
         if (rule == RDL_SCALE_SIGNED_MAX && isnan(reference_largest(expected[i]))) {
             expect_real("largest", i, reference_largest(found), NAN);
+        } else if (rule == RDL_SCALE_RANGE && isnan(expected[i].above)) {
+            /* A NaN shows on the side of its sign. */
+            expect_real("either", i, isnan(found.above) ? found.above : found.below, NAN);
         } else {
             expect_real("above", i, found.above, expected[i].above);
             expect_real("below", i, found.below, expected[i].below);
@@ -43,7 +46,7 @@ static void expect_extremes(rdl_scale_rule rule, rdl_extremes actual, rdl_dtype 
 static rdl_extremes room_for_extremes(rdl_scale_rule rule, int64_t count, rdl_dtype real) {
     const int64_t size = rdl_dtype_size(real);
     rdl_extremes room = {buffer_new("above", BUFFER_PADDED, NULL, count, size), NULL};
-    if (rdl_rule_reads_signs(rule))
+    if (rdl_rule_measures_below(rule))
         room.below = buffer_new("below", BUFFER_PADDED, NULL, count, size);
     return room;
 }
@@ -83,7 +86,8 @@ static void bench_measure(const check_target *target) {
                  {"absmax, runs of 32", RDL_SCALE_ABSMAX, 32},
                  {"absmax, one run", RDL_SCALE_ABSMAX, MAX_COUNT},
                  {"minmax, runs of 32", RDL_SCALE_MINMAX, 32},
-                 {"signed_max, runs of 32", RDL_SCALE_SIGNED_MAX, 32}};
+                 {"signed_max, runs of 32", RDL_SCALE_SIGNED_MAX, 32},
+                 {"range, runs of 32", RDL_SCALE_RANGE, 32}};
     draw_values(DRAW_TAME, target->real, values, MAX_COUNT);
     const void *source = source_of(target->real, MAX_COUNT);
     const rdl_extremes out = room_for_extremes(RDL_SCALE_MINMAX, MAX_COUNT, target->real);
@@ -102,7 +106,7 @@ static void trial_merge(const check_target *target, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
         earlier[i] = draw_extremes(mood, rule, target->real);
         later[i] = draw_extremes(mood, rule, target->real);
-        if (rdl_rule_reads_signs(rule) && draw_one_in(4)) {
+        if (rdl_rule_measures_below(rule) && draw_one_in(4)) {
             later[i] = (reference_extremes){earlier[i].below, earlier[i].above};
         }
         expected[i] = reference_merge(rule, earlier[i], later[i]);

@@ -27,9 +27,16 @@ static double outer_at(const scale_case *test, int64_t i) {
     return test->outer[i >> test->outer_shift];
 }
 
+/* What the scale kernels are given: under scale=range, what the offsets have left. */
+static reference_extremes draw_group(const scale_case *test, draw_mood mood) {
+    return reference_move(test->scheme, test->dtype,
+                          draw_extremes(mood, test->scheme->scale, test->dtype))
+        .extremes;
+}
+
 static void draw_groups(scale_case *test, draw_mood mood) {
     for (int64_t i = 0; i < test->count; i++) {
-        test->extremes[i] = draw_extremes(mood, test->scheme->scale, test->dtype);
+        test->extremes[i] = draw_group(test, mood);
     }
     /* With an entry for every group, several in a row still share an outer scale. */
     const int64_t length =
@@ -188,7 +195,7 @@ static void trial_raw(const check_target *target, int64_t count) {
     }
 }
 
-static void trial_decode(const check_target *target, int64_t count) {
+static void try_stored_codes(const check_target *target, int64_t count, bool given) {
     static uint64_t codes[MAX_COUNT], zero_codes[MAX_COUNT];
     const scale_case *test = draw_case(target, count);
     const rdl_element *element = &test->scheme->cast.element;
@@ -204,15 +211,29 @@ static void trial_decode(const check_target *target, int64_t count) {
         batch.scaling.zero_point = room_for_reals(test, "zero_point");
     }
 
-    target->kernels.wide->only.decode_scales(&batch);
+    if (given) batch.scaling.divisor = room_for_reals(test, "divisor");
+
+    if (given) target->kernels.wide->only.given_scales(&batch);
+    if (!given) target->kernels.wide->only.decode_scales(&batch);
     for (int64_t i = 0; i < count && !report_failed(); i++) {
         const double stored = reference_decode(format_of(test), codes[i]);
+        const double scale = reference_stored_scale(test->scheme, stored, outer_at(test, i));
         const reference_scaling expected = {
-            .scale = reference_stored_scale(test->scheme, stored, outer_at(test, i)),
+            .divisor =
+                reference_given_divisor(test->scheme, test->dtype, stored, outer_at(test, i)),
+            .scale = given && isinf(scale) ? NAN : scale,
             .zero_point = reference_decode(element, zero_codes[i])};
         expect_scaling(&batch.scaling, i, test->real, expected);
         if (report_failed()) report_failure("from %a, outer %a", stored, outer_at(test, i));
     }
+}
+
+static void trial_decode(const check_target *target, int64_t count) {
+    try_stored_codes(target, count, false);
+}
+
+static void trial_given(const check_target *target, int64_t count) {
+    try_stored_codes(target, count, true);
 }
 
 /* With two levels several codes may stand for one stored scale, and any of them will do. */
@@ -276,7 +297,7 @@ static scale_case *draw_short_case(const check_target *target, int64_t count, bo
     draw_groups(test, DRAW_TAME);
     if (!*owed && count > 0) {
         const int odd = draw_between(0, (int)count - 1);
-        test->extremes[odd] = draw_extremes(DRAW_WILD, test->scheme->scale, test->dtype);
+        test->extremes[odd] = draw_group(test, DRAW_WILD);
         test->groups[odd] = reference_scale(test->scheme, test->dtype, test->extremes[odd], 1);
     }
     report_describe(", but then %s", test->scheme->text);
@@ -364,7 +385,7 @@ static void bench_short(const check_target *target, bool decode) {
 static void bench_short_compute(const check_target *target) { bench_short(target, false); }
 static void bench_short_decode(const check_target *target) { bench_short(target, true); }
 
-typedef enum operation { COMPUTE, RAW, DECODE, ENCODE } operation;
+typedef enum operation { COMPUTE, RAW, DECODE, GIVEN, ENCODE } operation;
 
 static void bench(const check_target *target, operation kind) {
     static const char *const schemes[] = {"int8", "uint8", "mxfp4", "nvfp4", "q4_0"};
@@ -383,6 +404,7 @@ static void bench(const check_target *target, operation kind) {
             if (kind == COMPUTE) kernels->compute_scales(&batch);
             if (kind == RAW) kernels->raw_scales(&batch, out);
             if (kind == DECODE) kernels->decode_scales(&batch);
+            if (kind == GIVEN) kernels->given_scales(&batch);
             if (kind == ENCODE) kernels->encode_scales(&batch);
         }
         buffers_release();
@@ -392,12 +414,14 @@ static void bench(const check_target *target, operation kind) {
 static void bench_compute(const check_target *target) { bench(target, COMPUTE); }
 static void bench_raw(const check_target *target) { bench(target, RAW); }
 static void bench_decode(const check_target *target) { bench(target, DECODE); }
+static void bench_given(const check_target *target) { bench(target, GIVEN); }
 static void bench_encode(const check_target *target) { bench(target, ENCODE); }
 
 const check_kernel check_scale[] = {
     {"scale.compute", WIDE, 3000, trial_compute, bench_compute},
     {"scale.raw", WIDE, 510, trial_raw, bench_raw},
     {"scale.decode", WIDE, 510, trial_decode, bench_decode},
+    {"scale.given", WIDE, 510, trial_given, bench_given},
     {"scale.encode", WIDE, 510, trial_encode, bench_encode},
     {"scale.short_compute", NARROW, 1000, trial_short_compute, bench_short_compute},
     {"scale.short_decode", NARROW, 1000, trial_short_decode, bench_short_decode},

@@ -29,8 +29,8 @@ typedef struct check_kernel {
     void (*bench)(const check_target *target); /* NULL where bench/ times whole calls. */
 } check_kernel;
 
-extern const check_kernel check_cast[], check_measure[], check_scale[], check_pack[],
-    check_random[], check_compare[], check_accumulate[], check_update[];
+extern const check_kernel check_cast[], check_measure[], check_scale[], check_offsets[],
+    check_pack[], check_random[], check_compare[], check_accumulate[], check_update[];
 /* These run with and without dot-product instructions. */
 extern const check_kernel check_matmul[], check_layers[];
 

@@ -8,9 +8,9 @@
 #include "core/cpu.h"
 #include "harness.h"
 
-static const check_kernel *const families[] = {check_cast,       check_measure, check_scale,
-                                               check_pack,       check_random,  check_compare,
-                                               check_accumulate, check_update};
+static const check_kernel *const families[] = {check_cast,    check_measure,    check_scale,
+                                               check_offsets, check_pack,       check_random,
+                                               check_compare, check_accumulate, check_update};
 
 static const check_kernel *const matmul_families[] = {check_matmul, check_layers};
 

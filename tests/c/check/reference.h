@@ -21,6 +21,7 @@ double reference_product(rdl_dtype dtype, double a, double b);
 typedef struct reference_scaling {
     double divisor, scale, zero_point;
     bool keep_positive; /* As in rdl_span. */
+    double addend, offset;
 } reference_scaling;
 
 /* The distance between the neighbours of `magnitude` on the element's grid. */
@@ -73,6 +74,18 @@ typedef struct reference_group {
     double held;    /* What was rounded to that. */
 } reference_group;
 
+/* A group under scale=range. The scale follows from `extremes`, as under absmax. */
+typedef struct reference_moved {
+    reference_extremes extremes;
+    double addend, offset;
+} reference_moved;
+
+/* Under other rules the extremes stay as they are. */
+reference_moved reference_move(const rdl_scheme *scheme, rdl_dtype dtype,
+                               reference_extremes extremes);
+/* The divisor that goes with a scale that is given. */
+double reference_given_divisor(const rdl_scheme *scheme, rdl_dtype dtype, double element,
+                               double outer);
 reference_scaling reference_fixed_scaling(const rdl_scheme *scheme, rdl_dtype dtype);
 double reference_held_raw(const rdl_scheme *scheme, reference_extremes extremes);
 /* The g of these groups together. */

@@ -13,7 +13,7 @@ static double add_to_odd(double a, double b) {
 
 static double apply(const rdl_scheme *scheme, double x, const uint32_t *random, int64_t index) {
     if (!scheme) return x;
-    const reference_scaling unscaled = {1, 1, 0, false};
+    const reference_scaling unscaled = {.divisor = 1, .scale = 1};
     return reference_element(scheme, RDL_FLOAT64, x, unscaled, random[index]);
 }
 

@@ -70,7 +70,7 @@ double reference_round(const rdl_cast *cast, double t, uint32_t random) {
 }
 
 static double offset_half_up(const rdl_element *element, rdl_dtype dtype, double t) {
-    const double half_range = ldexp(1, element->bits - 1);
+    const double half_range = element->is_signed ? ldexp(1, element->bits - 1) : 0;
     return floor(reference_fl(dtype, t + (half_range + 0.5))) - half_range;
 }
 
@@ -105,7 +105,8 @@ static double limit(const rdl_cast *cast, double rounded, double zero_point, boo
 double reference_quotient(const rdl_scheme *scheme, rdl_dtype dtype, double x,
                           reference_scaling scaling) {
     /* A float32 quotient survives a first rounding to float64, which has over twice the bits. */
-    const double quotient = scheme->reciprocal ? x * scaling.divisor : x / scaling.divisor;
+    const double moved = scheme->offset_format ? reference_fl(dtype, x + scaling.addend) : x;
+    const double quotient = scheme->reciprocal ? moved * scaling.divisor : moved / scaling.divisor;
     const double t = scheme->scale == RDL_SCALE_NONE ? x : reference_fl(dtype, quotient);
     const double least = scheme->cast.element.min_positive;
     return scaling.keep_positive && x > 0 && t < least ? least : t;
@@ -150,7 +151,8 @@ double reference_element(const rdl_scheme *scheme, rdl_dtype dtype, double x,
 double reference_result(const rdl_scheme *scheme, rdl_dtype dtype, double q,
                         reference_scaling scaling) {
     if (scheme->scale == RDL_SCALE_NONE) return q;
-    const double y = reference_product(dtype, q - scaling.zero_point, scaling.scale);
+    double y = reference_product(dtype, q - scaling.zero_point, scaling.scale);
+    if (scheme->offset_format) y = reference_fl(dtype, y - scaling.offset);
     const bool saturates = rdl_scale_is_computed(scheme) && isfinite(q);
     return saturates && fabs(y) > rdl_dtype_max(dtype) ? copysign(rdl_dtype_max(dtype), y) : y;
 }

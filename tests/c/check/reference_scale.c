@@ -17,9 +17,10 @@ static double divisor_of(const rdl_scheme *scheme, rdl_dtype dtype, double scale
 }
 
 reference_scaling reference_fixed_scaling(const rdl_scheme *scheme, rdl_dtype dtype) {
-    if (scheme->scale == RDL_SCALE_NONE) return (reference_scaling){1, 1, 0, false};
-    return (reference_scaling){divisor_of(scheme, dtype, scheme->fixed_scale), scheme->fixed_scale,
-                               (double)scheme->fixed_zero_point, false};
+    if (scheme->scale == RDL_SCALE_NONE) return (reference_scaling){.divisor = 1, .scale = 1};
+    return (reference_scaling){.divisor = divisor_of(scheme, dtype, scheme->fixed_scale),
+                               .scale = scheme->fixed_scale,
+                               .zero_point = (double)scheme->fixed_zero_point};
 }
 
 static int ceil_log2(double value) { return ilogb(value) + (ldexp(1, ilogb(value)) != value); }
@@ -31,7 +32,11 @@ static double raw_scale(const rdl_scheme *scheme, reference_extremes extremes) {
     const double max = element->entries ? fmax(element->max, -element->min) : element->max;
     const int emax = ilogb(max);
     switch (scheme->scale) {
-    case RDL_SCALE_ABSMAX: return a / max;
+    case RDL_SCALE_NONE:
+    case RDL_SCALE_FIXED:
+    case RDL_SCALE_MSE:
+    case RDL_SCALE_RANGE:
+    case RDL_SCALE_ABSMAX: break;
     case RDL_SCALE_MINMAX: return (extremes.above + extremes.below) / (element->max - element->min);
     case RDL_SCALE_SIGNED_MAX: return (extremes.above > 0 ? a : -a) / element->min;
     case RDL_SCALE_POW2: return ldexp(1, ilogb(a) - emax);
@@ -40,11 +45,27 @@ static double raw_scale(const rdl_scheme *scheme, reference_extremes extremes) {
         const bool carries = ldexp(a, -ilogb(a)) >= 2 - ldexp(1, -element->precision);
         return ldexp(1, ilogb(a) + carries - emax);
     }
-    default: {
+    case RDL_SCALE_POW2_RCEIL: {
         const double ratio = reference_product(RDL_FLOAT32, a, fl32(1 / max));
         return ratio == 0 || isinf(ratio) ? ratio : ldexp(1, ceil_log2(ratio));
     }
     }
+    return a / max;
+}
+
+reference_moved reference_move(const rdl_scheme *scheme, rdl_dtype dtype,
+                               reference_extremes extremes) {
+    if (scheme->scale != RDL_SCALE_RANGE) return (reference_moved){.extremes = extremes};
+    if (!isfinite(extremes.above) || !isfinite(extremes.below))
+        return (reference_moved){.extremes = {NAN, 0}};
+    const rdl_cast *format = &scheme->offset_format->cast;
+    const double held = fmin(fmax(extremes.below, format->element.min), format->element.max);
+    const double exact = fl32(copysign(held, extremes.below));
+    const double highest = hold_finite(dtype, reference_fl(dtype, extremes.above + exact));
+    double stored = reference_round(format, exact, 0);
+    if (stored == 0 && !format->element.has_negative_zero) stored = 0;
+    return (reference_moved){
+        {highest > 0 ? highest : 0, 0}, scheme->exact_scale ? exact : stored, stored};
 }
 
 double reference_held_raw(const rdl_scheme *scheme, reference_extremes extremes) {
@@ -72,7 +93,10 @@ double reference_stored_scale(const rdl_scheme *scheme, double element, double o
 
 static double hold_scale(const rdl_scheme *scheme, double u) {
     const rdl_element *format = &scheme->scale_format->cast.element;
-    const bool power_of_two = scheme->scale >= RDL_SCALE_POW2 && !rdl_scale_is_nested(scheme);
+    const bool power_of_two =
+        !rdl_scale_is_nested(scheme) &&
+        (scheme->scale == RDL_SCALE_POW2 || scheme->scale == RDL_SCALE_POW2_CEIL ||
+         scheme->scale == RDL_SCALE_POW2_EVEN || scheme->scale == RDL_SCALE_POW2_RCEIL);
     return hold(u, fmax(scheme->scale_min, format->min_positive),
                 power_of_two ? format->top_binade : format->max);
 }
@@ -84,14 +108,19 @@ static bool lacks_zero(const rdl_element *element) {
 /* A group of zeros, or one that is not finite. */
 static reference_group special_group(const rdl_scheme *scheme, double a, double outer) {
     const double zero_point = scheme->scale == RDL_SCALE_MINMAX ? scheme->cast.element.min : 0;
-    if (a != 0) return (reference_group){{NAN, NAN, zero_point, false}, NAN, NAN};
+    if (a != 0)
+        return (reference_group){
+            {.divisor = NAN, .scale = NAN, .zero_point = zero_point}, NAN, NAN};
     const rdl_element *format = &scheme->scale_format->cast.element;
     const double zero = lacks_zero(format) ? format->entries->values[0] : 0;
     const double u = scheme->scale_min > 0 ? hold_scale(scheme, 0) : zero;
     const double divisor = lacks_zero(&scheme->cast.element) ? NAN : 1;
     const double element = reference_round(&scheme->scale_format->cast, u, 0);
-    return (reference_group){
-        {divisor, reference_stored_scale(scheme, element, outer), zero_point, false}, element, u};
+    return (reference_group){{.divisor = divisor,
+                              .scale = reference_stored_scale(scheme, element, outer),
+                              .zero_point = zero_point},
+                             element,
+                             u};
 }
 
 reference_group reference_scale(const rdl_scheme *scheme, rdl_dtype dtype,
@@ -108,7 +137,8 @@ reference_group reference_scale(const rdl_scheme *scheme, rdl_dtype dtype,
 
     const bool exact = scheme->exact_scale && held == u;
     const double used = exact ? raw : stored;
-    reference_group group = {{divisor_of(scheme, dtype, used), stored, 0, false}, element, held};
+    reference_group group = {
+        {.divisor = divisor_of(scheme, dtype, used), .scale = stored}, element, held};
     if (nested && scheme->reciprocal && !exact) {
         const double reciprocal = reference_fl(dtype, reference_fl(dtype, 1 / outer) / element);
         group.scaling.divisor = hold_finite(dtype, reciprocal);
@@ -121,11 +151,21 @@ reference_group reference_scale(const rdl_scheme *scheme, rdl_dtype dtype,
     return group;
 }
 
+double reference_given_divisor(const rdl_scheme *scheme, rdl_dtype dtype, double element,
+                               double outer) {
+    const double scale = reference_stored_scale(scheme, element, outer);
+    if (!isfinite(scale)) return NAN;
+    if (scale == 0) return lacks_zero(&scheme->cast.element) ? NAN : 1;
+    if (!rdl_scale_is_nested(scheme) || !scheme->reciprocal)
+        return divisor_of(scheme, dtype, scale);
+    return hold_finite(dtype, reference_fl(dtype, reference_fl(dtype, 1 / outer) / element));
+}
+
 bool reference_is_ordinary(const rdl_scheme *scheme, rdl_dtype dtype, reference_extremes extremes,
                            reference_scaling scaling) {
     const rdl_element *element = &scheme->cast.element;
     const double scale = fabs(scaling.scale);
     const double reach = fmax(element->max - scaling.zero_point, scaling.zero_point - element->min);
     return (reference_largest(extremes) == 0 ? !lacks_zero(element) : scale >= FLT_MIN) &&
-           reference_product(dtype, reach, scale) <= rdl_dtype_max(dtype);
+           reference_product(dtype, reach, scale) + fabs(scaling.offset) <= rdl_dtype_max(dtype);
 }

@@ -109,6 +109,17 @@ static void append_scale_format(void) {
     append(")");
 }
 
+static void append_offset_format(void) {
+    append(",offset_format=(");
+    const int kind = draw_between(0, 5);
+    if (kind == 0) append_float();
+    if (kind == 1) append_fixed();
+    if (kind > 1) append_choice("", "fp32: fp16: bf16: e4m3: e5m2fnuz: uint6:scale=none,");
+    append_choice(kind > 1 ? "rounding=" : ",rounding=",
+                  "nearest nearest nearest_away toward_zero up down odd");
+    append(")");
+}
+
 static void append_scale(bool whole) {
     const int kind = draw_between(0, 5);
     if (kind <= 1) {
@@ -122,7 +133,9 @@ static void append_scale(bool whole) {
             append(",zero_point=%lld", draw_one_in(3) ? -zero_point : zero_point);
     } else {
         const char *const rules = "absmax absmax signed_max pow2 pow2_ceil pow2_even pow2_rceil";
-        append_choice(",scale=", whole && draw_one_in(3) ? "minmax" : rules);
+        const bool offsets = strncmp(text, "uint", 4) == 0 && draw_one_in(2);
+        append_choice(",scale=", offsets ? "range" : whole && draw_one_in(3) ? "minmax" : rules);
+        if (offsets && !draw_one_in(4)) append_offset_format();
         if (!draw_one_in(3)) append_scale_format();
         if (draw_one_in(4)) append_number("scale_min");
         if (draw_one_in(4)) append(",scale_use=exact");

@@ -33,11 +33,10 @@ static void lay_out(rdl_quantized *state, const rdl_scheme *scheme, unsigned cha
     *state =
         (rdl_quantized){.struct_size = sizeof *state, .scheme = scheme, .rank = 1, .shape = shape};
     EXPECT_OK(rdl_quantized_sizes(state));
-    rdl_buffer *const buffers[] = {&state->codes, &state->scales, &state->zero_points,
-                                   &state->outer_scales};
-    for (size_t i = 0; i <= RDL_PART_OUTER_SCALES; i++) {
-        buffers[i]->data = room;
-        room += buffers[i]->size;
+    rdl_buffer *buffer;
+    for (rdl_part part = 0; (buffer = rdl_quantized_buffer(state, part)); part++) {
+        buffer->data = room;
+        room += buffer->size;
     }
 }
 
@@ -153,6 +152,7 @@ static void refuse_bad_schemes(void) {
         {0, "uint3:group=2048", "must fill whole bytes"},
         {0, "uint8:scale=absmax,group=256", "it must hold zero and negative values"},
         {1, "q4_0", "must not be signed_max"},
+        {0, "q4_1", "must not have offsets"},
         {0, "int8:group=256,scale=mse", "must not be mse"},
     };
     for (size_t i = 0; i < COUNT(cases); i++) {

@@ -30,10 +30,9 @@ rdl_quantized fence_packed(const rdl_scheme *scheme, const int64_t shape[2], rdl
                            size_t slack) {
     rdl_quantized packed = {sizeof packed, scheme, layout, 2, .shape = shape};
     EXPECT_OK(rdl_quantized_sizes(&packed));
-    rdl_buffer *const buffers[] = {&packed.codes, &packed.scales, &packed.zero_points,
-                                   &packed.outer_scales};
-    for (size_t i = 0; i <= RDL_PART_OUTER_SCALES; i++) {
-        if (buffers[i]->size > 0) buffers[i]->data = allocate_fenced(buffers[i]->size, slack);
+    rdl_buffer *buffer;
+    for (rdl_part part = 0; (buffer = rdl_quantized_buffer(&packed, part)); part++) {
+        if (buffer->size > 0) buffer->data = allocate_fenced(buffer->size, slack);
     }
     return packed;
 }

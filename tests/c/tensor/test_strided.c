@@ -43,6 +43,8 @@ static const struct {
     {"nvfp4", RDL_LAYOUT_NATIVE},
     {"nf4", RDL_LAYOUT_BITSANDBYTES},
     {"q4_0", RDL_LAYOUT_GGUF},
+    {"q5_1", RDL_LAYOUT_GGUF},
+    {"uint3:group=axis1,scale=range", RDL_LAYOUT_NATIVE},
     {"int8:group=row", RDL_LAYOUT_NATIVE},
     {"uint4:group=20,scale=minmax", RDL_LAYOUT_NATIVE},
     {"uint3:group=axis1,scale=minmax", RDL_LAYOUT_NATIVE},

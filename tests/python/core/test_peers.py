@@ -40,7 +40,10 @@ MX_ELEMENTS = {
     "mxfp4": torch.float4_e2m1fn_x2,
 }
 MX_RULES = {"pow2": "FLOOR", "pow2_ceil": "CEIL", "pow2_even": "EVEN", "pow2_rceil": "RCEIL"}
-GGUF_TYPES = {"q8_0": gguf.GGMLQuantizationType.Q8_0, "q4_0": gguf.GGMLQuantizationType.Q4_0}
+GGUF_TYPES = {
+    name: gguf.GGMLQuantizationType[name.upper()]
+    for name in ("q8_0", "q5_1", "q5_0", "q4_1", "q4_0")
+}
 peer_dtypes = pytest.mark.parametrize("dtype", [np.dtype(np.float32), BFLOAT16], ids=str)
 
 
@@ -140,6 +143,8 @@ def test_torchao_nvfp4_without_a_tensor_scale(rng, dtype):
 @pytest.mark.parametrize("preset", GGUF_TYPES)
 def test_gguf_reads_and_writes_the_same_blocks(rng, preset):
     x = weights(rng, np.dtype(np.float32), 32, (-3, 14))
+    # Blocks of one sign, of zeros and of one value, where an offset differs most from a zero point.
+    x[0], x[1], x[2], x[3] = np.abs(x[0]) + 1, -np.abs(x[1]) - 1, 0 if "_1" in preset else 1, 0.3
     theirs = gguf.quantize(x, GGUF_TYPES[preset])
     ours = roundel.quantize(x, preset).to_layout("gguf")
     assert_same(ours.data.ravel(), theirs.ravel())
@@ -154,6 +159,8 @@ def test_any_gguf_block_with_a_finite_scale_decodes_alike(rng, preset):
     scales = scales[np.isfinite(scales)]
     blocks = rng.integers(256, size=(scales.size, size), dtype=np.uint8)
     blocks[:, :2] = scales.view(np.uint8).reshape(-1, 2)
+    if roundel.Scheme(preset).offset_format:
+        blocks[:, 2:4] = rng.permutation(scales).view(np.uint8).reshape(-1, 2)
     ours = roundel.Quantized.from_parts(
         preset, (scales.size, 32), blocks, dtype=np.float32, layout="gguf"
     )

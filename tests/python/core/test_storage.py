@@ -45,6 +45,9 @@ class AnyBytes:
         scales = self.fill("scales", storage.element, shape)
         if recipe.scale == "minmax":
             parts.zero_points = self.fill("zero_points", recipe.element, shape).astype(np.int64)
+        if recipe.scale == "range":
+            offsets = self.fill("offsets", recipe.offset_storage.element, shape)
+            parts.offsets = narrow(offsets, np.float32)
         if storage.computed:
             numbers, outer_shape = group_numbers(shape, storage.group)
             outer = self.fill("outer_scales", storage.storage.element, outer_shape)
@@ -104,7 +107,10 @@ def test_infinite_scales_saturate(text, dtype):
 
 def check_rebuilt(text, x):
     quantized = roundel.quantize(x, text, seed=0)
-    parts = {name: getattr(quantized, name) for name in ("scales", "zero_points", "outer_scales")}
+    parts = {
+        name: getattr(quantized, name)
+        for name in ("scales", "zero_points", "outer_scales", "offsets")
+    }
     for payload in ({"data": quantized.data}, {"codes": quantized.codes}):
         rebuilt = roundel.Quantized.from_parts(text, x.shape, **payload, **parts, dtype=x.dtype)
         assert_same(rebuilt.data, quantized.data, text)

@@ -24,9 +24,12 @@ KEPT = {
     "blk.0.ffn_gate_inp.weight": (Type.F32, (2, 32)),
     "blk.0.ragged.weight": (Type.F16, (3, 33)),
     "blk.0.ssm_a": (Type.F32, (2, 32)),
-    "blk.0.attn_k.weight": (Type.Q5_0, (3, 32)),
+    "blk.0.attn_k.weight": (Type.TQ2_0, (3, 256)),
 }
-BLOCKS = {kind.name: (kind, (3, 64)) for kind in (Type.Q8_0, Type.Q4_0, Type.MXFP4)}
+BLOCKS = {
+    kind.name: (kind, (3, 64))
+    for kind in (Type.Q8_0, Type.Q5_1, Type.Q5_0, Type.Q4_1, Type.Q4_0, Type.MXFP4)
+}
 
 
 def write(path, tensors, file_type=True, **options):
@@ -135,7 +138,7 @@ def test_requantize(run, scheme, kind, file_type, had_file_type):
 @pytest.mark.parametrize("output", ["out.gguf", "out.safetensors"])
 def test_dequantize(run, output):
     values = write("m.gguf", KEPT | BLOCKS)
-    assert "Dequantized 4 of 8 tensors" in run(f"dequantize m.gguf -o {output}")
+    assert "Dequantized 7 of 11 tensors" in run(f"dequantize m.gguf -o {output}")
     loaded = roundel.load(output)
     for name, expected in values.items():
         assert_same(loaded[name].astype(np.float32), expected)
@@ -158,7 +161,7 @@ def test_inspect_and_compare(run):
     sizes = {name: tensor.n_bytes for name, tensor in tensors_of("m.gguf").items()}
     assert {tensor["name"]: tensor["bytes"] for tensor in report["tensors"]} == sizes
     text = run("inspect m.gguf")
-    for part in ("Q5_0", "(4 quantized)", "architecture: llama", "tokens: [array of 3]", "h: 0.1"):
+    for part in ("TQ2_0", "(7 quantized)", "architecture: llama", "tokens: [array of 3]", "h: 0.1"):
         assert part in text
     assert "mxfp4" in run("compare m.gguf -s mxfp4")
 
@@ -166,7 +169,7 @@ def test_inspect_and_compare(run):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("m.gguf -s nf4 -o out.gguf", "a GGUF file cannot hold nf4; use q8_0"),
+        ("m.gguf -s nf4 -o out.gguf", "a GGUF file cannot hold nf4; use mxfp4, q8_0"),
         ("m.gguf -s q8_0 --include *norm* -o out.gguf", "matches no"),
         ("m.gguf -s q8_0 --force -o m.gguf", "is the input"),
         ("m.npy -s q8_0 -o out.gguf", "m.npy is not a GGUF file"),
@@ -188,8 +191,8 @@ def test_the_layout_must_suit_the_name(run, options):
 
 def test_a_type_that_the_package_cannot_decode_is_named(monkeypatch):
     write("m.gguf", KEPT)
-    monkeypatch.delitem(gguf.quants._type_traits, Type.Q5_0)
-    with pytest.raises(ValueError, match=r"'blk\.0\.attn_k\.weight' has type Q5_0"):
+    monkeypatch.delitem(gguf.quants._type_traits, Type.TQ2_0)
+    with pytest.raises(ValueError, match=r"'blk\.0\.attn_k\.weight' has type TQ2_0"):
         roundel.load("m.gguf")
 
 

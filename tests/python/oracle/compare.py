@@ -10,7 +10,7 @@ from .schemes import quantize
 
 
 def check_parts(quantized, expected, x, label):
-    """Codes, scales, zero points and bytes."""
+    """Codes, scales, zero points, offsets and bytes."""
     recipe, codes = expected.recipe, expected.codes
     if recipe.computed:
         if recipe.storage.computed:
@@ -18,6 +18,8 @@ def check_parts(quantized, expected, x, label):
         assert_same(quantized.scales, expected.scales, f"scales of {label}")
     if recipe.scale == "minmax":
         assert_same(quantized.zero_points, expected.zero_points, f"zero points of {label}")
+    if recipe.scale == "range":
+        assert_same(quantized.offsets, expected.offsets, f"offsets of {label}")
     assert_same(quantized.codes, codes, f"codes of {label}", x)
     buffers = expected.buffers()
     assert quantized.nbytes == sum(data.size for data in buffers.values()), label

@@ -67,7 +67,7 @@ def _round_float(recipe, t, infinite, random):
 def _round_integer(recipe, quotient, infinite, random, zero_point):
     element, t = recipe.element, quotient.astype(np.float64)
     if recipe.rounding == "offset_half_up":
-        middle = 2.0 ** (element.bits - 1)
+        middle = 2.0 ** (element.bits - 1) * element.signed
         code = np.floor(quotient + quotient.dtype.type(middle + 0.5)).astype(np.float64) - middle
         code = np.where(np.abs(t) >= 2.0**100, np.copysign(2.0**100, t), code)
     else:

@@ -10,7 +10,7 @@ DETERMINISTIC_MODES = ("nearest", "nearest_away", "toward_zero", "up", "down", "
 MODES = (*DETERMINISTIC_MODES, "stochastic")
 SPECIALS = ("ieee", "fn", "fnuz", "p3109", "none", "fnu")
 POW2_RULES = ("pow2", "pow2_ceil", "pow2_even", "pow2_rceil")
-RULES = ("absmax", "minmax", "signed_max", *POW2_RULES)
+RULES = ("absmax", "minmax", "signed_max", "range", *POW2_RULES)
 TWO = Fraction(2)
 
 
@@ -150,6 +150,7 @@ class Recipe:
     scale_min: float = 0.0
     scale_use: str = "stored"
     quotient: str = "divide"
+    offset_format: Recipe | None = None
 
     @property
     def computed(self):
@@ -159,6 +160,10 @@ class Recipe:
     def storage(self):
         """The scheme that holds the scales."""
         return self.scale_format or NAMED["fp32"]
+
+    @property
+    def offset_storage(self):
+        return self.offset_format or NAMED["fp32"]
 
     @property
     def unbounded(self):
@@ -183,7 +188,8 @@ class Recipe:
         if not self.computed:
             keys = {"scale": self.scale.hex(), "quotient": self.quotient}
             return keys | ({"zero_point": self.zero_point} if self.zero_point else {})
-        return {
+        offsets = {"offset_format": f"({self.offset_storage})"} if self.scale == "range" else {}
+        return offsets | {
             "scale": self.scale,
             "group": self.group,
             "scale_format": f"({self.storage})",
@@ -232,6 +238,7 @@ def _gguf(element, scale, rounding):
         scale=scale,
         group="32",
         scale_format=NAMED["fp16"],
+        offset_format=NAMED["fp16"] if scale == "range" else None,
         scale_use="exact",
         quotient="reciprocal",
     )
@@ -253,5 +260,8 @@ PRESETS = {
         quotient="reciprocal",
     ),
     "q8_0": _gguf(Integer(8, symmetric=True), "absmax", "nearest_away"),
+    "q5_1": _gguf(Integer(5, signed=False), "range", "offset_half_up"),
+    "q5_0": _gguf(Integer(5), "signed_max", "offset_half_up"),
+    "q4_1": _gguf(Integer(4, signed=False), "range", "offset_half_up"),
     "q4_0": _gguf(Integer(4), "signed_max", "offset_half_up"),
 }

@@ -137,7 +137,7 @@ def _is_plain_integer(element):
 
 def _maybe_offset_half_up(rng, recipe):
     element = recipe.element
-    allowed = _is_plain_integer(element) and element.signed and element.bits <= 16
+    allowed = _is_plain_integer(element) and element.bits <= 16
     shifted = recipe.scale == "minmax" or recipe.zero_point
     if allowed and not shifted and recipe.overflow != "wrap" and rng.random() < 0.2:
         return recipe.but(rounding="offset_half_up")
@@ -202,6 +202,8 @@ def _suits(rule, element, storage):
     full_range = not getattr(element, "symmetric", False)
     if rule == "minmax":
         return _is_plain_integer(element) and full_range
+    if rule == "range":
+        return _is_plain_integer(element) and not element.signed
     if rule == "signed_max" and not (element.signed and storage.element.signed and full_range):
         return False
     return _takes_computed_scale(element)
@@ -223,6 +225,10 @@ def random_computed_scale(rng, shape, levels):
         scale_use=pick(rng, "stored", "stored", "exact"),
         quotient=pick(rng, "divide", "divide", "reciprocal"),
     )
+    while rule == "range" and recipe.offset_format is None:
+        offsets = _random_storage(rng)
+        if offsets.element.min <= 0:
+            recipe = recipe.but(offset_format=offsets)
     return _maybe_offset_half_up(rng, recipe)
 
 

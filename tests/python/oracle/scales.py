@@ -61,7 +61,7 @@ def _power_of_two(recipe, size):
 
 def _raw_scales(recipe, x, numbers, lowest, highest):
     element, size = recipe.element, np.maximum(highest, -lowest)
-    if recipe.scale in ("absmax", "mse"):
+    if recipe.scale in ("absmax", "mse", "range"):
         return size / _reach(element)
     if recipe.scale == "minmax":
         return (highest - lowest) / (element.max - element.min)
@@ -110,6 +110,27 @@ def _store(recipe, unit, zero):
         has_zero = isinstance(storage.element, Codebook) and 0 in storage.element.table
         value[zero] = 0 if has_zero else decode(storage.element, 0)
     return value, held != unit
+
+
+@quiet
+def compute_offsets(recipe, x):
+    """Under scale=range, for each group: the offset that its values get, and the stored one. Then
+    a tensor like `x` in which each value is its group's highest one, moved by the exact offset."""
+    numbers, shape = group_numbers(x.shape, recipe.group)
+    values, element = widen(x).ravel(), recipe.offset_storage.element
+    highest, below = np.full((2, math.prod(shape)), -np.inf if x.size else 0.0)
+    np.maximum.at(highest, numbers, values)
+    np.maximum.at(below, numbers, -values)
+    has_negative_zero = np.zeros(below.shape, bool)
+    has_negative_zero[numbers[(values == 0) & np.signbit(values)]] = True
+    below[below == 0] = np.where(has_negative_zero | (x.size == 0), 0.0, -0.0)[below == 0]
+    finite = np.isfinite(highest) & np.isfinite(below)
+    held = np.copysign(np.clip(below, element.min, element.max), below)
+    exact = np.where(finite, held, 0).astype(np.float32)
+    stored = round_element(recipe.offset_storage, widen(exact)).astype(np.float32)
+    moved = np.clip(highest.astype(x.dtype) + exact.astype(x.dtype), 0, largest(x.dtype))
+    spans = np.where(finite, moved, np.nan).astype(x.dtype)[numbers].reshape(x.shape)
+    return exact if recipe.scale_use == "exact" else stored, stored.reshape(shape), spans
 
 
 @quiet

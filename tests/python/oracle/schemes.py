@@ -11,7 +11,7 @@ from .formats import Recipe
 from .layout import group_numbers, pack
 from .philox import draw
 from .precision import largest, multiply, narrow, widen, working
-from .scales import compute_scales, finite
+from .scales import compute_offsets, compute_scales, finite
 from .search import search
 
 
@@ -32,6 +32,7 @@ class Parts:
     inner_scales: np.ndarray | None = None
     unstorable: np.ndarray | None = None
     quotients: np.ndarray | None = None
+    offsets: np.ndarray | None = None
 
     @cached_property
     def codes(self):
@@ -45,6 +46,8 @@ class Parts:
             buffers["scales"] = _pack_values(storage.element, self.inner_scales)
         if recipe.scale == "minmax":
             buffers["zero_points"] = _pack_values(recipe.element, self.zero_points)
+        if recipe.scale == "range":
+            buffers["offsets"] = _pack_values(recipe.offset_storage.element, self.offsets)
         if storage.computed:
             buffers["outer_scales"] = _pack_values(storage.storage.element, self.outer_scales)
         return buffers
@@ -57,7 +60,10 @@ class Parts:
             numbers, _ = group_numbers(self.shape, group)
             if self.zero_points is not None:
                 value = value - self.zero_points.ravel()[numbers]
-            value = widen(multiply(value, self.scales.ravel()[numbers], working(dtype)))
+            value = multiply(value, self.scales.ravel()[numbers], working(dtype))
+            if self.offsets is not None:
+                value = value - self.offsets.ravel()[numbers].astype(working(dtype))
+            value = widen(value)
         if recipe.computed:
             limit = largest(dtype)
             value = np.where(np.isfinite(self.elements), np.clip(value, -limit, limit), value)
@@ -83,8 +89,13 @@ def _zero_points(element, scales):
 
 
 def _under_computed_scale(recipe, x, random, searched=None):
-    scales = compute_scales(recipe, x, x.dtype.type, searched)
+    addends, offsets, measured = None, None, x
+    if recipe.scale == "range":
+        addends, offsets, measured = compute_offsets(recipe, x)
+    scales = compute_scales(recipe, measured, x.dtype.type, searched)
     numbers, flat = scales.numbers, x.ravel()
+    if addends is not None:
+        flat = flat + addends.astype(x.dtype)[numbers]
     t = _quotients(recipe, flat, scales.divisor[numbers], scales.reciprocal[numbers])
     t = np.where(scales.spoiled[numbers], 0, np.where(scales.zero[numbers], flat, t))
     zero_points, shift = None, 0
@@ -97,7 +108,15 @@ def _under_computed_scale(recipe, x, random, searched=None):
         elements[idle] = round_element(recipe.but(rounding="nearest"), t[idle])
     stored = scales.stored.reshape(scales.shape)
     return Parts(
-        recipe, x.shape, elements, stored, zero_points, scales.outer, scales.inner, quotients=t
+        recipe,
+        x.shape,
+        elements,
+        stored,
+        zero_points,
+        scales.outer,
+        scales.inner,
+        quotients=t,
+        offsets=offsets,
     )
 
 

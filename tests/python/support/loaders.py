@@ -236,9 +236,11 @@ def gguf(folder):
     writer.add_custom_alignment(32)
     writer.add_token_list([b"a", b"\xff"])
     writer.add_array("nested", [[1, 2], [3]])
-    for name in ("F32", "BF16", "Q8_0", "MXFP4", "Q5_0"):
+    for name in ("F32", "BF16", "Q8_0", "MXFP4", "Q5_1", "TQ2_0"):
         kind = package.GGMLQuantizationType[name]
-        writer.add_tensor(name, package.quantize(values(2, 32), kind), raw_dtype=kind)
+        writer.add_tensor(
+            name, package.quantize(values(2, 256 if name == "TQ2_0" else 32), kind), raw_dtype=kind
+        )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

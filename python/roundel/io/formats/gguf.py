@@ -9,7 +9,7 @@ import re
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -40,12 +40,17 @@ class _Type(NamedTuple):
     file_type: str | None = None
 
 
-# A type that is in neither table is decoded by the gguf package, and copied as it is.
-_BLOCK_TYPES = {
-    "Q8_0": _Type("q8_0", "MOSTLY_Q8_0"),
-    "Q4_0": _Type("q4_0", "MOSTLY_Q4_0"),
-    "MXFP4": _Type("mxfp4", "MOSTLY_MXFP4_MOE"),
-}
+@cache
+def _block_types() -> dict[str, _Type]:
+    """The presets that the library's table of block layouts names."""
+    names = [name for name in Scheme.names() if Scheme(name)._fields.gguf_type == name]
+    file_types = {"mxfp4": "MOSTLY_MXFP4_MOE"}
+    return {
+        name.upper(): _Type(name, file_types.get(name, f"MOSTLY_{name.upper()}")) for name in names
+    }
+
+
+# A type that is neither here nor a block type is decoded by the gguf package, and copied as it is.
 _PLAIN_TYPES = {
     "F32": _Type("float32", "ALL_F32"),
     "F16": _Type("float16", "MOSTLY_F16"),
@@ -171,10 +176,10 @@ def _describe(name: str, shape: tuple[int, ...], place: _Stored) -> Entry:
         dtype = container.DTYPES[_PLAIN_TYPES[place.kind].form]
         return Entry(name, shape, dtype, lambda: place.read().view(dtype).reshape(shape))
     dtype = FLOAT_DTYPES["float32"]
-    if place.kind not in _BLOCK_TYPES:
+    if place.kind not in _block_types():
         encoding = Encoding(place.kind, place.size, place.read)
         return Entry(name, shape, dtype, partial(_decode, name, shape, place), encoding=encoding)
-    scheme = Scheme(_BLOCK_TYPES[place.kind].form)
+    scheme = Scheme(_block_types()[place.kind].form)
 
     def read_blocks() -> Quantized:
         codes = place.read().reshape(buffer_shapes(scheme, shape, "gguf")["codes"])
@@ -201,23 +206,11 @@ def _decode(name: str, shape: tuple[int, ...], place: _Stored) -> NDArray[Any]:
 
 def _block_type(scheme: Scheme) -> str:
     """Name the ggml type whose blocks decode as those of `scheme` do."""
-    row_length = math.lcm(*map(_block_size, _BLOCK_TYPES))
-
-    def block_of(each: Scheme) -> object:
-        # Among the schemes that the layout holds, these tell every type from the others.
-        row_bytes = buffer_shapes(each, (row_length,), "gguf")["codes"]
-        return each.kind == "codebook", each.bits, each.group, row_bytes
-
-    *others, last = (row.form for row in _BLOCK_TYPES.values())
-    refusal = f"a GGUF file cannot hold {abridged(scheme)}; use {', '.join(others)} or {last}"
-    try:
-        own = block_of(scheme)
-    except ValueError as error:
-        raise ValueError(refusal) from error
-    for kind, row in _BLOCK_TYPES.items():
-        if block_of(Scheme(row.form)) == own:
-            return kind
-    raise ValueError(refusal)
+    if scheme._fields.gguf_type is None:
+        *others, last = (row.form for row in _block_types().values())
+        choices = f"{', '.join(others)} or {last}"
+        raise ValueError(f"a GGUF file cannot hold {abridged(scheme)}; use {choices}")
+    return scheme._fields.gguf_type.upper()
 
 
 def _block_size(kind: str) -> int:
@@ -323,7 +316,7 @@ def _describing_pairs(entries: Sequence[Entry], kinds: Sequence[str]) -> dict[st
         if kind not in _PLAIN_TYPES
     ]
     numbers = {"general.quantization_version": gguf.GGML_QUANT_VERSION} if counted else {}
-    file_types = {kind: row.file_type for kind, row in (_PLAIN_TYPES | _BLOCK_TYPES).items()}
+    file_types = {kind: row.file_type for kind, row in (_PLAIN_TYPES | _block_types()).items()}
     values = dict.fromkeys(file_types, 0)
     for entry, kind in counted or zip(entries, kinds, strict=True):
         values[kind] = values.get(kind, 0) + bool(entry.size)

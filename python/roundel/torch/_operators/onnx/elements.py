@@ -24,7 +24,7 @@ def round_element(
     if scheme.kind == "codebook":
         return round_to_entry(scheme, t)
     if scheme.rounding == "offset_half_up":
-        middle = 2.0 ** (scheme.bits - 1)
+        middle = 0.0 if scheme.kind == "uint" else 2.0 ** (scheme.bits - 1)
         code = fl(t + (middle + 0.5)).floor() - middle
     else:
         code = _round_to_whole(scheme, t)

@@ -57,6 +57,27 @@ def zero_points(scheme: Scheme, rows: Value, divisor: Value, fl: Callable[[Value
     return (fl(_reach(-rows) / divisor).apply("Round") + scheme.min).at_most(scheme.max)
 
 
+class Offsets(NamedTuple):
+    addend: Value
+    stored: Value
+    highest: Value
+    """The highest value with its offset added; infinite in a group that is not finite."""
+
+
+def compute_offsets(
+    scheme: Scheme, rows: Value, inside: Value, fl: Callable[[Value], Value], largest: float
+) -> Offsets:
+    """`inside` tells a group's values from its padding, and `largest` is the largest `fl` gives."""
+    storage = scheme.offset_format
+    assert storage is not None
+    finite = _row_max(where(abs(rows) < math.inf, 0, 1)).equals(0)
+    above, below = (_row_max(where(inside & finite, side, -largest)) for side in (rows, -rows))
+    exact = fl32(below.at_least(storage.min).at_most(storage.max))
+    stored = exact if storage == _FLOAT32 else round_element(storage, exact, fl32)
+    highest = where(finite, fl(above + exact).at_least(0).at_most(largest), math.inf)
+    return Offsets(exact if scheme._fields.exact_scale else stored, stored, highest)
+
+
 def _row_max(rows: Value) -> Value:
     if rows.graph.opset < 18:
         return rows.apply("ReduceMax", axes=[1], keepdims=1)
@@ -74,7 +95,7 @@ def _first_largest(rows: Value) -> Value:
 
 def _raw_size(scheme: Scheme, rows: Value, largest: Value) -> Value:
     """The magnitude of the raw scale."""
-    if scheme.scale == "absmax":
+    if scheme.scale in ("absmax", "range"):
         return _ratio(largest, _extent(scheme))
     if scheme.scale == "signed_max":
         return _ratio(largest, -scheme.min)

@@ -18,7 +18,7 @@ from roundel.torch._operators.onnx.graph import (
     where,
 )
 from roundel.torch._operators.onnx.groups import reshape, split
-from roundel.torch._operators.onnx.scales import compute_scales, zero_points
+from roundel.torch._operators.onnx.scales import compute_offsets, compute_scales, zero_points
 
 _FORMATS = {
     Type.FLOAT32: Scheme("fp32"),
@@ -64,8 +64,14 @@ def _under_fixed_scale(scheme: Scheme, x: Value, precision: _Precision) -> Value
 
 def _under_computed_scale(scheme: Scheme, x: Value, shape: Value, precision: _Precision) -> Value:
     groups = split(x, shape, scheme._fields.grouping)
-    scales = compute_scales(scheme, groups, precision.fl)
-    t = _quotient(scheme, groups.rows, scales.divisor, scales.reciprocal, precision)
+    rows, measured, offsets = groups.rows, groups, None
+    if scheme.offset_format is not None:
+        ones = x.graph.real(1).apply("Expand", shape)
+        inside = split(ones, shape, scheme._fields.grouping).rows > 0
+        offsets = compute_offsets(scheme, rows, inside, precision.fl, precision.largest)
+        rows, measured = precision.fl(rows + offsets.addend), groups._replace(rows=offsets.highest)
+    scales = compute_scales(scheme, measured, precision.fl)
+    t = _quotient(scheme, rows, scales.divisor, scales.reciprocal, precision)
     zero_point: Operand = 0
     if scheme.scale == "minmax":
         zero_point = zero_points(scheme, groups.rows, scales.divisor, precision.fl)
@@ -73,6 +79,8 @@ def _under_computed_scale(scheme: Scheme, x: Value, shape: Value, precision: _Pr
     if scheme.kind == "codebook":
         element = where(scales.zero, nearest_to_zero(scheme), element)
     product = _product(scheme, element, scales.stored, precision)
+    if offsets is not None:
+        product = precision.fl(product - offsets.stored)
     y = saturate(product, precision.largest_output)
     if scheme.overflow == "inf":
         y = where(is_infinite(element), product, y)
