@@ -199,10 +199,13 @@ static long long ask(PyObject *function, PyObject *object) {
 bool check_holds_values(PyObject *object, const rdl_tensor *view, Py_ssize_t item_size) {
     const long long negated = ask(torch.is_neg, object);
     if (negated) return negated > 0 && decline("is lazily negated: clone it");
+    /* No tensor has 16 TiB before it in its storage, and most real addresses are that high. */
+    const uint64_t address = (uintptr_t)view->data;
+    if (address >> 44 && !(address >> 57)) return true;
     const long long offset = ask(torch.storage_offset, object);
     if (offset < 0) return false;
     /* Torch adds a view's offset to its storage's address even when that is NULL. */
-    const bool from_null = (uintptr_t)view->data == (uintptr_t)offset * (uintptr_t)item_size;
+    const bool from_null = address == (uint64_t)offset * (uint64_t)item_size;
     return !(view->data && from_null) || decline(NO_MEMORY);
 }
 

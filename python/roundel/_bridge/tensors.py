@@ -3,6 +3,7 @@
 import os
 import threading
 import warnings
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -60,16 +61,30 @@ def draw_seed() -> int:
     return scratch.random_().item() % SEED_LIMIT  # type: ignore[return-value]
 
 
+# Taken out of `private` at their first use, since each look-up there costs as much as its answer.
+_watchers: tuple[Callable[[], int], ...] = ()
+
+
+def _find_watchers() -> tuple[Callable[[], int], ...]:
+    global _watchers
+    _watchers = (
+        private.dispatch_mode_count,
+        private.functorch_is_active,
+        private.is_tracing,
+        private.forward_ad_level,
+    )
+    return _watchers
+
+
 def is_eager(x: object) -> bool:
     """Whether nothing but ordinary autograd needs to see an operation on `x`."""
+    if is_dynamo_compiling() or not (type(x) is Tensor or type(x) is Parameter):
+        return False
+    dispatch_modes, functorch, tracing, forward_ad_level = _watchers or _find_watchers()
     return (
-        not is_dynamo_compiling()
-        and (type(x) is Tensor or type(x) is Parameter)
-        and (not has_torch_function_unary(x) or _modes_are_transparent())
-        and not private.dispatch_mode_count()
-        and not private.functorch_is_active()
-        and not private.is_tracing()
-        and private.forward_ad_level() < 0
+        (not has_torch_function_unary(x) or _modes_are_transparent())
+        and not (dispatch_modes() or functorch() or tracing())
+        and forward_ad_level() < 0
     )
 
 
@@ -81,7 +96,11 @@ def _modes_are_transparent() -> bool:
 
 def may_fill(out: Any) -> bool:
     """Whether `out` is an eager tensor that torch would let an operation write to."""
-    return is_eager(out) and not (out.requires_grad and is_grad_enabled()) and not is_frozen(out)
+    return (
+        is_eager(out)
+        and not (out.requires_grad and is_grad_enabled())
+        and (not out.is_inference() or torch.is_inference_mode_enabled())
+    )
 
 
 def check_seed(seed: Tensor) -> None:

@@ -177,7 +177,7 @@ def _linear_kernel(x: Tensor, *arguments: Any) -> Tensor:
     handle = None if scheme is None else scheme._handle
     bias = None if bias is None else to_host(bias)
     _core.matmul(weights.map(_on_host), host, None, handle, bias, None, 0, out, None)
-    return out.to(x.device)
+    return out if host is x else out.to(x.device)
 
 
 def _transposed_fake(x: Tensor, *arguments: Any) -> Tensor:

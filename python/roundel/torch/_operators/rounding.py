@@ -50,8 +50,11 @@ def round_by_operator(
 
 def round_directly(x: Tensor, scheme: Scheme, seed: Any, stream: Any, offset: Any) -> Tensor:
     """Round an eager tensor whose gradient is not being recorded."""
-    if (out := _core.try_round(scheme._handle, x, None, seed, stream, offset)) is not None:
-        return out
+    out = _core.try_round(scheme._handle, x, None, seed, stream, offset)
+    return _round_declined(x, scheme, seed, stream, offset) if out is None else out
+
+
+def _round_declined(x: Tensor, scheme: Scheme, seed: Any, stream: Any, offset: Any) -> Tensor:
     if cuda.takes(x):
         return cuda.round_into(x, empty_like(x), scheme, seed, stream, offset)
     return round_by_operator(x, scheme, None, seed, stream, offset)
@@ -101,7 +104,8 @@ def round_tensor(
             seed = draw_seed(x) if scheme._stochastic else 0
         if x.requires_grad and is_grad_enabled():
             return _straight_through(x, (scheme, seed, stream, offset))
-        return round_directly(x, scheme, seed, stream, offset)
+        new = _core.try_round(scheme._handle, x, None, seed, stream, offset)
+        return _round_declined(x, scheme, seed, stream, offset) if new is None else new
     if out is None:
         return round_by_operator(x, scheme, rounding, seed, stream, offset)
     return _round_into(x, scheme, rounding, seed, stream, offset, out)
