@@ -52,7 +52,6 @@ foreach_div_: Annotated[_Any, "torch._foreach_div_"]
 
 # Autograd.
 BelowAutograd: Annotated[_Any, "torch._C._AutoDispatchBelowAutograd"]
-set_grad_enabled: Annotated[_Any, "torch._C._set_grad_enabled"]
 is_forward_grad_enabled: Annotated[_Flag, "torch._C._is_fwd_grad_enabled"]
 set_forward_grad_enabled: Annotated[_Any, "torch.autograd.forward_ad._set_fwd_grad_enabled"]
 SingleLevelFunction: Annotated[type, "torch.autograd.function._SingleLevelFunction"]
