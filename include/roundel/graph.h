@@ -1,6 +1,11 @@
-/* Networks that run in int8. A float graph is built node by node, *prepared* (fused, with the
- * places of its quantizers settled), and *converted* under the ranges of its values. The operators
- * and their formulas are in docs/reference/int8-formulas.md. */
+/* Networks that run in int8. A graph goes through three stages:
+ *
+ * 1. Build a *float* graph, node by node, with rdl_graph_add().
+ * 2. rdl_graph_prepare() fuses its nodes and decides which tensors will be quantized.
+ * 3. rdl_graph_convert() takes the range of each of those tensors and makes a *converted* graph,
+ *    which can be saved, and run with roundel/runner.h.
+ *
+ * The operators and their formulas are in docs/reference/int8-formulas.md. */
 #ifndef ROUNDEL_GRAPH_H
 #define ROUNDEL_GRAPH_H
 
@@ -16,15 +21,16 @@
  * the batch, whose size is free and whose samples never mix. Axis 1 is the channels. */
 typedef struct rdl_graph rdl_graph;
 
+/* What a node computes. The numbers are stored in files. */
 typedef enum rdl_operator {
     RDL_OP_INPUT = 0,
     RDL_OP_OUTPUT = 1,
-    RDL_OP_CONVOLUTION = 2, /* 1-D or 2-D, by the input's rank; so are the pools. */
+    RDL_OP_CONVOLUTION = 2, /* 1-D or 2-D, by the input's rank, like the pools. */
     RDL_OP_LINEAR = 3,      /* Along the last axis. */
     RDL_OP_BATCH_NORM = 4,
-    RDL_OP_BIAS = 5, /* Adds a constant for each index of `axis`. */
-    RDL_OP_ADD = 6,  /* Inputs have one rank, and an axis of size 1 is repeated; so for multiply. */
-    RDL_OP_MULTIPLY = 7,
+    RDL_OP_BIAS = 5,     /* Adds a constant for each index of `axis`. */
+    RDL_OP_ADD = 6,      /* Inputs have the same rank, and an axis of size 1 is broadcast. */
+    RDL_OP_MULTIPLY = 7, /* Broadcasts like add. */
     RDL_OP_CONCAT = 8,
     RDL_OP_MAX_POOL = 9,
     RDL_OP_AVERAGE_POOL = 10,
@@ -33,26 +39,29 @@ typedef enum rdl_operator {
     RDL_OP_TRANSPOSE = 13,
     RDL_OP_SLICE = 14,
     RDL_OP_RESIZE = 15, /* Index i of an axis after the channels takes floor(i * old / new). */
-    RDL_OP_SCALE = 16,
+    RDL_OP_SCALE = 16,  /* Multiplies by `factor`. */
     RDL_OP_RELU = 17,
     RDL_OP_RELU6 = 18,
-    RDL_OP_TABLE = 19, /* Any function of one value. */
-    RDL_OP_FAKE_QUANTIZE = 20,
-    /* Made by the library. A prepared graph has them only where fake-quantize grids meet. */
+    RDL_OP_TABLE = 19,         /* Any function of one value. On codes it is a lookup table. */
+    RDL_OP_FAKE_QUANTIZE = 20, /* Rounds to `grid`, which training chose. */
+    /* Only the library adds these. A prepared graph has them only where the grids of fake-quantize
+     * nodes differ. */
     RDL_OP_QUANTIZE = 21,
     RDL_OP_DEQUANTIZE = 22,
     RDL_OP_REQUANTIZE = 23
 } rdl_operator;
 
-/* value = scale * (code - zero_point). Codes are int8 if `min` is negative, else uint8. */
+/* A tensor's quantization parameters: value = scale * (code - zero_point), with codes from `min` to
+ * `max`. Codes are int8 if `min` is negative, and else uint8. */
 typedef struct rdl_grid {
     float scale; /* 0 for a float tensor. */
     int32_t zero_point, min, max;
 } rdl_grid;
 
-/* Replaces each value by the function's. Returns false to fail the conversion. */
+/* Replaces each value x by f(x). Returns false to fail the conversion. */
 typedef bool (*rdl_table_function)(void *user, float *values, size_t count);
 
+/* The operations of a table's formula. ARGUMENT is the value that the table is applied to. */
 typedef enum rdl_primitive {
     RDL_PRIMITIVE_ARGUMENT = 0,
     RDL_PRIMITIVE_CONSTANT = 1,
@@ -86,7 +95,8 @@ typedef struct rdl_instruction {
     float constant;
 } rdl_instruction;
 
-/* A field that the operator does not read is zero. */
+/* One operator with its inputs, attributes and parameters. A field that the operator does not read
+ * is ignored by rdl_graph_add(), and is zero in rdl_graph_node(). */
 typedef struct rdl_node {
     size_t struct_size;
     rdl_operator op;
@@ -114,11 +124,14 @@ typedef struct rdl_node {
      * Batch norm: one a channel, like the next three. `bias` may be NULL but for RDL_OP_BIAS. */
     const float *weights, *bias, *mean, *variance;
     double epsilon;
-    /* One a channel: the trained ones, if any, or in a converted graph those in use. */
+    /* One for each channel. In a float graph, NULL or the scales that training chose; in a
+     * converted graph, those of `weight_codes`. */
     const float *weight_scales;
     rdl_grid grid; /* Fake quantize, and every node of a converted graph that makes codes. */
 
-    bool non_negative; /* May be promised for an input or a table; else inferred. */
+    /* No value is negative, so its codes can be uint8. The caller may promise this for an input or
+     * a table; for other nodes it is inferred. */
+    bool non_negative;
 
     /* The rest is set by the library. */
     rdl_activation_function function; /* Fused into the node. */
@@ -133,8 +146,8 @@ typedef struct rdl_node {
     const int8_t *weight_codes;
     const int32_t *bias_codes;
     const float *multipliers; /* One a channel. */
-    /* For each input of add; in [0] for multiply, scale, the ReLUs and requantize; in [1] for a
-     * residual. */
+    /* From input codes to output codes. Add has one for each input. Multiply, scale, the ReLUs and
+     * requantize use [0], and a residual uses [1]. */
     float input_multipliers[2];
     const uint8_t *table; /* 256 codes, by the input's code as a byte. */
 
@@ -143,42 +156,49 @@ typedef struct rdl_node {
     int32_t instruction_count;
 } rdl_node;
 
-/* Free every graph with rdl_graph_free(), which ignores NULL. Any number of threads may read one.
- */
+/* Makes an empty float graph. Any number of threads may read a graph while none adds to it. */
 RDL_API rdl_status rdl_graph_create(rdl_graph **graph);
+
+/* Frees a graph of any stage. NULL is ignored. */
 RDL_API void rdl_graph_free(rdl_graph *graph);
 
-/* Checks the node and copies it, arrays included. Unless `index` is NULL, it gets its number. */
+/* Checks the node and appends a copy, arrays included, to a float graph. Unless `index` is NULL, it
+ * gets the node's number. */
 RDL_API rdl_status rdl_graph_add(rdl_graph *graph, const rdl_node *node, int32_t *index);
 
+/* The number of nodes. */
 RDL_API rdl_status rdl_graph_node_count(const rdl_graph *graph, int32_t *count);
 
-/* The graph owns what the node points to. */
+/* Copies a node to `*node`, whose `struct_size` must be set. The graph owns what it points to. */
 RDL_API rdl_status rdl_graph_node(const rdl_graph *graph, int32_t index, rdl_node *node);
 
-/* "convolution" and so on; NULL past the last. */
+/* A static string such as "convolution"; NULL past the last operator. */
 RDL_API const char *rdl_operator_name(rdl_operator op);
+
+/* A static string such as "exp"; NULL past the last primitive. */
 RDL_API const char *rdl_primitive_name(rdl_primitive primitive);
 
 /* NULL means all zeros. */
 typedef struct rdl_graph_options {
     size_t struct_size;
-    /* Leave the grids of fake-quantize nodes as they are, even on tensors that cannot be negative.
-     */
+    /* Keep a fake-quantize node's int8 grid even on a tensor that cannot be negative. By default it
+     * becomes a uint8 grid with the same largest value. */
     bool keep_grids;
 } rdl_graph_options;
 
-/* A new graph in which each node's output is to be quantized. It has every input, in order, and
+/* Makes a new graph from a float one, in which batch norms, biases, residuals and ReLUs are fused
+ * and each node's output is to be quantized. It has every input, in order, and
  * the nodes that an output needs. Its structure does not depend on any weight or bias. */
 RDL_API rdl_status rdl_graph_prepare(const rdl_graph *graph, const rdl_graph_options *options,
                                      rdl_graph **prepared);
 
-/* A new graph that runs on integers. `ranges` has one for each node of `prepared`, which is NaN
- * where there is none, and ignored where the node has a grid. It may be NULL if fake-quantize nodes
+/* Makes a new graph that runs on integers. `ranges` has the range of each node of `prepared`: NaN
+ * where it is unknown, and ignored where the node has a grid. It may be NULL if fake-quantize nodes
  * gave every grid. */
 RDL_API rdl_status rdl_graph_convert(const rdl_graph *prepared, const rdl_range *ranges,
                                      rdl_graph **converted);
 
+/* How one node of a converted graph computes. */
 typedef enum rdl_precision {
     RDL_PRECISION_INT8 = 0,
     /* A convolution or linear node multiplies codes, but adds its residual and gives its output in
@@ -194,24 +214,25 @@ typedef struct rdl_conversion {
      * node that has a grid is still rounded to it. A float tensor needs a range only if it is read
      * as codes. */
     const rdl_precision *precisions;
-    /* For a convolution or linear node, the mean of what its weights multiply, as [input channels,
-     * window...]. Its bias then makes up for the mean error of their rounding, unless they have
-     * trained scales. The array and any item may be NULL. */
+    /* For bias correction: the mean of what a convolution or linear node's weights multiply, as
+     * [input channels, window...]. Its bias then makes up for the mean error of rounding the
+     * weights, unless they have trained scales. The array and any item may be NULL. */
     const float *const *input_means;
-    /* A lopsided range gives a uint8 grid from its min to its max, and not a symmetric one. */
+    /* Quantize asymmetric ranges with a zero point, as uint8, and not symmetrically as int8. */
     bool zero_points;
 } rdl_conversion;
 
-/* The same, with choices. */
+/* rdl_graph_convert() with mixed precision, bias correction or zero points. */
 RDL_API rdl_status rdl_graph_convert_mixed(const rdl_graph *prepared, const rdl_range *ranges,
                                            const rdl_conversion *conversion, rdl_graph **converted);
 
-/* A converted graph as bytes. Sets `*size`; unless `bytes` is NULL, also fills it, which takes a
- * `capacity` of at least that. */
+/* Writes a converted graph to `bytes` and sets `*size`, which `capacity` must reach. If `bytes` is
+ * NULL, it only sets `*size`. */
 RDL_API rdl_status rdl_graph_save(const rdl_graph *converted, void *bytes, size_t capacity,
                                   size_t *size);
 
-/* Checks everything, so any bytes are safe to load. */
+/* Makes a converted graph from what rdl_graph_save() wrote. It checks everything, so any bytes are
+ * safe to load. */
 RDL_API rdl_status rdl_graph_load(const void *bytes, size_t size, rdl_graph **converted);
 
 #endif

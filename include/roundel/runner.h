@@ -7,15 +7,17 @@
 /* Holds the packed weights and all the memory of a run, so it serves one run at a time. */
 typedef struct rdl_runner rdl_runner;
 
-/* The graph may be freed afterwards, but the context must outlive the runner. Runs use at most as
- * many threads as the context has now. Free the result with rdl_runner_free(), which ignores NULL.
+/* Packs a converted graph's weights for the context's backend. The graph may be freed afterwards,
+ * but the context must outlive the runner. Runs use at most as many threads as the context has now.
  */
 RDL_API rdl_status rdl_runner_create(rdl_context *context, const rdl_graph *converted,
                                      rdl_runner **runner);
+
+/* Frees a runner. NULL is ignored. */
 RDL_API void rdl_runner_free(rdl_runner *runner);
 
-/* Arrays are dense and row-major, with `batch` samples, and none that is written overlaps another.
- */
+/* The arguments of a run. Arrays are dense and row-major, with `batch` samples. One that is written
+ * must not overlap any other. */
 typedef struct rdl_run {
     size_t struct_size;
     int64_t batch;
@@ -26,9 +28,9 @@ typedef struct rdl_run {
     double *seconds; /* Unless NULL, gets the time that each node took. */
 } rdl_run;
 
-/* Allocates nothing, though the library's pool starts its threads when it first needs them. Fails
- * with RDL_UNREPRESENTABLE, naming the index, if an input holds a NaN; or naming the node, if a
- * float tensor that is to be quantized does. */
+/* Runs the graph on a batch. It allocates nothing, though the library's pool starts its threads
+ * when it first needs them. Fails with RDL_UNREPRESENTABLE, naming the index, if an input holds a
+ * NaN; or naming the node, if a float tensor that is to be quantized does. */
 RDL_API rdl_status rdl_runner_run(rdl_runner *runner, const rdl_run *run);
 
 #endif

@@ -3,7 +3,7 @@
 #include "reference_matmul.h"
 
 static int code_of(float steps, rdl_clamp clamp) {
-    return (int)fmax(clamp.low, fmin(rint(steps) + clamp.zero, clamp.high));
+    return (int)fmax(clamp.low, fmin((double)rintf(steps) + clamp.zero, clamp.high));
 }
 
 static int finish(const rdl_requantizer *out, int64_t row, int64_t channel, uint32_t sum,
