@@ -21,9 +21,10 @@ PyObject *core_quantize(PyObject *Py_UNUSED(module), PyObject *const *arguments,
     rdl_round_options options;
     borrowed_packed packed;
     borrowed_tensor x;
-    if (!expect_count(count, 6) || !read_round_options(arguments + 3, &options) ||
+    if (!(count == 7 || expect_count(count, 6)) || !read_round_options(arguments + 3, &options) ||
         !borrow_packed(arguments[0], WRITABLE, &packed))
         return NULL;
+    options.keep_scales = count == 7 && arguments[6] == Py_True;
     PyObject *result = NULL;
     if (borrow_tensor(arguments[1], arguments[2], READ_ONLY, &x)) {
         PyThreadState *state = release_interpreter(x.bytes);

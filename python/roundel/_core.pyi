@@ -93,6 +93,7 @@ def quantize(
     seed: SupportsIndex,
     stream: SupportsIndex,
     offset: SupportsIndex,
+    keep_scales: bool = False,
     /,
 ) -> None: ...
 def dequantize(

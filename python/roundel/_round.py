@@ -20,6 +20,7 @@ from roundel._arrays import (
     in_native_order,
     restore_byte_order,
 )
+from roundel._given_scales import quantize_under
 from roundel._quantized import Quantized, check_reusable
 from roundel._scheme import Scheme, resolve
 from roundel._tensors import is_tensor
@@ -145,6 +146,7 @@ def quantize(
     stream: SupportsIndex = 0,
     offset: SupportsIndex = 0,
     out: Quantized | None = None,
+    scales: ArrayLike | Quantized | None = None,
 ) -> Quantized:
     """Round `x` to `scheme` and pack it. Dequantizing the result gives what `round` does.
 
@@ -158,6 +160,9 @@ def quantize(
         offset: The row-major position of `x` within a whole that it is a shard of.
         out: A Quantized of the same scheme and shape to fill and return. It keeps its layout, and
             takes the dtype of `x`.
+        scales: Scales to use in place of choosing them from `x`; values beyond their reach are
+            clipped. Either an array of the scales' shape, or a Quantized of this scheme and shape,
+            whose zero points, offsets and layout are then taken too.
 
     Returns:
         The packed tensor. One made from a torch tensor gives tensors back, and records no gradient.
@@ -167,6 +172,10 @@ def quantize(
             scheme cannot store. Nothing has been written.
     """
     scheme = resolve(scheme, rounding)
+    if scales is not None:
+        if seed is None and scheme._stochastic:
+            seed = _tensors.adapter.draw_seed() if is_tensor(x) else _fresh_seed()
+        return quantize_under(scales, x, scheme, (0 if seed is None else seed, stream, offset), out)
     if type(x) is not ndarray and is_tensor(x):
         result: Quantized = _tensors.adapter.quantize(x, scheme, seed, stream, offset, out)
         return result

@@ -43,6 +43,9 @@ class Adapter(Protocol):
         self, x: Any, w: Any, activations: Any, bias: Any, dtype: Any, out: Any, function: Any, /
     ) -> Tensor: ...
 
+    def draw_seed(self) -> int:
+        """A seed from the library's generator on the host."""
+
     def readable(self, tensor: Tensor, name: str, /) -> Tensor:
         """A float tensor as the extension reads it. `name` is for messages."""
 

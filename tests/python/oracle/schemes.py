@@ -1,6 +1,6 @@
 """Whole schemes applied to whole tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -118,6 +118,27 @@ def _under_computed_scale(recipe, x, random, searched=None):
         quotients=t,
         offsets=offsets,
     )
+
+
+@quiet
+def quantize_under(given, x, **stream):
+    """Finite values under the scales of `given`, which are finite too."""
+    recipe, flat = given.recipe, x.astype(working(x.dtype)).ravel()
+    numbers, shape = group_numbers(x.shape, recipe.group)
+    random = draw(x.size, recipe.random_bits, **stream) if recipe.rounding == "stochastic" else 0
+    scale = given.scales.ravel().astype(flat.dtype)
+    reciprocal = 1 / scale
+    if given.outer_scales is not None:
+        outer_numbers, _ = group_numbers(shape, recipe.storage.group)
+        outer = given.outer_scales.ravel()[outer_numbers].astype(flat.dtype)
+        reciprocal = 1 / outer / given.inner_scales.astype(flat.dtype)
+    if given.offsets is not None:
+        flat = flat + given.offsets.ravel()[numbers].astype(flat.dtype)
+    t = _quotients(recipe, flat, scale[numbers], finite(reciprocal)[numbers])
+    t = np.where(scale[numbers] == 0, flat, t)
+    shift = 0 if given.zero_points is None else given.zero_points.ravel()[numbers]
+    elements = round_element(recipe, t, np.zeros(t.shape, bool), random, shift)
+    return replace(given, elements=elements, quotients=t)
 
 
 @quiet

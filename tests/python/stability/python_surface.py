@@ -4,6 +4,7 @@ import ast
 import functools
 import importlib
 import inspect
+import re
 import textwrap
 import typing
 from inspect import Parameter
@@ -184,8 +185,14 @@ def widens(name, old, new):
     if (old, new) == ("read-only attribute", "attribute"):
         return True
     (kind, _, old), (new_kind, _, new) = old.partition("("), new.partition("(")
-    if kind != new_kind or kind == "operator ":
+    if kind != new_kind:
         return False
+    if kind == "operator ":
+        arguments, _, results = old.rpartition(") -> ")
+        optional = r"(, [^,=]+=[^,]+)+"
+        return bool(
+            re.fullmatch(f"{re.escape(arguments)}{optional}\\) -> {re.escape(results)}", new)
+        )
     places, keywords, star, stars = _parse(old)
     new_places, new_keywords, new_star, new_stars = _parse(new)
     if len(new_places) < len(places) or star > new_star or stars > new_stars:

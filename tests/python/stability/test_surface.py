@@ -180,6 +180,19 @@ def test_changes_to_a_module(tmp_path, monkeypatch, old, new, blamed):
     judge(python_surface.RECORD, tmp_path, before, after, blamed)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "kept"),
+    [
+        ("Tensor x, str scheme, Tensor? more=None", True),
+        ("Tensor x, str scheme, Tensor? more", False),
+        ("Tensor x, Tensor? more=None, str scheme", False),
+    ],
+)
+def test_an_operator_may_gain_optional_arguments_at_its_end(arguments, kept):
+    old, new = (f"operator ({each}) -> Tensor" for each in ("Tensor x, str scheme", arguments))
+    assert python_surface.widens("op", old, new) is kept
+
+
 FLAGS = {
     "model": {},
     "-o --output": {"required": True},

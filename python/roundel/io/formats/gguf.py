@@ -4,7 +4,6 @@ Its writer encodes each value anew and needs a path of its own, so a new file is
 bytes of the old metadata, then the tensors one by one.
 """
 
-import math
 import re
 import struct
 from collections.abc import Mapping, Sequence

@@ -3,7 +3,14 @@
 from typing import TYPE_CHECKING
 
 from roundel._bridge.quantized import alias, copy_buffers, dequantize, host_copy, quantize, to_gpu
-from roundel._bridge.tensors import dtype_name, from_array, readable, to_array, to_float32
+from roundel._bridge.tensors import (
+    draw_seed,
+    dtype_name,
+    from_array,
+    readable,
+    to_array,
+    to_float32,
+)
 from roundel._bridge.tensors import torch_dtype as tensor_dtype
 from roundel.torch._operators.matmul import matmul
 from roundel.torch._operators.rounding import round_tensor as round
@@ -12,6 +19,7 @@ __all__ = [
     "alias",
     "copy_buffers",
     "dequantize",
+    "draw_seed",
     "dtype_name",
     "from_array",
     "host_copy",

@@ -1,0 +1,58 @@
+"""Quantizing under scales that the caller has chosen."""
+
+from typing import Any
+
+import numpy as np
+
+from roundel import _core
+from roundel._arrays import as_input, float_dtype
+from roundel._quantized import Quantized, check_reusable
+from roundel._scheme import Scheme, resolve
+from roundel._storage import Shape, shapes_of_buffers
+from roundel._tensors import is_tensor
+
+
+def quantize_under(
+    scales: object, x: object, scheme: Scheme, keys: tuple[Any, Any, Any], out: Quantized | None
+) -> Quantized:
+    """`quantize`, with `keys` as the seed, stream and offset."""
+    if scheme.scale_format is None:
+        raise ValueError(f"{scheme} stores no scales, so scales must be None")
+    values, code = as_input(x, "x")
+    shape, dtype = tuple(values.shape), float_dtype(values.dtype)
+    if out is not None:
+        check_reusable(out, scheme, shape)
+    if isinstance(scales, Quantized):
+        result = _copy(scales, scheme, shape)
+    else:
+        result = _holding(scales, scheme, shape)
+    _core.quantize(result._packed(), values, code, *keys, True)
+    device = str(x.device) if is_tensor(x) else None
+    if out is None:
+        result._dtype = dtype
+        return result._move(device)
+    packed = out._packed()
+    _core.convert_layout(result._packed(), packed)
+    out._keep(packed, dtype, device)
+    return out
+
+
+def _copy(source: Quantized, scheme: Scheme, shape: Shape) -> Quantized:
+    if source.shape != shape:
+        raise ValueError(f"scales has shape {source.shape}, but must have that of x, {shape}")
+    if source.scheme != scheme and source.scheme != resolve(scheme, source.scheme.rounding):
+        raise ValueError(
+            f"scales has scheme {source.scheme}, but must have {scheme}, with any rounding"
+        )
+    buffers = {name: buffer.copy() for name, buffer in source._buffers.items()}
+    return Quantized._new(scheme, shape, source._dtype, source.layout, buffers)
+
+
+def _holding(scales: Any, scheme: Scheme, shape: Shape) -> Quantized:
+    shapes = shapes_of_buffers(scheme, shape, "native")
+    if others := sorted(shapes.keys() - {"codes", "scales"}):
+        raise TypeError(
+            f"{scheme} also stores {' and '.join(others)}, so scales must be a Quantized that has "
+            "them all, from quantize or Quantized.from_parts"
+        )
+    return Quantized.from_parts(scheme, shape, np.zeros(shapes["codes"], np.uint8), scales)
