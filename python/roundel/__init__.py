@@ -7,7 +7,7 @@
 17
 """
 
-from roundel import _core, _moved, _tensors  # noqa: F401
+from roundel import _core, _interop, _moved  # noqa: F401
 from roundel._bridge import onnx_exporter as _onnx_exporter
 from roundel._context import backends, get_num_threads, set_num_threads
 from roundel._int8.model import Int8Model
@@ -33,6 +33,6 @@ __all__ = [
 
 __version__ = _core.version()
 
-_tensors.register("torch", "roundel.torch._operators.adapter")
+_interop.register("torch", "roundel.torch._operators.adapter")
 # An export may be the first thing to round a tensor.
-_onnx_exporter.when_loaded(_tensors.load_adapter)
+_onnx_exporter.when_loaded(_interop.load_adapter)

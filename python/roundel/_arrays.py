@@ -7,11 +7,11 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from roundel import _tensors
-from roundel._tensors import is_tensor, is_tensor_dtype
+from roundel import _interop
+from roundel._interop import is_tensor, is_tensor_dtype
 
 if TYPE_CHECKING:
-    from roundel._tensors import Tensor
+    from roundel._interop import Tensor
 
 Array: TypeAlias = NDArray[Any]
 
@@ -36,7 +36,7 @@ def parse_dtype(dtype: Any) -> np.dtype[Any] | None:
     """The dtype that `dtype` names, in the machine's byte order; None if it names none."""
     if dtype is None:
         return None
-    name = _tensors.adapter.dtype_name(dtype) if is_tensor_dtype(dtype) else dtype
+    name = _interop.adapter.dtype_name(dtype) if is_tensor_dtype(dtype) else dtype
     try:
         return native(np.dtype(name))
     except (TypeError, ValueError, SyntaxError):  # NumPy evaluates parts of a dtype's text.
@@ -58,7 +58,7 @@ def as_array(value: object, name: str) -> Array:
     if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
         raise TypeError(f"{name} is a masked array, whose mask would be lost: pass {name}.filled()")
     if is_tensor(value):
-        return _tensors.adapter.to_array(value, name)
+        return _interop.adapter.to_array(value, name)
     return np.asarray(value)
 
 
@@ -107,7 +107,7 @@ def as_array_input(value: object, name: str) -> tuple[Array, int]:
 def as_input(value: object, name: str) -> "tuple[Array | Tensor, int | None]":
     """An array or a tensor as the extension reads it, and the dtype code to pass beside it."""
     if is_tensor(value):
-        return _tensors.adapter.readable(value, name), None
+        return _interop.adapter.readable(value, name), None
     return as_array_input(value, name)
 
 

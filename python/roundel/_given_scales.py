@@ -6,10 +6,10 @@ import numpy as np
 
 from roundel import _core
 from roundel._arrays import as_input, float_dtype
+from roundel._interop import is_tensor
 from roundel._quantized import Quantized, check_reusable
 from roundel._scheme import Scheme, resolve
 from roundel._storage import Shape, shapes_of_buffers
-from roundel._tensors import is_tensor
 
 
 def quantize_under(

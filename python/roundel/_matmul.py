@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from roundel import _core, _tensors
+from roundel import _core, _interop
 from roundel._arrays import DTYPE_CODES, as_array, as_input, native
+from roundel._interop import is_tensor
 from roundel._operands import FUNCTIONS, RESULT_CODES, result_dtype, result_shape
 from roundel._quantized import Quantized, check_reusable
 from roundel._scheme import Scheme, resolve
-from roundel._tensors import is_tensor
 
 if TYPE_CHECKING:
-    from roundel._tensors import DType
+    from roundel._interop import DType
 
 
 def matmul(
@@ -55,7 +55,7 @@ def matmul(
         raise ValueError(f"function must be None, 'relu' or 'relu6', not {function!r:.60}")
     gives_tensors = x._device is not None if isinstance(x, Quantized) else is_tensor(x)
     if gives_tensors and not isinstance(out, Quantized):
-        return _tensors.adapter.matmul(x, w, activations, bias, dtype, out, function)
+        return _interop.adapter.matmul(x, w, activations, bias, dtype, out, function)
 
     values: Any
     if isinstance(x, Quantized):

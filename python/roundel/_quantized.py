@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast, final
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from roundel import _core, _tensors
+from roundel import _core, _interop
 from roundel._arrays import (
     DTYPE_CODES,
     Array,
@@ -17,6 +17,7 @@ from roundel._arrays import (
     float_dtype,
     restore_byte_order,
 )
+from roundel._interop import is_tensor, is_tensor_dtype
 from roundel._parts import as_packed_bytes, as_part, describe_parts
 from roundel._scheme import Scheme
 from roundel._storage import (
@@ -30,10 +31,9 @@ from roundel._storage import (
     new_buffer,
     shapes_of_buffers,
 )
-from roundel._tensors import is_tensor, is_tensor_dtype
 
 if TYPE_CHECKING:
-    from roundel._tensors import DType
+    from roundel._interop import DType
 
 __all__ = ["Quantized", "buffer_shapes", "check_reusable"]
 
@@ -190,16 +190,16 @@ class Quantized:
         """Have a new one give tensors on `device`, and store it there if the kernels read it."""
         self._device = device
         # A pickle is still read where there are no tensors.
-        if device is None or not _tensors.library_is_loaded():
+        if device is None or not _interop.library_is_loaded():
             return self
-        if (moved := _tensors.adapter.to_gpu(self._stored, device)) is not None:
+        if (moved := _interop.adapter.to_gpu(self._stored, device)) is not None:
             self._store(moved.parts(), True)
         return self
 
     def _keep(self, written: Packed[Any], dtype: np.dtype[Any], device: str | None) -> None:
         """Take the bytes of a result, if they are not yet in the storage, and its description."""
         if written is not self._stored:
-            _tensors.adapter.copy_buffers(written, self._stored)
+            _interop.adapter.copy_buffers(written, self._stored)
         self._dtype = dtype
         if not self._on_gpu:
             self._device = device
@@ -222,7 +222,7 @@ class Quantized:
     @property
     def dtype(self) -> Any:
         """The dtype of the source, which `dequantize` returns by default."""
-        return self._dtype if self._device is None else _tensors.adapter.tensor_dtype(self._dtype)
+        return self._dtype if self._device is None else _interop.adapter.tensor_dtype(self._dtype)
 
     @property
     def layout(self) -> str:
@@ -241,7 +241,7 @@ class Quantized:
         Their shape is `shape[:-1] + (bytes in a row,)`, or flat in the "bitsandbytes" layout.
         """
         codes = self._parts["codes"]
-        return _tensors.adapter.alias(codes) if self._on_gpu else self._give(codes.view())
+        return _interop.adapter.alias(codes) if self._on_gpu else self._give(codes.view())
 
     @property
     def codes(self) -> Any:
@@ -283,12 +283,12 @@ class Quantized:
         """
         if out is None:
             if self._device or (dtype is not None and is_tensor_dtype(dtype)):
-                return _tensors.adapter.dequantize(self, dtype, None)
+                return _interop.adapter.dequantize(self, dtype, None)
             chosen = self._dtype if dtype is None else float_dtype(dtype)
             out = np.empty(self._shape, chosen if dtype is None else cast("DTypeLike", dtype))
             code = DTYPE_CODES[chosen]
         elif type(out) is not np.ndarray and is_tensor(out):
-            return _tensors.adapter.dequantize(self, dtype, out)
+            return _interop.adapter.dequantize(self, dtype, out)
         else:
             code = check_output(out, self._shape, None if dtype is None else float_dtype(dtype))
         _core.dequantize(self._packed(), out, code)
@@ -303,12 +303,12 @@ class Quantized:
 
     def _packed(self) -> Packed[Any]:
         """For a call on the host. One that writes must be followed by `_keep`."""
-        return self._stored.map(_tensors.adapter.host_copy) if self._on_gpu else self._stored
+        return self._stored.map(_interop.adapter.host_copy) if self._on_gpu else self._stored
 
     def _give(self, array: Array | None) -> Any:
         if array is None or self._device is None:
             return array
-        return _tensors.adapter.from_array(array, self._device)
+        return _interop.adapter.from_array(array, self._device)
 
     def _unpack(self, name: str) -> Array | None:
         part = describe_parts(self._scheme, self._shape).get(name)

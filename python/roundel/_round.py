@@ -9,7 +9,7 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from roundel import _core, _tensors
+from roundel import _core, _interop
 from roundel._arrays import (
     DTYPE_CODES,
     DTYPES,
@@ -21,12 +21,12 @@ from roundel._arrays import (
     restore_byte_order,
 )
 from roundel._given_scales import quantize_under
+from roundel._interop import is_tensor
 from roundel._quantized import Quantized, check_reusable
 from roundel._scheme import Scheme, resolve
-from roundel._tensors import is_tensor
 
 if TYPE_CHECKING:
-    from roundel._tensors import Tensor
+    from roundel._interop import Tensor
 
 
 def _fresh_seed() -> int:
@@ -107,7 +107,7 @@ def round(
         TypeError, ValueError: An argument is bad. Nothing has been written.
     """
     if type(x) is not ndarray and is_tensor(x):
-        return _tensors.adapter.round(x, scheme, rounding, seed, stream, offset, out)
+        return _interop.adapter.round(x, scheme, rounding, seed, stream, offset, out)
 
     scheme = resolve(scheme, rounding)
     if seed is None:
@@ -174,10 +174,10 @@ def quantize(
     scheme = resolve(scheme, rounding)
     if scales is not None:
         if seed is None and scheme._stochastic:
-            seed = _tensors.adapter.draw_seed() if is_tensor(x) else _fresh_seed()
+            seed = _interop.adapter.draw_seed() if is_tensor(x) else _fresh_seed()
         return quantize_under(scales, x, scheme, (0 if seed is None else seed, stream, offset), out)
     if type(x) is not ndarray and is_tensor(x):
-        result: Quantized = _tensors.adapter.quantize(x, scheme, seed, stream, offset, out)
+        result: Quantized = _interop.adapter.quantize(x, scheme, seed, stream, offset, out)
         return result
     values, code = as_array_input(x, "x")
     dtype = DTYPES[code]

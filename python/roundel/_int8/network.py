@@ -5,11 +5,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from roundel import _core, _tensors
+from roundel import _core, _interop
 from roundel._arrays import Array, as_floats
 from roundel._int8.agreement import Agreement
 from roundel._int8.graph import Graph, Node
-from roundel._tensors import is_tensor
+from roundel._interop import is_tensor
 from roundel._text import printable
 
 
@@ -40,7 +40,7 @@ def shape_text(node: Node) -> str:
 
 def _dense_floats(value: object, name: str) -> Array:
     if is_tensor(value):
-        value = _tensors.adapter.to_float32(value, name)
+        value = _interop.adapter.to_float32(value, name)
     array = as_floats(value, name)
     if array.dtype == np.float32 and array.flags.c_contiguous and array.flags.aligned:
         return array
@@ -52,7 +52,7 @@ def like(inputs: Sequence[object], array: Array) -> Any:
     """`array`, or a tensor on the device of the first tensor among `inputs`."""
     for value in inputs:
         if is_tensor(value):
-            return _tensors.adapter.from_array(array, str(value.device))
+            return _interop.adapter.from_array(array, str(value.device))
     return array
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from roundel._arrays import Array, as_floats
-from roundel._tensors import is_tensor
+from roundel._interop import is_tensor
 
 Batch = dict[str, Array]
 Shapes = Mapping[str, Sequence[int]]

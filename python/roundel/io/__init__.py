@@ -11,14 +11,14 @@ from roundel.io.output import atomic
 from roundel.io.reading import open_path
 
 if TYPE_CHECKING:
-    from roundel import _tensors
+    from roundel import _interop
 
 __all__ = ["load", "save"]
 
 
 def save(
     path: str | os.PathLike[str],
-    tensors: Mapping[str, "Tensor | _tensors.Tensor"],
+    tensors: Mapping[str, "Tensor | _interop.Tensor"],
     metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Write arrays and `Quantized` tensors to one safetensors file.

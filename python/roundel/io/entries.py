@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 from roundel._arrays import as_array
 from roundel._fold import Fold
+from roundel._interop import is_tensor
 from roundel._quantized import Quantized, buffer_shapes
 from roundel._scheme import Scheme
-from roundel._tensors import is_tensor
 from roundel._text import naming as naming
 
 Tensor: TypeAlias = Quantized | NDArray[Any]

@@ -19,7 +19,7 @@ from roundel.compat.bitsandbytes import optim as bnb_optim
 from roundel.torch import optim
 from roundel.torch.distributed import CompressionState, compression_hook
 
-from . import stored_int8, stored_ranks
+from . import stored_int8, stored_objects, stored_ranks
 from .inputs import values
 from .stored import Format, command, substitute
 from .stored_files import GRAPH, NATIVE, newer_graph, newer_native
@@ -375,6 +375,7 @@ FORMATS = [
         _infer_prepared,
         _newer_prepared,
     ),
+    Format("whole-objects", None, stored_objects.write, stored_objects.read),
     Format("int8-network", None, stored_int8.write, stored_int8.read),
     _state_dict("planned", PLAN, _planned, _infer, _newer_plan),
     _state_dict(

@@ -16,6 +16,8 @@ from roundel.torch._operators.packed import linear, linear_transposed
 class MatmulLtState:
     """The settings of `matmul`, and the weight's codes `CB` with each row's absmax `SCB`."""
 
+    __module__ = "roundel.compat.bitsandbytes"  # Pickles name the public path.
+
     force_no_igemmlt: bool = False
     CB: Tensor | None = None
     SB: Tensor | None = None

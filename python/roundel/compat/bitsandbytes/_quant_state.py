@@ -28,6 +28,8 @@ class QuantState:
     In a nested state `absmax` holds codes, which `state2` decodes to the absmax less `offset`.
     """
 
+    __module__ = "roundel.compat.bitsandbytes.functional"  # Pickles name the public path.
+
     valid_quant_types: ClassVar = tuple(bitsandbytes_state.ELEMENTS)
     valid_qs_type_keys: ClassVar = [_PACKED + name for name in valid_quant_types]
     valid_qs_keys: ClassVar = [*_PLAIN_KEYS, *_NESTED_KEYS, "quant_state"]

@@ -12,7 +12,7 @@ from roundel._bridge.tensors import check_floats, is_eager, refuse_script, torch
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme
 from roundel._storage import buffer_shapes
-from roundel.torch._inference import hosts, state
+from roundel.torch._inference import hosts, old_pickles, state
 from roundel.torch._inference.tensor import QuantizedTensor
 from roundel.torch._operators.packed import embedding, linear, linear_directly
 
@@ -75,6 +75,10 @@ class PackedLayer(nn.Module):
         super().__setattr__(name, value)
         if name == "_hf_hook":  # Other modules get a forward hook, which would slow these.
             hosts.serve_offload(self)
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        super().__setstate__(pickled)  # type: ignore[no-untyped-call]
+        old_pickles.upgrade(self)
 
     def reset_parameters(self) -> None:
         """Packed weights have no initial values to go back to, so this leaves them."""

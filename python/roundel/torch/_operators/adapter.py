@@ -1,4 +1,4 @@
-"""What the NumPy core asks of torch. This module is a `roundel._tensors.Adapter`."""
+"""What the NumPy core asks of torch. This module is a `roundel._interop.Adapter`."""
 
 from typing import TYPE_CHECKING
 
@@ -34,7 +34,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from roundel._tensors import Adapter
+    from roundel._interop import Adapter
     from roundel.torch._operators import adapter
 
     _checked: Adapter = adapter

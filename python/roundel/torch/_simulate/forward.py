@@ -79,6 +79,13 @@ class LoweredForward:
         self.masks = _mask_positions(module)
         self.is_leaf = _is_stock(type(module)) and not module._modules
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of the first release lack some fields, and have each weight as a pair."""
+        if "below" not in state:
+            weights = [RoundedWeight(path, quantizer, None) for path, quantizer in state["weights"]]
+            state = {**state, "weights": weights, "below": [], "replaced": None, "is_leaf": False}
+        vars(self).update(state)
+
     def attach(self) -> None:
         if (earlier := lowering_of(self.module)) is not None:
             earlier.detach()

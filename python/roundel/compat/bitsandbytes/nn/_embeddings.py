@@ -30,6 +30,8 @@ class _XavierEmbedding(torch.nn.Embedding):
 class Embedding(_XavierEmbedding):
     """torch's Embedding, with Xavier-uniform weights and 32-bit optimizer state."""
 
+    __module__ = "roundel.compat.bitsandbytes.nn.modules"  # Pickles name the public path.
+
     def __init__(
         self,
         num_embeddings: int,
@@ -48,6 +50,8 @@ class Embedding(_XavierEmbedding):
 
 class StableEmbedding(_XavierEmbedding):
     """`Embedding`, followed by a LayerNorm that has a dtype of its own."""
+
+    __module__ = "roundel.compat.bitsandbytes.nn.modules"  # Pickles name the public path.
 
     def __init__(
         self,

@@ -66,6 +66,8 @@ class _PackedLinear(torch.nn.Linear):
 class Linear4bit(_PackedLinear):
     """A linear layer whose weight is packed to 4 bits by the first `to(device)`."""
 
+    __module__ = "roundel.compat.bitsandbytes.nn.modules"  # Pickles name the public path.
+
     weight: Params4bit
 
     def __init__(
@@ -132,6 +134,8 @@ class Linear4bit(_PackedLinear):
 
 
 class LinearFP4(Linear4bit):
+    __module__ = "roundel.compat.bitsandbytes.nn.modules"  # Pickles name the public path.
+
     def __init__(
         self,
         input_features: int,
@@ -147,6 +151,8 @@ class LinearFP4(Linear4bit):
 
 
 class LinearNF4(Linear4bit):
+    __module__ = "roundel.compat.bitsandbytes.nn.modules"  # Pickles name the public path.
+
     def __init__(
         self,
         input_features: int,
@@ -163,6 +169,8 @@ class LinearNF4(Linear4bit):
 
 class Linear8bitLt(_PackedLinear):
     """LLM.int8's layer. Without `has_fp16_weights`, the first `to(device)` quantizes the weight."""
+
+    __module__ = "roundel.compat.bitsandbytes.nn.modules"  # Pickles name the public path.
 
     weight: Int8Params
 

@@ -80,6 +80,8 @@ class _Quantizing(torch.nn.Parameter):
 class Params4bit(_Quantizing):
     """A float matrix until `to(device)`, and then its packed codes, with a `quant_state`."""
 
+    __module__ = "roundel.compat.bitsandbytes.nn.modules"  # Pickles name the public path.
+
     quant_state: QuantState | None
     blocksize: int | None
     compress_statistics: bool
@@ -166,6 +168,8 @@ class Int8Params(_Quantizing):
 
     With `has_fp16_weights` it stays a float matrix, and can be trained.
     """
+
+    __module__ = "roundel.compat.bitsandbytes.nn.modules"  # Pickles name the public path.
 
     has_fp16_weights: bool
     SCB: Tensor | None
