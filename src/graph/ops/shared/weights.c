@@ -6,6 +6,9 @@
 
 #include "graph/infer.h"
 
+/* The least scale is RDL_LEAST_SCALE. Only a trained scale can give the code -128. */
+#define WEIGHT_SCHEME "int8:group=row,symmetric=false,scale_min=2^-60"
+
 static rdl_status check_floats(const rdl_graph *graph, const rdl_node *node, bool needs_bias) {
     const int64_t count = node->channels * rdl_parameter_shape_of(graph, node).depth;
     const rdl_status status = rdl_check_array("weights", node->weights, count, true);
@@ -36,20 +39,6 @@ static bool sum_fits(double bias, const int8_t *codes, int64_t depth) {
     return fabs(bias) + (double)(UINT8_MAX * sum) < 0x1p31;
 }
 
-static float scale_for(const float *weights, int64_t depth) {
-    float largest = 0;
-    for (int64_t i = 0; i < depth; i++)
-        largest = fabsf(weights[i]) > largest ? fabsf(weights[i]) : largest;
-    return largest / INT8_MAX;
-}
-
-static void encode(const float *weights, int64_t depth, float scale, float least, int8_t *codes) {
-    for (int64_t i = 0; i < depth; i++) {
-        const float steps = weights[i] / scale;
-        codes[i] = (int8_t)rintf(steps < least ? least : steps > INT8_MAX ? INT8_MAX : steps);
-    }
-}
-
 /* What a channel's sum loses, on average, when its weights are rounded. */
 static double mean_loss(const float *weights, const int8_t *codes, int64_t depth, float scale,
                         const float *means) {
@@ -59,46 +48,88 @@ static double mean_loss(const float *weights, const int8_t *codes, int64_t depth
     return loss;
 }
 
-static rdl_status quantize(const rdl_node_conversion *conversion, rdl_node *node) {
-    const rdl_node *input = rdl_input_of(conversion->graph, node, 0);
-    const float *means = conversion->input_means;
-    rdl_heap *heap = conversion->heap;
-    const int64_t depth = rdl_parameter_shape_of(conversion->graph, node).depth;
-    const size_t channels = (size_t)node->channels;
-    int8_t *codes = rdl_heap_take(heap, channels, (size_t)depth);
-    int32_t *biases = rdl_heap_take(heap, channels, sizeof *biases);
-    float *scales = rdl_heap_take(heap, channels, sizeof *scales);
-    if (!codes || !biases || !scales) return RDL_OUT_OF_MEMORY;
-    const float *trained = node->weight_scales;
-    for (int64_t c = 0; c < node->channels; c++) {
-        const float *weights = node->weights + c * depth;
-        const double real_bias = node->bias ? node->bias[c] : 0;
-        float scale = fmaxf(trained ? trained[c] : scale_for(weights, depth), RDL_LEAST_SCALE);
-        for (;;) {
-            int8_t *own = codes + c * depth;
-            encode(weights, depth, scale, trained ? INT8_MIN : -INT8_MAX, own);
-            const double loss = means && !trained
-                                    ? mean_loss(weights, own, depth, scale,
-                                                means + c / (node->channels / node->groups) * depth)
-                                    : 0;
-            const double bias = rint((real_bias + loss) / ((double)input->grid.scale * scale));
-            if (fabs(bias) < 0x1p31 && sum_fits(bias, own, depth)) {
-                biases[c] = (int32_t)bias;
-                break;
-            }
-            scale *= 2;
-            if (isinf(scale))
-                return RDL_INVALID("bias[%" PRId64 "] is %g, which no int32 holds when the input's "
-                                   "scale is %g",
-                                   c, real_bias, (double)input->grid.scale);
+typedef struct quantizer {
+    const rdl_node *node;
+    const float *means;
+    float input_scale;
+    int64_t depth;
+    rdl_context *context;
+    rdl_scheme *scheme;
+    int8_t *codes;
+    int32_t *biases;
+    float *scales;
+} quantizer;
+
+/* Writes the codes of `count` channels from `first`, and their scales unless those are kept. */
+static rdl_status quantize_channels(const quantizer *q, int64_t first, int64_t count,
+                                    bool keep_scales) {
+    const int64_t shape[2] = {count, q->depth};
+    const rdl_tensor weights = {(void *)(q->node->weights + first * q->depth), RDL_FLOAT32, 2,
+                                shape, NULL};
+    const rdl_quantized packed = {
+        sizeof packed,
+        q->scheme,
+        .rank = 2,
+        .shape = shape,
+        .codes = {q->codes + first * q->depth, (size_t)(count * q->depth)},
+        .scales = {q->scales + first, (size_t)count * sizeof *q->scales}};
+    const rdl_round_options options = {sizeof options, .keep_scales = keep_scales};
+    return rdl_quantize(q->context, &weights, &packed, &options);
+}
+
+/* Sets the channel's bias, after doubling its scale until no sum can overflow. */
+static rdl_status fit_bias(const quantizer *q, int64_t c) {
+    const rdl_node *node = q->node;
+    const float *weights = node->weights + c * q->depth;
+    const int8_t *codes = q->codes + c * q->depth;
+    const int64_t group = c / (node->channels / node->groups);
+    const double real_bias = node->bias ? node->bias[c] : 0;
+    for (;;) {
+        const float scale = q->scales[c];
+        const double loss =
+            q->means ? mean_loss(weights, codes, q->depth, scale, q->means + group * q->depth) : 0;
+        const double bias = rint((real_bias + loss) / ((double)q->input_scale * scale));
+        if (sum_fits(bias, codes, q->depth)) {
+            q->biases[c] = (int32_t)bias;
+            return RDL_OK;
         }
-        scales[c] = scale;
+        q->scales[c] *= 2;
+        if (isinf(q->scales[c]))
+            return RDL_INVALID("bias[%" PRId64 "] is %g, which no int32 holds when the input's "
+                               "scale is %g",
+                               c, real_bias, (double)q->input_scale);
+        const rdl_status status = quantize_channels(q, c, 1, true);
+        if (status != RDL_OK) return status;
     }
+}
+
+static rdl_status quantize(const rdl_node_conversion *conversion, rdl_node *node) {
+    const float *trained = node->weight_scales;
+    const size_t channels = (size_t)node->channels;
+    quantizer q = {node, trained ? NULL : conversion->input_means,
+                   rdl_input_of(conversion->graph, node, 0)->grid.scale,
+                   .depth = rdl_parameter_shape_of(conversion->graph, node).depth};
+    q.codes = rdl_heap_take(conversion->heap, channels, (size_t)q.depth);
+    q.biases = rdl_heap_take(conversion->heap, channels, sizeof *q.biases);
+    q.scales = rdl_heap_take(conversion->heap, channels, sizeof *q.scales);
+    if (!q.codes || !q.biases || !q.scales) return RDL_OUT_OF_MEMORY;
+    for (size_t c = 0; trained && c < channels; c++)
+        q.scales[c] = fmaxf(trained[c], RDL_LEAST_SCALE);
+
+    /* Conversion takes no context, so it must not start threads or call an interrupt check. */
+    const rdl_context_options alone = {sizeof alone, .num_threads = 1};
+    rdl_status status = rdl_context_create(&alone, &q.context);
+    if (status == RDL_OK) status = rdl_scheme_parse(WEIGHT_SCHEME, &q.scheme);
+    if (status == RDL_OK) status = quantize_channels(&q, 0, node->channels, trained != NULL);
+    for (int64_t c = 0; status == RDL_OK && c < node->channels; c++)
+        status = fit_bias(&q, c);
+    rdl_scheme_free(q.scheme);
+    rdl_context_free(q.context);
     node->weights = node->bias = NULL;
-    node->weight_codes = codes;
-    node->bias_codes = biases;
-    node->weight_scales = scales;
-    return RDL_OK;
+    node->weight_codes = q.codes;
+    node->bias_codes = q.biases;
+    node->weight_scales = q.scales;
+    return status;
 }
 
 rdl_status rdl_convert_weights(const rdl_node_conversion *conversion, rdl_node *node) {
