@@ -1,4 +1,4 @@
-/* Matrix products. */
+/* Matmuls on packed weights, and low-precision accumulation. */
 #ifndef ROUNDEL_MATMUL_H
 #define ROUNDEL_MATMUL_H
 
@@ -35,8 +35,8 @@ typedef struct rdl_product {
     int64_t *sums64;
 } rdl_product;
 
-/* With quantized activations, the result has the same bits on every backend. It always has the same
- * bits for every thread count. */
+/* Runs the matmul that `product` describes. Its result has the same bits for every thread count,
+ * and with quantized activations also on every backend. */
 RDL_API rdl_status rdl_matmul(rdl_context *context, const rdl_product *product);
 
 /* How products are summed. The schemes are unscaled. See docs/reference/rounded-matmul.md. */

@@ -141,7 +141,7 @@ typedef struct rdl_matmul_kernels {
                         int64_t stride);
     void (*pack_integers)(const rdl_rows *rows, int64_t column, int64_t count, int offset, int size,
                           void *out, int64_t stride);
-    /* The scales and zeros of those values' segments. */
+    /* The scales and zeros of their segments. Here `column` is a multiple of RDL_ROW_GRAIN. */
     void (*pack_scales)(const rdl_rows *rows, int64_t column, int64_t count, rdl_gemm_row *block);
     /* The sum of each segment of `count` signed bytes, which is a multiple of RDL_ROW_GRAIN. */
     void (*sum_segments)(const void *values, int64_t count, float *out);

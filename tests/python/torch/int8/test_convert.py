@@ -79,7 +79,8 @@ def test_the_simulation_calls_no_kernel(monkeypatch):
     for name in dir(_core):
         if callable(getattr(_core, name)) and not name.startswith("_"):
             monkeypatch.delattr(_core, name)
-    assert torch.equal(flat(prepared(*inputs)), expected)
+    with torch.no_grad():  # Gradients come from a second pass, which rounds with the library.
+        assert torch.equal(flat(prepared(*inputs)), expected)
 
 
 @pytest.mark.parametrize("method", ["moving_average", "percentile", "mse", "kl"])
