@@ -154,9 +154,9 @@ static void check_packed(const rdl_scheme *scheme, const rdl_tensor *x, const rd
     EXPECT_OK(rdl_cuda_quantize(&call, &device_x, &there, &options, on_device(refused)));
     mirror_expect_same();
 
-    for (size_t i = 0; i < COUNT(buffers) && one_in(3); i++) {
-        for (size_t k = 0; k < buffers[i]->size; k++)
-            ((uint8_t *)buffers[i]->data)[k] = (uint8_t)next_random(&state);
+    for (rdl_part part = 0; (buffer = rdl_quantized_buffer(&q, part)) && one_in(3); part++) {
+        for (size_t k = 0; k < buffer->size; k++)
+            ((uint8_t *)buffer->data)[k] = (uint8_t)next_random(&state);
     }
     call = mirror_send(workspace);
     EXPECT_OK(rdl_dequantize(NULL, &q, out));
