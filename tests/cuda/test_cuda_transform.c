@@ -181,7 +181,7 @@ static void check_case(const int64_t shape[3], const rdl_scheme *scheme) {
     *seed = (uint64_t)next_random(&state) << 32 | next_random(&state);
     const rdl_round_options options = {sizeof options, *seed, (uint64_t)next_random(&state) << 9,
                                        one_in(2) ? 0 : 0 - (uint64_t)(next_random(&state) % 3000),
-                                       one_in(3) ? mirror_take(count, 1) : NULL};
+                                       .clipped = one_in(3) ? mirror_take(count, 1) : NULL};
 
     rdl_cuda_call call = mirror_send(workspace);
     rdl_round_options there = options;
