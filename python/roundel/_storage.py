@@ -55,13 +55,13 @@ _LINE, _ALIGNED_FROM = 64, 1 << 18
 
 
 def new_buffer(shape: Shape) -> Array:
-    """Bytes that are still to be written. Many begin a cache line, where products read faster."""
+    """Bytes that are still to be written. A large one starts on a cache line, for matmuls."""
     size = math.prod(shape)
     if size < _ALIGNED_FROM:
         return np.empty(shape, np.uint8)
-    room = np.empty(size + _LINE, np.uint8)
-    start = -room.ctypes.data % _LINE
-    return room[start : start + size].reshape(shape)
+    padded = np.empty(size + _LINE, np.uint8)
+    start = -padded.ctypes.data % _LINE
+    return padded[start : start + size].reshape(shape)
 
 
 def as_shape(shape: ShapeLike) -> Shape:

@@ -342,6 +342,6 @@ class Observer:
             _core.observer_merge(self._handle, _core.observer_load(state))
 
     def range(self, non_negative: bool = False) -> tuple[float, float]:
-        """The (min, max) for a signed grid, or for an unsigned one."""
+        """The (min, max) for int8 codes, or for uint8 ones."""
         with self._lock:
             return _core.observer_range(self._handle, non_negative)

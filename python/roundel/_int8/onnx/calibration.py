@@ -115,7 +115,7 @@ class _Sampler:
 
 
 def _channel_sums(x: Array, node: Node, source: Node) -> Array:
-    """Over the samples of a filter's input, each of which counts with its mean."""
+    """Over the samples of a weighted layer's input, each of which counts with its mean."""
     x = x.reshape(-1, *source.shape[1:])
     channels = x.ndim - 1 if node.op == "linear" else 1
     others = tuple(axis for axis in range(x.ndim) if axis != channels)

@@ -59,12 +59,12 @@ def _score(reference: Array, result: Array) -> float:
 
 
 def filter_scores(
-    prepared: Graph, filters: Sequence[int], model: FloatModel, calibration: Calibration
+    prepared: Graph, layers: Sequence[int], model: FloatModel, calibration: Calibration
 ) -> dict[int, float]:
-    """For each filter, the decibels that its int8 product leaves when all around it is exact."""
+    """The SQNR of each convolution or linear layer in int8, when all around it is exact."""
     _, tensors = _float_tensors(model, calibration)
     scores = {}
-    for index in filters:
+    for index in layers:
         node, alone = prepared[index], Graph()
         source = node.inputs[0]
         if source not in calibration.ranges or not {index, *node.inputs} <= tensors.keys():

@@ -182,7 +182,7 @@ def _parameters(writer: _Writer, node: Node, window: tuple[int, ...] = ()) -> li
 
 
 def _product_grid(writer: _Writer, node: Node) -> tuple[str, str]:
-    """The grid of a layer's product, before any residual is added.
+    """The grid of a layer's output, before any residual is added.
 
     onnxruntime fuses a layer only if its output is quantized at once. Past the ends of this grid,
     the sum is clamped whatever the residual holds, so nothing is lost there.
@@ -195,12 +195,12 @@ def _product_grid(writer: _Writer, node: Node) -> tuple[str, str]:
     return writer.grid(scale, math.ceil((most - low) / scale))
 
 
-def _with_residual(writer: _Writer, node: Node, product: str) -> str:
+def _with_residual(writer: _Writer, node: Node, output: str) -> str:
     if len(node.inputs) == 1:
-        return product
+        return output
     if node.grid:
-        product = writer.rounded(product, _product_grid(writer, node))
-    return writer.emit("Add", product, writer.read(node.inputs[1]))
+        output = writer.rounded(output, _product_grid(writer, node))
+    return writer.emit("Add", output, writer.read(node.inputs[1]))
 
 
 def _window(node: Node) -> dict[str, Any]:
@@ -217,19 +217,19 @@ def _window(node: Node) -> dict[str, Any]:
 
 def _convolution(writer: _Writer, node: Node) -> str:
     inputs = _filter_input(writer, node), *_parameters(writer, node)
-    product = writer.emit("Conv", *inputs, group=node.groups, **_window(node))
-    return _with_residual(writer, node, product)
+    output = writer.emit("Conv", *inputs, group=node.groups, **_window(node))
+    return _with_residual(writer, node, output)
 
 
 def _linear(writer: _Writer, node: Node) -> str:
     x = _filter_input(writer, node)
     if len(node.shape) == 2:
-        product = writer.emit("Gemm", x, *_parameters(writer, node), transB=1)
-        return _with_residual(writer, node, product)
+        output = writer.emit("Gemm", x, *_parameters(writer, node), transB=1)
+        return _with_residual(writer, node, output)
     if node.grid is None:
         weights, bias = _parameters(writer, node)
-        product = writer.emit("MatMul", x, writer.emit("Transpose", weights))
-        return _with_residual(writer, node, writer.emit("Add", product, bias))
+        output = writer.emit("MatMul", x, writer.emit("Transpose", weights))
+        return _with_residual(writer, node, writer.emit("Add", output, bias))
     # MatMul has no bias, and an Add after it would round once more; so this is a 1-D convolution.
     before, after = writer.codes[node.inputs[0]][1:], _product_grid(writer, node)
     rows = writer.constant("shape", [0, -1, writer.nodes[node.inputs[0]].shape[-1]])

@@ -56,7 +56,7 @@ def import_onnx(
     all_integer: bool,
     min_sqnr: float,
 ) -> Network:
-    """Read a model, and convert it under its own grids and the ranges that `data` gives."""
+    """Read a model, and convert it with its own scales and the ranges that `data` gives."""
     Observer(method)  # Refuses a wrong name before any work.
     if math.isnan(min_sqnr):
         raise ValueError("min_sqnr must be a number of decibels, not NaN")

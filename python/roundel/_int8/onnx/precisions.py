@@ -16,17 +16,20 @@ from roundel._int8.onnx.calibration import Calibration, FloatModel
 
 # In decibels of an Agreement's score.
 _GOOD = 30.0  # Nothing is tried beyond it.
-_FAIR = 25.0  # No int8 product is given up beyond it. A sound one alone leaves 30 or more.
+# In decibels. No layer above this leaves int8: a sound one alone has an SQNR of 30 or more.
+_FAIR = 25.0
 _WORTH_FLOATS = 4.0  # Where no tensor is at fault, floats gain less than 2.
 _ENOUGH = 40.0
 _SLACK = 1.0
 
 _MOST_TRIALS = 48
-_FEW_PRODUCTS = 1 << 20  # For each sample; they cost about a tenth of a millisecond in floats.
+_FEW_MULTIPLICATIONS = (
+    1 << 20
+)  # For each sample; they cost about a tenth of a millisecond in floats.
 
 
 class _Relief(NamedTuple):
-    """Something to keep in floats: the tensors that share this node's grid, or else its weights."""
+    """Something to keep in floats: the tensors that share this node's scale, or its weights."""
 
     node: int
     weights: bool = False
@@ -42,7 +45,7 @@ class _Search:
         self._scores: dict[frozenset[_Relief], float] = {}
 
     @cached_property
-    def products(self) -> dict[int, int]:
+    def multiplications(self) -> dict[int, int]:
         """For each heavy node, its multiplications for one sample."""
         depths = {
             at: _depth(node, self.nodes) for at, node in enumerate(self.nodes) if node.channels
@@ -55,7 +58,7 @@ class _Search:
         weights = {relief.node for relief in reliefs if relief.weights}
         precisions = []
         for index, node in enumerate(self.nodes):
-            is_heavy = index in self.products
+            is_heavy = index in self.multiplications
             near = (index, *node.inputs[is_heavy:])
             if index in weights or (node.op == "input" and (floats or weights)):
                 precisions.append(Precision.FLOAT)
@@ -116,7 +119,7 @@ class _Search:
         ]
         if self.score(best) < _FAIR:
             scores = diagnosis.filter_scores(
-                self.prepared, list(self.products), self.model, self.calibration
+                self.prepared, list(self.multiplications), self.model, self.calibration
             )
             wider = best + [_Relief(at, True) for at in scores if scores[at] < _FAIR]
             best = wider if self._is_worth(wider, best, least) else best
@@ -143,13 +146,17 @@ class _Search:
         return after >= before + _WORTH_FLOATS or after >= least > before
 
     def _last_resort(self, best: list[_Relief], least: float) -> list[_Relief]:
-        """Any filter may go, as long as most of the work stays in int8 or there is little."""
-        everything = sorted({*best, *(_Relief(index, True) for index in self.products)})
+        """Any layer may go to floats, if most of the work stays in int8 or there is little."""
+        everything = sorted({*best, *(_Relief(index, True) for index in self.multiplications)})
         if self.score(everything) < least:
             return best
         chosen = self.fewest(everything, max(min(self.score(everything), _FAIR), least))
-        work = sum(self.products[relief.node] for relief in chosen if relief.weights)
-        return chosen if work <= max(sum(self.products.values()) / 2, _FEW_PRODUCTS) else best
+        work = sum(self.multiplications[relief.node] for relief in chosen if relief.weights)
+        return (
+            chosen
+            if work <= max(sum(self.multiplications.values()) / 2, _FEW_MULTIPLICATIONS)
+            else best
+        )
 
 
 def _depth(node: Node, nodes: Sequence[Node]) -> int:

@@ -1,4 +1,4 @@
-"""Convolutions, matrix products, batch norm, pools and padding."""
+"""Convolutions, matmuls, batch norm, pools and padding."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -126,9 +126,9 @@ def _round_size_up(window: dict[str, list[int]], shape: Sequence[int]) -> bool:
     for axis, size in enumerate(shape[2:]):
         stride, start = window["stride"][axis], window["pad_before"][axis]
         extent = (window["window"][axis] - 1) * window["dilation"][axis] + 1
-        room = start + size + window["pad_after"][axis] - extent
-        extra = -room % stride
-        if extra and room + extra < start + size:  # No window may begin in the padding.
+        slack = start + size + window["pad_after"][axis] - extent
+        extra = -slack % stride
+        if extra and slack + extra < start + size:  # No window may begin in the padding.
             window["pad_after"][axis] += extra
             widened = True
     return widened

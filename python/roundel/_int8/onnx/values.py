@@ -22,7 +22,7 @@ class Constant:
 
 @dataclass(frozen=True)
 class Tensor:
-    """A node's output. With a grid, the ONNX tensor holds its codes and not its values."""
+    """A node's output. With `grid`, the ONNX tensor holds its codes and not its values."""
 
     node: int
     grid: Grid | None = None

@@ -1,4 +1,4 @@
-"""A convolution whose sums are rounded products, in a form that includes its own derivatives.
+"""A convolution with low-precision accumulation, in a form that includes its own derivatives.
 
 Along each of the two axes, image pixel `h` meets kernel tap `u` in output pixel `y` when
 
@@ -17,7 +17,7 @@ from torch import Tensor
 from roundel._bridge.tensors import to_host
 from roundel.torch._accumulate.operators import Call, Sums, define, multiplier
 
-STRIP = 16  # Random bits are numbered by strips of this many columns.
+PANEL = 16  # Random bits are numbered by panels of this many columns.
 SLAB_VALUES = 2**19  # Small enough to stay in cache, and for the allocator to reuse.
 
 
@@ -69,10 +69,10 @@ def _multiply_in_slabs(kernels: Tensor, windows: Tensor, out: Tensor, sums: Sums
     """Copies `windows` [G, C, U, V, Y, X, B] into columns, a few values of Y at a time."""
     groups, rows, depth = kernels.shape
     height, line = windows.shape[4], windows.shape[5] * windows.shape[6]
-    # A slab starts on a strip, so that it draws the bits that it would as part of the whole.
-    unit = STRIP // math.gcd(STRIP, line)
+    # A slab starts on a panel, so that it draws the bits that it would as part of the whole.
+    unit = PANEL // math.gcd(PANEL, line)
     lines = min(height, unit * max(1, SLAB_VALUES // (depth * line * unit)))
-    padded_columns = -(-height * line // STRIP) * STRIP
+    padded_columns = -(-height * line // PANEL) * PANEL
     multiply, buffer = multiplier(sums), out.new_empty(depth * lines * line)
     for group in range(groups):
         for top in range(0, height, lines):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from roundel._bridge.tensors import refuse_script
 from roundel._scheme import Scheme
 from roundel.torch._accumulate.convolution import convolve
-from roundel.torch._accumulate.matmul import checks_sizes, product_of_rows, result_dtype
+from roundel.torch._accumulate.matmul import checks_sizes, matmul_rows, result_dtype
 from roundel.torch._accumulate.operators import (
     BIAS_STREAM,
     HEIGHT_STREAM,
@@ -61,7 +61,7 @@ class RoundedLinear(nn.Linear):
                 f"input has shape {tuple(input.shape)}, but must end in {weight.shape[1]} features"
             )
         sums = start_sums(self._accumulation)
-        out = product_of_rows(input, weight.T, sums)
+        out = matmul_rows(input, weight.T, sums)
         if bias is not None:
             out = out + fan_out(bias.float(), out.shape[0], sums.on_stream(BIAS_STREAM))
         return out.view(*input.shape[:-1], weight.shape[0]).to(dtype)

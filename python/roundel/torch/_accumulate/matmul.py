@@ -1,4 +1,4 @@
-"""A matrix product whose products and partial sums are rounded."""
+"""A matmul whose products and partial sums are rounded."""
 
 import math
 from typing import SupportsIndex
@@ -17,7 +17,7 @@ def checks_sizes() -> bool:
 
 
 def result_dtype(**operands: Tensor) -> torch.dtype:
-    """Check two named operands, and give the dtype of their product."""
+    """Check two named operands, and give the dtype of their matmul."""
     for name, operand in operands.items():
         dtype = operand.dtype if isinstance(operand, Tensor) else None
         if dtype not in (None, torch.float32, torch.float16, torch.bfloat16):
@@ -29,7 +29,7 @@ def result_dtype(**operands: Tensor) -> torch.dtype:
     return torch.promote_types(a.dtype, b.dtype)
 
 
-def product_of_rows(a: Tensor, b: Tensor, sums: Sums) -> Tensor:
+def matmul_rows(a: Tensor, b: Tensor, sums: Sums) -> Tensor:
     """A float32 matrix with a row for each vector along the last axis of `a`."""
     return multiply(a.reshape(math.prod(a.shape[:-1]), a.shape[-1]).float(), b.float(), *sums)
 
@@ -66,4 +66,4 @@ def rounded_matmul(
             "but they must be (..., K) and (K, N)"
         )
     sums = start_sums(check_accumulation(accumulator, product, chunk, total), seed)
-    return product_of_rows(a, b, sums).view(*a.shape[:-1], b.shape[1]).to(dtype)
+    return matmul_rows(a, b, sums).view(*a.shape[:-1], b.shape[1]).to(dtype)

@@ -27,11 +27,11 @@ from roundel.torch._operators.registry import (
 SUMS_SCHEMA = "str accumulator, str? product, int? chunk, str? total, Tensor? seed, int stream"
 
 # The streams that no derivative takes.
-PRODUCT_STREAM, BIAS_STREAM, HEIGHT_STREAM, WIDTH_STREAM, ROOT_STREAMS = range(5)
+MATMUL_STREAM, BIAS_STREAM, HEIGHT_STREAM, WIDTH_STREAM, ROOT_STREAMS = range(5)
 
 
 class Sums(NamedTuple):
-    """How one product is summed. The schemes are expansions."""
+    """How one matmul accumulates. The schemes are expansions."""
 
     accumulator: str
     product: str | None
@@ -94,7 +94,7 @@ def start_sums(accumulation: Accumulation, seed: SupportsIndex | None = None) ->
     schemes = [text for text in (accumulator, product, total) if text is not None]
     needed = seed is not None or any(describe(text)[1] for text in schemes)
     key = seed_tensor(seed) if needed else None
-    return Sums(accumulator, product, chunk, total, key, PRODUCT_STREAM)
+    return Sums(accumulator, product, chunk, total, key, MATMUL_STREAM)
 
 
 def multiplier(sums: Sums) -> Callable[[Tensor, Tensor, Tensor, int], None]:
@@ -158,25 +158,25 @@ def define(
 
         @staticmethod
         def jvp(ctx: Any, *tangents: Tensor) -> NoReturn:
-            raise NotImplementedError("a rounded product has no forward-mode derivative")
+            raise NotImplementedError("a rounded matmul has no forward-mode derivative")
 
     Derivative.__name__ = name
     register(name, kernel, fake, Derivative)
     return operation
 
 
-def _empty_product(a: Tensor, b: Tensor, *_: object) -> Tensor:
+def _empty_output(a: Tensor, b: Tensor, *_: object) -> Tensor:
     return a.new_empty((a.shape[0], b.shape[1]))
 
 
 def _multiply(a: Tensor, b: Tensor, *sums: Any) -> Tensor:
     operands = to_host(a), to_host(b)
-    out = _empty_product(*operands)
+    out = _empty_output(*operands)
     multiplier(Sums(*sums))(*operands, out, 0)
     return out.to(a.device)
 
 
-def _product_gradients(call: Call, error: Tensor) -> tuple[Tensor | None, Tensor | None]:
+def _matmul_gradients(call: Call, error: Tensor) -> tuple[Tensor | None, Tensor | None]:
     a, b = call.operands
     return (
         multiply(error, b.T, *call.sums.for_gradient(0)) if call.wanted[0] else None,
@@ -185,7 +185,7 @@ def _product_gradients(call: Call, error: Tensor) -> tuple[Tensor | None, Tensor
 
 
 multiply = define(
-    "rounded_matmul", "Tensor a, Tensor b", 2, _multiply, _empty_product, _product_gradients
+    "rounded_matmul", "Tensor a, Tensor b", 2, _multiply, _empty_output, _matmul_gradients
 )
 
 

@@ -69,8 +69,8 @@ def _tiles(x: Value, shape: Value, row_limit: int, column_limit: int) -> Groups:
     tiles = _swap(reshape(padded, planes * down, tall, across, wide), 4, 1)
 
     def restore(rows: Value) -> Value:
-        strips = _swap(reshape(rows, planes * down, across, tall, wide), 4, 1)
-        return _crop(reshape(strips, whole), exact, 3)
+        tile_rows = _swap(reshape(rows, planes * down, across, tall, wide), 4, 1)
+        return _crop(reshape(tile_rows, whole), exact, 3)
 
     rows = reshape(tiles, planes * down * across, tall * wide)
     return Groups(rows, _join(outer, down, across), restore)
