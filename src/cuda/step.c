@@ -48,7 +48,7 @@ static rdl_status check_for_device(const rdl_open_parameter *p) {
     if (status == RDL_OK) status = rdl_cuda_check_tensor("gradient", &p->gradient);
     for (rdl_moment i = 0; status == RDL_OK && i < RDL_MOMENTS; i++) {
         if (p->kept[i] && p->moments[i].in_place && p->weight.count > 0 &&
-            (uintptr_t)p->moments[i].plan.codes->bytes % sizeof(float) != 0) {
+            (uintptr_t)p->moments[i].setup.codes->bytes % sizeof(float) != 0) {
             return RDL_INVALID(
                 "%s is misaligned; on a GPU, float32 codes must be aligned to 4 bytes",
                 rdl_moment_name(i));

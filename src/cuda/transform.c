@@ -78,10 +78,10 @@ static void describe_level(const rdl_scheme *scheme, rdl_dtype dtype, rdl_cuda_l
 void rdl_cuda_describe(const rdl_scheme *scheme, rdl_dtype dtype, bool narrow, bool decoding,
                        rdl_cuda_job *job) {
     static const rdl_value_kernels doubles = {.real_size = sizeof(double)};
-    rdl_table table = {0};
+    rdl_scale_table table = {0};
     if (scheme->scale == RDL_SCALE_FIXED) {
-        rdl_table_fix(&(rdl_plan){.scheme = scheme, .dtype = dtype, .values = &doubles}, job->fixed,
-                      &table);
+        rdl_scale_table_fix(&(rdl_setup){.scheme = scheme, .dtype = dtype, .values = &doubles},
+                            job->fixed, &table);
     }
     if (rdl_scheme_stores_zero_points(scheme)) table.scaling.zero_point = job->fixed;
     const rdl_span span = {.scheme = scheme, .dtype = dtype, .scaling = table.scaling};

@@ -3,8 +3,8 @@
 #define RDL_CUDA_TRANSFORM_H
 
 #include "cuda/driver.h"
+#include "quantize/fill_scales.h"
 #include "quantize/round.h"
-#include "quantize/scales.h"
 #include "tensor/arena.h"
 
 /* A checked call. `source` or `target` is NULL where that side is `storage`. */

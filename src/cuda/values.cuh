@@ -15,7 +15,7 @@ struct unit {
     uint32_t codes[RDL_CUDA_UNIT], random[RDL_CUDA_UNIT];
 };
 
-/* What rdl_cuda_prepare_span32() or its twin made. */
+/* What rdl_cuda_prepare_span32() or rdl_cuda_prepare_span64() made. */
 struct cast_view {
     const rdl_scheme *scheme;
     const rdl_cuda_constants *constants;

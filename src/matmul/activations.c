@@ -61,14 +61,14 @@ static void quantize_rows(const rdl_matmul_job *job, rdl_matmul_workspace *works
     quantized.shape = shape;
     (void)rdl_quantized_sizes(&quantized);
     (void)rdl_storage_open("x", &quantized, &operand->decoder.storage);
-    rdl_plan plan;
-    (void)rdl_plan_make(alone, quantized.scheme, view.dtype, view.shape, view.count,
-                        &operand->decoder.storage, &plan);
-    (void)rdl_transform(&plan, &view, NULL, &(rdl_round_options){0});
+    rdl_setup setup;
+    (void)rdl_setup_make(alone, quantized.scheme, view.dtype, view.shape, view.count,
+                         &operand->decoder.storage, &setup);
+    (void)rdl_transform(&setup, &view, NULL, &(rdl_round_options){0});
     operand->form = &job->x_form;
     operand->kernels = job->kernels;
     (void)rdl_operand_open(alone, operand);
-    operand->rows_in_place = plan.codes->bits == 8 ? shape[0] : 0; /* The workspace is padded. */
+    operand->rows_in_place = setup.codes->bits == 8 ? shape[0] : 0; /* The workspace is padded. */
 }
 
 static void record_rows(const rdl_matmul_job *job, rdl_matmul_workspace *workspace, int64_t first,

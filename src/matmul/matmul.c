@@ -117,7 +117,7 @@ static bool quantizes_by_panels(const rdl_scheme *scheme, const rdl_operand_form
            !rdl_scale_is_nested(scheme) && scheme->scale_format->cast.element.nan_code >= 0 &&
            !rdl_rule_has(scheme->scale, RDL_RULE_ZERO_POINTS | RDL_RULE_SEARCH) &&
            scheme->cast.overflow != RDL_OVERFLOW_UNBOUNDED &&
-           form->format.form != RDL_FORM_FLOATS && form->length <= RDL_PANEL;
+           form->format.form != RDL_FORM_FLOATS && form->length <= RDL_STAGED;
 }
 
 static rdl_status quantize_whole(matmul_call *call) {

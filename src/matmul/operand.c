@@ -86,11 +86,11 @@ static int64_t row_size_of(const rdl_operand_form *form, int64_t depth) {
     return form->format.form == RDL_FORM_NIBBLES ? (depth + 1) / 2 : depth;
 }
 
-static int scale_type_of(const rdl_plan *plan) {
-    if (!plan->scales || plan->zero_points || plan->outer_scales ||
-        !rdl_plane_direct(plan->scales, 0) || plan->scheme->scale_format->scale != RDL_SCALE_NONE)
+static int scale_type_of(const rdl_setup *setup) {
+    if (!setup->scales || setup->zero_points || setup->outer_scales ||
+        !rdl_plane_direct(setup->scales, 0) || setup->scheme->scale_format->scale != RDL_SCALE_NONE)
         return -1;
-    switch (plan->scheme->scale_format->cast.element.type) {
+    switch (setup->scheme->scale_format->cast.element.type) {
     case RDL_TYPE_FLOAT32: return RDL_FLOAT32;
     case RDL_TYPE_BFLOAT16: return RDL_BFLOAT16;
     case RDL_TYPE_FLOAT16: return RDL_FLOAT16;
@@ -109,9 +109,9 @@ rdl_status rdl_operand_open(const rdl_team *team, rdl_operand *operand) {
     const rdl_status status = rdl_decoder_open(team, RDL_FLOAT32, &operand->decoder);
     if (status != RDL_OK) return status;
     const rdl_operand_form *form = operand->form;
-    const rdl_plane *codes = operand->decoder.plan.codes;
+    const rdl_plane *codes = operand->decoder.setup.codes;
     operand->row_size = row_size_of(form, form->depth);
-    operand->scale_type = scale_type_of(&operand->decoder.plan);
+    operand->scale_type = scale_type_of(&operand->decoder.setup);
     operand->rows_in_place = 0;
     if (form->format.form != RDL_FORM_FLOATS && (codes->bits == 4 || codes->bits == 8) &&
         (codes->kind == RDL_PLANE_PACKED || form->format.high_first)) {
@@ -135,40 +135,41 @@ rdl_operand_workspace rdl_operand_workspace_take(rdl_arena *arena, const rdl_ope
 
 static void copy_codes(const rdl_operand *operand, int64_t first, int64_t count, uint8_t *out) {
     const rdl_operand_form *form = operand->form;
-    const rdl_plan *plan = &operand->decoder.plan;
+    const rdl_setup *setup = &operand->decoder.setup;
     const int64_t begin = first * form->depth, values = count * form->depth;
-    if (plan->codes->kind == RDL_PLANE_PACKED ? plan->codes->bits % 4 == 0
-                                              : form->format.high_first) {
-        memcpy(out, plan->codes->bytes + first * operand->row_size,
+    if (setup->codes->kind == RDL_PLANE_PACKED ? setup->codes->bits % 4 == 0
+                                               : form->format.high_first) {
+        memcpy(out, setup->codes->bytes + first * operand->row_size,
                (size_t)(count * operand->row_size));
         return;
     }
-    rdl_plane copy = rdl_plane_packed(plan->codes->bits == 4 ? 4 : 8, values, form->depth);
+    rdl_plane copy = rdl_plane_packed(setup->codes->bits == 4 ? 4 : 8, values, form->depth);
     copy.bytes = out;
     rdl_code_buffer buffer;
     for (int64_t i = 0; i < values; i += RDL_SPAN) {
-        rdl_plane_read(plan->wide, plan->codes, begin + i, rdl_min(RDL_SPAN, values - i), &buffer);
-        rdl_plane_write(plan->wide, &copy, i, rdl_min(RDL_SPAN, values - i), &buffer);
+        rdl_plane_read(setup->wide, setup->codes, begin + i, rdl_min(RDL_SPAN, values - i),
+                       &buffer);
+        rdl_plane_write(setup->wide, &copy, i, rdl_min(RDL_SPAN, values - i), &buffer);
     }
 }
 
 /* Of `count` groups from `first`, to the workspace's arrays from `place`. */
 static void read_scales(const rdl_operand *operand, int64_t first, int64_t count,
                         const rdl_operand_workspace *workspace, int64_t place) {
-    const rdl_plan *plan = &operand->decoder.plan;
+    const rdl_setup *setup = &operand->decoder.setup;
     const float unit = operand->form->unit;
     float *scales = workspace->scales + place,
           *zeros = workspace->zeros ? workspace->zeros + place : NULL;
     if (operand->scale_type >= 0) {
-        operand->kernels->widen(rdl_plane_direct(plan->scales, first), operand->scale_type, count,
+        operand->kernels->widen(rdl_plane_direct(setup->scales, first), operand->scale_type, count,
                                 unit, scales);
-    } else if (!plan->scales) {
+    } else if (!setup->scales) {
         scales[0] =
-            plan->scheme->scale == RDL_SCALE_FIXED ? plan->scheme->fixed_scale * unit : unit;
-        if (zeros) zeros[0] = (float)plan->scheme->fixed_zero_point;
+            setup->scheme->scale == RDL_SCALE_FIXED ? setup->scheme->fixed_scale * unit : unit;
+        if (zeros) zeros[0] = (float)setup->scheme->fixed_zero_point;
     } else {
         for (int64_t i = 0; i < count; i += RDL_BATCH) {
-            rdl_table table = {
+            rdl_scale_table table = {
                 .scaling = {.scale = scales + i, .zero_point = zeros ? zeros + i : NULL},
                 .first = first + i};
             rdl_decoder_scales(&operand->decoder, rdl_min(RDL_BATCH, count - i), &table);
@@ -221,7 +222,7 @@ rdl_rows rdl_operand_rows(const rdl_operand *operand, int64_t first, int64_t mos
                      .zeros = workspace->zeros,
                      .shift = form->shift};
     if (in_place > 0) {
-        rows.codes = operand->decoder.plan.codes->bytes + first * rows.stride;
+        rows.codes = operand->decoder.setup.codes->bytes + first * rows.stride;
     } else {
         if (form->format.form == RDL_FORM_FLOATS) {
             rdl_decoder_values(&operand->decoder, first * rows.depth, (first + most) * rows.depth,
@@ -234,7 +235,7 @@ rdl_rows rdl_operand_rows(const rdl_operand *operand, int64_t first, int64_t mos
     if (form->format.form != RDL_FORM_FLOATS)
         rows.scale_stride = load_scales(operand, first, rows.count, workspace);
     if (operand->scale_type >= 0 && form->sharing_rows == 1) {
-        const rdl_plane *scales = operand->decoder.plan.scales;
+        const rdl_plane *scales = operand->decoder.setup.scales;
         rows.next_scales = rdl_plane_direct(scales, (first + rows.count) * form->per_row);
         rows.next_scale_size = form->per_row * scales->bits / 8;
     }

@@ -6,20 +6,20 @@
 
 static void write_codes(rdl_matmul_output *output, int64_t index, int64_t count,
                         const float *results) {
-    const rdl_plan *plan = &output->encoder.plan;
+    const rdl_setup *setup = &output->encoder.setup;
     bool nan, infinity;
-    rdl_scheme_refusals(plan->scheme, &nan, &infinity);
-    if ((nan || infinity) && plan->values->find(results, RDL_FLOAT32, count, nan, infinity) >= 0) {
+    rdl_scheme_refusals(setup->scheme, &nan, &infinity);
+    if ((nan || infinity) && setup->values->find(results, RDL_FLOAT32, count, nan, infinity) >= 0) {
         output->unstorable = true;
         return;
     }
-    rdl_span span = {.scheme = plan->scheme,
+    rdl_span span = {.scheme = setup->scheme,
                      .source = results,
                      .target = output->codes + index,
                      .count = count,
                      .scaling = output->encoder.fixed.scaling};
     span.scaling.shift = RDL_ONE_SCALE;
-    plan->values->encode(&span);
+    setup->values->encode(&span);
 }
 
 static void write_values(const rdl_matmul_job *job, int64_t index, int64_t count,

@@ -135,9 +135,9 @@ static void digits_worker(void *argument, int worker) {
             rdl_share_start(view->count, RDL_SUM_COLUMNS, worker + 1, team->workers);
         rdl_digits digits = RDL_NO_DIGITS;
         for (int64_t begin = rdl_share_start(view->count, RDL_SUM_COLUMNS, worker, team->workers);
-             begin < last; begin += RDL_PANEL) {
-            const int64_t end = rdl_min(last, begin + RDL_PANEL);
-            const char *values = rdl_view_read(view, begin, end, rdl_team_panel(team, worker));
+             begin < last; begin += RDL_STAGED) {
+            const int64_t end = rdl_min(last, begin + RDL_STAGED);
+            const char *values = rdl_view_read(view, begin, end, rdl_team_staging(team, worker));
             digits =
                 rdl_digits_merge(digits, team->kernels.narrow->only.digits(values, end - begin));
         }

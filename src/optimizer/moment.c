@@ -5,7 +5,7 @@
 #include <math.h>
 
 #include "core/status.h"
-#include "quantize/scales.h"
+#include "quantize/fill_scales.h"
 
 enum { SMALLEST_GROUP = RDL_SPAN / RDL_BATCH };
 _Static_assert(RDL_SPAN == RDL_MAX_STATE_GROUP, "a span holds whole groups");
@@ -75,8 +75,8 @@ rdl_status rdl_moment_open(const rdl_team *team, rdl_moment moment, const rdl_qu
     stored->scheme.cast.overflow = RDL_OVERFLOW_SATURATE;
     stored->in_place = is_float32(&stored->scheme);
     stored->keep_positive = moment == RDL_SECOND_MOMENT && stored->scheme.cast.element.min <= 0;
-    return rdl_plan_make(team, &stored->scheme, RDL_FLOAT32, storage->shape, count, storage,
-                         &stored->plan);
+    return rdl_setup_make(team, &stored->scheme, RDL_FLOAT32, storage->shape, count, storage,
+                          &stored->setup);
 }
 
 static bool scale_fuses(const rdl_scheme *scheme) {
@@ -101,67 +101,67 @@ bool rdl_moments_fuse(const rdl_stored_moment moments[RDL_FUSED_MOMENTS]) {
 
 rdl_fused_moment rdl_moment_fused_at(const rdl_stored_moment *stored, int64_t begin) {
     const int shift = __builtin_ctzll((uint64_t)stored->scheme.group.length);
-    return (rdl_fused_moment){&stored->scheme, rdl_plane_direct(stored->plan.codes, begin),
-                              rdl_plane_direct(stored->plan.scales, begin >> shift)};
+    return (rdl_fused_moment){&stored->scheme, rdl_plane_direct(stored->setup.codes, begin),
+                              rdl_plane_direct(stored->setup.scales, begin >> shift)};
 }
 
 /* The scaling of a span: computed from `values` and stored, or if that is NULL, read. */
-static rdl_scaling scale_span(const rdl_plan *plan, int64_t begin, int64_t count,
-                              const void *values, rdl_moment_room *room) {
-    const rdl_scheme *scheme = plan->scheme;
-    rdl_table table = {0};
+static rdl_scaling scale_span(const rdl_setup *setup, int64_t begin, int64_t count,
+                              const void *values, rdl_moment_workspace *workspace) {
+    const rdl_scheme *scheme = setup->scheme;
+    rdl_scale_table table = {0};
     if (scheme->scale == RDL_SCALE_NONE) return table.scaling;
     if (scheme->scale == RDL_SCALE_FIXED) {
-        rdl_table_fix(plan, room->arrays[0], &table);
-        return rdl_scaling_for(plan, &table, begin, begin + count, &room->spread);
+        rdl_scale_table_fix(setup, workspace->arrays[0], &table);
+        return rdl_scaling_for(setup, &table, begin, begin + count, &workspace->spread);
     }
     const int64_t length = scheme->group.length;
     const int shift = __builtin_ctzll((uint64_t)length);
     table.first = begin >> shift;
-    table.scaling.divisor = values ? room->arrays[0] : NULL;
-    table.scaling.scale = values ? NULL : room->arrays[1];
-    table.scaling.zero_point = rdl_scheme_stores_zero_points(scheme) ? room->arrays[2] : NULL;
+    table.scaling.divisor = values ? workspace->arrays[0] : NULL;
+    table.scaling.scale = values ? NULL : workspace->arrays[1];
+    table.scaling.zero_point = rdl_scheme_stores_zero_points(scheme) ? workspace->arrays[2] : NULL;
     rdl_scale_batch batch =
-        rdl_scale_batch_of(plan, &table, table.first, (count + length - 1) >> shift, NULL, NULL);
+        rdl_scale_batch_of(setup, &table, table.first, (count + length - 1) >> shift, NULL, NULL);
     if (values) {
-        batch.extremes = (rdl_extremes){room->arrays[0], room->arrays[1]};
-        plan->values->measure(scheme->scale, values, RDL_FLOAT32,
-                              (rdl_runs){count, length, count, length, count}, batch.extremes);
-        table.scaling.ordinary = rdl_scales_compute(plan, batch, table.first);
+        batch.extremes = (rdl_extremes){workspace->arrays[0], workspace->arrays[1]};
+        setup->values->measure(scheme->scale, values, RDL_FLOAT32,
+                               (rdl_runs){count, length, count, length, count}, batch.extremes);
+        table.scaling.ordinary = rdl_scales_compute(setup, batch, table.first);
     } else {
-        table.scaling.ordinary = rdl_scales_decode(plan, batch, table.first);
+        table.scaling.ordinary = rdl_scales_decode(setup, batch, table.first);
     }
-    return rdl_scaling_for(plan, &table, begin, begin + count, &room->spread);
+    return rdl_scaling_for(setup, &table, begin, begin + count, &workspace->spread);
 }
 
 void *rdl_moment_read(const rdl_stored_moment *stored, int64_t begin, int64_t count, float *buffer,
-                      rdl_moment_room *room) {
-    const rdl_plan *plan = &stored->plan;
-    void *direct = rdl_plane_direct(plan->codes, begin);
+                      rdl_moment_workspace *workspace) {
+    const rdl_setup *setup = &stored->setup;
+    void *direct = rdl_plane_direct(setup->codes, begin);
     if (stored->in_place) return direct;
-    if (!direct) rdl_plane_read(plan->wide, plan->codes, begin, count, &room->codes);
-    plan->values->decode(&(rdl_span){.scheme = plan->scheme,
-                                     .source = direct ? direct : room->codes.codes,
-                                     .target = buffer,
-                                     .count = count,
-                                     .scaling = scale_span(plan, begin, count, NULL, room),
-                                     .lookahead = RDL_SPAN * plan->codes->bits / 8});
+    if (!direct) rdl_plane_read(setup->wide, setup->codes, begin, count, &workspace->codes);
+    setup->values->decode(&(rdl_span){.scheme = setup->scheme,
+                                      .source = direct ? direct : workspace->codes.codes,
+                                      .target = buffer,
+                                      .count = count,
+                                      .scaling = scale_span(setup, begin, count, NULL, workspace),
+                                      .lookahead = RDL_SPAN * setup->codes->bits / 8});
     return buffer;
 }
 
 void rdl_moment_write(const rdl_stored_moment *stored, int64_t begin, int64_t count,
                       const void *values, const uint32_t *random, const void *next,
-                      rdl_moment_room *room) {
-    const rdl_plan *plan = &stored->plan;
+                      rdl_moment_workspace *workspace) {
+    const rdl_setup *setup = &stored->setup;
     if (stored->in_place) return;
-    void *direct = rdl_plane_direct(plan->codes, begin);
-    plan->values->encode(&(rdl_span){.scheme = plan->scheme,
-                                     .source = values,
-                                     .target = direct ? direct : room->codes.codes,
-                                     .count = count,
-                                     .scaling = scale_span(plan, begin, count, values, room),
-                                     .random = random,
-                                     .keep_positive = stored->keep_positive,
-                                     .lookahead = (int64_t)((uintptr_t)next - (uintptr_t)values)});
-    if (!direct) rdl_plane_write(plan->wide, plan->codes, begin, count, &room->codes);
+    void *direct = rdl_plane_direct(setup->codes, begin);
+    setup->values->encode(&(rdl_span){.scheme = setup->scheme,
+                                      .source = values,
+                                      .target = direct ? direct : workspace->codes.codes,
+                                      .count = count,
+                                      .scaling = scale_span(setup, begin, count, values, workspace),
+                                      .random = random,
+                                      .keep_positive = stored->keep_positive,
+                                      .lookahead = (int64_t)((uintptr_t)next - (uintptr_t)values)});
+    if (!direct) rdl_plane_write(setup->wide, setup->codes, begin, count, &workspace->codes);
 }

@@ -15,17 +15,17 @@ enum {
     WORK = 4,                         /* A value here costs about as much as this many roundings. */
 };
 
-typedef struct worker_room {
+typedef struct worker_workspace {
     _Alignas(64) float moments[RDL_MOMENTS][RDL_SPAN];
     float weights[RDL_SPAN];
     rdl_step_random random;
-    rdl_moment_room moment;
-} worker_room;
+    rdl_moment_workspace moment;
+} worker_workspace;
 
 typedef struct step_job {
     rdl_team team;
     rdl_parameter_list list;
-    worker_room *rooms;
+    worker_workspace *workspaces;
     rdl_scheme *weight_schemes[2]; /* float16 and bfloat16, if weights round stochastically. */
     rdl_norms *norms;              /* One a unit, at norms_of(); then the first holds their sum. */
     double *squares;               /* Where the norms go, if they are all that is wanted. */
@@ -36,7 +36,7 @@ typedef struct step_job {
 /* A worker on one parameter. */
 typedef struct step_task {
     const step_job *job;
-    worker_room *room;
+    worker_workspace *workspace;
     rdl_open_parameter parameter;
     rdl_update update;
     rdl_norms *norms;
@@ -49,14 +49,14 @@ static rdl_norms *norms_of(const step_job *job, size_t index) {
 
 static const uint32_t *draw(step_task *task, const rdl_scheme *scheme, int64_t begin,
                             int64_t count) {
-    return rdl_step_random_at(&task->room->random, scheme->cast.random_bits, begin, count);
+    return rdl_step_random_at(&task->workspace->random, scheme->cast.random_bits, begin, count);
 }
 
 static void read_moments(step_task *task, int64_t begin, rdl_update_span *span) {
     for (int i = 0; i < RDL_MOMENTS; i++) {
         if (!task->parameter.kept[i]) continue;
         span->moments[i] = rdl_moment_read(&task->parameter.moments[i], begin, span->count,
-                                           task->room->moments[i], &task->room->moment);
+                                           task->workspace->moments[i], &task->workspace->moment);
     }
 }
 
@@ -74,7 +74,7 @@ static void measure_span(step_task *task, int64_t begin, rdl_update_span span) {
     }
     read_moments(task, begin, &span);
     span.directions = true;
-    span.target = task->room->weights;
+    span.target = task->workspace->weights;
     span.target_dtype = RDL_FLOAT32;
     task->job->team.kernels.narrow->only.update(&span);
     norms->other += sum_of_squares(task, span.target, RDL_FLOAT32, span.count);
@@ -104,7 +104,7 @@ static void update_in_stages(step_task *task, int64_t begin, rdl_update_span spa
         if (!parameter->kept[i] || stored->in_place) continue;
         rdl_moment_write(stored, begin, span.count, span.moments[i],
                          draw(task, &stored->scheme, begin, span.count), next[i % 2],
-                         &task->room->moment);
+                         &task->workspace->moment);
     }
 }
 
@@ -116,7 +116,7 @@ static void update_span(step_task *task, int64_t begin, rdl_update_span span) {
             ? NULL
             : task->job->weight_schemes[span.weight_dtype == RDL_BFLOAT16];
     if (weight_scheme) {
-        span.target = task->room->weights;
+        span.target = task->workspace->weights;
         span.target_dtype = RDL_FLOAT32;
     }
     if (!update_fused(task, begin, &span)) update_in_stages(task, begin, span);
@@ -131,7 +131,7 @@ static void update_span(step_task *task, int64_t begin, rdl_update_span span) {
 
 static void run_panel(step_task *task, char *memory, int64_t begin, int64_t end) {
     const rdl_view *weight = &task->parameter.weight, *gradient = &task->parameter.gradient;
-    char *second_half = memory ? memory + task->job->team.panel_size / 2 : NULL;
+    char *second_half = memory ? memory + task->job->team.staging_size / 2 : NULL;
     const char *gradients = rdl_view_read(gradient, begin, end, second_half);
     rdl_view_read(weight, begin, end, memory);
     char *weights = rdl_view_target(weight, begin, memory);
@@ -160,14 +160,14 @@ static int64_t share_in(const step_job *job, size_t index, int worker) {
 
 static void step_worker(void *argument, int worker) {
     step_job *job = argument;
-    step_task task = {.job = job, .room = job->rooms + worker};
+    step_task task = {.job = job, .workspace = job->workspaces + worker};
     for (size_t index = 0; index < job->list.count; index++) {
         const int64_t first = share_in(job, index, worker), last = share_in(job, index, worker + 1);
         if (first == last) continue;
         (void)rdl_parameter_open(&job->team, &job->list, index, &task.parameter);
         const double *squares = task.parameter.given.squares;
         if (squares && job->measuring && !job->squares) continue;
-        rdl_step_random_start(&task.room->random, &job->team.kernels.narrow->only,
+        rdl_step_random_start(&task.workspace->random, &job->team.kernels.narrow->only,
                               job->list.optimizer->seed, &task.parameter.given,
                               job->list.starts[index + 1] - job->list.starts[index]);
         task.norms = norms_of(job, index);
@@ -175,9 +175,9 @@ static void step_worker(void *argument, int worker) {
         const rdl_norms *norms = squares ? &whole : task.norms;
         task.update = rdl_update_at(job->list.optimizer, task.parameter.given.step,
                                     job->measuring ? NULL : norms);
-        for (int64_t begin = first; begin < last; begin += RDL_PANEL) {
-            run_panel(&task, rdl_team_panel(&job->team, worker), begin,
-                      rdl_min(last, begin + RDL_PANEL));
+        for (int64_t begin = first; begin < last; begin += RDL_STAGED) {
+            run_panel(&task, rdl_team_staging(&job->team, worker), begin,
+                      rdl_min(last, begin + RDL_STAGED));
         }
     }
     job->skipped += task.skipped;
@@ -210,12 +210,13 @@ static rdl_status prepare(const rdl_context *context, step_job *job) {
         rdl_team_make(context, total * WORK, job->list.strided ? 2 * sizeof(float) : 0, &job->team);
     if (job->list.overlapping) job->team.workers = 1;
 
-    void *rooms = NULL, *norms = NULL;
-    if (status == RDL_OK) status = rdl_allocate(job->team.workers, sizeof(worker_room), &rooms);
+    void *workspaces = NULL, *norms = NULL;
+    if (status == RDL_OK)
+        status = rdl_allocate(job->team.workers, sizeof(worker_workspace), &workspaces);
     if (status == RDL_OK && rdl_optimizer_needs_norms(optimizer)) {
         status = rdl_allocate(total / UNIT + (int64_t)job->list.count, sizeof(rdl_norms), &norms);
     }
-    job->rooms = rooms;
+    job->workspaces = workspaces;
     job->norms = norms;
     return status == RDL_OK ? rdl_weight_schemes(optimizer, job->weight_schemes) : status;
 }
@@ -243,7 +244,7 @@ static rdl_status run(rdl_context *context, const rdl_optimizer *given,
     rdl_scheme_free(job.weight_schemes[0]);
     rdl_scheme_free(job.weight_schemes[1]);
     free(job.norms);
-    free(job.rooms);
+    free(job.workspaces);
     free(job.list.starts);
     rdl_team_free(&job.team);
     rdl_float_env_leave(&saved);

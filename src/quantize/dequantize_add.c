@@ -1,4 +1,4 @@
-/* rdl_dequantize_add. Values are decoded a stretch at a time, and added while they are in cache. */
+/* rdl_dequantize_add. Values are decoded a few at a time, and added while they are in cache. */
 #include <math.h>
 #include <string.h>
 
@@ -6,7 +6,7 @@
 #include "core/status.h"
 #include "quantize/decoder.h"
 
-enum { STRETCH = 1024 }; /* Whole blocks of the GGUF layout. */
+enum { AT_ONCE = 1024 }; /* Whole blocks of the GGUF layout. */
 
 typedef struct add_job {
     rdl_team team;
@@ -15,7 +15,7 @@ typedef struct add_job {
     float alpha, beta;
 } add_job;
 
-static void add_stretch(const float *restrict values, int64_t count, float alpha, float beta,
+static void add_decoded(const float *restrict values, int64_t count, float alpha, float beta,
                         char *restrict total) {
     for (int64_t i = 0; i < count; i++) {
         float sum;
@@ -29,16 +29,16 @@ static void add_stretch(const float *restrict values, int64_t count, float alpha
 static void add_worker(void *argument, int worker) {
     const add_job *job = argument;
     const rdl_view *total = &job->total;
-    _Alignas(64) char panel[STRETCH * sizeof(float)];
-    _Alignas(64) float values[STRETCH];
-    const int64_t last = rdl_share_start(total->count, STRETCH, worker + 1, job->team.workers);
-    for (int64_t begin = rdl_share_start(total->count, STRETCH, worker, job->team.workers);
-         begin < last; begin += STRETCH) {
-        const int64_t end = rdl_min(last, begin + STRETCH);
+    _Alignas(64) char staging[AT_ONCE * sizeof(float)];
+    _Alignas(64) float values[AT_ONCE];
+    const int64_t last = rdl_share_start(total->count, AT_ONCE, worker + 1, job->team.workers);
+    for (int64_t begin = rdl_share_start(total->count, AT_ONCE, worker, job->team.workers);
+         begin < last; begin += AT_ONCE) {
+        const int64_t end = rdl_min(last, begin + AT_ONCE);
         rdl_decoder_values(&job->decoder, begin, end, values);
-        rdl_view_read(total, begin, end, panel);
-        char *target = rdl_view_target(total, begin, panel);
-        add_stretch(values, end - begin, job->alpha, job->beta, target);
+        rdl_view_read(total, begin, end, staging);
+        char *target = rdl_view_target(total, begin, staging);
+        add_decoded(values, end - begin, job->alpha, job->beta, target);
         rdl_view_write(total, begin, end, target);
     }
 }

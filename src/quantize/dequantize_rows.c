@@ -17,10 +17,10 @@ static void rows_worker(void *argument, int worker) {
     const int64_t count = job->out.shape.sizes[0], width = job->out.shape.sizes[1];
     const int64_t last = rdl_share_start(count, 1, worker + 1, job->team.workers);
     for (int64_t i = rdl_share_start(count, 1, worker, job->team.workers); i < last; i++) {
-        for (int64_t column = 0; column < width; column += RDL_PANEL) {
-            const int64_t length = rdl_min(RDL_PANEL, width - column);
+        for (int64_t column = 0; column < width; column += RDL_STAGED) {
+            const int64_t length = rdl_min(RDL_STAGED, width - column);
             const int64_t from = job->rows[i] * width + column, to = i * width + column;
-            char *target = rdl_view_target(&job->out, to, rdl_team_panel(&job->team, worker));
+            char *target = rdl_view_target(&job->out, to, rdl_team_staging(&job->team, worker));
             rdl_decoder_values(&job->decoder, from, from + length, target);
             rdl_view_write(&job->out, to, to + length, target);
         }

@@ -6,13 +6,13 @@
 
 #include "core/float_env.h"
 #include "core/status.h"
-#include "quantize/scales.h"
+#include "quantize/fill_scales.h"
 
-/* One part, and the plan whose plane it is. */
+/* One part, and the setup whose plane it is. */
 typedef struct part_job {
     rdl_team team;
     rdl_storage storage;
-    rdl_plan plan;
+    rdl_setup setup;
     rdl_part part;
     const char *name;
     const rdl_plane *plane; /* NULL for a fixed scale or zero point. */
@@ -38,24 +38,24 @@ static bool is_floats(rdl_part part) {
     return part != RDL_PART_CODES && part != RDL_PART_ZERO_POINTS;
 }
 
-static rdl_status plan_part(part_job *job, rdl_part part) {
+static rdl_status set_up_part(part_job *job, rdl_part part) {
     const rdl_storage *storage = &job->storage;
     const int64_t count = storage->planes[RDL_PART_CODES].count;
-    rdl_plan *plan = &job->plan;
-    rdl_status status = rdl_plan_make(&job->team, storage->scheme, RDL_FLOAT32, storage->shape,
-                                      count, storage, plan);
+    rdl_setup *setup = &job->setup;
+    rdl_status status = rdl_setup_make(&job->team, storage->scheme, RDL_FLOAT32, storage->shape,
+                                       count, storage, setup);
     if (status == RDL_OK && part == RDL_PART_OUTER_SCALES) {
-        const rdl_plan inner = *plan;
-        status = rdl_plan_outer(&inner, plan);
+        const rdl_setup inner = *setup;
+        status = rdl_setup_outer(&inner, setup);
     }
     if (status != RDL_OK) return status;
-    plan->values = &job->team.kernels.narrow->values; /* For tables of float32 scales. */
+    setup->values = &job->team.kernels.narrow->values; /* For tables of float32 scales. */
     job->part = part;
     job->name = rdl_part_name(part);
     job->plane = storage->planes[part].bits > 0 ? &storage->planes[part] : NULL;
     job->shape =
-        part == RDL_PART_CODES ? storage->shape : rdl_grouping_scale_shape(&plan->grouping);
-    job->count = part == RDL_PART_CODES ? count : plan->grouping.groups;
+        part == RDL_PART_CODES ? storage->shape : rdl_grouping_scale_shape(&setup->grouping);
+    job->count = part == RDL_PART_CODES ? count : setup->grouping.groups;
     job->item_size = is_floats(part) ? 4 : rdl_code_size(storage->scheme->cast.element.bits);
     return RDL_OK;
 }
@@ -69,7 +69,7 @@ static rdl_status open_part(const rdl_context *context, const rdl_quantized *qua
         return RDL_INVALID("%s has no %s", job->storage.scheme->text, rdl_part_name(part));
     }
     status = rdl_team_make(context, 0, 0, &job->team); /* One worker, and nothing to free. */
-    if (status == RDL_OK) status = plan_part(job, part);
+    if (status == RDL_OK) status = set_up_part(job, part);
     if (status != RDL_OK) return status;
     if (size != (size_t)(job->count * job->item_size)) {
         return RDL_INVALID("the array has %zu bytes; %s of shape %s take %" PRId64, size, job->name,
@@ -118,7 +118,7 @@ static void unpack_integers(const part_job *job, char *array) {
     rdl_code_buffer buffer;
     for (int64_t first = 0; first < job->count; first += RDL_SPAN) {
         const int64_t count = rdl_min(RDL_SPAN, job->count - first);
-        rdl_plane_read(job->plan.wide, job->plane, first, count, &buffer);
+        rdl_plane_read(job->setup.wide, job->plane, first, count, &buffer);
         adjust(job, array + first * job->item_size, buffer.codes, count, sign_bit(job));
     }
 }
@@ -147,7 +147,7 @@ static rdl_status pack_integers(const part_job *job, const char *array, bool wri
         const char *given = array + first * job->item_size;
         adjust(job, buffer.codes, given, count, write ? 0 : sign_bit(job));
         if (write) {
-            rdl_plane_write(job->plan.wide, job->plane, first, count, &buffer);
+            rdl_plane_write(job->setup.wide, job->plane, first, count, &buffer);
         } else {
             status = check_integers(job, first, count, given, buffer.codes);
         }
@@ -156,8 +156,8 @@ static rdl_status pack_integers(const part_job *job, const char *array, bool wri
 }
 
 static rdl_status unpack_floats(const part_job *job, void *array, size_t size) {
-    rdl_table table;
-    const rdl_status status = rdl_table_decode(&job->plan, &table);
+    rdl_scale_table table;
+    const rdl_status status = rdl_scale_table_decode(&job->setup, &table);
     if (status == RDL_OK && size > 0)
         memcpy(array, job->part == RDL_PART_OFFSETS ? table.scaling.offset : table.scaling.scale,
                size);
@@ -178,8 +178,8 @@ static rdl_status check_floats(const part_job *job, int64_t first, int64_t count
 
 static rdl_status pack_floats(const part_job *job, const rdl_outer_level *outer, const char *array,
                               bool write) {
-    const rdl_plan *plan = &job->plan;
-    if (!job->plane) return check_floats(job, 0, 1, array, &plan->scheme->fixed_scale);
+    const rdl_setup *setup = &job->setup;
+    if (!job->plane) return check_floats(job, 0, 1, array, &setup->scheme->fixed_scale);
     const bool offsets = job->part == RDL_PART_OFFSETS;
     float scales[RDL_BATCH + RDL_PADDING] = {0};
     rdl_code_buffer codes = {0};
@@ -187,15 +187,16 @@ static rdl_status pack_floats(const part_job *job, const rdl_outer_level *outer,
     rdl_status status = RDL_OK;
     for (int64_t first = 0; status == RDL_OK && first < job->count; first += RDL_BATCH) {
         const int64_t count = rdl_min(RDL_BATCH, job->count - first);
-        const rdl_table table = {.scaling = {.scale = scales, .offset = scales}, .first = first};
-        rdl_scale_batch batch = rdl_scale_batch_of(plan, &table, first, count, outer, &spread);
+        const rdl_scale_table table = {.scaling = {.scale = scales, .offset = scales},
+                                       .first = first};
+        rdl_scale_batch batch = rdl_scale_batch_of(setup, &table, first, count, outer, &spread);
         batch.codes = batch.offset_codes = codes.codes;
         memcpy(scales, array + 4 * first, (size_t)count * 4);
-        (offsets ? plan->wide->encode_offsets : plan->wide->encode_scales)(&batch);
+        (offsets ? setup->wide->encode_offsets : setup->wide->encode_scales)(&batch);
         if (write) {
-            rdl_plane_write(plan->wide, job->plane, first, count, &codes);
+            rdl_plane_write(setup->wide, job->plane, first, count, &codes);
         } else {
-            (offsets ? plan->wide->decode_offsets : plan->wide->decode_scales)(&batch);
+            (offsets ? setup->wide->decode_offsets : setup->wide->decode_scales)(&batch);
             status = check_floats(job, first, count, array + 4 * first, scales);
         }
     }
@@ -206,8 +207,8 @@ static rdl_status pack_part(const part_job *job, rdl_part part, const void *arra
     rdl_outer_level level;
     const rdl_outer_level *outer = NULL;
     rdl_status status = RDL_OK;
-    if (part == RDL_PART_SCALES && rdl_scale_is_nested(job->plan.scheme)) {
-        status = rdl_outer_level_decode(&job->plan, &level);
+    if (part == RDL_PART_SCALES && rdl_scale_is_nested(job->setup.scheme)) {
+        status = rdl_outer_level_decode(&job->setup, &level);
         outer = &level;
     }
     for (int write = 0; status == RDL_OK && write < 2; write++) {

@@ -59,7 +59,7 @@ static bool can_transpose_random(const rdl_view *x) {
 void rdl_reorder(rdl_round_call *call, const int64_t *strides, rdl_reordering *memory) {
     const rdl_scheme *scheme = call->scheme;
     rdl_view *x = &call->x, *out = &call->out;
-    if (!rdl_view_is_transposed(x) || x->count < RDL_PANEL || call->options.clipped) return;
+    if (!rdl_view_is_transposed(x) || x->count < RDL_STAGED || call->options.clipped) return;
     if (!rdl_view_same_strides(x, out) || !rdl_view_is_gapless(x)) return;
     if (!measures_in_any_order(scheme)) return;
     if (rdl_scale_is_nested(scheme) && !rdl_ignores_order(scheme->scale_format)) return;
@@ -74,14 +74,14 @@ void rdl_reorder(rdl_round_call *call, const int64_t *strides, rdl_reordering *m
 
 /* Draws for the row-major `tile`, and writes it transposed. Inlined, its buffer would lie on the
  * stack beside those of a visit. */
-static __attribute__((noinline)) void draw_tile(const rdl_plan *plan,
-                                                const rdl_round_options *options, rdl_pieces tile,
-                                                uint32_t *panel) {
+static __attribute__((noinline)) void draw_tile(const rdl_setup *setup,
+                                                const rdl_round_options *options, rdl_slices tile,
+                                                uint32_t *staging) {
     /* A draw writes whole blocks around its values. One more line spreads the rows over the cache.
      */
-    enum { PITCH = TILE_COLUMNS + 3 * RDL_RANDOM_BLOCK + 16, SIZE = sizeof *panel };
+    enum { PITCH = TILE_COLUMNS + 3 * RDL_RANDOM_BLOCK + 16, SIZE = sizeof *staging };
     _Alignas(64) uint32_t strip[STRIP_ROWS][PITCH];
-    const int bits = plan->scheme->cast.random_bits;
+    const int bits = setup->scheme->cast.random_bits;
     const uint64_t block = bits <= 16 ? RDL_RANDOM_BLOCK : RDL_RANDOM_BLOCK / 2;
     for (int64_t left = 0; left < tile.length; left += TILE_COLUMNS) {
         const int64_t columns = rdl_min(TILE_COLUMNS, tile.length - left);
@@ -90,11 +90,11 @@ static __attribute__((noinline)) void draw_tile(const rdl_plan *plan,
             for (int64_t row = 0; row < rows; row++) {
                 const uint64_t index =
                     options->offset + (uint64_t)(tile.begin + (top + row) * tile.step + left);
-                plan->team->kernels.narrow->only.random(
+                setup->team->kernels.narrow->only.random(
                     options->seed, options->stream, index, columns, bits,
                     strip[row] + RDL_RANDOM_BLOCK - index % block);
             }
-            const rdl_block copy = {.strided = (char *)(panel + left * tile.rows + top),
+            const rdl_block copy = {.strided = (char *)(staging + left * tile.rows + top),
                                     .dense = (char *)(strip[0] + RDL_RANDOM_BLOCK),
                                     .rows = rows,
                                     .columns = columns,
@@ -106,39 +106,39 @@ static __attribute__((noinline)) void draw_tile(const rdl_plan *plan,
     }
 }
 
-/* `tile` starts at value `first` in memory. Each of its columns is a piece, unless they touch. */
-static void visit_tile(const rdl_walk *walk, rdl_pieces tile, int64_t first,
+/* `tile` starts at value `first` in memory. Each of its columns is a slice, unless they touch. */
+static void visit_tile(const rdl_walk *walk, rdl_slices tile, int64_t first,
                        const uint32_t *random) {
     const rdl_view *x = walk->x;
     const int64_t joined = tile.rows == x->height ? tile.length : 1;
     for (int64_t column = 0; column < tile.length; column += joined) {
         const int64_t begin = first + column * x->height;
-        const rdl_piece piece = {.begin = begin,
+        const rdl_slice slice = {.begin = begin,
                                  .end = begin + joined * tile.rows,
                                  .source = x->data + begin * x->size,
                                  .target = walk->out->data + begin * x->size,
                                  .random = random + column * tile.rows,
                                  .lookahead = joined > 1 ? 0 : 2 * x->height * x->size};
-        walk->visit(walk->job, &piece);
+        walk->visit(walk->job, &slice);
     }
 }
 
 void rdl_walk_reordered(const rdl_walk *walk, const rdl_round_options *options, int worker) {
-    const rdl_team *team = walk->plan->team;
+    const rdl_team *team = walk->setup->team;
     const int64_t height = walk->x->height, width = walk->x->width;
     const int64_t rows = rdl_min(height, TILE_ROWS);
-    const int64_t columns = rdl_max(1, RDL_PANEL / rows / TILE_COLUMNS) * TILE_COLUMNS;
+    const int64_t columns = rdl_max(1, RDL_STAGED / rows / TILE_COLUMNS) * TILE_COLUMNS;
     const int64_t down = rdl_ceil_div(height, rows), across = rdl_ceil_div(width, columns);
     const int64_t tiles = walk->x->count / height / width * down * across;
-    uint32_t *panel = (uint32_t *)rdl_team_panel(team, worker);
+    uint32_t *staging = (uint32_t *)rdl_team_staging(team, worker);
     const int64_t end = rdl_share_start(tiles, 1, worker + 1, team->workers);
     for (int64_t i = rdl_share_start(tiles, 1, worker, team->workers); i < end; i++) {
         if (rdl_should_stop(team->watch)) return;
         const int64_t top = i % down * rows, left = i / down % across * columns;
         const int64_t matrix = i / down / across * height * width;
-        const rdl_pieces tile = {matrix + top * width + left, rdl_min(columns, width - left),
+        const rdl_slices tile = {matrix + top * width + left, rdl_min(columns, width - left),
                                  rdl_min(rows, height - top), width};
-        draw_tile(walk->plan, options, tile, panel);
-        visit_tile(walk, tile, matrix + left * height + top, panel);
+        draw_tile(walk->setup, options, tile, staging);
+        visit_tile(walk, tile, matrix + left * height + top, staging);
     }
 }

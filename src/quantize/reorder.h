@@ -6,7 +6,7 @@
 #include "quantize/round.h"
 #include "quantize/walk.h"
 
-/* What a panel of random bits takes for each value, with room for padding. */
+/* What a staging buffer of random bits takes for each value, with room for padding. */
 enum { RDL_REORDER_BYTES = sizeof(uint32_t) + 1 };
 
 /* What a reordered call points to. */
@@ -22,7 +22,7 @@ bool rdl_ignores_order(const rdl_scheme *scheme);
  * `strides` are those of the caller's x. */
 void rdl_reorder(rdl_round_call *call, const int64_t *strides, rdl_reordering *memory);
 
-/* Visits a worker's share of a reordered call, in pieces that bring their random bits. */
+/* Visits a worker's share of a reordered call, in slices that bring their random bits. */
 void rdl_walk_reordered(const rdl_walk *walk, const rdl_round_options *options, int worker);
 
 #endif

@@ -20,27 +20,27 @@ void rdl_scheme_refusals(const rdl_scheme *scheme, bool *nan, bool *infinity) {
 }
 
 /* Looks for a value that the storage has no code for, if there can be one. */
-static rdl_status check_storable(const rdl_plan *plan, const rdl_view *x) {
-    const rdl_scheme *scheme = plan->scheme;
+static rdl_status check_storable(const rdl_setup *setup, const rdl_view *x) {
+    const rdl_scheme *scheme = setup->scheme;
     bool nan, infinity;
     rdl_scheme_refusals(scheme, &nan, &infinity);
     /* Only a scale that is chosen can mark its group as not finite. */
-    if (plan->given_scales) nan = infinity = true;
-    const int64_t index = nan || infinity ? rdl_find_special(plan, x, nan, infinity) : -1;
+    if (setup->given_scales) nan = infinity = true;
+    const int64_t index = nan || infinity ? rdl_find_special(setup, x, nan, infinity) : -1;
     if (index < 0) return RDL_OK;
-    char panel[sizeof(double)];
-    const char *value = rdl_view_read(x, index, index + 1, panel);
-    const bool is_nan = plan->values->find(value, x->dtype, 1, true, false) == 0;
+    char staging[sizeof(double)];
+    const char *value = rdl_view_read(x, index, index + 1, staging);
+    const bool is_nan = setup->values->find(value, x->dtype, 1, true, false) == 0;
     return RDL_FAIL(RDL_UNREPRESENTABLE, "the value at index %s is %s, which %s cannot store%s",
                     rdl_shape_print_index(x->shape, index).text, is_nan ? "NaN" : "infinite",
-                    scheme->text, plan->given_scales ? " under given scales" : "");
+                    scheme->text, setup->given_scales ? " under given scales" : "");
 }
 
 /* The traversal would find this out only after a pass over the tensor, and never on an empty one.
  */
-static rdl_status check_outer_groups(const rdl_plan *plan) {
-    rdl_plan outer;
-    return rdl_scale_is_nested(plan->scheme) ? rdl_plan_outer(plan, &outer) : RDL_OK;
+static rdl_status check_outer_groups(const rdl_setup *setup) {
+    rdl_setup outer;
+    return rdl_scale_is_nested(setup->scheme) ? rdl_setup_outer(setup, &outer) : RDL_OK;
 }
 
 static rdl_status check_mask(const uint8_t *clipped, const rdl_view *x, const rdl_view *out,
@@ -53,16 +53,17 @@ static rdl_status check_mask(const uint8_t *clipped, const rdl_view *x, const rd
     return storage ? rdl_storage_check_apart(storage, "clipped", mask) : RDL_OK;
 }
 
-static int64_t panel_bytes(const rdl_scheme *scheme, const rdl_view *x, const rdl_view *out) {
+static int64_t staged_bytes(const rdl_scheme *scheme, const rdl_view *x, const rdl_view *out) {
     if (x && x->reordered) return scheme->cast.random_bits > 0 ? RDL_REORDER_BYTES : 0;
     const bool strided = (x && !x->dense) || (out && !out->dense);
-    /* A cache line holds twice as many 16-bit values, so their panels take twice as many. */
+    /* A cache line holds twice as many 16-bit values, so their staging buffers take twice as many.
+     */
     return strided ? rdl_max((x ? x : out)->size, sizeof(float)) : 0;
 }
 
-static rdl_status choose_scales(const rdl_plan *plan, const rdl_view *x) {
-    rdl_table table;
-    const rdl_status status = rdl_table_compute(plan, x, &table);
+static rdl_status choose_scales(const rdl_setup *setup, const rdl_view *x) {
+    rdl_scale_table table;
+    const rdl_status status = rdl_scale_table_compute(setup, x, &table);
     free(table.memory);
     return status;
 }
@@ -74,7 +75,7 @@ static rdl_status run(const rdl_context *context, const rdl_scheme *scheme, cons
                       const rdl_round_options *options) {
     const rdl_view *tensor = x ? x : out;
     rdl_team team;
-    rdl_status status = rdl_team_make(context, tensor->count, panel_bytes(scheme, x, out), &team);
+    rdl_status status = rdl_team_make(context, tensor->count, staged_bytes(scheme, x, out), &team);
     if (status != RDL_OK) return status;
 
     rdl_watch watch;
@@ -85,15 +86,15 @@ static rdl_status run(const rdl_context *context, const rdl_scheme *scheme, cons
     team.watch = rdl_watch_start(&team.executor, work, &watch);
     rdl_float_env saved;
     rdl_float_env_enter(&saved);
-    rdl_plan plan;
+    rdl_setup setup;
     status =
-        rdl_plan_make(&team, scheme, tensor->dtype, tensor->shape, tensor->count, storage, &plan);
-    if (status == RDL_OK) status = check_outer_groups(&plan);
-    plan.given_scales = given;
-    if (options && options->clipped) rdl_plan_choose_lanes(&plan, true);
-    if (status == RDL_OK && !out) status = check_storable(&plan, x);
+        rdl_setup_make(&team, scheme, tensor->dtype, tensor->shape, tensor->count, storage, &setup);
+    if (status == RDL_OK) status = check_outer_groups(&setup);
+    setup.given_scales = given;
+    if (options && options->clipped) rdl_setup_choose_lanes(&setup, true);
+    if (status == RDL_OK && !out) status = check_storable(&setup, x);
     if (status == RDL_OK)
-        status = options ? rdl_transform(&plan, x, out, options) : choose_scales(&plan, x);
+        status = options ? rdl_transform(&setup, x, out, options) : choose_scales(&setup, x);
     rdl_float_env_leave(&saved);
     rdl_team_free(&team);
     return rdl_watch_end(team.watch, status);

@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-enum { CACHED_VALUES = 16384, WAVE_SPANS = 256 };
+enum { CACHED_VALUES = 16384, SHARED_SPANS = 256 };
 
 /* Each stage multiplies the best magnitude so far. The first trial is absmax, which so wins ties.
  * A 0 ends a stage. */
@@ -14,7 +14,7 @@ static const double stages[][13] = {
     {127 / 128.0, 129 / 128.0, 126 / 128.0, 130 / 128.0}};
 
 typedef struct search_job {
-    const rdl_plan *plan;
+    const rdl_setup *setup;
     const rdl_view *x;
     const rdl_outer_level *outer;
     void *magnitudes;
@@ -25,19 +25,19 @@ typedef struct search_batch {
     const search_job *job;
     int worker;
     int64_t count;
-    rdl_table table;
+    rdl_scale_table table;
     _Alignas(64) double tried[RDL_BATCH + RDL_PADDING], arrays[2][RDL_BATCH + RDL_PADDING];
     double centres[RDL_BATCH], errors[RDL_BATCH], least[RDL_BATCH];
 } search_batch;
 
-static double get_real(const rdl_plan *plan, const void *reals, int64_t index) {
-    return plan->values->real_size == 4 ? ((const float *)reals)[index]
-                                        : ((const double *)reals)[index];
+static double get_real(const rdl_setup *setup, const void *reals, int64_t index) {
+    return setup->values->real_size == 4 ? ((const float *)reals)[index]
+                                         : ((const double *)reals)[index];
 }
 
-static void put_real(const rdl_plan *plan, void *reals, int64_t index, double value) {
+static void put_real(const rdl_setup *setup, void *reals, int64_t index, double value) {
     const float single = (float)value;
-    if (plan->values->real_size == 4) {
+    if (setup->values->real_size == 4) {
         memcpy((char *)reals + 4 * index, &single, sizeof single);
     } else {
         memcpy((char *)reals + 8 * index, &value, sizeof value);
@@ -48,19 +48,20 @@ static void put_real(const rdl_plan *plan, void *reals, int64_t index, double va
  * This and the next are not inlined, so that their buffers share the stack. */
 static __attribute__((noinline)) void add_errors(const search_batch *batch, int worker,
                                                  int64_t begin, int64_t end, double *errors) {
-    const rdl_plan *plan = batch->job->plan;
+    const rdl_setup *setup = batch->job->setup;
     rdl_spread_buffer buffer;
     _Alignas(64) double rounded[RDL_SPAN];
-    rdl_span span = {.scheme = plan->scheme, .dtype = plan->dtype, .target = rounded};
+    rdl_span span = {.scheme = setup->scheme, .dtype = setup->dtype, .target = rounded};
     for (; begin < end; begin += span.count) {
         const int64_t stop = rdl_min(end, (begin / RDL_SPAN + 1) * RDL_SPAN);
-        const rdl_stretch stretch = rdl_stretch_at(&plan->grouping, begin, stop);
+        const rdl_cursor cursor = rdl_cursor_at(&setup->grouping, begin, stop);
         span.count = stop - begin;
-        span.source = rdl_view_read(batch->job->x, begin, stop, rdl_team_panel(plan->team, worker));
-        span.scaling = rdl_scaling_for(plan, &batch->table, begin, stop, &buffer);
-        plan->values->round(&span);
-        plan->wide->run_errors(span.source, rounded, plan->dtype, stretch.runs,
-                               errors + (stretch.group - batch->table.first));
+        span.source =
+            rdl_view_read(batch->job->x, begin, stop, rdl_team_staging(setup->team, worker));
+        span.scaling = rdl_scaling_for(setup, &batch->table, begin, stop, &buffer);
+        setup->values->round(&span);
+        setup->wide->run_errors(span.source, rounded, setup->dtype, cursor.runs,
+                                errors + (cursor.group - batch->table.first));
     }
 }
 
@@ -68,44 +69,44 @@ static __attribute__((noinline)) void scale_by_tried(search_batch *batch) {
     const search_job *job = batch->job;
     rdl_spread_buffer buffer;
     uint32_t codes[RDL_BATCH + RDL_PADDING];
-    rdl_scale_batch scales = rdl_scale_batch_of(job->plan, &batch->table, batch->table.first,
+    rdl_scale_batch scales = rdl_scale_batch_of(job->setup, &batch->table, batch->table.first,
                                                 batch->count, job->outer, &buffer);
     scales.extremes.above = batch->tried;
     scales.codes = codes;
-    batch->table.scaling.ordinary = job->plan->wide->compute_scales(&scales);
+    batch->table.scaling.ordinary = job->setup->wide->compute_scales(&scales);
 }
 
 /* Spans of a tensor's only group, which the workers share. */
-typedef struct span_wave {
+typedef struct shared_spans {
     const search_batch *batch;
     int64_t begin, end;
-    double errors[WAVE_SPANS];
-} span_wave;
+    double errors[SHARED_SPANS];
+} shared_spans;
 
-static void wave_worker(void *argument, int worker) {
-    span_wave *wave = argument;
-    const int workers = wave->batch->job->plan->team->workers;
-    const int64_t count = wave->end - wave->begin;
+static void spans_worker(void *argument, int worker) {
+    shared_spans *spans = argument;
+    const int workers = spans->batch->job->setup->team->workers;
+    const int64_t count = spans->end - spans->begin;
     const int64_t last = rdl_share_start(count, RDL_SPAN, worker + 1, workers);
     for (int64_t i = rdl_share_start(count, RDL_SPAN, worker, workers); i < last; i += RDL_SPAN) {
-        add_errors(wave->batch, worker, wave->begin + i, wave->begin + rdl_min(last, i + RDL_SPAN),
-                   &wave->errors[i / RDL_SPAN]);
+        add_errors(spans->batch, worker, spans->begin + i,
+                   spans->begin + rdl_min(last, i + RDL_SPAN), &spans->errors[i / RDL_SPAN]);
     }
 }
 
 static void measure_only_group(search_batch *batch) {
-    const rdl_plan *plan = batch->job->plan;
-    const int64_t count = plan->grouping.count, step = (int64_t)WAVE_SPANS * RDL_SPAN;
-    for (int64_t begin = 0; begin < count && !rdl_should_stop(plan->team->watch); begin += step) {
-        span_wave wave = {batch, begin, rdl_min(count, begin + step), {0}};
-        rdl_executor_run(&plan->team->executor, plan->team->workers, wave_worker, &wave);
-        for (int i = 0; i < WAVE_SPANS; i++)
-            batch->errors[0] += wave.errors[i];
+    const rdl_setup *setup = batch->job->setup;
+    const int64_t count = setup->grouping.count, step = (int64_t)SHARED_SPANS * RDL_SPAN;
+    for (int64_t begin = 0; begin < count && !rdl_should_stop(setup->team->watch); begin += step) {
+        shared_spans spans = {batch, begin, rdl_min(count, begin + step), {0}};
+        rdl_executor_run(&setup->team->executor, setup->team->workers, spans_worker, &spans);
+        for (int i = 0; i < SHARED_SPANS; i++)
+            batch->errors[0] += spans.errors[i];
     }
 }
 
 static void measure_band(search_batch *batch) {
-    const rdl_grouping *grouping = &batch->job->plan->grouping;
+    const rdl_grouping *grouping = &batch->job->setup->grouping;
     const int64_t band = batch->table.first / grouping->runs_per_row;
     const int64_t left = batch->table.first % grouping->runs_per_row * grouping->length;
     const int64_t right = rdl_min(grouping->width, left + batch->count * grouping->length);
@@ -118,7 +119,7 @@ static void measure_band(search_batch *batch) {
 }
 
 static void measure(search_batch *batch) {
-    const rdl_grouping *grouping = &batch->job->plan->grouping;
+    const rdl_grouping *grouping = &batch->job->setup->grouping;
     const int64_t first = batch->table.first;
     memset(batch->errors, 0, (size_t)batch->count * sizeof(double));
     if (grouping->groups == 1) {
@@ -132,21 +133,21 @@ static void measure(search_batch *batch) {
 }
 
 static void try_factor(search_batch *batch, double factor) {
-    const rdl_plan *plan = batch->job->plan;
-    void *best = rdl_reals_from(plan, batch->job->magnitudes, batch->table.first);
+    const rdl_setup *setup = batch->job->setup;
+    void *best = rdl_reals_from(setup, batch->job->magnitudes, batch->table.first);
     for (int64_t i = 0; i < batch->count; i++) {
         double product = batch->centres[i] * factor;
-        if (plan->dtype != RDL_FLOAT64) product = (float)product;
+        if (setup->dtype != RDL_FLOAT64) product = (float)product;
         const bool usable = product != 0 && __builtin_isfinite(product);
-        put_real(plan, batch->tried, i, usable ? product : batch->centres[i]);
+        put_real(setup, batch->tried, i, usable ? product : batch->centres[i]);
     }
     scale_by_tried(batch);
     measure(batch);
-    const size_t size = (size_t)plan->values->real_size;
+    const size_t size = (size_t)setup->values->real_size;
     for (int64_t i = 0; i < batch->count; i++) {
         if (factor != 1 && !(batch->errors[i] < batch->least[i])) continue;
         batch->least[i] = batch->errors[i];
-        memcpy(rdl_reals_from(plan, best, i), rdl_reals_from(plan, batch->tried, i), size);
+        memcpy(rdl_reals_from(setup, best, i), rdl_reals_from(setup, batch->tried, i), size);
     }
 }
 
@@ -170,21 +171,21 @@ int rdl_search_trials(const rdl_scheme *scheme, rdl_trial trials[RDL_MOST_TRIALS
 }
 
 static void search(search_batch *batch) {
-    const rdl_plan *plan = batch->job->plan;
+    const rdl_setup *setup = batch->job->setup;
     rdl_trial trials[RDL_MOST_TRIALS];
-    const int count = rdl_search_trials(plan->scheme, trials);
+    const int count = rdl_search_trials(setup->scheme, trials);
     for (const rdl_trial *trial = trials; trial < trials + count; trial++) {
-        if (rdl_should_stop(plan->team->watch)) return;
+        if (rdl_should_stop(setup->team->watch)) return;
         for (int64_t i = 0; trial->begins_stage && i < batch->count; i++)
-            batch->centres[i] = get_real(plan, batch->job->magnitudes, batch->table.first + i);
+            batch->centres[i] = get_real(setup, batch->job->magnitudes, batch->table.first + i);
         try_factor(batch, trial->factor);
     }
 }
 
 static void search_worker(void *argument, int worker) {
     const search_job *job = argument;
-    const rdl_grouping *grouping = &job->plan->grouping;
-    const int workers = grouping->groups == 1 ? 1 : job->plan->team->workers;
+    const rdl_grouping *grouping = &job->setup->grouping;
+    const int workers = grouping->groups == 1 ? 1 : job->setup->team->workers;
     const int64_t fitting = rdl_max(1, rdl_min(RDL_BATCH, CACHED_VALUES / grouping->length));
     const int64_t last = rdl_share_start(grouping->groups, 1, worker + 1, workers);
     search_batch batch = {.job = job, .worker = worker};
@@ -201,13 +202,13 @@ static void search_worker(void *argument, int worker) {
     }
 }
 
-void rdl_search_scales(const rdl_plan *plan, const rdl_view *x, const rdl_outer_level *outer,
+void rdl_search_scales(const rdl_setup *setup, const rdl_view *x, const rdl_outer_level *outer,
                        void *magnitudes) {
-    search_job job = {plan, x, outer, magnitudes};
-    if (plan->grouping.count == 0) return;
-    if (plan->grouping.groups == 1) {
+    search_job job = {setup, x, outer, magnitudes};
+    if (setup->grouping.count == 0) return;
+    if (setup->grouping.groups == 1) {
         search_worker(&job, 0);
     } else {
-        rdl_executor_run(&plan->team->executor, plan->team->workers, search_worker, &job);
+        rdl_executor_run(&setup->team->executor, setup->team->workers, search_worker, &job);
     }
 }

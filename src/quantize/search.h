@@ -2,11 +2,11 @@
 #ifndef RDL_QUANTIZE_SEARCH_H
 #define RDL_QUANTIZE_SEARCH_H
 
-#include "quantize/scales.h"
+#include "quantize/fill_scales.h"
 
 /* Replaces each group's largest magnitude by the number from which absmax's formula makes the best
  * scale. `outer` is NULL unless the scheme is nested. */
-void rdl_search_scales(const rdl_plan *plan, const rdl_view *x, const rdl_outer_level *outer,
+void rdl_search_scales(const rdl_setup *setup, const rdl_view *x, const rdl_outer_level *outer,
                        void *magnitudes);
 
 /* A stage's trials multiply the best magnitude that was known as it began. */

@@ -1,14 +1,15 @@
-/* A worker's share is cut into pieces, and those into spans for the kernels. Where each group is a
- * run that fits a panel, a few groups at a time are measured, scaled and rounded while they are in
- * cache: one pass over memory. Other groupings first fill a table for the whole tensor. */
+/* A worker's share is cut into slices, and those into spans for the kernels. Where each group is a
+ * run that fits a staging buffer, a few groups at a time are measured, scaled and rounded while
+ * they are in cache: one pass over memory. Other groupings first fill a table for the whole tensor.
+ */
 #include "quantize/transform.h"
 
 #include <stdlib.h>
 
 #include "core/float_env.h"
 #include "quantize/extremes.h"
+#include "quantize/fill_scales.h"
 #include "quantize/reorder.h"
-#include "quantize/scales.h"
 
 enum {
     FUSED_VALUES = 2048, /* In a batch of short groups. */
@@ -18,40 +19,40 @@ enum {
 };
 
 typedef struct transform_job {
-    const rdl_plan *plan;
+    const rdl_setup *setup;
     const rdl_view *x, *out;
     const rdl_round_options *options;
-    const rdl_table *table; /* NULL if scales are fused. */
+    const rdl_scale_table *table; /* NULL if scales are fused. */
     bool stream;
 } transform_job;
 
-static bool draws_by_span(const transform_job *job, const rdl_piece *piece) {
-    return job->x && job->plan->scheme->cast.random_bits > 0 && !piece->random;
+static bool draws_by_span(const transform_job *job, const rdl_slice *slice) {
+    return job->x && job->setup->scheme->cast.random_bits > 0 && !slice->random;
 }
 
 /* `span` has its count, scaling and lookahead. */
-static void run_span(const transform_job *job, const rdl_piece *piece, int64_t index,
+static void run_span(const transform_job *job, const rdl_slice *slice, int64_t index,
                      rdl_span span) {
-    const rdl_plan *plan = job->plan;
+    const rdl_setup *setup = job->setup;
     const rdl_round_options *options = job->options;
-    const int64_t offset = (index - piece->begin) * rdl_dtype_size(plan->dtype);
+    const int64_t offset = (index - slice->begin) * rdl_dtype_size(setup->dtype);
     _Alignas(64) uint32_t random[RDL_SPAN + 2 * RDL_RANDOM_BLOCK + RDL_PADDING];
-    if (piece->random) span.random = piece->random + (index - piece->begin);
-    if (draws_by_span(job, piece)) {
-        span.random = plan->team->kernels.narrow->only.random(
+    if (slice->random) span.random = slice->random + (index - slice->begin);
+    if (draws_by_span(job, slice)) {
+        span.random = setup->team->kernels.narrow->only.random(
             options->seed, options->stream, options->offset + (uint64_t)index, span.count,
-            plan->scheme->cast.random_bits, random);
+            setup->scheme->cast.random_bits, random);
     }
     if (options->clipped) {
-        span.source = piece->source + offset;
+        span.source = slice->source + offset;
         span.target = options->clipped + index;
-        plan->values->clips(&span);
+        setup->values->clips(&span);
     }
     rdl_code_buffer buffer;
-    void *direct = plan->codes ? rdl_plane_direct(plan->codes, index) : NULL;
+    void *direct = setup->codes ? rdl_plane_direct(setup->codes, index) : NULL;
     void *codes = direct ? direct : buffer.codes;
-    span.source = job->x ? piece->source + offset : codes;
-    span.target = job->out ? piece->target + offset : codes;
+    span.source = job->x ? slice->source + offset : codes;
+    span.target = job->out ? slice->target + offset : codes;
     span.stream = job->stream && (uintptr_t)span.target % 16 == 0;
 
     /* A load waits for recent stores whose address is the same within a page. With the output just
@@ -63,114 +64,114 @@ static void run_span(const transform_job *job, const rdl_piece *piece, int64_t i
     }
 
     if (!job->x) {
-        if (!direct) rdl_plane_read(plan->wide, plan->codes, index, span.count, &buffer);
-        plan->values->decode(&span);
+        if (!direct) rdl_plane_read(setup->wide, setup->codes, index, span.count, &buffer);
+        setup->values->decode(&span);
     } else if (!job->out) {
-        plan->values->encode(&span);
-        if (!direct) rdl_plane_write(plan->wide, plan->codes, index, span.count, &buffer);
+        setup->values->encode(&span);
+        if (!direct) rdl_plane_write(setup->wide, setup->codes, index, span.count, &buffer);
     } else {
-        plan->values->round(&span);
+        setup->values->round(&span);
     }
 }
 
-static void run_range(const transform_job *job, const rdl_piece *piece, const rdl_table *table,
-                      int64_t begin, int64_t end) {
-    const rdl_plan *plan = job->plan;
+static void run_range(const transform_job *job, const rdl_slice *slice,
+                      const rdl_scale_table *table, int64_t begin, int64_t end) {
+    const rdl_setup *setup = job->setup;
     const bool buffered =
-        draws_by_span(job, piece) || (plan->codes && !rdl_plane_is_direct(plan->codes));
-    rdl_span span = {.scheme = plan->scheme, .dtype = plan->dtype, .lookahead = LOOKAHEAD};
+        draws_by_span(job, slice) || (setup->codes && !rdl_plane_is_direct(setup->codes));
+    rdl_span span = {.scheme = setup->scheme, .dtype = setup->dtype, .lookahead = LOOKAHEAD};
     /* A fused batch is in cache already: fetch the next one. */
     if (!job->table && job->x) span.lookahead = (end - begin) * job->x->size;
-    if (piece->lookahead) span.lookahead = piece->lookahead;
+    if (slice->lookahead) span.lookahead = slice->lookahead;
     rdl_spread_buffer buffer;
     for (; begin < end; begin += span.count) {
         int64_t stop = buffered ? rdl_min(end, begin + RDL_SPAN) : end;
-        if (plan->scheme->scale != RDL_SCALE_NONE) {
-            stop = rdl_scaling_reach(plan, begin, stop);
-            span.scaling = rdl_scaling_for(plan, table, begin, stop, &buffer);
+        if (setup->scheme->scale != RDL_SCALE_NONE) {
+            stop = rdl_scaling_reach(setup, begin, stop);
+            span.scaling = rdl_scaling_for(setup, table, begin, stop, &buffer);
         }
         span.count = stop - begin;
         span.subnormals = rdl_float_env_met_subnormal(); /* In the last span, or these scales. */
-        run_span(job, piece, begin, span);
+        run_span(job, slice, begin, span);
     }
 }
 
-void rdl_transform_range(const rdl_plan *plan, const rdl_table *table, int64_t begin, int64_t end,
-                         void *target) {
+void rdl_transform_range(const rdl_setup *setup, const rdl_scale_table *table, int64_t begin,
+                         int64_t end, void *target) {
     static const rdl_view dense = {.dense = true};
-    const transform_job job = {plan, NULL, &dense, &(rdl_round_options){0}, table, false};
-    run_range(&job, &(rdl_piece){begin, end, .target = target}, table, begin, end);
+    const transform_job job = {setup, NULL, &dense, &(rdl_round_options){0}, table, false};
+    run_range(&job, &(rdl_slice){begin, end, .target = target}, table, begin, end);
 }
 
 static bool can_split(const transform_job *job, const rdl_plane *plane, int64_t index) {
     /* Readers could share a byte, but not a block; one rule serves both. */
-    return !plane || index == plane->count || job->plan->team->workers == 1 ||
+    return !plane || index == plane->count || job->setup->team->workers == 1 ||
            rdl_plane_can_split(plane, index);
 }
 
 static int64_t first_value(const transform_job *job, int worker) {
-    const rdl_plan *plan = job->plan;
-    int64_t index = rdl_share_start(plan->grouping.count, RDL_SPAN, worker, plan->team->workers);
-    while (!can_split(job, plan->codes, index))
+    const rdl_setup *setup = job->setup;
+    int64_t index = rdl_share_start(setup->grouping.count, RDL_SPAN, worker, setup->team->workers);
+    while (!can_split(job, setup->codes, index))
         index++;
     return index;
 }
 
-static void run_with_table(const void *argument, const rdl_piece *piece) {
+static void run_with_table(const void *argument, const rdl_slice *slice) {
     const transform_job *job = argument;
-    run_range(job, piece, job->table, piece->begin, piece->end);
+    run_range(job, slice, job->table, slice->begin, slice->end);
 }
 
-static bool draws_by_tile(const rdl_plan *plan, const rdl_view *x) {
-    return x && x->reordered && plan->scheme->cast.random_bits > 0;
+static bool draws_by_tile(const rdl_setup *setup, const rdl_view *x) {
+    return x && x->reordered && setup->scheme->cast.random_bits > 0;
 }
 
 static void table_worker(void *argument, int worker) {
     const transform_job *job = argument;
-    const rdl_walk walk = {job->plan, job->x, job->out, .visit = run_with_table, .job = job};
-    if (draws_by_tile(job->plan, job->x)) {
+    const rdl_walk walk = {job->setup, job->x, job->out, .visit = run_with_table, .job = job};
+    if (draws_by_tile(job->setup, job->x)) {
         rdl_walk_reordered(&walk, job->options, worker);
     } else {
         rdl_walk_range(&walk, worker, first_value(job, worker), first_value(job, worker + 1));
     }
-    if (job->stream) job->plan->values->fence();
+    if (job->stream) job->setup->values->fence();
 }
 
 static int64_t first_group(const transform_job *job, int worker) {
-    const rdl_plan *plan = job->plan;
-    int64_t group = rdl_share_start(plan->grouping.groups, 1, worker, plan->team->workers);
-    while (!can_split(job, plan->scales, group) || !can_split(job, plan->zero_points, group) ||
-           !can_split(job, plan->offsets, group) ||
-           !can_split(job, plan->codes, rdl_group_start(&plan->grouping, group))) {
+    const rdl_setup *setup = job->setup;
+    int64_t group = rdl_share_start(setup->grouping.groups, 1, worker, setup->team->workers);
+    while (!can_split(job, setup->scales, group) || !can_split(job, setup->zero_points, group) ||
+           !can_split(job, setup->offsets, group) ||
+           !can_split(job, setup->codes, rdl_group_start(&setup->grouping, group))) {
         group++;
     }
     return group;
 }
 
-static void run_fused_batch(const transform_job *job, const rdl_piece *piece, int64_t first,
+static void run_fused_batch(const transform_job *job, const rdl_slice *slice, int64_t first,
                             int64_t count) {
-    const rdl_plan *plan = job->plan;
-    const int64_t begin = rdl_group_start(&plan->grouping, first);
-    const int64_t end = rdl_group_start(&plan->grouping, first + count);
-    const bool chooses = job->x && !plan->given_scales;
-    const bool products =
-        job->out || (chooses && rdl_rule_has(plan->scheme->scale, RDL_RULE_SIGNS));
+    const rdl_setup *setup = job->setup;
+    const int64_t begin = rdl_group_start(&setup->grouping, first);
+    const int64_t end = rdl_group_start(&setup->grouping, first + count);
+    const bool chooses = job->x && !setup->given_scales;
+    const bool decodes =
+        job->out || (chooses && rdl_rule_has(setup->scheme->scale, RDL_RULE_SIGNS));
     _Alignas(64) double arrays[RDL_ARRAYS_AT_ONCE][RDL_BATCH + RDL_PADDING];
-    rdl_table table = {.scaling =
-                           rdl_scaling_in(plan->scheme, job->x, products, arrays, sizeof *arrays),
-                       .first = first};
+    rdl_scale_table table = {
+        .scaling = rdl_scaling_in(setup->scheme, job->x, decodes, arrays, sizeof *arrays),
+        .first = first};
 
-    rdl_scale_batch batch = rdl_scale_batch_of(plan, &table, first, count, NULL, NULL);
+    rdl_scale_batch batch = rdl_scale_batch_of(setup, &table, first, count, NULL, NULL);
     if (chooses) {
-        const char *values = piece->source + (begin - piece->begin) * job->x->size;
+        const char *values = slice->source + (begin - slice->begin) * job->x->size;
         batch.extremes = rdl_extremes_over(table.scaling);
-        plan->values->measure(plan->scheme->scale, values, plan->dtype,
-                              rdl_stretch_at(&plan->grouping, begin, end).runs, batch.extremes);
-        table.scaling.ordinary = rdl_scales_compute(plan, batch, first);
+        setup->values->measure(setup->scheme->scale, values, setup->dtype,
+                               rdl_cursor_at(&setup->grouping, begin, end).runs, batch.extremes);
+        table.scaling.ordinary = rdl_scales_compute(setup, batch, first);
     } else {
-        table.scaling.ordinary = rdl_scales_decode(plan, batch, first);
+        table.scaling.ordinary = rdl_scales_decode(setup, batch, first);
     }
-    run_range(job, piece, &table, begin, end);
+    run_range(job, slice, &table, begin, end);
 }
 
 /* Near `groups` of `length`, a number that fills whole vectors with scales and whole chunks with
@@ -180,65 +181,65 @@ static int64_t without_tail(int64_t groups, int64_t length) {
     return 2 * groups < unit || length % 64 == 0 ? groups : rdl_max(unit, groups / unit * unit);
 }
 
-static void run_fused(const void *argument, const rdl_piece *piece) {
+static void run_fused(const void *argument, const rdl_slice *slice) {
     const transform_job *job = argument;
-    const rdl_grouping *grouping = &job->plan->grouping;
+    const rdl_grouping *grouping = &job->setup->grouping;
     const int64_t length = grouping->length;
     const int64_t fitting =
-        job->x ? without_tail(FUSED_VALUES / length, length) : RDL_PANEL / length;
+        job->x ? without_tail(FUSED_VALUES / length, length) : RDL_STAGED / length;
     const int64_t per_batch = rdl_max(1, rdl_min(RDL_BATCH, fitting));
-    const int64_t first = rdl_stretch_at(grouping, piece->begin, piece->end).group;
-    const int64_t end = rdl_stretch_at(grouping, piece->end - 1, piece->end).group + 1;
+    const int64_t first = rdl_cursor_at(grouping, slice->begin, slice->end).group;
+    const int64_t end = rdl_cursor_at(grouping, slice->end - 1, slice->end).group + 1;
     for (int64_t group = first; group < end; group += per_batch)
-        run_fused_batch(job, piece, group, rdl_min(per_batch, end - group));
+        run_fused_batch(job, slice, group, rdl_min(per_batch, end - group));
 }
 
 static void fused_worker(void *argument, int worker) {
     const transform_job *job = argument;
-    const rdl_grouping *grouping = &job->plan->grouping;
-    const rdl_walk walk = {job->plan,          job->x,    job->out, .whole_groups = true,
+    const rdl_grouping *grouping = &job->setup->grouping;
+    const rdl_walk walk = {job->setup,         job->x,    job->out, .whole_groups = true,
                            .visit = run_fused, .job = job};
     rdl_walk_range(&walk, worker, rdl_group_start(grouping, first_group(job, worker)),
                    rdl_group_start(grouping, first_group(job, worker + 1)));
-    if (job->stream) job->plan->values->fence();
+    if (job->stream) job->setup->values->fence();
 }
 
-static bool can_fuse(const rdl_plan *plan) {
-    const rdl_grouping *grouping = &plan->grouping;
-    return rdl_scale_is_computed(plan->scheme) && !rdl_scale_is_nested(plan->scheme) &&
-           grouping->count > 0 && rdl_groups_are_runs(grouping) && grouping->length <= RDL_PANEL &&
-           grouping->groups >= plan->team->workers;
+static bool can_fuse(const rdl_setup *setup) {
+    const rdl_grouping *grouping = &setup->grouping;
+    return rdl_scale_is_computed(setup->scheme) && !rdl_scale_is_nested(setup->scheme) &&
+           grouping->count > 0 && rdl_groups_are_runs(grouping) && grouping->length <= RDL_STAGED &&
+           grouping->groups >= setup->team->workers;
 }
 
-static bool should_stream(const rdl_plan *plan, const rdl_view *x, const rdl_view *out) {
+static bool should_stream(const rdl_setup *setup, const rdl_view *x, const rdl_view *out) {
     if (out) {
         const bool in_place = x && x->data == out->data;
         return out->dense && !in_place && out->count * out->size >= STREAM_BYTES;
     }
-    return rdl_plane_size(plan->codes) >= STREAM_BYTES && rdl_plane_is_direct(plan->codes);
+    return rdl_plane_size(setup->codes) >= STREAM_BYTES && rdl_plane_is_direct(setup->codes);
 }
 
-rdl_status rdl_transform(const rdl_plan *plan, const rdl_view *x, const rdl_view *out,
+rdl_status rdl_transform(const rdl_setup *setup, const rdl_view *x, const rdl_view *out,
                          const rdl_round_options *options) {
-    const rdl_team *team = plan->team;
-    transform_job job = {plan, x, out, options, NULL, should_stream(plan, x, out)};
+    const rdl_team *team = setup->team;
+    transform_job job = {setup, x, out, options, NULL, should_stream(setup, x, out)};
     if (out && out->count == 0) return RDL_OK;
-    const bool chooses = x && !plan->given_scales;
-    const bool searches = chooses && rdl_rule_has(plan->scheme->scale, RDL_RULE_SEARCH);
+    const bool chooses = x && !setup->given_scales;
+    const bool searches = chooses && rdl_rule_has(setup->scheme->scale, RDL_RULE_SEARCH);
     const bool in_place = x && out && x->data == out->data;
-    if (can_fuse(plan) && !searches && !draws_by_tile(plan, x)) {
+    if (can_fuse(setup) && !searches && !draws_by_tile(setup, x)) {
         if (in_place) (void)rdl_watch_end(team->watch, RDL_OK);
         rdl_executor_run(&team->executor, team->workers, fused_worker, &job);
         return RDL_OK;
     }
-    rdl_table table;
+    rdl_scale_table table;
     rdl_status status =
-        chooses ? rdl_table_compute(plan, x, &table) : rdl_table_decode(plan, &table);
+        chooses ? rdl_scale_table_compute(setup, x, &table) : rdl_scale_table_decode(setup, &table);
     if (in_place) status = rdl_watch_end(team->watch, status);
     job.table = &table;
     if (status == RDL_OK) {
-        rdl_plan wide;
-        job.plan = rdl_table_widen(plan, &table, &wide);
+        rdl_setup wide;
+        job.setup = rdl_scale_table_widen(setup, &table, &wide);
         rdl_executor_run(&team->executor, team->workers, table_worker, &job);
     }
     free(table.memory);

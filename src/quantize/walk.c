@@ -1,62 +1,62 @@
-/* A panel is usually one piece. But a cache line of a transposed tensor holds values of many rows,
- * so where those are long, a panel is the same columns of a *band* of rows. */
+/* A staging buffer usually holds one slice. But a cache line of a transposed tensor holds values of
+ * many rows, so where those are long, it holds the same columns of a *band* of rows. */
 #include "quantize/walk.h"
 
 enum { BAND = 64 };
 
 typedef struct walker {
     rdl_walk walk;
-    char *panel;
+    char *staging;
     int64_t room; /* In values. */
 } walker;
 
-/* Where piece `row` is as dense memory. */
-static char *place_of(const walker *w, const rdl_view *view, rdl_pieces pieces, int64_t row) {
+/* Where slice `row` is as dense memory. */
+static char *place_of(const walker *w, const rdl_view *view, rdl_slices slices, int64_t row) {
     if (!view) return NULL;
-    if (view->dense) return view->data + (pieces.begin + row * pieces.step) * view->size;
-    return w->panel + row * pieces.length * view->size;
+    if (view->dense) return view->data + (slices.begin + row * slices.step) * view->size;
+    return w->staging + row * slices.length * view->size;
 }
 
-static void walk_panel(const walker *w, rdl_pieces pieces) {
+static void walk_staged(const walker *w, rdl_slices slices) {
     const rdl_view *x = w->walk.x, *out = w->walk.out;
-    if (rdl_should_stop(w->walk.plan->team->watch)) return;
-    if (x && !x->dense) rdl_view_copy(x, pieces, w->panel, false);
-    for (int64_t row = 0; row < pieces.rows; row++) {
-        const int64_t begin = pieces.begin + row * pieces.step;
-        const rdl_piece piece = {begin, begin + pieces.length,
-                                 .source = place_of(w, x, pieces, row),
-                                 .target = place_of(w, out, pieces, row)};
-        w->walk.visit(w->walk.job, &piece);
+    if (rdl_should_stop(w->walk.setup->team->watch)) return;
+    if (x && !x->dense) rdl_view_copy(x, slices, w->staging, false);
+    for (int64_t row = 0; row < slices.rows; row++) {
+        const int64_t begin = slices.begin + row * slices.step;
+        const rdl_slice slice = {begin, begin + slices.length,
+                                 .source = place_of(w, x, slices, row),
+                                 .target = place_of(w, out, slices, row)};
+        w->walk.visit(w->walk.job, &slice);
     }
-    if (out && !out->dense) rdl_view_copy(out, pieces, w->panel, true);
+    if (out && !out->dense) rdl_view_copy(out, slices, w->staging, true);
 }
 
 static int64_t group_at(const walker *w, int64_t index) {
-    return rdl_stretch_at(&w->walk.plan->grouping, index, index + 1).group;
+    return rdl_cursor_at(&w->walk.setup->grouping, index, index + 1).group;
 }
 
-/* The last place up to `index` where a piece may end if the next follows it. */
+/* The last place up to `index` where a slice may end if the next follows it. */
 static int64_t last_end(const walker *w, int64_t index) {
     if (!w->walk.whole_groups) return index;
-    return rdl_group_start(&w->walk.plan->grouping, group_at(w, index));
+    return rdl_group_start(&w->walk.setup->grouping, group_at(w, index));
 }
 
 static bool splits(const rdl_plane *plane, int64_t index) {
     return !plane || rdl_plane_can_split(plane, index);
 }
 
-/* Whether pieces that meet at `index` may come in any order. If that holds for a row's width and
+/* Whether slices that meet at `index` may come in any order. If that holds for a row's width and
  * for a column of the first row, it holds for that column of every row. */
 static bool can_cut(const walker *w, int64_t index) {
-    const rdl_plan *plan = w->walk.plan;
-    if (!splits(plan->codes, index)) return false;
+    const rdl_setup *setup = w->walk.setup;
+    if (!splits(setup->codes, index)) return false;
     if (!w->walk.whole_groups) return true;
     const int64_t group = group_at(w, index);
-    return rdl_group_start(&plan->grouping, group) == index && splits(plan->scales, group) &&
-           splits(plan->zero_points, group);
+    return rdl_group_start(&setup->grouping, group) == index && splits(setup->scales, group) &&
+           splits(setup->zero_points, group);
 }
 
-/* Panels end on a multiple of `unit` where they can. */
+/* Staging buffers end on a multiple of `unit` where they can. */
 static void walk_in_order(const walker *w, int64_t begin, int64_t end, int64_t unit) {
     while (begin < end) {
         int64_t stop = end;
@@ -64,7 +64,7 @@ static void walk_in_order(const walker *w, int64_t begin, int64_t end, int64_t u
             stop = last_end(w, (begin + w->room) / unit * unit);
             if (stop <= begin) stop = last_end(w, begin + w->room);
         }
-        walk_panel(w, (rdl_pieces){begin, stop - begin, 1, 0});
+        walk_staged(w, (rdl_slices){begin, stop - begin, 1, 0});
         begin = stop;
     }
 }
@@ -77,7 +77,7 @@ static void walk_band(const walker *w, int64_t begin, int64_t rows, int64_t widt
         while (right > left && !can_cut(w, right))
             right = last_end(w, right - 1);
         if (right > left) {
-            walk_panel(w, (rdl_pieces){begin + left, right - left, rows, width});
+            walk_staged(w, (rdl_slices){begin + left, right - left, rows, width});
             left = right;
             continue;
         }
@@ -104,15 +104,15 @@ static void walk_bands(const walker *w, const rdl_view *view, int64_t begin, int
 }
 
 void rdl_walk_range(const rdl_walk *walk, int worker, int64_t begin, int64_t end) {
-    const rdl_team *team = walk->plan->team;
-    walker w = {*walk, rdl_team_panel(team, worker), RDL_PANEL};
+    const rdl_team *team = walk->setup->team;
+    walker w = {*walk, rdl_team_staging(team, worker), RDL_STAGED};
     const rdl_view *view = walk->x;
     if (walk->out && !(view && rdl_view_is_transposed(view))) view = walk->out;
     if (!rdl_view_is_transposed(view)) {
         walk_in_order(&w, begin, end, 1);
         return;
     }
-    w.room = team->panel_size / view->size;
+    w.room = team->staging_size / view->size;
     const int64_t band = rdl_min(BAND, view->height) * view->width;
     if (band <= w.room) {
         walk_in_order(&w, begin, end, band);

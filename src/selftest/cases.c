@@ -193,7 +193,7 @@ static void multiplying(run *r, size_t index, char *name, size_t size) {
     if (r->status == RDL_OK) r->status = rdl_matmul(r->trial->context, &product);
 }
 
-/* Products come last, as a device has none. */
+/* Matmuls come last, as a device has none. */
 static const struct {
     void (*run)(run *r, size_t index, char *name, size_t size);
     size_t count;

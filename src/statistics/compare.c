@@ -1,4 +1,4 @@
-/* rdl_compare. Each panel has its own sums, and those are added in order. */
+/* rdl_compare. Each slice of RDL_STAGED values has its own sums, and those are added in order. */
 #include <stdlib.h>
 
 #include "core/float_env.h"
@@ -15,13 +15,13 @@ typedef struct compare_job {
 static void compare_worker(void *argument, int worker) {
     const compare_job *job = argument;
     const rdl_view *a = &job->reference, *b = &job->other;
-    char *first = rdl_team_panel(&job->team, worker);
-    char *second = first ? first + rdl_min(a->count, RDL_PANEL) * a->size : NULL;
-    const int64_t last = rdl_share_start(a->count, RDL_PANEL, worker + 1, job->team.workers);
-    for (int64_t begin = rdl_share_start(a->count, RDL_PANEL, worker, job->team.workers);
-         begin < last; begin += RDL_PANEL) {
-        const int64_t end = rdl_min(last, begin + RDL_PANEL);
-        job->sums[begin / RDL_PANEL] = job->team.kernels.wide->only.compare(
+    char *first = rdl_team_staging(&job->team, worker);
+    char *second = first ? first + rdl_min(a->count, RDL_STAGED) * a->size : NULL;
+    const int64_t last = rdl_share_start(a->count, RDL_STAGED, worker + 1, job->team.workers);
+    for (int64_t begin = rdl_share_start(a->count, RDL_STAGED, worker, job->team.workers);
+         begin < last; begin += RDL_STAGED) {
+        const int64_t end = rdl_min(last, begin + RDL_STAGED);
+        job->sums[begin / RDL_STAGED] = job->team.kernels.wide->only.compare(
             rdl_view_read(a, begin, end, first), a->dtype, rdl_view_read(b, begin, end, second),
             b->dtype, end - begin);
     }
@@ -53,14 +53,14 @@ rdl_status rdl_compare(rdl_context *context, const rdl_tensor *reference, const 
     status = rdl_team_make(context, a->count, panel_bytes, &job.team);
     if (status != RDL_OK) return status;
 
-    const int64_t panels = rdl_ceil_div(a->count, RDL_PANEL);
+    const int64_t slices = rdl_ceil_div(a->count, RDL_STAGED);
     void *sums;
-    status = rdl_allocate(panels, sizeof(rdl_sums), &sums);
+    status = rdl_allocate(slices, sizeof(rdl_sums), &sums);
     if (status == RDL_OK) {
         job.sums = sums;
         rdl_executor_run(&job.team.executor, job.team.workers, compare_worker, &job);
         rdl_difference total = {0};
-        add_up(job.sums, panels, &total);
+        add_up(job.sums, slices, &total);
         status = rdl_write_struct("rdl_difference", difference, &total, sizeof total);
     }
     free(sums);

@@ -84,20 +84,20 @@ static share measure(const rdl_kernels *kernels, const char *values, rdl_dtype d
 
 static void observe_worker(void *argument, int worker) {
     /* Small enough to stay in the first cache from one loop over it to the next. */
-    enum { STRETCH = 4096 };
+    enum { AT_ONCE = 4096 };
     const observe_job *job = argument;
     const rdl_view *x = &job->x;
     share all = {0};
     rdl_histogram *histogram = job->histograms ? &job->histograms[worker] : NULL;
     if (histogram) memset(histogram, 0, sizeof *histogram);
-    const int64_t last = rdl_share_start(x->count, STRETCH, worker + 1, job->team.workers);
-    for (int64_t begin = rdl_share_start(x->count, STRETCH, worker, job->team.workers);
-         begin < last && !all.refused; begin += RDL_PANEL) {
-        const int64_t end = rdl_min(last, begin + RDL_PANEL);
-        const char *panel = rdl_view_read(x, begin, end, rdl_team_panel(&job->team, worker));
-        for (int64_t done = 0; done < end - begin && !all.refused; done += STRETCH) {
-            const char *values = panel + done * x->size;
-            const int64_t count = rdl_min(STRETCH, end - begin - done);
+    const int64_t last = rdl_share_start(x->count, AT_ONCE, worker + 1, job->team.workers);
+    for (int64_t begin = rdl_share_start(x->count, AT_ONCE, worker, job->team.workers);
+         begin < last && !all.refused; begin += RDL_STAGED) {
+        const int64_t end = rdl_min(last, begin + RDL_STAGED);
+        const char *staging = rdl_view_read(x, begin, end, rdl_team_staging(&job->team, worker));
+        for (int64_t done = 0; done < end - begin && !all.refused; done += AT_ONCE) {
+            const char *values = staging + done * x->size;
+            const int64_t count = rdl_min(AT_ONCE, end - begin - done);
             const share found = measure(&job->team.kernels, values, x->dtype, count);
             all = (share){fmaxf(all.below, found.below), fmaxf(all.above, found.above),
                           found.refused};
@@ -114,15 +114,15 @@ static void observe_worker(void *argument, int worker) {
 static rdl_status refuse(const observe_job *job) {
     const rdl_view *x = &job->x;
     const rdl_kernels *kernels = &job->team.kernels;
-    char *panel = rdl_team_panel(&job->team, 0);
+    char *staging = rdl_team_staging(&job->team, 0);
     int64_t index = 0;
-    for (int64_t step = RDL_PANEL; step > 0; step /= 256) {
+    for (int64_t step = RDL_STAGED; step > 0; step /= 256) {
         for (; index + step < x->count; index += step) {
-            const char *values = rdl_view_read(x, index, index + step, panel);
+            const char *values = rdl_view_read(x, index, index + step, staging);
             if (measure(kernels, values, x->dtype, step).refused) break;
         }
     }
-    const char *value = rdl_view_read(x, index, index + 1, panel);
+    const char *value = rdl_view_read(x, index, index + 1, staging);
     const char *what = "too large for float32";
     if (kernels->wide->values.find(value, x->dtype, 1, true, false) == 0) what = "NaN";
     if (kernels->wide->values.find(value, x->dtype, 1, false, true) == 0) what = "infinite";

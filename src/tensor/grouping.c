@@ -125,7 +125,7 @@ static int64_t quotient(int64_t a, int64_t b) {
     return a <= UINT32_MAX ? (uint32_t)a / (uint32_t)b : a / b;
 }
 
-rdl_stretch rdl_stretch_at(const rdl_grouping *grouping, int64_t begin, int64_t end) {
+rdl_cursor rdl_cursor_at(const rdl_grouping *grouping, int64_t begin, int64_t end) {
     const int64_t length = grouping->length;
     const int64_t row = quotient(begin, grouping->width);
     const int64_t column = begin - row * grouping->width;
@@ -140,18 +140,18 @@ rdl_stretch rdl_stretch_at(const rdl_grouping *grouping, int64_t begin, int64_t 
                quotient(row - matrix * grouping->height, grouping->band);
         runs.count = rdl_min(runs.count, runs.row_left);
     }
-    return (rdl_stretch){band * grouping->runs_per_row + run, runs};
+    return (rdl_cursor){band * grouping->runs_per_row + run, runs};
 }
 
-int64_t rdl_stretch_limit(const rdl_grouping *grouping, int64_t begin, rdl_stretch *stretch,
-                          int64_t most) {
-    rdl_runs *runs = &stretch->runs;
+int64_t rdl_cursor_limit(const rdl_grouping *grouping, int64_t begin, rdl_cursor *cursor,
+                         int64_t most) {
+    rdl_runs *runs = &cursor->runs;
     if (runs->count <= runs->run_left) return 1;
     const int64_t last = begin + runs->count - 1;
-    const int64_t groups = rdl_stretch_at(grouping, last, last + 1).group - stretch->group + 1;
+    const int64_t groups = rdl_cursor_at(grouping, last, last + 1).group - cursor->group + 1;
     if (groups <= most) return groups;
     runs->count = rdl_groups_are_runs(grouping)
-                      ? rdl_group_start(grouping, stretch->group + most) - begin
+                      ? rdl_group_start(grouping, cursor->group + most) - begin
                       : runs->run_left + (most - 1) * runs->length;
     return most;
 }

@@ -38,20 +38,22 @@ int64_t rdl_band_start(const rdl_grouping *grouping, int64_t band);
 /* Where many short rows all have the same groups, how many had best be taken as one row; else 1. */
 int64_t rdl_grouping_repeats(const rdl_grouping *grouping);
 
-/* Takes them so. Group g then stands for g modulo the former number of groups. */
+/* Joins each `repeats` rows into one. Group g then stands for g modulo the former number of groups.
+ */
 void rdl_grouping_widen(rdl_grouping *grouping, int64_t repeats);
 
-/* Values whose groups follow each other, from `group`. */
-typedef struct rdl_stretch {
+/* A place in the tensor: its group, and the runs from there on whose groups follow each other. */
+typedef struct rdl_cursor {
     int64_t group;
     rdl_runs runs;
-} rdl_stretch;
+} rdl_cursor;
 
-/* The longest stretch that starts at `begin` and stops by `end`. */
-rdl_stretch rdl_stretch_at(const rdl_grouping *grouping, int64_t begin, int64_t end);
+/* At value `begin`, with as many runs as follow it before `end`. */
+rdl_cursor rdl_cursor_at(const rdl_grouping *grouping, int64_t begin, int64_t end);
 
-/* Shortens the stretch at `begin` to at most `most` groups, and returns how many it touches. */
-int64_t rdl_stretch_limit(const rdl_grouping *grouping, int64_t begin, rdl_stretch *stretch,
-                          int64_t most);
+/* Shortens the runs of the cursor at `begin` to at most `most` groups, and returns how many it
+ * touches. */
+int64_t rdl_cursor_limit(const rdl_grouping *grouping, int64_t begin, rdl_cursor *cursor,
+                         int64_t most);
 
 #endif

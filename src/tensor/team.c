@@ -19,21 +19,21 @@ int rdl_workers_for(const rdl_executor *executor, int64_t count, bool in_series)
     return (int)rdl_max(1, rdl_min(worthwhile, executor->num_threads));
 }
 
-rdl_status rdl_team_make(const rdl_context *context, int64_t count, int64_t panel_bytes,
+rdl_status rdl_team_make(const rdl_context *context, int64_t count, int64_t staged_bytes,
                          rdl_team *team) {
     rdl_status status = rdl_executor_get(context, &team->executor);
     if (status != RDL_OK) return status;
     team->watch = NULL;
     team->kernels = rdl_kernels_for(team->executor.backend);
     team->workers = rdl_workers_for(&team->executor, count, false);
-    team->panel_size = rdl_min(count, RDL_PANEL) * panel_bytes;
-    void *panels = NULL;
-    if (team->panel_size > 0) status = rdl_allocate(team->workers, team->panel_size, &panels);
-    team->panels = panels;
+    team->staging_size = rdl_min(count, RDL_STAGED) * staged_bytes;
+    void *staging = NULL;
+    if (team->staging_size > 0) status = rdl_allocate(team->workers, team->staging_size, &staging);
+    team->staging = staging;
     return status;
 }
 
-void rdl_team_free(rdl_team *team) { free(team->panels); }
+void rdl_team_free(rdl_team *team) { free(team->staging); }
 
 int64_t rdl_share_start(int64_t count, int64_t unit, int worker, int workers) {
     if (worker == 0) return 0;

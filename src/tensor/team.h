@@ -1,4 +1,4 @@
-/* The workers of one call, each with a fixed share of the work and room for its panels. */
+/* The workers of one call, each with a fixed share of the work and room for its staging buffers. */
 #ifndef RDL_TENSOR_TEAM_H
 #define RDL_TENSOR_TEAM_H
 
@@ -9,22 +9,22 @@ typedef struct rdl_team {
     rdl_executor executor;
     rdl_kernels kernels;
     int workers;
-    char *panels;
-    int64_t panel_size;
+    char *staging;
+    int64_t staging_size;
     rdl_watch *watch; /* NULL unless the call sets one. */
 } rdl_team;
 
 /* How many threads `count` values are worth. A series of jobs keeps the pool's threads awake. */
 int rdl_workers_for(const rdl_executor *executor, int64_t count, bool in_series);
 
-/* For work on `count` values, of which a panel takes `panel_bytes` each; 0 if none is strided.
- * Follow a success with rdl_team_free(). */
-rdl_status rdl_team_make(const rdl_context *context, int64_t count, int64_t panel_bytes,
+/* For work on `count` values, of which a staging buffer takes `staged_bytes` each; 0 if none is
+ * strided. Follow a success with rdl_team_free(). */
+rdl_status rdl_team_make(const rdl_context *context, int64_t count, int64_t staged_bytes,
                          rdl_team *team);
 void rdl_team_free(rdl_team *team);
 
-static inline char *rdl_team_panel(const rdl_team *team, int worker) {
-    return team->panels ? team->panels + worker * team->panel_size : NULL;
+static inline char *rdl_team_staging(const rdl_team *team, int worker) {
+    return team->staging ? team->staging + worker * team->staging_size : NULL;
 }
 
 /* Where share `worker` of `workers` begins in [0, count): a multiple of `unit`, or `count`. */

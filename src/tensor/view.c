@@ -120,18 +120,18 @@ static int64_t offset_of(const rdl_view *view, int64_t index) {
     return offset;
 }
 
-/* The pieces are the same columns of some rows of one matrix. */
-static void copy_rows(const rdl_view *view, rdl_pieces pieces, char *panel, bool write) {
+/* The slices are the same columns of some rows of one matrix. */
+static void copy_rows(const rdl_view *view, rdl_slices slices, char *staging, bool write) {
     const int64_t run = view->sizes[view->rank - 1];
-    rdl_block block = {.rows = pieces.rows,
+    rdl_block block = {.rows = slices.rows,
                        .row_stride = view->row_stride,
                        .column_stride = view->strides[view->rank - 1],
-                       .pitch = pieces.length * view->size};
-    for (int64_t done = 0; done < pieces.length; done += block.columns) {
-        const int64_t index = pieces.begin + done;
+                       .pitch = slices.length * view->size};
+    for (int64_t done = 0; done < slices.length; done += block.columns) {
+        const int64_t index = slices.begin + done;
         block.strided = view->data + offset_of(view, index);
-        block.dense = panel + done * view->size;
-        block.columns = rdl_min(pieces.length - done, run - index % run);
+        block.dense = staging + done * view->size;
+        block.columns = rdl_min(slices.length - done, run - index % run);
         rdl_block_copy(&block, view->size, write);
     }
 }
@@ -140,36 +140,37 @@ static int64_t rows_left(const rdl_view *view, int64_t index) {
     return view->height - index / view->width % view->height;
 }
 
-static void copy_range(const rdl_view *view, int64_t begin, int64_t end, char *panel, bool write) {
+static void copy_range(const rdl_view *view, int64_t begin, int64_t end, char *staging,
+                       bool write) {
     const int64_t width = view->width;
     for (int64_t index = begin; index < end;) {
-        rdl_pieces pieces = {index, rdl_min(end - index, width - index % width), 1, width};
-        if (pieces.length == width) {
-            pieces.rows = rdl_min((end - index) / width, rows_left(view, index));
+        rdl_slices slices = {index, rdl_min(end - index, width - index % width), 1, width};
+        if (slices.length == width) {
+            slices.rows = rdl_min((end - index) / width, rows_left(view, index));
         }
-        copy_rows(view, pieces, panel + (index - begin) * view->size, write);
-        index += pieces.rows * pieces.length;
+        copy_rows(view, slices, staging + (index - begin) * view->size, write);
+        index += slices.rows * slices.length;
     }
 }
 
-void rdl_view_copy(const rdl_view *view, rdl_pieces pieces, char *panel, bool write) {
-    if (pieces.rows > 1 && pieces.step == view->width &&
-        pieces.rows <= rows_left(view, pieces.begin)) {
-        copy_rows(view, pieces, panel, write);
+void rdl_view_copy(const rdl_view *view, rdl_slices slices, char *staging, bool write) {
+    if (slices.rows > 1 && slices.step == view->width &&
+        slices.rows <= rows_left(view, slices.begin)) {
+        copy_rows(view, slices, staging, write);
         return;
     }
-    for (int64_t row = 0; row < pieces.rows; row++) {
-        const int64_t begin = pieces.begin + row * pieces.step;
-        copy_range(view, begin, begin + pieces.length, panel + row * pieces.length * view->size,
+    for (int64_t row = 0; row < slices.rows; row++) {
+        const int64_t begin = slices.begin + row * slices.step;
+        copy_range(view, begin, begin + slices.length, staging + row * slices.length * view->size,
                    write);
     }
 }
 
-const char *rdl_view_read(const rdl_view *view, int64_t begin, int64_t end, char *panel) {
-    if (!view->dense) copy_range(view, begin, end, panel, false);
-    return rdl_view_target(view, begin, panel);
+const char *rdl_view_read(const rdl_view *view, int64_t begin, int64_t end, char *staging) {
+    if (!view->dense) copy_range(view, begin, end, staging, false);
+    return rdl_view_target(view, begin, staging);
 }
 
-void rdl_view_write(const rdl_view *view, int64_t begin, int64_t end, char *panel) {
-    if (!view->dense) copy_range(view, begin, end, panel, true);
+void rdl_view_write(const rdl_view *view, int64_t begin, int64_t end, char *staging) {
+    if (!view->dense) copy_range(view, begin, end, staging, true);
 }

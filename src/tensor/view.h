@@ -1,5 +1,5 @@
 /* A checked tensor, read and written by row-major index. Kernels see only dense memory: a strided
- * tensor passes through a panel that stays in cache. */
+ * tensor passes through a staging buffer that stays in cache. */
 #ifndef RDL_TENSOR_VIEW_H
 #define RDL_TENSOR_VIEW_H
 
@@ -7,8 +7,8 @@
 
 #include "tensor/shape.h"
 
-/* The values in a panel. */
-enum { RDL_PANEL = 65536 };
+/* The values in a staging buffer. */
+enum { RDL_STAGED = 65536 };
 
 /* The addresses [begin, end). */
 typedef struct rdl_extent {
@@ -48,23 +48,23 @@ static inline bool rdl_extents_overlap(rdl_extent a, rdl_extent b) {
     return a.begin < b.end && b.begin < a.end && a.begin != a.end && b.begin != b.end;
 }
 
-/* Where values [begin, end) are as dense memory: in place, or copied to `panel`. */
-const char *rdl_view_read(const rdl_view *view, int64_t begin, int64_t end, char *panel);
+/* Where values [begin, end) are as dense memory: in place, or copied to `staging`. */
+const char *rdl_view_read(const rdl_view *view, int64_t begin, int64_t end, char *staging);
 
 /* Where to put the values from `begin`. Follow it with rdl_view_write(). */
-static inline char *rdl_view_target(const rdl_view *view, int64_t begin, char *panel) {
-    return view->dense ? view->data + begin * view->size : panel;
+static inline char *rdl_view_target(const rdl_view *view, int64_t begin, char *staging) {
+    return view->dense ? view->data + begin * view->size : staging;
 }
 
-void rdl_view_write(const rdl_view *view, int64_t begin, int64_t end, char *panel);
+void rdl_view_write(const rdl_view *view, int64_t begin, int64_t end, char *staging);
 
-/* `rows` pieces of `length` values, whose indices start `step` apart from `begin`. */
-typedef struct rdl_pieces {
+/* `rows` slices of `length` values, whose indices start `step` apart from `begin`. */
+typedef struct rdl_slices {
     int64_t begin, length, rows, step;
-} rdl_pieces;
+} rdl_slices;
 
-/* Copies pieces of a view that is not dense to `panel`, end to end, or back if `write`. */
-void rdl_view_copy(const rdl_view *view, rdl_pieces pieces, char *panel, bool write);
+/* Copies slices of a view that is not dense to `staging`, end to end, or back if `write`. */
+void rdl_view_copy(const rdl_view *view, rdl_slices slices, char *staging, bool write);
 
 /* Whether memory runs down the columns of the view's matrices. */
 bool rdl_view_is_transposed(const rdl_view *view);

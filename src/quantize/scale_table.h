@@ -1,19 +1,19 @@
 /* Tables with an entry for each group, and the form in which a kernel reads them for a span. */
-#ifndef RDL_QUANTIZE_GROUP_TABLE_H
-#define RDL_QUANTIZE_GROUP_TABLE_H
+#ifndef RDL_QUANTIZE_SCALE_TABLE_H
+#define RDL_QUANTIZE_SCALE_TABLE_H
 
-#include "quantize/job.h"
+#include "quantize/setup.h"
 
 /* The most groups that one kernel call measures or scales. */
 enum { RDL_BATCH = 256 };
 
 /* The arrays of `scaling` are padded, or have a single entry, and start with group `first`. */
-typedef struct rdl_table {
+typedef struct rdl_scale_table {
     rdl_scaling scaling;
     int64_t first;
     void *memory;    /* For free(), if the arrays are on the heap. */
     double fixed[3]; /* The arrays of a fixed scale. */
-} rdl_table;
+} rdl_scale_table;
 
 /* A scaling has at most four arrays at once, and only with offsets more than three. */
 enum { RDL_SCALING_ARRAYS = 5, RDL_ARRAYS_AT_ONCE = 4 };
@@ -26,8 +26,8 @@ static inline void **rdl_scaling_array(rdl_scaling *scaling, int index) {
 }
 
 /* A scaling whose arrays lie one after another in `memory`, each of `size` bytes: those that
- * quotients need, those that products need, or both. */
-rdl_scaling rdl_scaling_in(const rdl_scheme *scheme, bool quotients, bool products, void *memory,
+ * encoding needs, those that decoding needs, or both. */
+rdl_scaling rdl_scaling_in(const rdl_scheme *scheme, bool encodes, bool decodes, void *memory,
                            int64_t size);
 
 /* Three arrays for a span, or four for half a span. */
@@ -36,19 +36,20 @@ typedef struct rdl_spread_buffer {
 } rdl_spread_buffer;
 
 /* `array` from entry `index` on; NULL stays NULL. */
-static inline void *rdl_reals_from(const rdl_plan *plan, void *array, int64_t index) {
-    return array ? (char *)array + index * plan->values->real_size : NULL;
+static inline void *rdl_reals_from(const rdl_setup *setup, void *array, int64_t index) {
+    return array ? (char *)array + index * setup->values->real_size : NULL;
 }
 
 /* The table from `group` on, with a shift of 0. */
-rdl_scaling rdl_table_from(const rdl_plan *plan, const rdl_table *table, int64_t group);
+rdl_scaling rdl_scale_table_from(const rdl_setup *setup, const rdl_scale_table *table,
+                                 int64_t group);
 
 /* Where a span from `begin` had best stop, `end` at the latest, so that it needs no copying. */
-int64_t rdl_scaling_reach(const rdl_plan *plan, int64_t begin, int64_t end);
+int64_t rdl_scaling_reach(const rdl_setup *setup, int64_t begin, int64_t end);
 
 /* The scaling of values [begin, end): at most RDL_SPAN and with no offsets, unless
  * rdl_scaling_reach() chose `end`. */
-rdl_scaling rdl_scaling_for(const rdl_plan *plan, const rdl_table *table, int64_t begin,
+rdl_scaling rdl_scaling_for(const rdl_setup *setup, const rdl_scale_table *table, int64_t begin,
                             int64_t end, rdl_spread_buffer *buffer);
 
 #endif

@@ -1,0 +1,36 @@
+#include "quantize/setup.h"
+
+static const rdl_plane *stored(const rdl_storage *storage, rdl_part part) {
+    return storage && storage->planes[part].bits > 0 ? &storage->planes[part] : NULL;
+}
+
+void rdl_setup_choose_lanes(rdl_setup *setup, bool codes) {
+    const rdl_kernels *kernels = &setup->team->kernels;
+    const bool narrow = setup->dtype != RDL_FLOAT64 && rdl_fits_narrow_lanes(setup->scheme, codes);
+    setup->values = narrow ? &kernels->narrow->values : &kernels->wide->values;
+}
+
+rdl_status rdl_setup_make(const rdl_team *team, const rdl_scheme *scheme, rdl_dtype dtype,
+                          rdl_shape shape, int64_t count, const rdl_storage *storage,
+                          rdl_setup *setup) {
+    setup->team = team;
+    setup->scheme = scheme;
+    setup->dtype = dtype;
+    rdl_setup_choose_lanes(setup, storage != NULL);
+    setup->wide = &team->kernels.wide->only;
+    setup->codes = stored(storage, RDL_PART_CODES);
+    setup->scales = stored(storage, RDL_PART_SCALES);
+    setup->zero_points = stored(storage, RDL_PART_ZERO_POINTS);
+    setup->offsets = stored(storage, RDL_PART_OFFSETS);
+    setup->given_scales = false;
+    setup->outer_scales = stored(storage, RDL_PART_OUTER_SCALES);
+    return rdl_grouping_make(scheme, shape, count, &setup->grouping);
+}
+
+rdl_status rdl_setup_outer(const rdl_setup *setup, rdl_setup *outer) {
+    const rdl_status status = rdl_setup_make(setup->team, setup->scheme->scale_format, RDL_FLOAT64,
+                                             rdl_grouping_scale_shape(&setup->grouping),
+                                             setup->grouping.groups, NULL, outer);
+    outer->scales = setup->outer_scales;
+    return status;
+}
