@@ -94,10 +94,7 @@ bool read_round_options(PyObject *const *arguments, rdl_round_options *options) 
 /* Written and read with the interpreter's lock held. */
 static const char *declined_because = "";
 
-bool decline(const char *reason) {
-    declined_because = reason;
-    return false;
-}
+void note_decline(const char *reason) { declined_because = reason; }
 
 bool raise_if_declined(void) {
     if (!PyErr_Occurred()) PyErr_Format(PyExc_BufferError, "this tensor %s", declined_because);

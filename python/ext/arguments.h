@@ -26,9 +26,14 @@ bool read_shape(PyObject *sizes, int *rank, int64_t *shape);
 /* Three consecutive arguments: seed, stream and offset. */
 bool read_round_options(PyObject *const *arguments, rdl_round_options *options);
 
+void note_decline(const char *reason);
+
 /* A function that cannot take a tensor as it is returns this false, with no exception set. Its
  * caller ends with one of the next two. `reason` is a literal that follows "this tensor". */
-bool decline(const char *reason);
+static inline bool decline(const char *reason) {
+    note_decline(reason);
+    return false;
+}
 
 /* After a failure: false, with a BufferError if the failure was a decline(). */
 bool raise_if_declined(void);

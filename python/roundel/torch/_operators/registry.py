@@ -261,8 +261,7 @@ def register(name: str, kernel: Any, fake: Any, derivative: Any, batched: Any = 
     """Give a defined operator all that the dispatcher, the tracers and the exporters ask for."""
     _implement(name, kernel, "CompositeExplicitAutograd")
     _register_derivative(name, derivative)
-    torch.library.register_fake(f"roundel::{name}", fake, lib=LIBRARY)
-    make_exportable(name)
+    torch.library.register_fake(f"roundel::{name}", make_exportable(name, fake), lib=LIBRARY)
     if batched is not None:
         torch.library.register_vmap(f"roundel::{name}", batched, lib=LIBRARY)
 

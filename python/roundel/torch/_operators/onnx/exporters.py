@@ -19,15 +19,22 @@ _TYPES = {
 }
 
 
-def make_exportable(name: str) -> None:
-    """Have `roundel::name` translated or refused."""
+def make_exportable(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
+    """Have `roundel::name` translated or refused. Register the result as its fake kernel."""
     register_custom_op_symbolic(f"roundel::{name}", functools.partial(_for_torchscript, name), 1)
     onnx_exporter.when_loaded(functools.partial(_join_default_exporter, name))
 
+    @functools.wraps(fake)
+    def checked_fake(*arguments: Any, **keywords: Any) -> Any:
+        if torch.onnx.is_in_onnx_export():
+            _ = private.onnx_impl  # If torch lacks it, this export is the call that must say so.
+        return fake(*arguments, **keywords)
+
+    return checked_fake
+
 
 def _join_default_exporter(name: str) -> None:
-    # Exports that round nothing must go on. For the others, torch names the unknown operator.
-    if private.has("onnx_impl"):
+    if private.has("onnx_impl"):  # Exports that round nothing must go on without it.
         operator = getattr(torch.ops.roundel, name).default
         private.onnx_impl(operator, no_compile=True)(_for_onnxscript(name))
 
