@@ -129,7 +129,7 @@ static void update_span(step_task *task, int64_t begin, rdl_update_span span) {
     }
 }
 
-static void run_panel(step_task *task, char *memory, int64_t begin, int64_t end) {
+static void run_staged(step_task *task, char *memory, int64_t begin, int64_t end) {
     const rdl_view *weight = &task->parameter.weight, *gradient = &task->parameter.gradient;
     char *second_half = memory ? memory + task->job->team.staging_size / 2 : NULL;
     const char *gradients = rdl_view_read(gradient, begin, end, second_half);
@@ -176,7 +176,7 @@ static void step_worker(void *argument, int worker) {
         task.update = rdl_update_at(job->list.optimizer, task.parameter.given.step,
                                     job->measuring ? NULL : norms);
         for (int64_t begin = first; begin < last; begin += RDL_STAGED) {
-            run_panel(&task, rdl_team_staging(&job->team, worker), begin,
+            run_staged(&task, rdl_team_staging(&job->team, worker), begin,
                       rdl_min(last, begin + RDL_STAGED));
         }
     }

@@ -49,8 +49,8 @@ rdl_status rdl_compare(rdl_context *context, const rdl_tensor *reference, const 
     if (status == RDL_OK) status = rdl_view_input("other", other, &job.other);
     if (status == RDL_OK) status = rdl_shape_match("other", b->shape, "reference", a->shape);
     if (status != RDL_OK) return status;
-    const int64_t panel_bytes = a->dense && b->dense ? 0 : a->size + b->size;
-    status = rdl_team_make(context, a->count, panel_bytes, &job.team);
+    const int64_t staged_bytes = a->dense && b->dense ? 0 : a->size + b->size;
+    status = rdl_team_make(context, a->count, staged_bytes, &job.team);
     if (status != RDL_OK) return status;
 
     const int64_t slices = rdl_ceil_div(a->count, RDL_STAGED);
