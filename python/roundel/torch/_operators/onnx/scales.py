@@ -101,7 +101,9 @@ def _raw_size(scheme: Scheme, rows: Value, largest: Value) -> Value:
         return _ratio(largest, -scheme.min)
     if scheme.scale == "minmax":
         return _ratio(_reach(rows) + _reach(-rows), scheme.max - scheme.min)
-    return _power_of_two(scheme, largest)
+    if scheme.scale in ("pow2", "pow2_ceil", "pow2_even", "pow2_rceil"):
+        return _power_of_two(scheme, largest)
+    raise ValueError(f"ONNX export has no formula for scale={scheme.scale}")
 
 
 def _ratio(size: Value, divisor: float) -> Value:
