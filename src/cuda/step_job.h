@@ -6,7 +6,7 @@
 #include "optimizer/trust.h"
 
 enum {
-    RDL_CUDA_BATCH = 11,      /* The parameters that one launch's arguments hold. */
+    RDL_CUDA_BATCH = 10,      /* The parameters that one launch's arguments hold. */
     RDL_CUDA_STATE_PARTS = 3, /* Codes, scales and zero points, by rdl_part. */
     /* After the moments' coders come those of weights that round stochastically. */
     RDL_CUDA_FLOAT16_CODER = RDL_MOMENTS,

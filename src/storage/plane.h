@@ -29,8 +29,8 @@ typedef struct rdl_placed_field {
 
 typedef struct rdl_plane {
     rdl_plane_kind kind;
-    int bits; /* 0 if the plane is absent. */
     uint8_t *bytes;
+    int bits; /* 0 if the plane is absent. */
     int64_t count;
     int64_t width, row_size; /* Codes and bytes from one padded row, or block, to the next. */
     uint8_t filler;          /* The code that completes the last byte of a high-first plane. */
