@@ -36,8 +36,9 @@ PyObject *core_try_round(PyObject *Py_UNUSED(module), PyObject *const *arguments
     if (!result || !try_borrow_torch(result, fresh ? FRESH : WRITABLE, &out) ||
         !have_shape(&out.view, x.view.rank, x.shape) || out.view.dtype != x.view.dtype)
         return out_or_none(result, false);
+    rdl_context *context = torch_context();
     PyThreadState *state = release_interpreter(x.bytes);
-    const rdl_status status = rdl_round(x.context, scheme, &x.view, &out.view, &options);
+    const rdl_status status = rdl_round(context, scheme, &x.view, &out.view, &options);
     resume_interpreter(state);
     return out_or_none(result, succeeded(status));
 }
@@ -54,8 +55,9 @@ PyObject *core_try_quantize(PyObject *Py_UNUSED(module), PyObject *const *argume
         return none_if_declined();
     bool done = have_shape(&x.view, packed.view.rank, packed.shape);
     if (done) {
+        rdl_context *context = torch_context();
         PyThreadState *state = release_interpreter(x.bytes);
-        const rdl_status status = rdl_quantize(x.context, &x.view, &packed.view, &options);
+        const rdl_status status = rdl_quantize(context, &x.view, &packed.view, &options);
         resume_interpreter(state);
         done = succeeded(status);
     }
@@ -73,8 +75,9 @@ PyObject *core_try_dequantize(PyObject *Py_UNUSED(module), PyObject *const *argu
         return none_if_declined();
     bool done = have_shape(&out.view, packed.view.rank, packed.shape);
     if (done) {
+        rdl_context *context = torch_context();
         PyThreadState *state = release_interpreter(out.bytes);
-        const rdl_status status = rdl_dequantize(out.context, &packed.view, &out.view);
+        const rdl_status status = rdl_dequantize(context, &packed.view, &out.view);
         resume_interpreter(state);
         done = succeeded(status);
     }
@@ -95,8 +98,9 @@ static PyObject *linear(const rdl_product *matmul, const borrowed_tensor *x, PyO
     if (!result || !try_borrow_torch(result, FRESH, &out)) return out_or_none(result, false);
     rdl_product whole = *matmul;
     whole.out = &out.view;
+    rdl_context *context = torch_context();
     PyThreadState *state = release_interpreter((Py_ssize_t)whole.weights->codes.size + x->bytes);
-    const rdl_status status = rdl_matmul(x->context, &whole);
+    const rdl_status status = rdl_matmul(context, &whole);
     resume_interpreter(state);
     return out_or_none(result, succeeded(status));
 }

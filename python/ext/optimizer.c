@@ -127,7 +127,7 @@ static bool read_tensors(PyObject *const *objects, step_call *call, rdl_paramete
         count *= (uint64_t)weight.shape[axis];
     parts->count = (int64_t)count;
     call->bytes = (Py_ssize_t)((size_t)call->bytes + (size_t)weight.bytes);
-    call->context = weight.context;
+    if (!call->context) call->context = torch_context();
     return true;
 }
 

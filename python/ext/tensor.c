@@ -37,6 +37,7 @@ static bool borrow_from_torch(PyObject *object, PyObject *dtype, access_mode acc
                               borrowed_tensor *tensor) {
     uint64_t code = 0;
     if (!try_borrow_torch(object, access, tensor)) return raise_if_declined();
+    tensor->context = torch_context();
     if (dtype == Py_None) return true;
     if (!read_integer(dtype, "a dtype code", 0, RDL_BFLOAT16, &code)) return false;
     if (code == tensor->view.dtype) return true;

@@ -23,7 +23,8 @@ typedef struct borrowed_tensor {
  * nothing to release. */
 bool borrow_tensor(PyObject *object, PyObject *dtype, access_mode access, borrowed_tensor *tensor);
 
-/* The same for a torch tensor, which needs no release. It declines what cannot be used as it is. */
+/* The same for a torch tensor, which needs no release, and leaves `context` unset. It declines what
+ * cannot be used as it is. */
 bool try_borrow_torch(PyObject *object, access_mode access, borrowed_tensor *tensor);
 
 void release_tensor(borrowed_tensor *tensor);

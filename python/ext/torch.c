@@ -219,7 +219,6 @@ bool view_torch_tensor(PyObject *object, int device, borrowed_tensor *tensor) {
     for (int axis = 0; axis < tensor->view.rank; axis++)
         tensor->strides[axis] *= item_size;
     tensor->bytes = (Py_ssize_t)((uint64_t)count * (uint64_t)item_size);
-    tensor->context = torch_context();
     return true;
 }
 

@@ -21,8 +21,8 @@ PyObject *torch_new_empty(PyObject *like, int rank, const int64_t *shape, PyObje
  * or was freed, and torch describes one without complaint. Declines those. */
 bool check_holds_values(PyObject *object, const rdl_tensor *view, Py_ssize_t item_size);
 
-/* Fills in `tensor`, all but its buffer. Declines unless the object is strided floats in
- * that device's memory. */
+/* Fills in `tensor`, all but its buffer and context. Declines unless the object is strided floats
+ * in that device's memory. */
 bool view_torch_tensor(PyObject *object, int device, borrowed_tensor *tensor);
 
 /* Whether a view with some values is row-major, with `step` as its least stride. */

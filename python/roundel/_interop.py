@@ -78,6 +78,8 @@ class Adapter(Protocol):
 
 
 adapter: Adapter
+# For an isinstance in a small call, which `is_tensor` would slow. It is () until there are tensors.
+tensor_type: type[Tensor]
 _library = _adapter_module = ""
 
 
@@ -101,7 +103,8 @@ def is_tensor_dtype(value: object) -> TypeGuard[DType]:
 
 
 def load_adapter() -> Any:
-    module = globals()["adapter"] = importlib.import_module(_adapter_module)
+    module = importlib.import_module(_adapter_module)
+    globals().update(adapter=module, tensor_type=sys.modules[_library].Tensor)
     # Python is quicker with every attribute of a module that has no __getattr__.
     globals().pop("__getattr__", None)
     return module
@@ -111,6 +114,8 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         """Compilers run this and do not trace it, so a first use may be inside one."""
+        if name == "tensor_type":
+            return getattr(sys.modules.get(_library), "Tensor", ())
         if name != "adapter":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return load_adapter()

@@ -287,7 +287,7 @@ class Quantized:
             chosen = self._dtype if dtype is None else float_dtype(dtype)
             out = np.empty(self._shape, chosen if dtype is None else cast("DTypeLike", dtype))
             code = DTYPE_CODES[chosen]
-        elif type(out) is not np.ndarray and is_tensor(out):
+        elif type(out) is not np.ndarray and isinstance(out, _interop.tensor_type):
             return _interop.adapter.dequantize(self, dtype, out)
         else:
             code = check_output(out, self._shape, None if dtype is None else float_dtype(dtype))

@@ -106,7 +106,7 @@ def round(
     Raises:
         TypeError, ValueError: An argument is bad. Nothing has been written.
     """
-    if type(x) is not ndarray and is_tensor(x):
+    if type(x) is not ndarray and isinstance(x, _interop.tensor_type):
         return _interop.adapter.round(x, scheme, rounding, seed, stream, offset, out)
 
     scheme = resolve(scheme, rounding)
@@ -176,7 +176,7 @@ def quantize(
         if seed is None and scheme._stochastic:
             seed = _interop.adapter.draw_seed() if is_tensor(x) else _fresh_seed()
         return quantize_under(scales, x, scheme, (0 if seed is None else seed, stream, offset), out)
-    if type(x) is not ndarray and is_tensor(x):
+    if type(x) is not ndarray and isinstance(x, _interop.tensor_type):
         result: Quantized = _interop.adapter.quantize(x, scheme, seed, stream, offset, out)
         return result
     values, code = as_array_input(x, "x")

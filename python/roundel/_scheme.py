@@ -255,10 +255,10 @@ def _parse(text: str, rounding: str | None = None, changes: str = "") -> Scheme:
 def resolve(scheme: str | Scheme, rounding: str | None) -> Scheme:
     """The Scheme that a call's `scheme` and `rounding` arguments stand for."""
     if rounding is None:
-        if type(scheme) is Scheme:
-            return scheme
         if type(scheme) is str:
             return _parse(scheme)  # The cache is quickest with a lone text as its key.
+        if type(scheme) is Scheme:
+            return scheme
     elif not isinstance(rounding, str):
         raise TypeError(f"rounding must be a text such as 'stochastic', not {rounding!r:.60}")
     if type(scheme) is Scheme:

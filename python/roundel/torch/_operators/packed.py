@@ -172,12 +172,14 @@ def _linear_kernel(x: Tensor, *arguments: Any) -> Tensor:
         operands = x, weights.map(_dense), bias, scheme, dtype
         if packed_cuda.can_multiply(*operands):
             return packed_cuda.linear(*operands)
+    if (out := _core.try_linear(weights, x, scheme, bias, dtype)) is not None:
+        return out
     host = to_host(x)
     out = _linear_output(host, weights, bias, dtype)
     handle = None if scheme is None else scheme._handle
     bias = None if bias is None else to_host(bias)
     _core.matmul(weights.map(_on_host), host, None, handle, bias, None, 0, out, None)
-    return out if host is x else out.to(x.device)
+    return out.to(x.device)
 
 
 def _transposed_fake(x: Tensor, *arguments: Any) -> Tensor:
@@ -242,8 +244,9 @@ def _look_up(indices: Tensor, weights: Packed[Tensor], dtype: torch.dtype) -> Te
 
 def _remember(ctx: Any, x: Tensor, weights: Packed[Tensor]) -> None:
     """Keep the weights, which are all that a derivative needs: the input is not held."""
-    ctx.save_for_backward(*weights.buffers())
-    ctx.save_for_forward(*weights.buffers())
+    buffers = weights.buffers()
+    ctx.save_for_backward(*buffers)
+    ctx.save_for_forward(*buffers)
     ctx.description, ctx.dtype = (weights.scheme, weights.layout, weights.shape), x.dtype
 
 
