@@ -1,6 +1,6 @@
 # test, demo, bench, sweep, exhaustive and huge need a C compiler, make, and Python 3.11+ with its headers.
 # Everything else goes into .venv. lint and format also need clang-format and clang-tidy 14.
-# fuzz needs Clang and its runtime libraries.
+# fuzz needs Clang and its runtime libraries, and test-oldest-torch needs micromamba.
 # test-gpu and bench-gpu install nothing: they need nvcc, CMake, and PyTorch with NumPy in PYTHON.
 
 PYTHON ?= python3
@@ -39,6 +39,12 @@ unexport PYTHONDONTWRITEBYTECODE
 IN_PLACE := --config-settings=wheel.cmake=false --config-settings=wheel.platlib=true \
     --config-settings=editable.mode=inplace --editable
 
+# The longest files come first: see tests/python/conftest.py.
+PYTEST = -m pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
+
+OLDEST_TORCH := $(shell sed -n 's/^torch = \["torch>=\(.*\)"\]/\1/p' pyproject.toml)
+OLDEST_ENV := build/torch-$(OLDEST_TORCH)
+
 GPU_BUILD := build/gpu
 GPU_PACKAGE := $(GPU_BUILD)/package/roundel
 GPU_PYTHON = PYTHONPATH=$(dir $(GPU_PACKAGE))$$($(PYTHON) -c 'import ml_dtypes' 2>/dev/null || \
@@ -53,6 +59,7 @@ export MODEL
 
 .PHONY: test test-c test-python demo bench exhaustive huge sweep lint lint-python lint-c format
 .PHONY: fuzz fuzz-files snapshot docs lint-exported $(NATIVE_GGML)
+.PHONY: test-oldest-torch oldest-torch
 .PHONY: test-gpu bench-gpu extension extension-gpu configure clean
 .NOTPARALLEL:
 # For the make that CMake runs.
@@ -66,7 +73,23 @@ test-c: configure
 	    $(if $(WITHOUT),--label-exclude '$(WITHOUT)')
 
 test-python: extension $(VENV)/extra-test
-	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile
+	$(BIN)/python $(PYTEST)
+
+test-oldest-torch: extension $(VENV)/extra-test oldest-torch
+	$(OLDEST_ENV)/bin/python -c 'import torch; assert torch.__version__.startswith("$(OLDEST_TORCH).")'
+	$(OLDEST_ENV)/bin/python $(PYTEST) @tests/python/oldest_torch.txt
+
+oldest-torch: $(OLDEST_ENV)/created
+
+# PyPI's torch needs 4 GB of CUDA libraries to load. What this environment lacks comes from .venv.
+$(OLDEST_ENV)/created: | $(VENV)/created
+	rm -rf $(@D)
+	version=$$($(BIN)/python -c 'import sys; print(*sys.version_info[:2], sep=".")') && \
+	    micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --override-channels \
+	    --channel conda-forge python=$$version 'pytorch=$(OLDEST_TORCH).*=cpu*' && \
+	    printf '%s\n' "$(CURDIR)/python" "$(CURDIR)/$(VENV)/lib/python$$version/site-packages" \
+	    >$(@D)/lib/python$$version/site-packages/roundel.pth
+	@touch $@
 
 demo: extension
 	@$(BIN)/python examples/demo.py $${MODEL:+"$$MODEL"}
