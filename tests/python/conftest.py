@@ -10,6 +10,21 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Each full collection walks all that torch and transformers have defined.
 gc.set_threshold(50_000)
 
+# These take 15 s or more. They start first, so that no worker ends long after the others.
+LONG_FILES = {
+    "examples/test_recipes.py",
+    "manual/test_manual.py",
+    "torch/distributed/test_distributed.py",
+    "torch/operators/test_onnx.py",
+}
+
+
+def pytest_collection_modifyitems(items):
+    def is_short(item):
+        return item.nodeid.partition("::")[0].removeprefix("tests/python/") not in LONG_FILES
+
+    items.sort(key=is_short)
+
 
 def pytest_collection_finish():
     gc.freeze()

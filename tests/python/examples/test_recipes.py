@@ -11,7 +11,8 @@ import torch
 
 import roundel
 from roundel.torch import RoundedConv2d, RoundedLinear
-from support.children import python
+from support.children import TORCH, python
+from support.sweeps import swept
 
 RECIPES = Path(__file__).parents[3] / "examples" / "recipes"
 sys.path.insert(0, str(RECIPES))
@@ -100,7 +101,9 @@ def test_fp8_learns_with_16_bit_weights_and_sums(digits):
         assert torch.equal(used, model.third.weight.to(torch.float8_e5m2).float())
 
 
-@pytest.mark.parametrize("recipe", [wage, swalp, fp8], ids=lambda recipe: recipe.__name__)
+@pytest.mark.parametrize(
+    "recipe", swept([wage, swalp, fp8], keep=[swalp]), ids=lambda recipe: recipe.__name__
+)
 def test_the_baselines_learn_and_are_not_rounded(recipe, digits):
     for model in train(recipe.float32, digits).values():
         assert not any(has_bits(weight, 16) for weight in weights(model))
@@ -121,7 +124,7 @@ def run_here(monkeypatch, *arguments):
 
 def test_a_script_prints_the_same_table_from_two_processes_as_from_one(monkeypatch, capsys):
     arguments = ["--quick", "--seeds", "2", "--epochs", "2"]
-    finished = python(RECIPES / "swalp.py", "--threads", "2", *arguments)
+    finished = python(RECIPES / "swalp.py", "--threads", "2", *arguments, after=TORCH)
     assert finished.stderr == ""
     run_here(monkeypatch, *arguments)
     table = finished.stdout.split("\n\n")[1]

@@ -9,7 +9,7 @@ import torch
 from bitsandbytes.nn import Linear8bitLt
 
 from roundel.cli import main
-from support.architectures import ARCHITECTURES, QUICK
+from support.architectures import ARCHITECTURES
 from support.sweeps import swept
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # The readers', about their own casts.
@@ -59,7 +59,9 @@ def distance_from_dequantized(architecture, kind, path):
     return float((found - expected).norm() / expected.norm())
 
 
-@pytest.fixture(scope="module", params=swept(ARCHITECTURES, keep=QUICK))
+@pytest.fixture(
+    scope="module", params=swept(ARCHITECTURES, keep=["gpt2", "t5", "mixtral", "llava"])
+)
 def saved(request, tmp_path_factory):
     model, path = ARCHITECTURES[request.param].build(), tmp_path_factory.mktemp(request.param)
     model.save_pretrained(path)

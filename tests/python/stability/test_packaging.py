@@ -2,16 +2,12 @@
 
 import ctypes
 import os
-import subprocess
-import sys
 import sysconfig
 import tarfile
 import zipfile
-from pathlib import Path
 
 import roundel
-
-ROOT = Path(__file__).resolve().parents[3]
+from support.children import ROOT, python
 
 USE_THE_WHEEL = """
 import importlib.metadata, roundel
@@ -24,31 +20,21 @@ print(script.name, callable(script.load()))
 """
 
 
-def run(*arguments, cwd, **variables):
-    finished = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        cwd=cwd,
-        env=os.environ | variables,
-        capture_output=True,
-        text=True,
-    )
-    assert finished.returncode == 0, finished.stdout + finished.stderr
-    return finished.stdout
-
-
 def test_a_wheel_built_from_the_sdist_works_elsewhere(tmp_path):
     # `build` makes the wheel from the unpacked sdist.
-    run(
+    python(
         *("-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT),
         cwd=tmp_path,
         PATH=sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"],
-        CMAKE_ARGS="-DCMAKE_C_FLAGS_RELEASE=-O0 -DRDL_CUDA=OFF",  # Spares two minutes.
+        # This spares minutes. The files that it leaves unbuilt are looked for below.
+        CMAKE_ARGS="-DCMAKE_C_FLAGS_RELEASE=-O0 -DRDL_CUDA=OFF -DRDL_VECTORS=OFF",
     )
     (sdist,) = tmp_path.glob("*.tar.gz")
     with tarfile.open(sdist) as archive:
         sources = {name.partition("/")[2] for name in archive.getnames()}
-    for_cuda = [*ROOT.glob("src/cuda/*"), ROOT / "cmake/Cuda.cmake", ROOT / "cmake/keep_nvcc.sh"]
-    assert {str(path.relative_to(ROOT)) for path in for_cuda} <= sources
+    needed = [*ROOT.glob("src/**/*.*"), *ROOT.glob("cmake/*.*")]
+    assert {"src/cuda", "cmake"} <= {str(path.parent.relative_to(ROOT)) for path in needed}
+    assert {str(path.relative_to(ROOT)) for path in needed} <= sources
 
     (wheel,) = tmp_path.glob(f"roundel-{roundel.__version__}-cp311-abi3-*.whl")
     site = tmp_path / "site"
@@ -63,7 +49,8 @@ def test_a_wheel_built_from_the_sdist_works_elsewhere(tmp_path):
 
     # Without -S, the import hook of a development install would come before the wheel.
     path = os.pathsep.join([str(site), sysconfig.get_path("purelib")])
-    assert run("-S", "-c", USE_THE_WHEEL, cwd=tmp_path, PYTHONPATH=path).splitlines() == [
+    used = python("-S", "-c", USE_THE_WHEEL, cwd=tmp_path, PYTHONPATH=path)
+    assert used.stdout.splitlines() == [
         str(site / "roundel" / "__init__.py"),
         "[0.3125, 448.0]",
         f"{roundel.__version__} {roundel.__version__}",

@@ -58,7 +58,7 @@ def python(*arguments, after=None, check=True, cwd=None, **variables):
     else:
         options = {"capture_output": True, "text": True, "timeout": SECONDS}
         finished = subprocess.run([sys.executable, *arguments], env=env, cwd=cwd, **options)
-    assert not (check and finished.returncode), finished.stderr
+    assert not (check and finished.returncode), finished.stdout + finished.stderr
     return finished
 
 

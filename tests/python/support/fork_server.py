@@ -16,6 +16,7 @@ import types
 
 def run(arguments, environment, cwd, outputs):
     """Do as `python ARGUMENTS` does, for a script, -c or -m."""
+    gc.set_threshold(50_000)  # As in conftest.py.
     gc.enable()
     atexit._clear()
     os.chdir(cwd)

@@ -21,6 +21,7 @@ from roundel.torch._inference import placing
 from roundel.transformers import RoundelConfig, _model_patches
 from support.architectures import ARCHITECTURES
 from support.children import TORCH, python
+from support.sweeps import swept
 from support.tensors import same
 
 TOKENS = torch.tensor([[3, 5, 9, 4], [9, 11, 6, 7]])
@@ -216,7 +217,7 @@ def test_a_quantized_model_is_still_a_model():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", swept(["llama", "gpt2"], keep=["gpt2"]))
 def test_it_compiles_whole_and_saves_from_inside_the_wrapper(name):
     torch.compiler.reset()
     model = quantize_model(ARCHITECTURES[name].build(), "q4_0", "int8:group=32")

@@ -13,6 +13,7 @@ from oracle.elements import round_element
 from oracle.formats import MODES, NAMED, Float, Integer, Recipe
 from oracle.products import Accumulation
 from roundel.torch import rounded_matmul
+from support.sweeps import swept
 
 FP16, BF16, FP32, E4M3, E5M2 = (NAMED[name] for name in ("fp16", "bf16", "fp32", "e4m3", "e5m2"))
 E6M9 = Recipe(Float(6, 9, 31), overflow="inf")
@@ -55,7 +56,7 @@ def test_every_mode_on_narrow_and_wide_operands(name, mode, rng):
     check(*small, Accumulation(accumulator, chunk=3), products.exact_matmul)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", swept(MODES, keep=["nearest", "stochastic"]))
 def test_products_and_totals_have_schemes_of_their_own(mode, rng):
     choices = [None, *(recipe.but(rounding=mode) for recipe in (E5M2, FP16, FP32))]
     for product, total, recipe in itertools.product(choices, choices, (E4M3, FP32)):

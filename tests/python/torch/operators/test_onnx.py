@@ -14,6 +14,7 @@ from oracle.precision import DTYPES
 from roundel.torch import Quantizer
 from support.children import TORCH, python
 from support.onnx_runs import deterministic, run, sessions
+from support.sweeps import swept
 from support.torch_features import TORCHSCRIPT
 
 pytestmark = [
@@ -97,7 +98,9 @@ def test_named_schemes_with_dynamic_shapes(rng, export, dynamo):
     check_calls(exported, schemes, batch(4, 64), batch(1, 33), batch(9, 70), batch(0, 64))
 
 
-@both_exporters
+@pytest.mark.parametrize(
+    "dynamo", swept([True, False], keep=[False]), ids=["default", "torchscript"]
+)
 def test_random_schemes(rng, export, dynamo):
     schemes, inputs = [], []
     for index in range(4 if dynamo else 12):  # The default exporter is ten times as slow.

@@ -17,6 +17,7 @@ from roundel import Scheme
 from roundel.torch._operators.onnx.graph import Graph, Type, Value
 from roundel.torch._operators.onnx.schemes import round_to_scheme
 from support.onnx_runs import deterministic, run, sessions
+from support.sweeps import swept
 
 
 def build(scheme, dtype):
@@ -78,7 +79,7 @@ def test_random_fixed_scales(rng, dtype):
         check(recipe, np.concatenate([narrow(near, dtype), samples.any_bits(rng, 256, dtype)]))
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", swept(DTYPES, keep=DTYPES[:1]), ids=str)
 @pytest.mark.parametrize("levels", [1, 2])
 def test_random_computed_scales(rng, dtype, levels):
     for _ in range(15):

@@ -2,8 +2,6 @@
 
 import ast
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +9,7 @@ import torch
 
 import roundel.torch
 from roundel._bridge import private
+from support.children import NUMPY, python
 
 PACKAGE = Path(roundel.__file__).parent
 DECLARED = list(private.__annotations__)
@@ -93,5 +92,4 @@ def test_an_import_looks_up_only_the_extension_itself():
         "from roundel._bridge import private\n"
         "print(*(name for name in private.__annotations__ if name in vars(private)))"
     )
-    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert run.stdout.split() == ["extension"]
+    assert python("-c", script, after=NUMPY).stdout.split() == ["extension"]

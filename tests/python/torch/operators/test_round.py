@@ -14,7 +14,7 @@ from roundel._bridge import tensors
 from roundel._bridge.tensors import draw_seed
 from roundel._compare import compare
 from roundel.torch._operators.rounding import round_in_place
-from support.children import TORCH, run
+from support.children import NUMPY, TORCH, run
 from support.tensors import FLOATS, NOISY, as_numpy, reference, same, sample, seeds_after
 
 VIEWS = {
@@ -273,7 +273,7 @@ def test_work_runs_on_torchs_threads_and_survives_a_fork():
         print(torch.equal(next(iter(loader)), alone))
     """
     # Torch's own operation starts no more threads, so the two that appeared were its own.
-    assert run(script).split() == ["0", "True", "2", "2", "True"]
+    assert run(script, after=NUMPY).split() == ["0", "True", "2", "2", "True"]
 
 
 @pytest.mark.parametrize("start", [0, 10])

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import roundel
 from roundel.torch import Quantizer
-from support.children import run
+from support.children import NUMPY, run
 from support.tensors import NOISY, reference, same, sample, seeds_after, value_and_gradient
 from support.torch_features import needs_torchscript
 
@@ -154,7 +154,7 @@ def test_the_first_call_of_a_process_may_be_compiled():
         rounded = torch.compile(lambda x: roundel.round(x, "e5m2"), fullgraph=True, backend="eager")
         print(*(rounded(torch.tensor(value)).item() for value in (3.1, 5.1)))
     """
-    assert run(script) == "3.0 5.0"
+    assert run(script, after=NUMPY) == "3.0 5.0"
 
 
 def test_an_observed_quantizer_leaves_the_compiled_graph():

@@ -14,6 +14,7 @@ from oracle.elements import decode
 from oracle.formats import DETERMINISTIC_MODES
 from oracle.precision import largest, narrow
 from support import children
+from support.sweeps import swept
 from support.tensors import as_numpy
 from support.update_cases import (
     DTYPES,
@@ -227,7 +228,7 @@ def _scramble(rng, twin, name):
     twin.states[name] = as_state(twin.parts[name])
 
 
-@pytest.mark.parametrize("group", [64, 128, 256, 512, 1024, 2048])
+@pytest.mark.parametrize("group", swept([64, 128, 256, 512, 1024, 2048], keep=[64, 256, 2048]))
 @pytest.mark.parametrize("name", ["fp8", "fp8_e6"])
 def test_adam_on_whole_groups_of_fp8(rng, name, group):
     """These take a kernel of their own, which must hand back what it cannot do."""
