@@ -206,11 +206,10 @@ class QuantizedTensor(Decodable):
 
     def data_ptr(self) -> int:
         """Tells weights apart, as accelerate needs, but is no address: there are no floats."""
-        return (
-            0
-            if self.is_meta
-            else int(self._storage.weights.codes.data_ptr() + self._offset) | _NO_ADDRESS
-        )
+        if self.is_meta:
+            return 0
+        # On torch 2.10, transformers decodes experts that do not seem aligned to 16 bytes.
+        return 16 * int(self._storage.weights.codes.data_ptr() + self._offset) | _NO_ADDRESS
 
     def share_memory_(self) -> Self:
         """Move the packed bytes to shared memory."""

@@ -25,7 +25,7 @@ SCENARIOS = [
 assert SCENARIOS, f"{FOLDER} holds no scenario"
 # The ranks are forked, so they share the slow imports that the launcher makes first.
 TORCHRUN = """
-import gc, pytest, roundel.torch, torch._dynamo, torch.export._trace
+import fsspec, gc, pytest, roundel.torch, sympy.tensor.tensor, torch.export._trace
 import torch.distributed.checkpoint, torch.distributed.fsdp, torch.distributed.run
 gc.freeze()
 torch.distributed.run.main()
