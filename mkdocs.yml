@@ -52,7 +52,7 @@ plugins:
             # The optimizers take their shared arguments as **options.
             docstring_options: { warn_missing_types: false, warn_unknown_params: false }
             docstring_section_style: list
-            filters: ["!^_"]
+            filters: ["!^_", "^__call__$", "!extra_(repr|state)$", "!^(to|from)_dict$"]
             heading_level: 3
             members_order: source
             merge_init_into_class: true
