@@ -291,7 +291,7 @@ def prepare(
         example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments. Axis 0 is
             the batch, whose size stays free; the other sizes are fixed.
         skip: Patterns of the modules, or of the names in the report, to leave in float.
-        scales: How training changes the activations' scales.
+        scales: How training changes the activations' scales: "moving_average" or "learned".
         momentum: The weight of each training batch in a moving average.
         unsigned: Whether a tensor that cannot be negative uses all of uint8.
         all_integer: Whether every tensor that an int8 graph can hold stays in one, whatever

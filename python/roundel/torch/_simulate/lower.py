@@ -47,7 +47,7 @@ def lower(
     outputs: str | Scheme | Quantizer | None = None,
     errors: str | Scheme | None = None,
 ) -> Model:
-    """Put quantizers on the chosen modules of `model`, in place, and return it.
+    """Add fake quantization to the chosen modules of `model`, in place, and return it.
 
     Parameters and state_dict keys stay as they are. Lowering a module again replaces the roles
     that the new call gives and keeps the others.
@@ -63,7 +63,7 @@ def lower(
         inputs: Rounds its floating-point arguments, except those whose name ends in "mask".
         outputs: Rounds its floating-point results. These three each take a scheme, for the forward
             pass, or a Quantizer, which is copied for each place.
-        errors: The scheme for the gradient that arrives at the outputs.
+        errors: The scheme for the output gradients: those that arrive at its results.
 
     Raises:
         TypeError, ValueError: An argument is bad, nothing matches, or a chosen module cannot be
