@@ -22,9 +22,24 @@ rdl_status rdl_setup_make(const rdl_team *team, const rdl_scheme *scheme, rdl_dt
     setup->scales = stored(storage, RDL_PART_SCALES);
     setup->zero_points = stored(storage, RDL_PART_ZERO_POINTS);
     setup->offsets = stored(storage, RDL_PART_OFFSETS);
-    setup->given_scales = false;
     setup->outer_scales = stored(storage, RDL_PART_OUTER_SCALES);
+    setup->given_scales = false;
     return rdl_grouping_make(scheme, shape, count, &setup->grouping);
+}
+
+/* Readers could share a byte, but not a block; one rule serves both. */
+static bool splits(const rdl_plane *plane, int64_t index) {
+    return !plane || index == plane->count || rdl_plane_can_split(plane, index);
+}
+
+bool rdl_setup_splits_at_value(const rdl_setup *setup, int64_t index) {
+    return splits(setup->codes, index);
+}
+
+bool rdl_setup_splits_at_group(const rdl_setup *setup, int64_t group) {
+    return splits(setup->scales, group) && splits(setup->zero_points, group) &&
+           splits(setup->offsets, group) &&
+           splits(setup->codes, rdl_group_start(&setup->grouping, group));
 }
 
 rdl_status rdl_setup_outer(const rdl_setup *setup, rdl_setup *outer) {

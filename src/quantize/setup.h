@@ -12,8 +12,8 @@ typedef struct rdl_setup {
     rdl_dtype dtype;
     const rdl_value_kernels *values;
     const rdl_wide_kernels *wide;
-    const rdl_plane *codes, *scales, *zero_points, *offsets,
-        *outer_scales; /* NULL if not stored. */
+    /* Each is NULL if it is not stored. */
+    const rdl_plane *codes, *scales, *zero_points, *offsets, *outer_scales;
     bool given_scales; /* Quantizing reads those planes, and writes only the codes. */
     rdl_grouping grouping;
 } rdl_setup;
@@ -25,6 +25,12 @@ rdl_status rdl_setup_make(const rdl_team *team, const rdl_scheme *scheme, rdl_dt
 
 /* Sets `values`; `codes` is as for rdl_fits_narrow_lanes(). */
 void rdl_setup_choose_lanes(rdl_setup *setup, bool codes);
+
+/* Whether the codes before and from value `index` can be stored in any order, or at once. */
+bool rdl_setup_splits_at_value(const rdl_setup *setup, int64_t index);
+
+/* The same for everything that is stored of the groups before and from `group`, which are runs. */
+bool rdl_setup_splits_at_group(const rdl_setup *setup, int64_t group);
 
 /* The second level: the scale_format, applied to the raw scales as a float64 tensor. */
 rdl_status rdl_setup_outer(const rdl_setup *setup, rdl_setup *outer);

@@ -103,16 +103,10 @@ void rdl_transform_range(const rdl_setup *setup, const rdl_scale_table *table, i
     run_range(&job, &(rdl_slice){begin, end, .target = target}, table, begin, end);
 }
 
-static bool can_split(const transform_job *job, const rdl_plane *plane, int64_t index) {
-    /* Readers could share a byte, but not a block; one rule serves both. */
-    return !plane || index == plane->count || job->setup->team->workers == 1 ||
-           rdl_plane_can_split(plane, index);
-}
-
 static int64_t first_value(const transform_job *job, int worker) {
     const rdl_setup *setup = job->setup;
     int64_t index = rdl_share_start(setup->grouping.count, RDL_SPAN, worker, setup->team->workers);
-    while (!can_split(job, setup->codes, index))
+    while (!rdl_setup_splits_at_value(setup, index))
         index++;
     return index;
 }
@@ -140,11 +134,8 @@ static void table_worker(void *argument, int worker) {
 static int64_t first_group(const transform_job *job, int worker) {
     const rdl_setup *setup = job->setup;
     int64_t group = rdl_share_start(setup->grouping.groups, 1, worker, setup->team->workers);
-    while (!can_split(job, setup->scales, group) || !can_split(job, setup->zero_points, group) ||
-           !can_split(job, setup->offsets, group) ||
-           !can_split(job, setup->codes, rdl_group_start(&setup->grouping, group))) {
+    while (!rdl_setup_splits_at_group(setup, group))
         group++;
-    }
     return group;
 }
 

@@ -41,19 +41,14 @@ static int64_t last_end(const walker *w, int64_t index) {
     return rdl_group_start(&w->walk.setup->grouping, group_at(w, index));
 }
 
-static bool splits(const rdl_plane *plane, int64_t index) {
-    return !plane || rdl_plane_can_split(plane, index);
-}
-
 /* Whether slices that meet at `index` may come in any order. If that holds for a row's width and
  * for a column of the first row, it holds for that column of every row. */
 static bool can_cut(const walker *w, int64_t index) {
     const rdl_setup *setup = w->walk.setup;
-    if (!splits(setup->codes, index)) return false;
-    if (!w->walk.whole_groups) return true;
+    if (!w->walk.whole_groups) return rdl_setup_splits_at_value(setup, index);
     const int64_t group = group_at(w, index);
-    return rdl_group_start(&setup->grouping, group) == index && splits(setup->scales, group) &&
-           splits(setup->zero_points, group);
+    return rdl_group_start(&setup->grouping, group) == index &&
+           rdl_setup_splits_at_group(setup, group);
 }
 
 /* Staging buffers end on a multiple of `unit` where they can. */

@@ -53,6 +53,7 @@ static const struct {
     {"e5m2:group=tensor,rounding=stochastic", RDL_LAYOUT_NATIVE},
     {"int4:group=tensor,scale=signed_max", RDL_LAYOUT_NATIVE},
     {"e4m3:group=16x48", RDL_LAYOUT_NATIVE},
+    {"uint4:group=256,scale=range,offset_format=(e2m1)", RDL_LAYOUT_NATIVE},
 };
 
 typedef struct operand {
