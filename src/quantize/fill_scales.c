@@ -21,12 +21,21 @@ rdl_scale_batch rdl_scale_batch_of(const rdl_setup *setup, const rdl_scale_table
     return batch;
 }
 
-static bool compute_offsets(const rdl_setup *setup, rdl_scale_batch batch, int64_t first) {
+/* Stores their codes unless `plane` is NULL. */
+static bool compute_offsets(const rdl_setup *setup, rdl_scale_batch batch, const rdl_plane *plane,
+                            int64_t first) {
     rdl_code_buffer codes;
     batch.offset_codes = codes.codes;
     const bool ordinary = setup->wide->compute_offsets(&batch);
-    if (setup->offsets) rdl_plane_write(setup->wide, setup->offsets, first, batch.count, &codes);
+    if (plane) rdl_plane_write(setup->wide, plane, first, batch.count, &codes);
     return ordinary;
+}
+
+static void store_offsets(const rdl_setup *setup, rdl_scale_batch batch, int64_t first) {
+    rdl_code_buffer codes;
+    batch.offset_codes = codes.codes;
+    setup->wide->encode_offsets(&batch);
+    rdl_plane_write(setup->wide, setup->offsets, first, batch.count, &codes);
 }
 
 static bool compute_scales(const rdl_setup *setup, rdl_scale_batch batch, int64_t first) {
@@ -43,7 +52,8 @@ static bool compute_scales(const rdl_setup *setup, rdl_scale_batch batch, int64_
 }
 
 bool rdl_scales_compute(const rdl_setup *setup, rdl_scale_batch batch, int64_t first) {
-    const bool offsets = !setup->scheme->offset_format || compute_offsets(setup, batch, first);
+    const bool offsets =
+        !setup->scheme->offset_format || compute_offsets(setup, batch, setup->offsets, first);
     return compute_scales(setup, batch, first) && offsets;
 }
 
@@ -160,6 +170,21 @@ typedef struct table_job {
     _Atomic bool unusual;
 } table_job;
 
+/* Returns whether the scaling stays ordinary. An outer level may yet fail to allocate after the
+ * offsets are computed, so they are stored only with the scales. */
+static bool run_batch(const table_job *job, rdl_scale_batch batch, int64_t first) {
+    const rdl_setup *setup = job->setup;
+    switch (job->step) {
+    case STEP_OFFSETS: return compute_offsets(setup, batch, NULL, first);
+    case STEP_RAW: setup->wide->raw_scales(&batch, job->raw + first); break;
+    case STEP_COMPUTE:
+        if (setup->offsets) store_offsets(setup, batch, first);
+        return compute_scales(setup, batch, first);
+    case STEP_DECODE: return rdl_scales_decode(setup, batch, first);
+    }
+    return true;
+}
+
 static void table_worker(void *argument, int worker) {
     table_job *job = argument;
     const rdl_setup *setup = job->setup;
@@ -171,14 +196,7 @@ static void table_worker(void *argument, int worker) {
         rdl_scale_batch batch = rdl_scale_batch_of(
             setup, job->table, first, rdl_min(RDL_BATCH, end - first), job->outer, &buffer);
         batch.extremes = rdl_extremes_from(setup, job->extremes, first);
-        if (job->step == STEP_RAW) {
-            setup->wide->raw_scales(&batch, job->raw + first);
-            continue;
-        }
-        const bool ordinary = job->step == STEP_DECODE    ? rdl_scales_decode(setup, batch, first)
-                              : job->step == STEP_OFFSETS ? compute_offsets(setup, batch, first)
-                                                          : compute_scales(setup, batch, first);
-        if (!ordinary) job->unusual = true;
+        if (!run_batch(job, batch, first)) job->unusual = true;
     }
 }
 
@@ -240,7 +258,7 @@ rdl_status rdl_scale_table_compute(const rdl_setup *setup, const rdl_view *x,
 
     const rdl_scale_rule rule = setup->scheme->scale;
     rdl_status status =
-        allocate_table(setup, true, !setup->codes || rdl_rule_has(rule, RDL_RULE_SIGNS), table);
+        allocate_table(setup, true, !setup->codes || rdl_rule_measures_below(rule), table);
     if (status != RDL_OK) return status;
     table_job job = {.setup = setup, .table = table, .extremes = rdl_extremes_over(table->scaling)};
     if (!rdl_rule_measures_below(rule)) job.extremes.below = NULL;

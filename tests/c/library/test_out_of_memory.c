@@ -59,6 +59,10 @@ static void use_handles(void) {
     watch(values, sizeof values);
     SURVIVES(rdl_scheme_values(other, values, COUNT(values), &count));
     rdl_scheme_free(other);
+    other = NULL;
+    watch_handle(&other);
+    SURVIVES(rdl_scheme_parse_with("int4", "group=32", &other));
+    rdl_scheme_free(other);
     rdl_scheme_free(scheme);
 }
 
@@ -92,7 +96,8 @@ static void use_tensors(void) {
                  {"nf4:scale_format=(udynamic8)", 32, RDL_LAYOUT_BITSANDBYTES},
                  {"int4:scale=mse,group=4x4,scale_format=(e4m3:group=row)", FEW, RDL_LAYOUT_NATIVE},
                  {"q4_0", 32, RDL_LAYOUT_GGUF},
-                 {"q4_1:group=axis1", 32, RDL_LAYOUT_NATIVE}};
+                 {"q4_1:group=axis1", 32, RDL_LAYOUT_NATIVE},
+                 {"q4_1:scale_format=(uint6:group=8)", 32, RDL_LAYOUT_NATIVE}};
     for (size_t i = 0; i < COUNT(cases); i++) {
         const int64_t shape[] = {ROWS, cases[i].width}, one_row[] = {1, cases[i].width};
         const size_t count = (size_t)(ROWS * cases[i].width);
