@@ -35,7 +35,9 @@ static bool decode_alike(const rdl_scheme *a, const rdl_scheme *b) {
 }
 
 const rdl_block_layout *rdl_block_layout_for(const rdl_scheme *scheme) {
+    if (scheme->group.kind != RDL_GROUP_RUN) return NULL;
     for (const rdl_block_layout *layout = rdl_block_layouts; layout->name; layout++) {
+        if (layout->values % scheme->group.length != 0) continue; /* Saves parsing the preset. */
         rdl_settings settings;
         rdl_resolved preset;
         if (rdl_settings_parse(rdl_text_of(layout->name), &settings) == RDL_OK &&

@@ -15,8 +15,11 @@ typedef struct rdl_text {
 static inline rdl_text rdl_text_of(const char *text) { return (rdl_text){text, strlen(text)}; }
 
 static inline bool rdl_text_is(rdl_text piece, const char *word) {
-    return piece.start && strncmp(piece.start, word, piece.length) == 0 &&
-           word[piece.length] == '\0';
+    /* Most words differ at once, and a call to strncmp would be most of the time of parsing. */
+    size_t i = 0;
+    while (i < piece.length && word[i] && word[i] == piece.start[i])
+        i++;
+    return piece.start && i == piece.length && word[i] == '\0';
 }
 
 static inline rdl_quoted rdl_text_quote(rdl_text piece) {

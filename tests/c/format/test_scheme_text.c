@@ -283,6 +283,38 @@ static void test_with_rounding(void) {
     }
 }
 
+static void test_parse_with(void) {
+    static const char *const rows[][3] = {
+        {"int8", "", "int8"},
+        {"int4:group=row", " Group = 32 ", "int4:group=32"},
+        {"q4_0", "scale_format=(bf16:rounding=up)", "q4_0:scale_format=(bf16:rounding=up)"},
+        /* The default of `symmetric` follows the new rule. */
+        {"int8:group=row", "scale=minmax", "int8:group=row,scale=minmax"}};
+    rdl_scheme *scheme = NULL;
+    EXPECT_INVALID(rdl_scheme_parse_with("int8", "group=8,group=8", &scheme), "twice");
+    EXPECT_INVALID(rdl_scheme_parse_with("int8", "scale_format=(fp16", &scheme), "parentheses");
+    EXPECT_INVALID(rdl_scheme_parse_with("int8", NULL, &scheme), "changes");
+    EXPECT(!scheme);
+    for (size_t i = 0; i < COUNT(rows); i++) {
+        EXPECT_OK(rdl_scheme_parse_with(rows[i][0], rows[i][1], &scheme));
+        EXPECT_TEXT(rdl_scheme_text(scheme), rows[i][2]);
+        rdl_scheme_free(scheme);
+    }
+}
+
+static bool sets_group(const char *text) {
+    bool sets = false;
+    EXPECT_OK(rdl_scheme_text_sets(text, "group", &sets));
+    return sets;
+}
+
+static void test_text_sets(void) {
+    EXPECT(sets_group("q4_0") && sets_group("nf4") && sets_group("int4:group=tensor"));
+    EXPECT(!sets_group("int4") && !sets_group("int4:scale_format=(e4m3:group=tensor)"));
+    bool sets = false;
+    EXPECT_INVALID(rdl_scheme_text_sets("int4", "groups", &sets), "'groups'");
+}
+
 int main(void) {
     test_canonical_texts_stay();
     test_other_spellings();
@@ -294,5 +326,7 @@ int main(void) {
     test_codebooks();
     test_longest_tables();
     test_with_rounding();
+    test_parse_with();
+    test_text_sets();
     return EXIT_SUCCESS;
 }
