@@ -24,6 +24,10 @@ static rdl_scheme *parsed(const char *text) {
     return scheme;
 }
 
+static bool can_accumulate(const rdl_scheme *scheme) {
+    return !scheme->cast.element.entries && scheme->scale == RDL_SCALE_NONE;
+}
+
 static rdl_scheme *draw_format(bool nearest_float) {
     char text[64];
     if (nearest_float) {
@@ -32,10 +36,7 @@ static rdl_scheme *draw_format(bool nearest_float) {
                  draw_between(1, draw_one_in(3) ? 22 : 11));
         return parsed(text);
     }
-    const rdl_scheme *scheme = draw_scheme();
-    while (scheme->cast.element.entries || scheme->scale != RDL_SCALE_NONE)
-        scheme = draw_scheme();
-    return parsed(rdl_scheme_expansion(scheme));
+    return parsed(rdl_scheme_expansion(draw_scheme_that(can_accumulate)));
 }
 
 static void release_schemes(void) {

@@ -9,11 +9,10 @@ typedef struct offset_case {
     int64_t count;
 } offset_case;
 
+static bool has_offsets(const rdl_scheme *scheme) { return scheme->offset_format; }
+
 static offset_case draw_case(const check_target *target, int64_t count) {
-    offset_case test = {.count = count};
-    do {
-        test.scheme = draw_scheme();
-    } while (!test.scheme->offset_format);
+    offset_case test = {draw_scheme_that(has_offsets), .count = count};
     test.format = &test.scheme->offset_format->cast.element;
     test.dtype = draw_dtype(target);
     test.real = test.dtype != RDL_FLOAT64 && !draw_one_in(4) ? RDL_FLOAT32 : RDL_FLOAT64;

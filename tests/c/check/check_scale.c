@@ -52,11 +52,11 @@ static void draw_groups(scale_case *test, draw_mood mood) {
     }
 }
 
+static bool is_computed(const rdl_scheme *scheme) { return rdl_scale_is_computed(scheme); }
+
 static scale_case *draw_case(const check_target *target, int64_t count) {
     scale_case *test = &storage;
-    do {
-        test->scheme = draw_scheme();
-    } while (!rdl_scale_is_computed(test->scheme));
+    test->scheme = draw_scheme_that(is_computed);
     test->dtype = draw_dtype(target);
     const bool narrow = test->dtype != RDL_FLOAT64 && rdl_fits_narrow_lanes(test->scheme, false);
     test->real = narrow && !draw_one_in(4) ? RDL_FLOAT32 : RDL_FLOAT64;

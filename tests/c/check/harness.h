@@ -129,6 +129,8 @@ reference_extremes draw_extremes(draw_mood mood, rdl_scale_rule rule, rdl_dtype 
 
 const rdl_scheme *scheme_named(const char *name);
 const rdl_scheme *draw_scheme(void);
+/* `fits` sees a scheme without its texts and its codebooks' tables. */
+const rdl_scheme *draw_scheme_that(bool (*fits)(const rdl_scheme *scheme));
 /* One of the short floats that optimizers keep their state in. */
 const rdl_scheme *draw_state_scheme(void);
 void scheme_release(void);

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "format/resolve.h"
 #include "harness.h"
 
 static rdl_scheme *current;
@@ -212,13 +213,25 @@ const rdl_scheme *draw_state_scheme(void) {
     return scheme_named(text);
 }
 
-const rdl_scheme *draw_scheme(void) {
+static void draw_text(rdl_resolved *resolved) {
     const bool common = draw_one_in(3);
-    scheme_release();
+    rdl_settings settings;
     do {
         text[0] = '\0';
         if (common) append_common();
         if (!common) append_made_up();
-    } while (rdl_scheme_parse(text, &current) != RDL_OK);
-    return current;
+    } while (rdl_settings_parse(rdl_text_of(text), &settings) != RDL_OK ||
+             rdl_resolve(&settings, resolved) != RDL_OK);
 }
+
+/* Most of the time of parsing goes to the canonical text, so a scheme is judged before it has one.
+ */
+const rdl_scheme *draw_scheme_that(bool (*fits)(const rdl_scheme *scheme)) {
+    rdl_resolved resolved;
+    do {
+        draw_text(&resolved);
+    } while (fits && !fits(resolved.levels));
+    return scheme_named(text);
+}
+
+const rdl_scheme *draw_scheme(void) { return draw_scheme_that(NULL); }
