@@ -7,6 +7,7 @@ That module is imported when `adapter` is first used, and so only once a tensor 
 from __future__ import annotations
 
 import importlib
+import itertools
 import sys
 from typing import TYPE_CHECKING, Any, Protocol, TypeGuard
 
@@ -103,7 +104,10 @@ def is_tensor_dtype(value: object) -> TypeGuard[DType]:
 
 
 def load_adapter() -> Any:
-    module = importlib.import_module(_adapter_module)
+    # Python locks a module before its packages, while a package that imports its modules does the
+    # reverse. Outermost first, this cannot deadlock with another thread's import of the package.
+    for name in itertools.accumulate(_adapter_module.split("."), "{}.{}".format):
+        module = importlib.import_module(name)
     globals().update(adapter=module, tensor_type=sys.modules[_library].Tensor)
     # Python is quicker with every attribute of a module that has no __getattr__.
     globals().pop("__getattr__", None)

@@ -98,9 +98,6 @@ def round(
             not overlap it in any other way.
 
     Returns:
-        `out`, or a new array or tensor like `x`.
-
-    Returns:
         `out`, or else a new row-major array, or a tensor with the memory format of `x`.
 
     Raises:

@@ -64,6 +64,27 @@ def test_calls_from_several_threads_get_their_own_results_and_errors():
         assert list(pool.map(work, range(12))) == list(map(work, range(12)))
 
 
+def test_a_first_tensor_may_come_while_another_thread_imports_the_torch_layer():
+    script = """
+        import sys, threading, torch
+        results = []
+        worker = threading.Thread(
+            target=lambda: results.append(roundel.round(torch.tensor(0.3), "e4m3").item())
+        )
+
+        def start_midway(event, arguments):
+            if event == "import" and "roundel.torch" in sys.modules and worker.ident is None:
+                worker.start()
+                worker.join(0.2)  # It cannot finish; this lets it get as far as it can.
+
+        sys.addaudithook(start_midway)
+        import roundel.torch
+        worker.join()
+        print(*results)
+    """
+    assert children.run(script, after=children.TORCH) == "0.3125"
+
+
 def test_other_threads_run_during_a_large_call():
     # With so long an interval, this thread only gets the lock back if the worker lets go of it.
     interval = sys.getswitchinterval()
