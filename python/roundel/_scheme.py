@@ -298,7 +298,11 @@ def sets(base: str | Scheme, key: str) -> bool:
 
 
 def with_defaults(base: str | Scheme, **keys: Value) -> Scheme:
-    """`derive`, for only those keys that `base` leaves open. A fixed scale leaves none."""
-    if Scheme(base)._fields.scale_rule == "fixed":
+    """`derive`, for only those keys that `base` leaves open.
+
+    A fixed scale leaves none. Nor do `bfp` and `fixed`, the names that take `wl`: with no group,
+    they mean one scale for the tensor.
+    """
+    if Scheme(base)._fields.scale_rule == "fixed" or sets(base, "wl"):
         return Scheme(base)
     return derive(base, **{key: value for key, value in keys.items() if not sets(base, key)})

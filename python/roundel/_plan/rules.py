@@ -56,8 +56,7 @@ def parse(weights: Schemes, skip: str | Iterable[str] = ()) -> list[Rule]:
 def for_models(text: str | Scheme) -> Scheme:
     """Give groups to an integer that has none: one scale for a whole matrix ruins a model."""
     scheme = Scheme(text)
-    # `bfp` and `fixed`, which are written with `wl`, mean one scale when they name no group.
-    if scheme.kind not in ("int", "uint") or sets(text, "wl"):
+    if scheme.kind not in ("int", "uint"):
         return scheme
     if scheme.bits >= 8:
         return with_defaults(text, group="row")

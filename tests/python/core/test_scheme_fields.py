@@ -64,7 +64,7 @@ def test_a_bad_change_is_named():
         sets("int8", "grup")
 
 
-@pytest.mark.parametrize("text", ["int4: GROUP=tensor", "q4_0", "nf4", "int4:scale=2"])
+@pytest.mark.parametrize("text", ["int4: GROUP=tensor", "q4_0", "nf4", "int4:scale=2", "bfp:wl=8"])
 def test_a_default_yields_to_the_text_and_its_name(text):
     assert with_defaults(text, group=8) == Scheme(text)
 
