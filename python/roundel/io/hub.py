@@ -72,7 +72,10 @@ def _fetch(repository: str, companions: bool) -> tuple[Path, list[str]]:
         failure = _explain(repository, error, "has no such model that you may read")
         if not isinstance(failure, HubUnreachableError):
             raise failure from error
-        return _cached(repository, failure), []
+        if (cached := _cached(repository)) is None:
+            raise failure from error
+        _log.warning("%s: %s; using its cached files", repository, failure.reason)
+        return cached, []
     names = [file.rfilename for file in info.siblings or []]
 
     def fetch(name: str) -> Path:
@@ -87,19 +90,25 @@ def _fetch(repository: str, companions: bool) -> tuple[Path, list[str]]:
     wanted += [directory.CONFIG, *directory.SETTINGS_FILES]
     if companions:
         wanted += companion_files.find(names, fetch)
+    # The client would draw its progress bars even with nothing to download.
+    cached, needed = _cached(repository), set(wanted).intersection(names)
+    if cached and cached.name == info.sha and all((cached / name).exists() for name in needed):
+        return cached, names
     with _downloading(repository):
         folder = snapshot_download(repository, allow_patterns=list(map(glob.escape, wanted)))
     return Path(folder), names
 
 
-def _cached(repository: str, failure: HubError) -> Path:
+def _cached(repository: str) -> Path | None:
+    """Its folder in the cache, if that has weights. Other programs fetch a tokenizer alone."""
     from huggingface_hub import snapshot_download
 
     try:
         folder = snapshot_download(repository, allow_patterns=[], local_files_only=True)
-    except FileNotFoundError as error:
-        raise failure from error
-    _log.warning("%s: %s; using its cached files", repository, failure.reason)
+        names = os.listdir(folder)
+        _ = directory.find_index(names) or directory.find_weights(names)
+    except (FileNotFoundError, ValueError):
+        return None
     return Path(folder)
 
 
