@@ -13,9 +13,8 @@ import numpy as np
 
 from roundel import _core
 from roundel._arrays import Array, as_input
+from roundel._operands import FUNCTIONS
 
-# In the order of rdl_activation_function.
-_FUNCTIONS = (None, "relu", "relu6")
 _WINDOW_FIELDS = ("window", "stride", "dilation", "pad_before", "pad_after")
 _WINDOWED = ("convolution", "max_pool", "average_pool")
 _FLOAT_ARRAYS = ("weights", "bias", "mean", "variance", "weight_scales")
@@ -27,6 +26,10 @@ _ARRAYS: dict[str, type[np.generic]] = {
     "table": np.uint8,
 }
 _INSTRUCTION = struct.Struct("iiif")
+
+LEAST_SCALE = 2.0**-60
+# What a graph quantizes weights to, unless it is given their scales.
+WEIGHT_SCHEME = f"int8:group=row,scale_min={LEAST_SCALE.hex()}"
 
 
 class Grid(NamedTuple):
@@ -243,7 +246,7 @@ class Graph:
         for key in _WINDOW_FIELDS:
             fields[key] = fields[key][: rank - 2 if op in _WINDOWED else 0]
         fields["order"] = fields["order"][: rank if op == "transpose" else 0]
-        fields["function"] = _FUNCTIONS[fields["function"]]
+        fields["function"] = FUNCTIONS[fields["function"]]
         fields["grid"] = Grid(*fields["grid"]) if fields["grid"][0] else None
         fields["evaluate"] = fields["evaluate"] and fields["evaluate"].evaluate
         fields["formula"] = _unpacked(fields["formula"])

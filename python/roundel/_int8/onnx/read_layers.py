@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from roundel._arrays import Array
+from roundel._int8.graph import LEAST_SCALE, WEIGHT_SCHEME
 from roundel._int8.onnx.values import Deferred, Reader, Site, Value
-
-_LEAST_SCALE = 2.0**-60
+from roundel._round import quantize
 
 
 def _weights(site: Site, *, transposed: bool = False, factor: float = 1.0) -> dict[str, Any]:
@@ -22,10 +22,10 @@ def _weights(site: Site, *, transposed: bool = False, factor: float = 1.0) -> di
         return fields
     rows = weights.reshape(len(weights), -1)
     steps = (steps.T if transposed else steps).reshape(rows.shape)
-    scales = np.maximum(np.abs(steps[:, 0] * np.float32(factor)), _LEAST_SCALE)
+    scales = np.maximum(np.abs(steps[:, 0] * np.float32(factor)), LEAST_SCALE)
     fits = (np.rint(rows.min(1) / scales) >= -128) & (np.rint(rows.max(1) / scales) <= 127)
     fits &= (steps == steps[:, :1]).all(1)
-    fresh = np.maximum(np.abs(rows).max(1) / np.float32(127), _LEAST_SCALE)
+    fresh = quantize(rows, WEIGHT_SCHEME).scales.reshape(-1)
     return {**fields, "weight_scales": np.where(fits, scales, fresh)}
 
 

@@ -6,15 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundel._int8.graph import Node
+from roundel._int8.graph import WEIGHT_SCHEME, Node
 from roundel._round import round
-from roundel.torch._int8.ops.op import LAYERS, LEAST_SCALE, Op
+from roundel.torch._int8.ops.op import LAYERS, Op
 from roundel.torch._int8.ops.simulation import simulate
 from roundel.torch._int8.ops.weighted import run_layer
 from roundel.torch._int8.program import EVAL, Mode, Values
 from roundel.torch._int8.segment import Segment
-
-_WEIGHT_SCHEME = f"int8:group=row,scale_min={LEAST_SCALE.hex()}"
 
 
 def run_floats(
@@ -57,7 +55,7 @@ def _round_weights(weights: Tensor) -> Tensor:
     they are. So the batch norm can follow as a step of its own, on either kind of statistics.
     """
     with torch.no_grad():
-        error = round(weights.flatten(1), _WEIGHT_SCHEME).view_as(weights).sub_(weights)
+        error = round(weights.flatten(1), WEIGHT_SCHEME).view_as(weights).sub_(weights)
     return weights + error
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from roundel._int8.graph import Graph, Grid, Node
+from roundel._int8.graph import LEAST_SCALE, Graph, Grid, Node
 from roundel.torch._int8.ops import MOVES
-from roundel.torch._int8.ops.op import LEAST_SCALE, Op
+from roundel.torch._int8.ops.op import Op
 from roundel.torch._int8.ops.op import Operand as Operand  # Pickles name it and Op here.
 from roundel.torch._int8.program import Values
 

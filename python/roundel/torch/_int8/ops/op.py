@@ -15,7 +15,6 @@ from roundel.torch._int8.program import Call, Values
 from roundel.torch._int8.tables import Table
 
 LAYERS = ("convolution", "linear")
-LEAST_SCALE = 2.0**-60
 
 
 class Operand(NamedTuple):

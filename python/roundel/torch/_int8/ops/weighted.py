@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from roundel.torch._int8.ops.op import LAYERS, LEAST_SCALE, Op, along, padded
+from roundel._int8.graph import LEAST_SCALE
+from roundel.torch._int8.ops.op import LAYERS, Op, along, padded
 from roundel.torch._int8.ops.recognition import (
     Piece,
     Site,
