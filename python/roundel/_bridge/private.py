@@ -1,10 +1,13 @@
-"""Every private name of torch that the package uses.
+"""The private names of torch that the package uses.
 
 A name is declared below with its type and its path, and has no value until it is first used. So
 one that a new torch has dropped breaks only the calls that need it, and says so. Write
 `private.name` where it is used: `from ... import name` would look it up at import.
 
 A module `__getattr__` does the look-up because Dynamo runs it and does not trace it.
+
+Left where they are used: a module's `_parameters`, `_buffers` and `_modules`, which small calls
+read, and the names that torch reads from us or writes into keys, such as `_apply` and `_orig_mod`.
 """
 
 import functools
@@ -162,6 +165,54 @@ def loss_scale(scaler: object) -> Tensor | None:
 def overflow_flags(scaler: object, optimizer: object) -> list[Tensor]:
     """Those that a GradScaler's next `update` will read, one for each device."""
     return list(_member(scaler, "_found_inf_per_device")(optimizer).values())
+
+
+def version(tensor: Tensor) -> int:
+    """A count that each write in place raises."""
+    count: int = _member(tensor, "_version")
+    return count
+
+
+def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[_Any]:
+    """Those that `register_{kind}_hook` has added, for a kind such as "state_dict_pre"."""
+    return list(_member(optimizer, f"_optimizer_{kind}_hooks").values())
+
+
+def forward_pre_hooks(module: torch.nn.Module) -> dict[int, _Any]:
+    """By the id of each one's handle."""
+    hooks: dict[int, _Any] = _member(module, "_forward_pre_hooks")
+    return hooks
+
+
+def remove_forward_pre_hook(module: torch.nn.Module, key: int) -> None:
+    """What its handle would do. The id, unlike the handle, serves for a copy of the module too."""
+    del forward_pre_hooks(module)[key]
+    _member(module, "_forward_pre_hooks_with_kwargs").pop(key, None)
+
+
+def state_dict_hooks(module: torch.nn.Module) -> list[dict[int, _Any]]:
+    """The module's own tables of those that follow `state_dict` and precede `load_state_dict`."""
+    return [_member(module, name) for name in ("_state_dict_hooks", "_load_state_dict_pre_hooks")]
+
+
+def non_persistent_buffers(module: torch.nn.Module) -> set[str]:
+    names: set[str] = _member(module, "_non_persistent_buffers_set")
+    return names
+
+
+def refresh_flat_weights(layer: torch.nn.RNNBase) -> None:
+    """Have a recurrent layer list its weights again, after some were replaced."""
+    _member(layer, "_init_flat_weights")()
+
+
+def padding_by_side(layer: torch.nn.Conv2d) -> list[int]:
+    """Left, right, top and bottom, with "same" worked out."""
+    sides: list[int] = _member(layer, "_reversed_padding_repeated_twice")
+    return sides
+
+
+def zero_padding_row(layer: torch.nn.Embedding) -> None:
+    _member(layer, "_fill_padding_idx_with_zero")()
 
 
 def single_level(derivative: type[torch.autograd.Function]) -> Any:

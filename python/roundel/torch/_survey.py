@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from roundel._bridge import private
 from roundel._bridge.tensors import Decodable, is_float_dtype
 from roundel._fold import Fold
 from roundel._plan import roles
@@ -37,7 +38,7 @@ class Slot(NamedTuple):
     @property
     def is_optional(self) -> bool:
         """Whether a state_dict leaves it out."""
-        return self.key in self.module._non_persistent_buffers_set
+        return self.key in private.non_persistent_buffers(self.module)
 
 
 def check_module(model: object) -> None:

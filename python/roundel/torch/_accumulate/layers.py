@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from roundel._bridge import private
 from roundel._bridge.tensors import refuse_script
 from roundel._scheme import Scheme
 from roundel.torch._accumulate.convolution import convolve
@@ -104,7 +105,7 @@ class RoundedConv2d(nn.Conv2d):
         accumulation = check_accumulation(accumulator, product, chunk, total)
         geometry = (kernel_size, stride, padding, dilation, groups)
         super().__init__(in_channels, out_channels, *geometry, bias, padding_mode, device, dtype)
-        if min(*self.stride, *self.dilation) < 1 or min(self._reversed_padding_repeated_twice) < 0:
+        if min(*self.stride, *self.dilation) < 1 or min(private.padding_by_side(self)) < 0:
             raise ValueError(
                 f"stride is {stride}, dilation {dilation} and padding {padding}, "
                 "but the first two must be positive and padding must not be negative"
@@ -140,7 +141,7 @@ class RoundedConv2d(nn.Conv2d):
                 f"input has shape {tuple(input.shape)}, "
                 f"but must be ([batch,] {self.in_channels}, height, width)"
             )
-        left, right, top, bottom = self._reversed_padding_repeated_twice
+        left, right, top, bottom = private.padding_by_side(self)
         padded = (input.shape[-2] + top + bottom, input.shape[-1] + left + right)
         spans = [(self.kernel_size[axis] - 1) * self.dilation[axis] + 1 for axis in (0, 1)]
         if padded[0] < spans[0] or padded[1] < spans[1]:
@@ -151,7 +152,7 @@ class RoundedConv2d(nn.Conv2d):
 
     def _pad(self, images: Tensor, sums: Sums) -> tuple[Tensor, list[int]]:
         """The images, and the zeros that are still to go to their left, right, top and bottom."""
-        left, right, top, bottom = self._reversed_padding_repeated_twice
+        left, right, top, bottom = private.padding_by_side(self)
         if self.padding_mode == "zeros":
             return images, [left, right, top, bottom]
         images = _pad_with_pixels(images, 2, top, bottom, self.padding_mode, sums)

@@ -44,5 +44,5 @@ def apply(module: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> 
     finally:
         own.update(weights)
     if isinstance(module, nn.RNNBase):
-        module._init_flat_weights()
+        private.refresh_flat_weights(module)
     return module

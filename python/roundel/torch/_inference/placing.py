@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from roundel._bridge import private
 from roundel._plan import roles
 from roundel._plan.guard import quantize_weight
 from roundel._plan.plan import Choice
@@ -59,7 +60,7 @@ def adopt(model: nn.Module) -> None:
     hosts.serve_peft()
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
-            module._init_flat_weights()  # It would keep the floats alive.
+            private.refresh_flat_weights(module)  # It would keep the floats alive.
         elif isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer):
             _leave_fused_path(module)
 
@@ -77,16 +78,17 @@ def release(model: nn.Module) -> None:
     for module in model.modules():
         state.untrack(module)
         for key in _offload_hooks(module):
-            del module._forward_pre_hooks[key]
+            private.remove_forward_pre_hook(module, key)
         vars(module).update(vars(module).pop(_FUSED, {}))
         if isinstance(module, PackedLayer):
             _set_class(module, type(module).__bases__[-1])
         elif isinstance(module, nn.RNNBase):
-            module._init_flat_weights()
+            private.refresh_flat_weights(module)
 
 
 def _offload_hooks(module: nn.Module) -> list[int]:
-    return [key for key, hook in module._forward_pre_hooks.items() if hook is hosts.serve_offload]
+    hooks = private.forward_pre_hooks(module)
+    return [key for key, hook in hooks.items() if hook is hosts.serve_offload]
 
 
 def _packed_class(module: nn.Module) -> type:

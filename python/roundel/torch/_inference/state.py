@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from roundel._bridge import private
 from roundel._plan.roles import EIGHT_BITS
 from roundel._scheme import Scheme
 from roundel._storage import PARTS, Packed
@@ -36,7 +37,7 @@ def untrack(module: nn.Module) -> None:
     """Leave no trace of `track`."""
     if vars(module).pop(_ASKED, None) is not None:
         del vars(module)["_apply"]
-    for hooks in module._state_dict_hooks, module._load_state_dict_pre_hooks:
+    for hooks in private.state_dict_hooks(module):
         for key, hook in list(hooks.items()):
             if getattr(hook, "hook", hook) in (_flatten, _assemble):
                 del hooks[key]

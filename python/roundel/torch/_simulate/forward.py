@@ -97,8 +97,7 @@ class LoweredForward:
             del vars(self.module)[name]
         if self.replaced is not None:
             vars(self.module)["forward"] = self.replaced
-        del self.module._forward_pre_hooks[self.hook]
-        del self.module._forward_pre_hooks_with_kwargs[self.hook]
+        private.remove_forward_pre_hook(self.module, self.hook)
 
     def _overrides(self) -> dict[str, Callable[..., Any]]:
         if not self.roles:

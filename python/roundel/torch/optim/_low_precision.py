@@ -242,7 +242,7 @@ class LowPrecision(RoundedWeights, _grad_scaler_patch.WantsScaler):
 
     def state_dict(self) -> dict[str, Any]:
         """The wrapped optimizer's, plus the seed, the step count and the master weights."""
-        for before in self._optimizer_state_dict_pre_hooks.values():
+        for before in private.optimizer_hooks(self, "state_dict_pre"):
             before(self)
         self._drop_drawn_seed()
         for slot in self._slots():
@@ -260,7 +260,7 @@ class LowPrecision(RoundedWeights, _grad_scaler_patch.WantsScaler):
             if rules["master"] is not None and (p.requires_grad or p in self._masters)
         }
         _wrapper_checkpoints.add(saved, self._seed, self._steps, masters)
-        for after in self._optimizer_state_dict_post_hooks.values():
+        for after in private.optimizer_hooks(self, "state_dict_post"):
             saved = after(self, saved) or saved
         return saved
 
@@ -268,7 +268,7 @@ class LowPrecision(RoundedWeights, _grad_scaler_patch.WantsScaler):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load what `state_dict` returned, or the state_dict of an optimizer with no wrapper."""
         saved = dict(state_dict)
-        for before in self._optimizer_load_state_dict_pre_hooks.values():
+        for before in private.optimizer_hooks(self, "load_state_dict_pre"):
             saved = before(self, saved) or saved
         own, slots = _wrapper_checkpoints.remove(saved), self._slots()
         kept = {at: p for p, at, rules in slots if rules["master"] is not None}
@@ -297,7 +297,7 @@ class LowPrecision(RoundedWeights, _grad_scaler_patch.WantsScaler):
             for parameter in self._first_rounding:
                 parameter.copy_(self._unrounded(parameter))
             self._first_rounding.clear()
-        for after in self._optimizer_load_state_dict_post_hooks.values():
+        for after in private.optimizer_hooks(self, "load_state_dict_post"):
             after(self)
 
     def __getstate__(self) -> dict[str, Any]:

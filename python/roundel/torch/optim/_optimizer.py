@@ -270,12 +270,12 @@ class FusedOptimizer(_seeds.Seeded, Stepper):
         """
         # torch's own would cast the state to each parameter's dtype, and check nothing in it.
         saved = dict(state_dict)
-        for before in self._optimizer_load_state_dict_pre_hooks.values():
+        for before in private.optimizer_hooks(self, "load_state_dict_pre"):
             saved = before(self, saved) or saved
         loaded = _checkpoints.read(self, saved)
         self._seed_is_drawn &= _checkpoints.KEY not in saved["param_groups"][0]
         self.state, self.param_groups, self._seed, self.skipped = loaded
-        for after in self._optimizer_load_state_dict_post_hooks.values():
+        for after in private.optimizer_hooks(self, "load_state_dict_post"):
             after(self)
 
     def _loaded_group(self, current: Group, saved: Mapping[str, Any]) -> Group:

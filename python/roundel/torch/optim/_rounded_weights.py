@@ -6,6 +6,7 @@ from types import MappingProxyType
 import torch
 from torch import Tensor
 
+from roundel._bridge import private
 from roundel._scheme import Scheme, resolve
 from roundel.torch._operators.rounding import round_in_place
 from roundel.torch.optim import _masters, _ranks
@@ -39,7 +40,7 @@ class RoundedWeights(Rounding):
         for (parameter, _, _), values in zip(slots, rounded, strict=True):
             self._first_rounding[parameter] = (parameter.detach().clone(), values)
             parameter.copy_(values)
-        versions = {slot.parameter: slot.parameter._version for slot in slots}
+        versions = {slot.parameter: private.version(slot.parameter) for slot in slots}
         self._first_versions = {**self._first_versions, **versions}
 
     def _adopt_again(self) -> None:
@@ -57,7 +58,7 @@ class RoundedWeights(Rounding):
         if after is None:
             return parameter
         # DDP's broadcast writes on every rank, but leaves the first one's values as they were.
-        if _ranks.in_job() and parameter._version != self._first_versions.get(parameter):
+        if _ranks.in_job() and private.version(parameter) != self._first_versions.get(parameter):
             return parameter
         same = torch.equal(_ranks.local(after.to(parameter)), _ranks.local(parameter))
         return parameter if _ranks.on_any_rank(not same, [parameter]) else before.to(parameter)

@@ -62,6 +62,22 @@ def test_no_other_module_spells_one():
     assert {path: names for path, names in found.items() if names} == {}
 
 
+def test_no_other_module_reads_a_private_member_of_torchs_classes():
+    nn = torch.nn
+    weight = nn.Parameter(torch.ones(1))
+    layers = nn.Conv2d(1, 1, 1), nn.LSTM(1, 1), nn.Embedding(1, 1), nn.BatchNorm1d(1)
+    samples = weight, *layers, torch.optim.SGD([weight]), torch.amp.GradScaler("cpu")
+    members = {name for sample in samples for name in dir(sample) if is_private(name)}
+    read, own = set(), {"_parameters", "_buffers", "_modules", "_get_name"}
+    for path in set(PACKAGE.rglob("*.py")) - {Path(private.__file__)}:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute):
+                (read if isinstance(node.ctx, ast.Load) else own).add(node.attr)
+            elif isinstance(node, ast.FunctionDef):
+                own.add(node.name)
+    assert (read - own) & members == set()
+
+
 def test_this_torch_has_them_all():
     assert all(getattr(private, name) is not None for name in DECLARED)
 

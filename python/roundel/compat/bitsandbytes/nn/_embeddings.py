@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
+from roundel._bridge import private
 from roundel.compat.bitsandbytes.optim import GlobalOptimManager
 
 
@@ -24,7 +25,7 @@ class _XavierEmbedding(torch.nn.Embedding):
 
     def reset_parameters(self) -> None:
         torch.nn.init.xavier_uniform_(self.weight)
-        self._fill_padding_idx_with_zero()
+        private.zero_padding_row(self)
 
 
 class Embedding(_XavierEmbedding):
