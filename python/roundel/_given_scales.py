@@ -38,21 +38,30 @@ def quantize_under(
 
 
 def _copy(source: Quantized, scheme: Scheme, shape: Shape) -> Quantized:
-    if source.shape != shape:
-        raise ValueError(f"scales has shape {source.shape}, but must have that of x, {shape}")
     if source.scheme != scheme and source.scheme != resolve(scheme, source.scheme.rounding):
         raise ValueError(
             f"scales has scheme {source.scheme}, but must have {scheme}, with any rounding"
         )
+    if source.shape != shape:
+        parts = {name: getattr(source, name) for name in _parts(scheme, shape)}
+        return _without_codes(scheme, shape, parts)
     buffers = {name: buffer.copy() for name, buffer in source._buffers.items()}
     return Quantized._new(scheme, shape, source._dtype, source.layout, buffers)
 
 
 def _holding(scales: Any, scheme: Scheme, shape: Shape) -> Quantized:
-    shapes = shapes_of_buffers(scheme, shape, "native")
-    if others := sorted(shapes.keys() - {"codes", "scales"}):
+    if others := sorted(_parts(scheme, shape) - {"scales"}):
         raise TypeError(
             f"{scheme} also stores {' and '.join(others)}, so scales must be a Quantized that has "
             "them all, from quantize or Quantized.from_parts"
         )
-    return Quantized.from_parts(scheme, shape, np.zeros(shapes["codes"], np.uint8), scales)
+    return _without_codes(scheme, shape, {"scales": scales})
+
+
+def _parts(scheme: Scheme, shape: Shape) -> set[str]:
+    return shapes_of_buffers(scheme, shape, "native").keys() - {"codes"}
+
+
+def _without_codes(scheme: Scheme, shape: Shape, parts: dict[str, Any]) -> Quantized:
+    data = np.zeros(shapes_of_buffers(scheme, shape, "native")["codes"], np.uint8)
+    return Quantized.from_parts(scheme, shape, data, **parts)

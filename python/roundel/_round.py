@@ -158,8 +158,10 @@ def quantize(
         out: A Quantized of the same scheme and shape to fill and return. It keeps its layout, and
             takes the dtype of `x`.
         scales: Scales to use in place of choosing them from `x`; values beyond their reach are
-            clipped. Either an array of the scales' shape, or a Quantized of this scheme and shape,
-            whose zero points, offsets and layout are then taken too.
+            clipped. Either an array, or a Quantized of this scheme, whose zero points, offsets and
+            outer scales are then taken too, and its layout if it has the shape of `x`. Either way
+            there must be one scale for each group of `x`. An array's values must be ones that the
+            scheme can store, as those of `round(scales, scheme.scale_format)` are.
 
     Returns:
         The packed tensor. One made from a torch tensor gives tensors back, and records no gradient.

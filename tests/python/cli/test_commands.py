@@ -104,6 +104,7 @@ def test_formats_describes_one_scheme(run):
     assert "bits per value 4.25" in facts
     assert "values -6 -4 -3 -2 -1.5 -1 -0.5 0 0.5 1 1.5 2 3 4 6" in facts
     assert "-inf to inf" in run("formats fixed:wl=4,fl=2,clamp=false")
+    assert ["offset", "format", "fp16"] in rows(run("formats q4_1"))
 
 
 def test_formats_describes_a_codebook(run):

@@ -56,6 +56,17 @@ def test_tensors_layouts_and_out(rng):
     assert given == expected
 
 
+@pytest.mark.parametrize("scheme", ["q4_0", "q5_1", "nvfp4", "uint3:group=32"])
+def test_a_column_takes_the_scales_of_its_group(rng, scheme):
+    """As in GPTQ, which fixes a group's scales and then rounds one column at a time."""
+    group = torch.from_numpy(rng.standard_normal((5, 16), np.float32))
+    group[0] = 0
+    given = roundel.quantize(group, scheme)
+    whole = roundel.quantize(1.5 * group, scheme, scales=given)
+    column = roundel.quantize(1.5 * group[:, 3:4], scheme, scales=given)
+    assert_same(column.dequantize().numpy(), whole.dequantize()[:, 3:4].numpy())
+
+
 def test_the_rounding_may_differ():
     given = roundel.quantize([127.0, 0.5], "int8")
     assert roundel.quantize([0.2, 0.5], "int8", rounding="up", scales=given).codes.tolist() == [
@@ -73,7 +84,7 @@ def test_the_rounding_may_differ():
         ([1, 2], "q8_0", [0.1], ValueError, "cannot store exactly"),
         ([1, np.nan], "e4m3:group=row", 1.0, ValueError, r"index \[1\] is NaN"),
         ([1, 2], "int4", roundel.quantize([1, 2], "int8"), ValueError, "has scheme int8"),
-        ([1, 2], "int8", roundel.quantize([1], "int8"), ValueError, r"shape \(1,\)"),
+        ([1, 2], "q4_1", roundel.quantize([1] * 33, "q4_1"), ValueError, r"shape \(2,\)"),
     ],
 )
 def test_refusals_write_nothing(x, scheme, scales, error, message):

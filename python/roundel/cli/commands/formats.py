@@ -83,8 +83,10 @@ def _facts(scheme: Scheme) -> list[tuple[str, str]]:
         facts += [
             ("group", str(scheme.group)),
             ("scale format", str(scheme.scale_format)),
-            ("bits per value", f"{scheme.bits_per_value:g}"),
         ]
+        if scheme.offset_format is not None:
+            facts.append(("offset format", str(scheme.offset_format)))
+        facts.append(("bits per value", f"{scheme.bits_per_value:g}"))
     if (table := scheme.table) is not None:
         facts.append(("entries by code", " ".join(str(e).removesuffix(".0") for e in table)))
     elif scheme.bits <= _MOST_BITS_LISTED and math.isfinite(scheme.max):
