@@ -170,6 +170,13 @@ class QuantizedTensor(Decodable):
         storage = Storage(weights, activations and Scheme(activations))
         return view_of(storage, dtype, shape, strides, offset)
 
+    def _stable_hash_for_caching(self) -> str:
+        """torch.compile's key on disk. Its default lacks strides, so it takes `w.T` for `w`."""
+        names, context = self.__tensor_flatten__()
+        tensors = [self, *(getattr(self, name) for name in names)]
+        forms = [(t.shape, t.stride(), t.device, t.requires_grad) for t in tensors]
+        return repr((context, forms))
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         names, context = self.__tensor_flatten__()
         state = {

@@ -332,6 +332,17 @@ def test_a_parents_reads_compile(backend):
     model.to("cpu", torch.float64)
 
 
+# As an error, torch's warning about a missing cache key would turn its cache off.
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::UserWarning:torch")
+def test_the_compilers_cache_tells_a_square_weight_from_its_transpose():
+    layer, values, x = nn.Linear(32, 32), exact(32, 32), whole(3, 32)
+    layer.weight.data = values.clone()
+    weight = quantize_model(layer, "int4:group=row").weight.detach()
+    for ours, plain in ((weight, values), (weight.T, values.T)):
+        torch.compiler.reset()  # As in a new process, which has only the cache on disk.
+        assert torch.equal(torch.compile(lambda x, w: x @ w, fullgraph=True)(x, ours), x @ plain)
+
+
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_dequantize_model_leaves_no_trace():
     def build():
