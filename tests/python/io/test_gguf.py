@@ -147,6 +147,12 @@ def test_dequantize(run, output):
         assert gguf.GGUFReader(output).fields["general.file_type"].contents() == 0
 
 
+def test_a_quantized_file_must_be_dequantized_first(run):
+    write("m.gguf", FLOATS | KEPT)
+    run("quantize m.gguf -s q5_1 -o small.gguf")
+    assert "run roundel dequantize" in run("quantize small.gguf -s q4_1 -o out.gguf", 1)
+
+
 def test_quantize_to_safetensors(run):
     values = write("m.gguf", FLOATS | KEPT)
     run("quantize m.gguf -s nf4 -o out.safetensors")

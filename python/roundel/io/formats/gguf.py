@@ -231,9 +231,11 @@ def packable(model: Model, chosen: Sequence[Entry], scheme: Scheme) -> list[Entr
         and not any(part in entry.name for part in _FLOAT_ONLY)
     ]
     if not result:
+        is_packed = any(entry.quantized for entry in model.entries)
+        advice = "; it is quantized already, so run roundel dequantize first" if is_packed else ""
         raise ValueError(
             f"{model.path}: no chosen tensor is a float weight matrix that llama.cpp takes in "
-            f"blocks, with rows of a multiple of {block} values"
+            f"blocks, with rows of a multiple of {block} values{advice}"
         )
     return result
 
