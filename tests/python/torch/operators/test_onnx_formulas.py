@@ -10,7 +10,7 @@ import pytest
 from oracle import codebook_samples, samples
 from oracle.bits import assert_same
 from oracle.codebooks import CODEBOOK_MODES, CODEBOOKS
-from oracle.formats import DETERMINISTIC_MODES, NAMED, PRESETS, Integer, Recipe
+from oracle.formats import DETERMINISTIC_MODES, NAMED, PRESETS, RULES, Integer, Recipe
 from oracle.precision import BFLOAT16, DTYPES, narrow
 from oracle.schemes import quantize
 from roundel import Scheme
@@ -86,6 +86,14 @@ def test_random_computed_scales(rng, dtype, levels):
         shape = samples.random_shape(rng)
         recipe = deterministic(samples.random_computed_scale, rng, shape, levels)
         check(recipe, *(samples.hostile(rng, shape, dtype, recipe.group) for _ in range(4)))
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_each_rule_past_both_ends_of_its_scale_format(rule):
+    element = Integer(4, signed=rule != "range")
+    recipe = Recipe(element, scale=rule, group="row", scale_format=NAMED["e4m3"])
+    sizes = np.outer(2.0 ** np.arange(-14, 16), 1 + np.arange(16) / 16).ravel()
+    check(recipe, np.outer(sizes, [1, -0.3, 0.6]).astype(np.float32))
 
 
 @pytest.mark.parametrize("name", PRESETS)

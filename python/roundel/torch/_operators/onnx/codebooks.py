@@ -25,9 +25,11 @@ def round_to_entry(scheme: Scheme, t: Value) -> Value:
         value = where(t > lo, hi, lo)
     elif scheme.rounding == "toward_zero":
         value = where(lo + hi >= 0, lo, where(t > lo, hi, lo))
-    else:
+    elif scheme.rounding in ("nearest", "nearest_away"):
         threshold = graph.reals(_thresholds(ends, scheme.rounding)).apply("Gather", gap)
         value = where(t > threshold, hi, lo)
+    else:
+        raise ValueError(f"ONNX export has no formula for rounding={scheme.rounding} to a codebook")
     return where(t.apply("IsNaN"), math.nan, value)
 
 

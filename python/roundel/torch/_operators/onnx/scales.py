@@ -12,7 +12,6 @@ from roundel.torch._operators.onnx.graph import Value, binade, fl32, fl32_produc
 from roundel.torch._operators.onnx.groups import Groups, reshape, split
 
 _FLOAT32 = Scheme("fp32")
-_POWER_RULES = ("pow2", "pow2_ceil", "pow2_even", "pow2_rceil")
 
 
 class Scales(NamedTuple):
@@ -101,8 +100,8 @@ def _raw_size(scheme: Scheme, rows: Value, largest: Value) -> Value:
         return _ratio(largest, -scheme.min)
     if scheme.scale == "minmax":
         return _ratio(_reach(rows) + _reach(-rows), scheme.max - scheme.min)
-    if scheme.scale in ("pow2", "pow2_ceil", "pow2_even", "pow2_rceil"):
-        return _power_of_two(scheme, largest)
+    if scheme.scale in _POWER_RULES:
+        return _POWER_RULES[scheme.scale](scheme, _tame(largest))
     raise ValueError(f"ONNX export has no formula for scale={scheme.scale}")
 
 
@@ -112,20 +111,41 @@ def _ratio(size: Value, divisor: float) -> Value:
     return size / divisor
 
 
-def _power_of_two(scheme: Scheme, size: Value) -> Value:
-    def tame(size: Value) -> Value:
-        """Sizes beyond these all give the least scale, or all the largest."""
-        return size.at_least(2.0**-800).at_most(2.0**800)
+def _tame(size: Value) -> Value:
+    """Sizes beyond these all give the least scale, or all the largest."""
+    return size.at_least(2.0**-800).at_most(2.0**800)
 
-    size = tame(size)
-    if scheme.scale == "pow2_rceil":
-        size = tame(fl32_product(size, float(np.float32(1 / _extent(scheme)))))
+
+def _power_above(size: Value) -> Value:
     power = binade(size)
-    if scheme.scale == "pow2_even":
-        power = where(size >= power * (2 - 2.0**-scheme.precision), power * 2, power)
-    elif scheme.scale != "pow2":
-        power = where(size > power, power * 2, power)
-    return power if scheme.scale == "pow2_rceil" else power / _top_power(_extent(scheme))
+    return where(size > power, power * 2, power)
+
+
+def _pow2(scheme: Scheme, size: Value) -> Value:
+    return binade(size) / _top_power(_extent(scheme))
+
+
+def _pow2_ceil(scheme: Scheme, size: Value) -> Value:
+    return _power_above(size) / _top_power(_extent(scheme))
+
+
+def _pow2_even(scheme: Scheme, size: Value) -> Value:
+    power = binade(size)
+    power = where(size >= power * (2 - 2.0**-scheme.precision), power * 2, power)
+    return power / _top_power(_extent(scheme))
+
+
+def _pow2_rceil(scheme: Scheme, size: Value) -> Value:
+    return _power_above(_tame(fl32_product(size, float(np.float32(1 / _extent(scheme))))))
+
+
+# The rules with the trait RDL_RULE_POWER_OF_TWO, whose scales `_store` also keeps powers of two.
+_POWER_RULES: dict[str, Callable[[Scheme, Value], Value]] = {
+    "pow2": _pow2,
+    "pow2_ceil": _pow2_ceil,
+    "pow2_even": _pow2_even,
+    "pow2_rceil": _pow2_rceil,
+}
 
 
 def _extent(scheme: Scheme) -> float:

@@ -73,7 +73,7 @@ def _under_computed_scale(scheme: Scheme, x: Value, shape: Value, precision: _Pr
     scales = compute_scales(scheme, measured, precision.fl)
     t = _quotient(scheme, rows, scales.divisor, scales.reciprocal, precision)
     zero_point: Operand = 0
-    if scheme.scale == "minmax":
+    if scheme._fields.has_zero_point:
         zero_point = zero_points(scheme, groups.rows, scales.divisor, precision.fl)
     element = round_element(scheme, t, precision.fl, None, zero_point)
     if scheme.kind == "codebook":
