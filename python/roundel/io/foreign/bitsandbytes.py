@@ -40,7 +40,7 @@ def complete(text: str, weights: Sequence[Entry]) -> Scheme:
         rule = f"4-bit codes in groups of {', '.join(map(str, _GROUPS))}"
     else:
         fits, rule = False, "nf4, bnb_fp4 and int8"
-    if fits and (not has_plain_scales(scheme, ["fp32"]) or scheme.scale == "minmax"):
+    if fits and (not has_plain_scales(scheme, ["fp32"]) or scheme._fields.has_zero_point):
         fits, rule = False, "computed fp32 scales and no zero points"
     if not fits:
         raise ValueError(f"the {NAME} layout cannot hold {abridged(scheme)}: it takes {rule}")

@@ -73,9 +73,9 @@ def _format(scheme: Scheme) -> str:
         if group.kind in ("tensor", "row", "run", "tile"):
             return FLOAT
         rule = "e4m3 with group=tensor, row, N or RxC"
-    elif scheme.kind == "uint" and scheme.scale != "minmax":
+    elif scheme.kind == "uint" and not scheme._fields.has_zero_point:
         rule = "unsigned integers only with scale=minmax"
-    elif scheme.scale == "minmax":
+    elif scheme._fields.has_zero_point:
         if group.kind in ("row", "run"):
             return PACKED
         rule = "zero points with group=row or N"
@@ -125,7 +125,7 @@ def slots(entry: Entry, scheme: Scheme) -> dict[str, Slot]:
         result["weight_packed"] = Slot(_BYTE, (rows, columns // 2))
     if form == NVFP4:
         result["weight_global_scale"] = Slot(np.dtype(np.float32), (1,))
-    if scheme.scale == "minmax":
+    if scheme._fields.has_zero_point:
         result["weight_zero_point"] = Slot(_WORD, (words(rows, scheme.bits), scales[1]))
     return result
 
@@ -140,7 +140,7 @@ def suits_experts(scheme: Scheme) -> bool:
     form = _format(scheme)
     if form == FLOAT:
         return scheme.group in ("tensor", "row")
-    return form in (PACKED, MXFP4) and scheme.scale != "minmax"
+    return form in (PACKED, MXFP4) and not scheme._fields.has_zero_point
 
 
 def _scale_dtype(scheme: Scheme, form: str) -> np.dtype[Any]:
@@ -163,7 +163,7 @@ def encode(weight: Quantized) -> dict[str, Array]:
         result["weight_packed"] = weight.data
     if form == NVFP4:
         result["weight_global_scale"] = reciprocal(weight.outer_scales)
-    if scheme.scale == "minmax":
+    if scheme._fields.has_zero_point:
         # Zero points are packed down the columns.
         columns = weight.zero_points.reshape(weight.shape[0], -1).T
         element = whole_numbers(scheme.kind, scheme.bits)
@@ -202,7 +202,7 @@ def describe(weights: Sequence[Entry], scheme: Scheme, skipped: list[str]) -> di
         "num_bits": scheme.bits,
         "type": "float" if scheme.kind == "float" else "int",
     }
-    stored = {**element, "symmetric": scheme.scale != "minmax", "dynamic": False}
+    stored = {**element, "symmetric": not scheme._fields.has_zero_point, "dynamic": False}
     stored |= _strategy(group)
     if form == NVFP4:
         stored |= {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
