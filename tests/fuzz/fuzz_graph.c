@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "converted.h"
+#include "graph/operator.h"
 #include "random_graph.h"
 
 enum { MOST_WEIGHTS = 1 << 14 };
@@ -194,7 +195,7 @@ bool try_input(void) {
     const rdl_graph_options options = {sizeof options, one_in(2)};
     add_any(graph, RDL_OP_INPUT);
     for (int64_t nodes = take(1, 16); nodes > 0 && bytes_left() > 0; nodes--)
-        add_any(graph, (rdl_operator)rarely_wild(take(RDL_OP_INPUT, RDL_OP_QUANTIZE)));
+        add_any(graph, (rdl_operator)rarely_wild(take(RDL_OP_INPUT, rdl_last_operator())));
     for (int64_t outputs = take(1, 2); outputs > 0; outputs--)
         add_any(graph, RDL_OP_OUTPUT);
     if (ACCEPTED(rdl_graph_prepare(graph, &options, &prepared))) converted = convert(prepared);

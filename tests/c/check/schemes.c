@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "format/names.h"
 #include "format/resolve.h"
 #include "harness.h"
 
@@ -121,6 +122,20 @@ static void append_offset_format(void) {
     append(")");
 }
 
+/* One of the library's rules that store `extra` beside a scale, so that a new one is drawn too.
+ * A search is no kernel's work, and absmax has the most specialised paths. */
+static void append_rule(unsigned extra) {
+    const unsigned kind =
+        RDL_RULE_COMPUTED | RDL_RULE_SEARCH | RDL_RULE_ZERO_POINTS | RDL_RULE_OFFSETS;
+    const char *words[64] = {"absmax"};
+    int count = extra == 0;
+    for (rdl_scale_rule rule = 0; rdl_scale_words[rule]; rule++) {
+        if ((rdl_rule_traits(rule) & kind) == (RDL_RULE_COMPUTED | extra))
+            words[count++] = rdl_scale_words[rule];
+    }
+    append(",scale=%s", words[draw_between(0, count - 1)]);
+}
+
 static void append_scale(bool whole) {
     const int kind = draw_between(0, 5);
     if (kind <= 1) {
@@ -133,9 +148,10 @@ static void append_scale(bool whole) {
         if (whole && draw_one_in(2))
             append(",zero_point=%lld", draw_one_in(3) ? -zero_point : zero_point);
     } else {
-        const char *const rules = "absmax absmax signed_max pow2 pow2_ceil pow2_even pow2_rceil";
         const bool offsets = strncmp(text, "uint", 4) == 0 && draw_one_in(2);
-        append_choice(",scale=", offsets ? "range" : whole && draw_one_in(3) ? "minmax" : rules);
+        append_rule(offsets                   ? RDL_RULE_OFFSETS
+                    : whole && draw_one_in(3) ? RDL_RULE_ZERO_POINTS
+                                              : 0);
         if (offsets && !draw_one_in(4)) append_offset_format();
         if (!draw_one_in(3)) append_scale_format();
         if (draw_one_in(4)) append_number("scale_min");

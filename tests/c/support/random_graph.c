@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "graph/operator.h"
+
 enum { LARGE = 1500 }; /* A sample of more values is not made to grow. */
 
 builder start_graph(uint64_t seed, bool zero_points) {
@@ -187,12 +189,18 @@ static bool suits(rdl_operator op, int rank) {
     return op != RDL_OP_BATCH_NORM && op != RDL_OP_BIAS;
 }
 
+/* Any but the ports and the four that only round, which the graphs get in other ways. */
+static rdl_operator draw_operator(builder *b) {
+    enum { ROUNDING = RDL_OP_REQUANTIZE - RDL_OP_FAKE_QUANTIZE + 1 };
+    const int64_t op = draw(b, RDL_OP_CONVOLUTION, rdl_last_operator() - ROUNDING);
+    return (rdl_operator)(op < RDL_OP_FAKE_QUANTIZE ? op : op + ROUNDING);
+}
+
 int32_t add_random(builder *b, int32_t x) {
     const rdl_node input = node_of(b->graph, x);
     rdl_node node = {0};
     do {
-        node.op = draw(b, 0, 3) ? (rdl_operator)draw(b, RDL_OP_CONVOLUTION, RDL_OP_TABLE)
-                                : RDL_OP_CONVOLUTION;
+        node.op = draw(b, 0, 3) ? draw_operator(b) : RDL_OP_CONVOLUTION;
     } while (!suits(node.op, input.rank));
     switch (node.op) {
     case RDL_OP_CONVOLUTION:
