@@ -9,9 +9,9 @@ import roundel
 from oracle import samples
 from oracle.bits import assert_same
 from oracle.codebook_samples import KINDS, edges, random_scaled, random_table, random_unscaled
-from oracle.codebooks import CODEBOOK_MODES, CODEBOOKS, Codebook
+from oracle.codebooks import CODEBOOK_MODES, CODEBOOKS
 from oracle.compare import check
-from oracle.formats import NAMED, Integer, Recipe
+from oracle.formats import NAMED, Codebook, Integer, Recipe
 from oracle.precision import BFLOAT16, DTYPES, narrow
 from support.sweeps import batches
 

@@ -10,8 +10,8 @@ import pytest
 import roundel
 from oracle import samples
 from oracle.bits import assert_same
-from oracle.codebooks import CODEBOOKS, Codebook
-from oracle.formats import DETERMINISTIC_MODES, NAMED, Integer, Recipe
+from oracle.codebooks import CODEBOOKS
+from oracle.formats import DETERMINISTIC_MODES, NAMED, Codebook, Integer, Recipe
 from oracle.schemes import quantize
 
 CHUNK = 2**18

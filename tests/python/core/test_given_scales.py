@@ -8,7 +8,7 @@ import roundel
 from oracle import samples
 from oracle.bits import assert_same
 from oracle.compare import check_parts
-from oracle.formats import PRESETS
+from oracle.formats import PRESETS, Codebook, Recipe
 from oracle.precision import DTYPES, narrow
 from oracle.schemes import quantize, quantize_under
 
@@ -27,6 +27,14 @@ def check(rng, recipe, shape, dtype):
 def test_presets(rng, name):
     for dtype in DTYPES:
         check(rng, PRESETS[name], (7, 160), dtype)
+
+
+@pytest.mark.parametrize("table", [(-3, -1, 0, 2), (-3, -1, 0.5, 2)])
+@pytest.mark.parametrize("mode", ["nearest", "down"])
+def test_codebooks_with_and_without_zero(rng, table, mode):
+    recipe = Recipe(Codebook.of(table), mode, scale="absmax", group="32")
+    for dtype in DTYPES:
+        check(rng, recipe, (7, 160), dtype)
 
 
 @pytest.mark.parametrize("levels", [1, 2])

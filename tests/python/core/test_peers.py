@@ -40,10 +40,13 @@ MX_ELEMENTS = {
     "mxfp4": torch.float4_e2m1fn_x2,
 }
 MX_RULES = {"pow2": "FLOOR", "pow2_ceil": "CEIL", "pow2_even": "EVEN", "pow2_rceil": "RCEIL"}
+# Every block layout of the library. ggml's MXFP4 has no -0 or NaN, so io/test_gguf.py compares it.
 GGUF_TYPES = {
     name: gguf.GGMLQuantizationType[name.upper()]
-    for name in ("q8_0", "q5_1", "q5_0", "q4_1", "q4_0")
+    for name in roundel.Scheme.names()
+    if roundel.Scheme(name)._fields.gguf_type == name != "mxfp4"
 }
+GGUF_ENCODES = ("q8_0", "q5_1", "q5_0", "q4_1", "q4_0")  # The package only decodes most types.
 peer_dtypes = pytest.mark.parametrize("dtype", [np.dtype(np.float32), BFLOAT16], ids=str)
 
 
@@ -140,7 +143,7 @@ def test_torchao_nvfp4_without_a_tensor_scale(rng, dtype):
     assert_same(ours.data.ravel(), bytes_of(data).ravel())
 
 
-@pytest.mark.parametrize("preset", GGUF_TYPES)
+@pytest.mark.parametrize("preset", GGUF_ENCODES)
 def test_gguf_reads_and_writes_the_same_blocks(rng, preset):
     x = weights(rng, np.dtype(np.float32), 32, (-3, 14))
     # Blocks of one sign, of zeros and of one value, where an offset differs most from a zero point.
@@ -154,7 +157,7 @@ def test_gguf_reads_and_writes_the_same_blocks(rng, preset):
 @pytest.mark.parametrize("preset", GGUF_TYPES)
 @np.errstate(all="ignore")
 def test_any_gguf_block_with_a_finite_scale_decodes_alike(rng, preset):
-    _, size = gguf.GGML_QUANT_SIZES[GGUF_TYPES[preset]]
+    length, size = gguf.GGML_QUANT_SIZES[GGUF_TYPES[preset]]
     scales = samples.every_16_bit(np.float16)
     scales = scales[np.isfinite(scales)]
     blocks = rng.integers(256, size=(scales.size, size), dtype=np.uint8)
@@ -162,7 +165,7 @@ def test_any_gguf_block_with_a_finite_scale_decodes_alike(rng, preset):
     if roundel.Scheme(preset).offset_format:
         blocks[:, 2:4] = rng.permutation(scales).view(np.uint8).reshape(-1, 2)
     ours = roundel.Quantized.from_parts(
-        preset, (scales.size, 32), blocks, dtype=np.float32, layout="gguf"
+        preset, (scales.size, length), blocks, dtype=np.float32, layout="gguf"
     )
     theirs = gguf.dequantize(blocks, GGUF_TYPES[preset])
     assert_same(ours.dequantize(), theirs)

@@ -10,7 +10,7 @@ import pytest
 
 import roundel
 from oracle.codebooks import CODEBOOKS
-from oracle.formats import MODES, NAMED, PRESETS
+from oracle.formats import MODES, NAMED, PRESETS, RULES
 from roundel import Scheme
 
 
@@ -33,14 +33,18 @@ def test_every_name_survives_its_texts_and_pickling(name):
 
 def test_the_oracle_knows_every_name():
     families = {"int8", "int4", "uint8", "uint4"}
-    assert not set(Scheme.names()) - {*NAMED, *PRESETS, *CODEBOOKS, *families}
+    missing = set(Scheme.names()) - {*NAMED, *PRESETS, *CODEBOOKS, *families}
+    assert not missing, "add these to oracle/formats.py"
 
 
-def test_the_oracle_knows_every_rounding_mode():
-    with pytest.raises(ValueError, match="nearest") as refusal:
-        Scheme("int8:rounding=xxxxxxxx")
-    offered = re.findall(r"\w+", str(refusal.value).partition("choices:")[2])
-    assert set(offered) == {*MODES, "offset_half_up"}
+@pytest.mark.parametrize(
+    ("key", "known"),
+    [("rounding", {*MODES, "offset_half_up"}), ("scale", {*RULES, "mse", "none", "NUMBER"})],
+)
+def test_the_oracle_knows_every_rounding_mode_and_scale_rule(key, known):
+    with pytest.raises(ValueError, match="choices:") as refusal:
+        Scheme(f"int8:{key}=xxxxxxxx")
+    assert set(re.findall(r"\w+", str(refusal.value).partition("choices:")[2])) == known
 
 
 def test_a_pickle_holds_the_expansion_and_no_private_name():

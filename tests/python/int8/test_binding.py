@@ -1,14 +1,15 @@
 """Graphs and observers as the package's own importers see them."""
 
 import copy
+import dataclasses
 import gc
 import pickle
 
 import numpy as np
 import pytest
 
-from roundel import Int8Model
-from roundel._int8.graph import Graph, Grid, Observer
+from roundel import Int8Model, _core
+from roundel._int8.graph import _ARRAYS, Graph, Grid, Node, Observer
 from support.small_int8 import classifier, convert
 
 
@@ -147,3 +148,9 @@ def test_an_observer_reads_tensors():
 def test_bad_options_of_an_observer(options, message):
     with pytest.raises(ValueError, match=message):
         Observer(**options)
+
+
+def test_the_extension_knows_every_field_of_a_node():
+    """One that python/ext/node.c lacks would reach the library as zero."""
+    described = _core.graph_node(with_input(4)._handle, 0)
+    assert {field.name for field in dataclasses.fields(Node)} == {*described, *_ARRAYS}

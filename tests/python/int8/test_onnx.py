@@ -301,3 +301,8 @@ def test_command(rng, tmp_path, capsys):
 def test_every_operator_of_a_converted_graph_can_be_exported():
     folded = {"batch_norm", "bias", "fake_quantize"}
     assert set(_core.operator_names()) == {*exporting._OPERATORS, *EDGES, *folded}
+
+
+def test_every_exported_operator_comes_in_from_some_model():
+    imported = {op for _, expected in MODELS.values() for op in expected.split()}
+    assert imported == set(exporting._OPERATORS) - {"quantize", "requantize"}

@@ -13,6 +13,7 @@ from gguf import GGMLQuantizationType as Type
 import roundel
 from oracle.bits import assert_same
 from roundel.cli import main
+from roundel.io.formats.gguf import _block_types
 
 FLOATS = {
     "token_embd.weight": (Type.F16, (10, 64)),
@@ -85,6 +86,11 @@ def test_load():
     for name in BLOCKS:
         assert loaded[name].scheme == roundel.Scheme(name)
         assert_same(loaded[name].dequantize(), values[name])
+
+
+def test_every_block_type_has_a_file_type():
+    assert set(BLOCKS) <= set(_block_types())
+    assert {row.file_type for row in _block_types().values()} <= set(gguf.LlamaFileType.__members__)
 
 
 @pytest.mark.parametrize("name", BLOCKS)

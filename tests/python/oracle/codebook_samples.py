@@ -3,9 +3,9 @@
 import numpy as np
 
 from . import samples
-from .codebooks import CODEBOOK_MODES, CODEBOOKS, Codebook
+from .codebooks import CODEBOOK_MODES, CODEBOOKS
 from .elements import quiet
-from .formats import NAMED, POW2_RULES, Recipe
+from .formats import NAMED, POW2_RULES, Codebook, Recipe
 from .precision import largest
 from .samples import between, pick
 

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from .codebooks import Codebook
-from .formats import Float
+from .formats import Codebook, Float
 
 quiet = np.errstate(all="ignore")
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 
+import numpy as np
+
 DETERMINISTIC_MODES = ("nearest", "nearest_away", "toward_zero", "up", "down", "odd")
 MODES = (*DETERMINISTIC_MODES, "stochastic")
 SPECIALS = ("ieee", "fn", "fnuz", "p3109", "none", "fnu")
@@ -136,10 +138,94 @@ class Integer:
 
 
 @dataclass(frozen=True)
+class Codebook:
+    """`table` holds float32 numbers, in the order of their codes."""
+
+    table: tuple[float, ...]
+
+    inf_code = None
+    nan_code = None
+    overflow_rules = ("saturate",)
+
+    @classmethod
+    def of(cls, entries):
+        return cls(tuple((np.float32(entries) + np.float32(0)).tolist()))
+
+    @property
+    def bits(self):
+        return max(1, (len(self.table) - 1).bit_length())
+
+    @cached_property
+    def values(self):
+        return np.unique(self.table)
+
+    @property
+    def max(self):
+        return max(self.table)
+
+    @property
+    def min(self):
+        return min(self.table)
+
+    @property
+    def signed(self):
+        return self.min < 0
+
+    @property
+    def least(self):
+        return min(entry for entry in self.table if entry > 0)
+
+    @cached_property
+    def thresholds(self):
+        """Between neighbouring values. Rounding a sum to float64 first does no harm."""
+        lo, hi = self.values[:-1], self.values[1:]
+        middle = ((lo + hi) / 2).astype(np.float32)
+        below = np.nextafter(middle, np.float32(-np.inf), where=middle == hi, out=middle)
+        return below.astype(np.float64)
+
+    def round(self, recipe, t, random):
+        """The value that each `t`, in the working precision, takes."""
+        values, wide = self.values, t.astype(np.float64)
+        if values.size == 1:
+            return np.full(t.shape, values[0])
+        gap = np.clip(np.searchsorted(values, wide) - 1, 0, values.size - 2)
+        lo, hi, threshold = values[gap], values[gap + 1], self.thresholds[gap]
+
+        def by_chance():
+            low, high, span = lo.astype(t.dtype), hi.astype(t.dtype), 2.0**recipe.random_bits
+            d = np.where(t < 0, high - t, t - low) / (high - low)
+            return (np.rint(d.astype(np.float64) * span) + random >= span) != (t < 0)
+
+        away = (wide == threshold) & (threshold > 0) & (threshold != lo)
+        goes_up = {
+            "nearest": lambda: wide > threshold,
+            "nearest_away": lambda: (wide > threshold) | away,
+            "toward_zero": lambda: np.abs(hi) < np.abs(lo),
+            "up": lambda: True,
+            "down": lambda: False,
+            "stochastic": by_chance,
+        }[recipe.rounding]()
+        return np.where((wide >= hi) | ((wide > lo) & goes_up), hi, lo)
+
+    def encode(self, value, t):
+        """The first code of each value, or the last if it was rounded from a larger `t`."""
+        codes = [np.flatnonzero(np.equal(self.table, entry)) for entry in self.values]
+        first, last = np.array([same[[0, -1]] for same in codes]).T
+        rank = np.searchsorted(self.values, value).clip(max=self.values.size - 1)
+        return np.where(t > value, last[rank], first[rank])
+
+    def decode(self, code):
+        return np.pad(self.table, (0, 2**self.bits - len(self.table)))[code]
+
+    def spelling(self):
+        return "codebook", {"table": f"({','.join(map(repr, self.table))})"}
+
+
+@dataclass(frozen=True)
 class Recipe:
     """A scheme. `scale` is None, a float32 number or the name of a rule."""
 
-    element: Float | Integer
+    element: Float | Integer | Codebook
     rounding: str = "nearest"
     overflow: str = "saturate"
     random_bits: int = 16

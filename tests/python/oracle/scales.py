@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .codebooks import Codebook
 from .elements import decode, floor_log2, quiet, round_element, step_exponent
-from .formats import POW2_RULES
+from .formats import POW2_RULES, Codebook
 from .layout import group_numbers
 from .precision import largest, multiply, widen
 

@@ -5,9 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from .codebooks import Codebook
 from .elements import can_hold, encode, quiet, round_element
-from .formats import Recipe
+from .formats import Codebook, Recipe
 from .layout import group_numbers, pack
 from .philox import draw
 from .precision import largest, multiply, narrow, widen, working
@@ -138,6 +137,10 @@ def quantize_under(given, x, **stream):
     t = np.where(scale[numbers] == 0, flat, t)
     shift = 0 if given.zero_points is None else given.zero_points.ravel()[numbers]
     elements = round_element(recipe, t, np.zeros(t.shape, bool), random, shift)
+    if isinstance(recipe.element, Codebook) and 0 not in recipe.element.table:
+        idle = scale[numbers] == 0
+        t[idle] = 0
+        elements[idle] = round_element(recipe.but(rounding="nearest"), t[idle])
     return replace(given, elements=elements, quotients=t)
 
 

@@ -9,9 +9,9 @@ import torch
 
 import roundel
 from oracle.bits import assert_same
-from oracle.codebooks import CODEBOOK_MODES, Codebook
+from oracle.codebooks import CODEBOOK_MODES
 from oracle.elements import decode
-from oracle.formats import DETERMINISTIC_MODES
+from oracle.formats import DETERMINISTIC_MODES, Codebook
 from oracle.precision import largest, narrow
 from support import children
 from support.sweeps import swept
