@@ -38,7 +38,7 @@ def quantize_under(
 
 
 def _copy(source: Quantized, scheme: Scheme, shape: Shape) -> Quantized:
-    if source.scheme != scheme and source.scheme != resolve(scheme, source.scheme.rounding):
+    if source.scheme != scheme and resolve(source.scheme, "nearest") != resolve(scheme, "nearest"):
         raise ValueError(
             f"scales has scheme {source.scheme}, but must have {scheme}, with any rounding"
         )

@@ -75,12 +75,11 @@ def test_a_column_takes_the_scales_of_its_group(rng, scheme):
     assert_same(column.dequantize().numpy(), whole.dequantize()[:, 3:4].numpy())
 
 
-def test_the_rounding_may_differ():
-    given = roundel.quantize([127.0, 0.5], "int8")
-    assert roundel.quantize([0.2, 0.5], "int8", rounding="up", scales=given).codes.tolist() == [
-        1,
-        1,
-    ]
+@pytest.mark.parametrize("scheme", ["int8", "int8:rounding=stochastic,random_bits=8"])
+def test_the_rounding_may_differ(scheme):
+    given = roundel.quantize([127.0, 0.5], scheme, seed=0)
+    ours = roundel.quantize([0.2, 0.5], "int8", rounding="up", scales=given)
+    assert ours.codes.tolist() == [1, 1]
 
 
 @pytest.mark.parametrize(
