@@ -81,7 +81,8 @@ typedef enum rdl_part {
     RDL_PART_OFFSETS = 4
 } rdl_part;
 
-/* The buffer of a part. NULL after the last part, so that a loop from 0 finds them all. */
+/* The buffer of a part. NULL after the last part that `struct_size` covers, so that a loop from 0
+ * finds them all. */
 RDL_API rdl_buffer *rdl_quantized_buffer(rdl_quantized *quantized, rdl_part part);
 
 /* `size` is that of the whole array in bytes. A fixed scale and its zero point unpack as one value

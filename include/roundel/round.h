@@ -15,7 +15,8 @@ typedef struct rdl_round_options {
      * range, else 0. It must not overlap any other argument. */
     uint8_t *clipped;
     /* For rdl_quantize() on the processor: write only the codes, under the scales, zero points and
-     * offsets that the packed tensor holds already. A NaN or an infinity is then refused. */
+     * offsets that the packed tensor holds already. A NaN or an infinity is then refused. It has
+     * no effect under a scheme that stores no scales. */
     bool keep_scales;
 } rdl_round_options;
 

@@ -1,5 +1,5 @@
-/* Python's side of rdl_cuda_call. Device memory arrives as addresses, which roundel._bridge.cuda vouches
- * for. */
+/* Python's side of rdl_cuda_call. Device memory arrives as addresses, which roundel._bridge.cuda
+ * vouches for. */
 #ifndef RDL_PYTHON_CUDA_H
 #define RDL_PYTHON_CUDA_H
 

@@ -17,6 +17,7 @@ PyObject *core_buffer_sizes(PyObject *Py_UNUSED(module), PyObject *const *argume
     return sizes;
 }
 
+/* Takes a Packed, `x`, its dtype code, the three keys, and optionally `keep_scales`. */
 PyObject *core_quantize(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count) {
     rdl_round_options options;
     borrowed_packed packed;

@@ -21,8 +21,8 @@ typedef struct rdl_scaling {
     void *divisor;
     void *scale;      /* Unused in encoding. */
     void *zero_point; /* NULL if there is none, as are the next two. */
-    void *addend;     /* The offset that a value gets before it is divided. Unused in decoding. */
-    void *offset;     /* The stored one, which a product loses. Unused in encoding. */
+    void *addend;     /* The offset added to a value before it is divided. Unused in decoding. */
+    void *offset;     /* The stored one, subtracted from code * scale. Unused in encoding. */
     int shift;
     /* Under a computed scale: no scale or offset is NaN, no result leaves the dtype and, but in
      * decoding, no scale other than a zero group's is subnormal. False is always safe. */

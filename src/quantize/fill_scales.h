@@ -17,7 +17,7 @@ rdl_scale_batch rdl_scale_batch_of(const rdl_setup *setup, const rdl_scale_table
                                    rdl_spread_buffer *buffer);
 
 /* Extremes lie in the arrays of the scaling that will replace them. So where a rule reads signs,
- * even a scaling that is only for encoding needs the array `scale`. */
+ * even a scaling that is only for encoding needs the array `scale`; offsets use `addend`. */
 static inline rdl_extremes rdl_extremes_over(rdl_scaling scaling) {
     return (rdl_extremes){scaling.divisor, scaling.addend ? scaling.addend : scaling.scale};
 }

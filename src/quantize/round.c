@@ -56,8 +56,7 @@ static rdl_status check_mask(const uint8_t *clipped, const rdl_view *x, const rd
 static int64_t staged_bytes(const rdl_scheme *scheme, const rdl_view *x, const rdl_view *out) {
     if (x && x->reordered) return scheme->cast.random_bits > 0 ? RDL_REORDER_BYTES : 0;
     const bool strided = (x && !x->dense) || (out && !out->dense);
-    /* A cache line holds twice as many 16-bit values, so their staging buffers take twice as many.
-     */
+    /* Twice as many 16-bit values are staged, as a cache line holds twice as many. */
     return strided ? rdl_max((x ? x : out)->size, sizeof(float)) : 0;
 }
 

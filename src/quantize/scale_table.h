@@ -47,8 +47,8 @@ rdl_scaling rdl_scale_table_from(const rdl_setup *setup, const rdl_scale_table *
 /* Where a span from `begin` had best stop, `end` at the latest, so that it needs no copying. */
 int64_t rdl_scaling_reach(const rdl_setup *setup, int64_t begin, int64_t end);
 
-/* The scaling of values [begin, end): at most RDL_SPAN and with no offsets, unless
- * rdl_scaling_reach() chose `end`. */
+/* The scaling of values [begin, end). Either rdl_scaling_reach() chose `end`, or the scheme has no
+ * offsets and there are at most RDL_SPAN values. */
 rdl_scaling rdl_scaling_for(const rdl_setup *setup, const rdl_scale_table *table, int64_t begin,
                             int64_t end, rdl_spread_buffer *buffer);
 

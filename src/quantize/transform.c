@@ -1,7 +1,6 @@
 /* A worker's share is cut into slices, and those into spans for the kernels. Where each group is a
  * run that fits a staging buffer, a few groups at a time are measured, scaled and rounded while
- * they are in cache: one pass over memory. Other groupings first fill a table for the whole tensor.
- */
+ * they are in cache: one pass over memory. Other groupings first fill a table of all scales. */
 #include "quantize/transform.h"
 
 #include <stdlib.h>
