@@ -19,7 +19,7 @@ const rdl_block_layout rdl_block_layouts[] = {
     {"q4_1",  32, {SCALE_FP16, MINIMUM_FP16, NIBBLES(0)}},
     {"q4_0",  32, {SCALE_FP16, NIBBLES(8)}},
     {"mxfp4", 32, {SCALE_E8M0, NIBBLES(0)}},
-    {NULL},
+    {0},
 };
 /* clang-format on */
 
