@@ -13,8 +13,9 @@ gc.set_threshold(50_000)
 # These take 15 s or more. They start first, so that no worker ends long after the others.
 LONG_FILES = {
     "examples/test_recipes.py",
-    "manual/test_manual.py",
+    "stability/test_packaging.py",
     "torch/distributed/test_distributed.py",
+    "torch/int8/test_training.py",
     "torch/operators/test_onnx.py",
 }
 

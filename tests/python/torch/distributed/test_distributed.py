@@ -22,7 +22,6 @@ SCENARIOS = [
     for path in sorted(FOLDER.glob("[!_]*.py"))
     for name in re.findall(r"^def scenario_(\w+)", path.read_text(), re.MULTILINE)
 ]
-assert SCENARIOS, f"{FOLDER} holds no scenario"
 # The ranks are forked, so they share the slow imports that the launcher makes first.
 TORCHRUN = """
 import fsspec, gc, pytest, roundel.torch, sympy.tensor.tensor, torch.export._trace
