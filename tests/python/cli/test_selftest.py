@@ -1,4 +1,4 @@
-"""`roundel selftest`. tests/c/selftest/test_selftest.c shows that the comparison finds a wrong bit."""
+"""`roundel selftest`. tests/c/selftest shows that the comparison finds a wrong bit."""
 
 from roundel import _core
 from roundel.cli import main

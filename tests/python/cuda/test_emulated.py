@@ -64,6 +64,7 @@ class Emulated(Dispatch, unittest.TestCase):
         stream = types.SimpleNamespace(cuda_stream=0x1000)
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.object(cuda, "is_gpu", lambda d: d.type == "cpu"))
+            stack.enter_context(mock.patch.object(torch.Tensor, "is_cpu", False))
             stack.enter_context(mock.patch.object(_core, "describe_tensor", lambda x: None))
             answers = {
                 "current_stream": lambda index: stream,
