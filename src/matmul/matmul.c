@@ -170,7 +170,7 @@ static rdl_status open_operands(matmul_call *call) {
 
     if (job->kind != RDL_MATMUL_INTEGERS) {
         return RDL_INVALID("integer sums need x and the weights to be integers of at most 8 bits, "
-                           "with one scale a row or fewer; the weights are %.200s",
+                           "with one scale a row or fewer and no offsets; the weights are %.200s",
                            job->weights.decoder.storage.scheme->text);
     }
     if (given->sums32 && job->wide) {

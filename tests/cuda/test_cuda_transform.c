@@ -55,9 +55,9 @@ static const char *const elements[] = {"e4m3",
 static const char *const groups[] = {"tensor",  "row",      "axis0", "axis1",  "8",
                                      "32",      "24",       "7",     "flat64", "flat256",
                                      "flat100", "flat4096", "4x16",  "3x5"};
-static const char *const rules[] = {"absmax",    "minmax",           "signed_max", "pow2",
-                                    "pow2_ceil", "pow2_even",        "pow2_rceil", "mse",
-                                    "0.37",      "0.02,zero_point=3"};
+static const char *const rules[] = {"absmax",    "minmax",    "signed_max",       "pow2",
+                                    "pow2_ceil", "pow2_even", "pow2_rceil",       "mse",
+                                    "range",     "0.37",      "0.02,zero_point=3"};
 static const char *const formats[] = {"fp16",
                                       "bf16",
                                       "e4m3",
