@@ -39,6 +39,12 @@ typedef struct rdl_product {
  * and with quantized activations also on every backend. */
 RDL_API rdl_status rdl_matmul(rdl_context *context, const rdl_product *product);
 
+/* Whether these weights can take RDL_LAYOUT_PREPARED, and a matmul with activations of that scheme
+ * is then faster. If so, copy them once with rdl_convert_layout() and free the original: the
+ * results keep their bits, and the original can be had back. The buffers of `weights` are not read.
+ */
+RDL_API bool rdl_is_worth_preparing(const rdl_quantized *weights, const rdl_scheme *activations);
+
 /* How products are summed. The schemes are unscaled. See docs/reference/rounded-matmul.md. */
 typedef struct rdl_accumulation {
     size_t struct_size;

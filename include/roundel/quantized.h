@@ -6,8 +6,11 @@
 
 typedef enum rdl_layout {
     RDL_LAYOUT_NATIVE = 0,
-    RDL_LAYOUT_GGUF = 1,        /* GGUF's blocks, scales included, all in `codes`. */
-    RDL_LAYOUT_BITSANDBYTES = 2 /* 4-bit codes of the flattened tensor, high nibble first. */
+    RDL_LAYOUT_GGUF = 1,         /* GGUF's blocks, scales included, all in `codes`. */
+    RDL_LAYOUT_BITSANDBYTES = 2, /* 4-bit codes of the flattened tensor, high nibble first. */
+    /* A matrix of weights, interleaved for rdl_matmul(). Its bytes may change in any release, so
+     * convert it to another layout to store it. */
+    RDL_LAYOUT_PREPARED = 3
 } rdl_layout;
 
 typedef struct rdl_buffer {

@@ -60,6 +60,9 @@ static rdl_status run(const rdl_cuda_call *call, const rdl_round_call *checked, 
     if (storage && storage->planes[RDL_PART_CODES].kind == RDL_PLANE_BLOCKS)
         return RDL_INVALID(
             "the gguf layout is not implemented on a GPU; convert it to the native one");
+    if (storage && storage->planes[RDL_PART_CODES].kind == RDL_PLANE_PANELS)
+        return RDL_INVALID(
+            "the prepared layout is for the processor; convert it to the native one");
     if (checked->options.keep_scales) return RDL_INVALID("keep_scales is not implemented on a GPU");
     if (!out && rdl_scheme_can_refuse(checked->scheme) &&
         (!refused || (uintptr_t)refused % sizeof *refused != 0)) {

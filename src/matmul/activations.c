@@ -71,19 +71,41 @@ static void quantize_rows(const rdl_matmul_job *job, rdl_matmul_workspace *works
     operand->rows_in_place = setup.codes->bits == 8 ? shape[0] : 0; /* The workspace is padded. */
 }
 
+void rdl_activation_workspace_take(const rdl_matmul_job *job, rdl_arena *arena, int64_t rows,
+                                   rdl_matmul_workspace *workspace) {
+    if (job->given.quantized_x || job->given.activations)
+        workspace->x = rdl_operand_workspace_take(arena, &job->x_form, 1);
+    if (job->given.x && !job->x.dense)
+        workspace->staging = rdl_arena_take(arena, rows * job->k, job->x.size);
+    if (job->given.activations) {
+        workspace->quantized =
+            (rdl_quantized){sizeof workspace->quantized, job->given.activations, .rank = 2};
+        workspace->quantized.codes.data = rdl_arena_take(arena, rows * job->k + RDL_ROW_GRAIN, 1);
+        workspace->quantized.scales.data =
+            rdl_arena_take(arena, rows * job->x_form.per_row, sizeof(float));
+    }
+}
+
+void rdl_activation_rows_open(const rdl_matmul_job *job, rdl_matmul_workspace *workspace,
+                              int64_t first, int64_t count, rdl_activation_rows *rows) {
+    rows->operand = job->given.quantized_x ? &job->quantized_x : NULL;
+    rows->first = first;
+    if (!job->given.activations) return;
+    rows->alone = job->team;
+    rows->alone.workers = 1;
+    rows->shape[0] = count;
+    rows->shape[1] = job->k;
+    quantize_rows(job, workspace, &rows->alone, rows->shape, first, &rows->fresh);
+    rows->operand = &rows->fresh;
+    rows->first = 0;
+}
+
 static void record_rows(const rdl_matmul_job *job, rdl_matmul_workspace *workspace, int64_t first,
                         int64_t count, char *records) {
-    const rdl_operand *operand = job->given.quantized_x ? &job->quantized_x : NULL;
-    int64_t row = job->first + first;
-    rdl_team alone = job->team;
-    alone.workers = 1;
-    rdl_operand fresh;
-    const int64_t shape[2] = {count, job->k};
-    if (job->given.activations) {
-        quantize_rows(job, workspace, &alone, shape, row, &fresh);
-        operand = &fresh;
-        row = 0;
-    }
+    rdl_activation_rows opened;
+    rdl_activation_rows_open(job, workspace, job->first + first, count, &opened);
+    const rdl_operand *operand = opened.operand;
+    int64_t row = opened.first;
     for (int64_t i = 0; i < count; i++, row++) {
         char *record = records + i * job->record_size;
         const rdl_rows rows =

@@ -14,10 +14,6 @@ enum {
 
 static bool has_segments(const rdl_operand_form *form) { return form->shift >= RDL_SEGMENT_SHIFT; }
 
-static bool has_signed_zero(const rdl_operand_form *form) {
-    return form->zero_points || rdl_activation_offset(form) != form->format.origin;
-}
-
 void rdl_matmul_classify(rdl_matmul_job *job) {
     const rdl_operand_form *w = &job->weight_form, *x = &job->x_form;
     job->kind = RDL_MATMUL_FLOATS;
@@ -25,7 +21,7 @@ void rdl_matmul_classify(rdl_matmul_job *job) {
     if (w->per_row == 1 && x->per_row == 1) {
         job->kind = RDL_MATMUL_INTEGERS;
         job->wide = job->k > INT32_MAX / (w->reach * x->reach);
-    } else if (has_segments(w) && has_segments(x) && !has_signed_zero(x)) {
+    } else if (has_segments(w) && has_segments(x) && !rdl_has_signed_zero(x)) {
         job->kind = RDL_MATMUL_SEGMENTS;
     }
 }
@@ -215,17 +211,7 @@ static void take_workspace(const rdl_matmul_job *job, rdl_arena *arena,
     const int64_t lanes = job->kernels->lanes, panel = rdl_min(lanes, job->m);
     const int64_t rows = rdl_min(rows_of_block(job), job->n);
     workspace->weights = rdl_operand_workspace_take(arena, &job->weight_form, rows);
-    if (job->given.quantized_x || job->given.activations)
-        workspace->x = rdl_operand_workspace_take(arena, &job->x_form, 1);
-    if (job->given.x && !job->x.dense)
-        workspace->staging = rdl_arena_take(arena, panel * job->k, job->x.size);
-    if (job->given.activations) {
-        workspace->quantized =
-            (rdl_quantized){sizeof workspace->quantized, job->given.activations, .rank = 2};
-        workspace->quantized.codes.data = rdl_arena_take(arena, panel * job->k + RDL_ROW_GRAIN, 1);
-        workspace->quantized.scales.data =
-            rdl_arena_take(arena, panel * job->x_form.per_row, sizeof(float));
-    }
+    rdl_activation_workspace_take(job, arena, panel, workspace);
     workspace->results =
         rdl_arena_take(arena, job->uses_gemv ? 1 : lanes, sizeof(float[RESULT_STRIDE]));
     if (job->uses_gemv) {
@@ -245,7 +231,7 @@ static void take_memory(rdl_matmul_job *job, rdl_arena *arena) {
         job->uses_gemv ? job->count : rdl_round_up(job->count, job->kernels->lanes);
     job->packed = rdl_arena_take(arena, rows, job->record_size);
     job->row_terms = rdl_arena_take(arena, job->count, sizeof *job->row_terms);
-    if (job->kind == RDL_MATMUL_INTEGERS && has_signed_zero(&job->x_form)) {
+    if (job->kind == RDL_MATMUL_INTEGERS && rdl_has_signed_zero(&job->x_form)) {
         job->ones = rdl_arena_take(arena, job->padded_k, 1);
     }
     job->workspaces = rdl_arena_take(arena, job->team.workers, sizeof *job->workspaces);
@@ -284,6 +270,9 @@ rdl_status rdl_matmul_run(rdl_matmul_job *job) {
         write_empty_sums(job);
         return RDL_OK;
     }
+    if (job->weights.decoder.setup.codes->kind == RDL_PLANE_PANELS &&
+        rdl_prepared_kernel_takes(job))
+        return rdl_matmul_run_prepared(job);
     const int64_t lanes = job->kernels->lanes;
     /* Only the GEMM kernel sums floats in an order that every backend shares. */
     const bool ordered =

@@ -1,5 +1,6 @@
 /* A matmul whose arguments have been checked. It has three parts: packing the activations
- * (activations.c), multiplying (driver.c) and writing the results (output.c). */
+ * (activations.c), multiplying (driver.c, or prepared.c for prepared weights) and writing the
+ * results (output.c). */
 #ifndef RDL_MATMUL_DRIVER_H
 #define RDL_MATMUL_DRIVER_H
 
@@ -64,12 +65,38 @@ static inline int rdl_activation_offset(const rdl_operand_form *form) {
     return form->format.origin == 0 && form->reach > INT8_MAX ? 128 : form->format.origin;
 }
 
+/* Whether such a signed byte of 0 may stand for another value. */
+static inline bool rdl_has_signed_zero(const rdl_operand_form *form) {
+    return form->zero_points || rdl_activation_offset(form) != form->format.origin;
+}
+
 /* Sets `kind` and `wide` from the forms. */
 void rdl_matmul_classify(rdl_matmul_job *job);
 
 /* The operands are open, the output is not empty, and the floating-point environment is the default
  * one. */
 rdl_status rdl_matmul_run(rdl_matmul_job *job);
+
+/* Whether the kernel for prepared weights computes this kind of matmul, and the driver for it. */
+bool rdl_prepared_kernel_takes(const rdl_matmul_job *job);
+rdl_status rdl_matmul_run_prepared(rdl_matmul_job *job);
+
+/* What reading `rows` of activations at once takes. */
+void rdl_activation_workspace_take(const rdl_matmul_job *job, rdl_arena *arena, int64_t rows,
+                                   rdl_matmul_workspace *workspace);
+
+/* Some rows of quantized activations. It points into itself. */
+typedef struct rdl_activation_rows {
+    const rdl_operand *operand; /* NULL if the activations are floats. */
+    int64_t first;              /* The place of the rows in it. */
+    rdl_operand fresh;
+    rdl_team alone;
+    int64_t shape[2];
+} rdl_activation_rows;
+
+/* Quantizes them into the workspace, unless they came quantized. */
+void rdl_activation_rows_open(const rdl_matmul_job *job, rdl_matmul_workspace *workspace,
+                              int64_t first, int64_t count, rdl_activation_rows *rows);
 
 /* An rdl_task that packs rows [first, first + count) of the activations. */
 void rdl_pack_activations(void *argument, int worker);

@@ -6,6 +6,7 @@
 #include "core/float_env.h"
 #include "core/status.h"
 #include "matmul/driver.h"
+#include "storage/panels.h"
 
 typedef struct matmul_call {
     rdl_matmul_job job;
@@ -230,6 +231,24 @@ static rdl_status multiply(matmul_call *call) {
     job->team.watch = rdl_watch_start(&job->team.executor, work_of(job), &call->watch);
     if (status == RDL_OK) status = rdl_watch_end(job->team.watch, rdl_matmul_run(job));
     return status == RDL_OK && job->given.quantized_out ? store_codes(job) : status;
+}
+
+bool rdl_is_worth_preparing(const rdl_quantized *weights, const rdl_scheme *activations) {
+    if (!weights || !weights->scheme || !activations) return false;
+    const rdl_shape shape = {weights->rank, weights->shape};
+    int64_t count;
+    if (rdl_shape_count("weights", shape, &count) != RDL_OK ||
+        rdl_panels_fault(weights->scheme, shape))
+        return false;
+    rdl_matmul_job job = {.team.kernels = rdl_kernels_for(RDL_BACKEND_SCALAR), .k = shape.sizes[1]};
+    const int64_t row[] = {1, job.k};
+    rdl_float_env saved;
+    rdl_float_env_enter(&saved);
+    rdl_operand_describe(&job.team, weights->scheme, shape, count, &job.weight_form);
+    rdl_operand_describe(&job.team, activations, (rdl_shape){2, row}, job.k, &job.x_form);
+    rdl_float_env_leave(&saved);
+    rdl_matmul_classify(&job);
+    return rdl_prepared_kernel_takes(&job);
 }
 
 rdl_status rdl_matmul(rdl_context *context, const rdl_product *product) {

@@ -86,11 +86,9 @@ static int64_t row_size_of(const rdl_operand_form *form, int64_t depth) {
     return form->format.form == RDL_FORM_NIBBLES ? (depth + 1) / 2 : depth;
 }
 
-static int scale_type_of(const rdl_setup *setup) {
-    if (!setup->scales || setup->zero_points || setup->outer_scales ||
-        !rdl_plane_direct(setup->scales, 0) || setup->scheme->scale_format->scale != RDL_SCALE_NONE)
-        return -1;
-    switch (setup->scheme->scale_format->cast.element.type) {
+int rdl_widened_type(const rdl_scheme *format) {
+    if (format->scale != RDL_SCALE_NONE) return -1;
+    switch (format->cast.element.type) {
     case RDL_TYPE_FLOAT32: return RDL_FLOAT32;
     case RDL_TYPE_BFLOAT16: return RDL_BFLOAT16;
     case RDL_TYPE_FLOAT16: return RDL_FLOAT16;
@@ -98,6 +96,11 @@ static int scale_type_of(const rdl_setup *setup) {
     case RDL_TYPE_OTHER: break;
     }
     return -1;
+}
+
+static int scale_type_of(const rdl_setup *setup) {
+    const bool direct = setup->scales && !setup->zero_points && rdl_plane_is_direct(setup->scales);
+    return direct ? rdl_widened_type(setup->scheme->scale_format) : -1;
 }
 
 bool rdl_operand_is_high_first(const rdl_storage *storage) {

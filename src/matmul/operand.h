@@ -26,6 +26,9 @@ typedef struct rdl_operand_form {
 void rdl_operand_describe(const rdl_team *team, const rdl_scheme *scheme, rdl_shape shape,
                           int64_t count, rdl_operand_form *form);
 
+/* The type as which the kernel `widen` reads scales of this format, or -1. */
+int rdl_widened_type(const rdl_scheme *format);
+
 /* Whether each row begins with the high nibble of a byte. */
 bool rdl_operand_is_high_first(const rdl_storage *storage);
 

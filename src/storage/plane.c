@@ -2,7 +2,9 @@
 
 #include <string.h>
 
+#include "kernels/matmul/prepared.h"
 #include "storage/blocks.h"
+#include "storage/panels.h"
 
 enum { PIECE = 16 };
 
@@ -24,11 +26,15 @@ rdl_plane rdl_plane_high_first(int64_t count, uint8_t filler) {
 
 int64_t rdl_plane_size(const rdl_plane *plane) {
     if (plane->bits == 0 || plane->borrowed) return 0;
-    return plane->count / plane->width * plane->row_size;
+    const int64_t rows = plane->count / plane->width;
+    return (plane->kind == RDL_PLANE_PANELS ? rdl_ceil_div(rows, RDL_PANEL_ROWS) * RDL_PANEL_ROWS
+                                            : rows) *
+           plane->row_size;
 }
 
 bool rdl_plane_can_split(const rdl_plane *plane, int64_t index) {
     if (plane->kind == RDL_PLANE_HIGH_FIRST) return index % 2 == 0;
+    if (plane->kind == RDL_PLANE_PANELS) return index % plane->cell_codes == 0;
     if (plane->kind == RDL_PLANE_BLOCKS) return index % plane->width == 0;
     return plane->bits % 8 == 0 || index % plane->width * plane->bits % 8 == 0;
 }
@@ -188,6 +194,8 @@ void rdl_plane_read(const rdl_wide_kernels *kernels, const rdl_plane *plane, int
         read_high_first(kernels, plane, index, count, codes);
     } else if (plane->kind == RDL_PLANE_BLOCKS) {
         rdl_blocks_read(plane, index, count, codes);
+    } else if (plane->kind == RDL_PLANE_PANELS) {
+        rdl_panels_read(plane, index, count, codes);
     } else {
         read_packed(kernels, plane, cursor_at(plane, index), count, codes);
     }
@@ -202,6 +210,8 @@ void rdl_plane_write(const rdl_wide_kernels *kernels, const rdl_plane *plane, in
         write_high_first(kernels, plane, index, count, codes);
     } else if (plane->kind == RDL_PLANE_BLOCKS) {
         rdl_blocks_write(plane, index, count, codes);
+    } else if (plane->kind == RDL_PLANE_PANELS) {
+        rdl_panels_write(plane, index, count, codes);
     } else {
         write_packed(kernels, plane, cursor_at(plane, index), count, codes);
     }

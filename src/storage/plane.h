@@ -18,7 +18,8 @@ typedef struct rdl_code_buffer {
 typedef enum rdl_plane_kind {
     RDL_PLANE_PACKED,
     RDL_PLANE_HIGH_FIRST,
-    RDL_PLANE_BLOCKS
+    RDL_PLANE_BLOCKS,
+    RDL_PLANE_PANELS
 } rdl_plane_kind;
 
 /* A field of a block layout, and its first byte in the block. */
@@ -34,8 +35,10 @@ typedef struct rdl_plane {
     int64_t count;
     int64_t width, row_size; /* Codes and bytes from one padded row, or block, to the next. */
     uint8_t filler;          /* The code that completes the last byte of a high-first plane. */
-    bool borrowed;           /* It lies in the buffer of the codes. */
-    int field_count;         /* In blocks, a code is split over one field or two. */
+    uint8_t cell_codes,
+        flip;        /* In panels: the codes of a cell, and what its bytes are XORed with. */
+    bool borrowed;   /* It lies in the buffer of the codes. */
+    int field_count; /* In blocks, a code is split over one field or two. */
     rdl_placed_field fields[2];
 } rdl_plane;
 

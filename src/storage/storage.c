@@ -8,6 +8,7 @@
 #include "format/block_layouts.h"
 #include "format/codebook.h"
 #include "storage/blocks.h"
+#include "storage/panels.h"
 #include "tensor/grouping.h"
 
 static const struct {
@@ -49,6 +50,16 @@ static rdl_status lay_out_gguf(rdl_storage *storage, int64_t count) {
                            rdl_shape_print(storage->shape).text, layout->values);
     }
     rdl_blocks_lay_out(storage->scheme, count, storage->planes);
+    return RDL_OK;
+}
+
+static rdl_status lay_out_prepared(rdl_storage *storage) {
+    const char *fault = rdl_panels_fault(storage->scheme, storage->shape);
+    if (fault) {
+        return RDL_INVALID("the prepared layout cannot hold %.200s of shape %s; it takes %s",
+                           storage->scheme->text, rdl_shape_print(storage->shape).text, fault);
+    }
+    rdl_panels_lay_out(storage->scheme, storage->shape, storage->planes);
     return RDL_OK;
 }
 
@@ -112,6 +123,7 @@ static rdl_status lay_out(const char *name, const rdl_quantized *theirs, rdl_qua
     if (ours->layout == RDL_LAYOUT_NATIVE) return lay_out_native(storage, count);
     if (ours->layout == RDL_LAYOUT_GGUF) return lay_out_gguf(storage, count);
     if (ours->layout == RDL_LAYOUT_BITSANDBYTES) return lay_out_bitsandbytes(storage, count);
+    if (ours->layout == RDL_LAYOUT_PREPARED) return lay_out_prepared(storage);
     return RDL_INVALID("%s has layout %d, which is not an rdl_layout", name, (int)ours->layout);
 }
 

@@ -45,7 +45,7 @@ static void add_everywhere(const rdl_quantized *packed, const view *total) {
 
 static void change_layout(const rdl_quantized *packed, const view *values) {
     rdl_quantized moved = *packed;
-    moved.layout = (rdl_layout)take(0, 2);
+    moved.layout = (rdl_layout)take(0, 3);
     if (!ACCEPTED(rdl_quantized_sizes(&moved))) return;
     moved = packed_like(&moved);
     EXPECT_OK(rdl_convert_layout(NULL, packed, &moved));

@@ -5,6 +5,7 @@
 #include "kernels/layers/loops.h"
 #include "kernels/matmul/gemm.h"
 #include "kernels/matmul/gemv.h"
+#include "kernels/matmul/prepared_loops.h"
 
 #define MATMUL_KERNELS                                                                             \
     {                                                                                              \
@@ -12,7 +13,8 @@
         .narrow = kernel_narrow, .transpose = kernel_transpose, .pack_floats = kernel_pack_floats, \
         .pack_integers = kernel_pack_integers, .pack_scales = kernel_pack_scales,                  \
         .sum_segments = kernel_sum_segments, .gemm = kernel_gemm, .arrange = kernel_arrange,       \
-        .gemv = kernel_gemv, .finish = kernel_finish, .layers = {                                  \
+        .gemv = kernel_gemv, .prepared = kernel_prepared, .token_layout = kernel_token_layout,     \
+        .finish = kernel_finish, .layers = {                                                       \
             kernel_requantize,                                                                     \
             kernel_window,                                                                         \
             kernel_combine,                                                                        \

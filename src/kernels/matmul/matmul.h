@@ -16,12 +16,9 @@
 #include <roundel/matmul.h>
 
 #include "kernels/layers/layers.h"
+#include "kernels/matmul/prepared.h"
 
 enum {
-    RDL_SEGMENT_SHIFT = 5,
-    /* Where scales change along a row, each *segment* of this many values has its own integer sum.
-     */
-    RDL_SEGMENT = 1 << RDL_SEGMENT_SHIFT,
     RDL_MAX_LANES = 16,
     /* Up to a multiple of this many values, weight rows can be read and activations are zeros. */
     RDL_ROW_GRAIN = RDL_MAX_LANES * RDL_SEGMENT,
@@ -154,6 +151,9 @@ typedef struct rdl_matmul_kernels {
     /* One sum for each of the rows, into a padded array. */
     void (*gemv)(rdl_matmul_kind kind, const rdl_rows *rows, const rdl_gemv_input *x,
                  uint32_t *sums);
+
+    void (*prepared)(const rdl_prepared_tile *tile);
+    rdl_token_layout (*token_layout)(rdl_prepared_form form, bool scaled);
 
     void (*finish)(const rdl_epilogue *epilogue);
 

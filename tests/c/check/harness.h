@@ -32,7 +32,7 @@ typedef struct check_kernel {
 extern const check_kernel check_cast[], check_measure[], check_scale[], check_offsets[],
     check_pack[], check_random[], check_compare[], check_accumulate[], check_update[];
 /* These run with and without dot-product instructions. */
-extern const check_kernel check_matmul[], check_layers[];
+extern const check_kernel check_matmul[], check_prepared[], check_layers[];
 
 /* report.c */
 

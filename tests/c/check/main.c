@@ -12,7 +12,7 @@ static const check_kernel *const families[] = {check_cast,    check_measure,    
                                                check_offsets, check_pack,       check_random,
                                                check_compare, check_accumulate, check_update};
 
-static const check_kernel *const matmul_families[] = {check_matmul, check_layers};
+static const check_kernel *const matmul_families[] = {check_matmul, check_prepared, check_layers};
 
 static const char usage[] =
     "usage: roundel_check [--seed N] [--repeat N] [--bench] [FILTER]\n"

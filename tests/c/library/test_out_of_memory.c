@@ -145,6 +145,14 @@ static void use_matmuls(void) {
         watch_packed(&codes);
         SURVIVES(rdl_matmul(context, &(rdl_product){sizeof(rdl_product), &weights, NULL, &packed_x,
                                                     .quantized_out = &codes}));
+        if (i < 2) {
+            rdl_quantized prepared = allocate_packed(scheme, &w, RDL_LAYOUT_PREPARED);
+            EXPECT_OK(rdl_convert_layout(NULL, &weights, &prepared));
+            watch_result(FEW * ROWS);
+            SURVIVES(rdl_matmul(context, &(rdl_product){sizeof(rdl_product), &prepared, &x, NULL,
+                                                        other, .out = &out}));
+            free_packed(&prepared);
+        }
         free_packed(&codes);
         free_packed(&packed_x);
         free_packed(&weights);

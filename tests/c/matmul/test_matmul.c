@@ -209,9 +209,11 @@ static void scramble(const rdl_quantized *packed, range_end extreme) {
     }
 }
 
+static bool prepared; /* Whatever can take that layout has it. */
+
 static rdl_quantized in_any_layout(const rdl_quantized *native) {
     rdl_quantized other = *native;
-    other.layout = (rdl_layout)below(3);
+    other.layout = prepared ? RDL_LAYOUT_PREPARED : (rdl_layout)below(4);
     if (rdl_quantized_sizes(&other) != RDL_OK) return *native;
     other = fence_packed(native->scheme, native->shape, other.layout, below(2));
     EXPECT_OK(rdl_convert_layout(NULL, native, &other));
@@ -444,17 +446,43 @@ static void add_runners(const char *dot_products) {
     }
 }
 
+/* Whole tiles and every remainder, over parts of a panel, several blocks and several threads. */
+static void check_prepared(size_t step) {
+    static const char *const pairs[][2] = {{"q4_0", "q8_0"},
+                                           {"q8_0", "int8:group=32"},
+                                           {"mxfp4", "int8:group=row"},
+                                           {"uint4:group=64", "int4:group=32"},
+                                           {"uint8:group=32", "mxfp4"},
+                                           {"int8:group=row", "int8:group=row"},
+                                           {"uint8:group=row", "int8"},
+                                           {"uint4:group=row", "int8:group=row"},
+                                           {"e2m1:group=row", "int8:group=row"}};
+    prepared = true;
+    for (size_t i = 0; i < COUNT(pairs); i += step) {
+        for (int64_t m = 1; m < 30; m += (int64_t)(step + below(4)))
+            check((matmul_case){pairs[i][0], pairs[i][1], m, 1 + (int64_t)below(40), 64 << below(2),
+                                .large = false});
+        check((matmul_case){pairs[i][0], pairs[i][1], 3, 17, 128,
+                            .extreme = below(2) ? LOWEST : HIGHEST});
+    }
+    check((matmul_case){"q4_0", "q8_0", 487, 83, 1024, .large = true});
+    check((matmul_case){"int8:group=row", "int8:group=row", 27, 301, 1024, .large = true});
+    prepared = false;
+}
+
 static void check_all(long rounds) {
     for (; rounds > 0; rounds--)
         check_pairs(1);
     check_extremes(LOWEST);
     check_extremes(HIGHEST);
     check_large();
+    check_prepared(1);
 }
 
 /* For emulated instructions, which are slow. */
 static void check_sample(void) {
     check_pairs(5);
+    check_prepared(5);
     check((matmul_case){"uint8:group=row", "int8:group=row", 2, 2, 70001, .extreme = LOWEST});
     check((matmul_case){"uint8:group=row", "uint8:group=row", 17, 7, 300, .extreme = HIGHEST});
     check((matmul_case){"q4_0", "q8_0", 531, 3, 64, .large = false});
