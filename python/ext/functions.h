@@ -27,7 +27,7 @@ core_function core_round, core_compare, core_mean;
 
 /* quantized.c */
 core_function core_buffer_sizes, core_quantize, core_dequantize, core_dequantize_add,
-    core_dequantize_rows, core_convert_layout, core_unpack, core_pack;
+    core_dequantize_rows, core_convert_layout, core_is_worth_preparing, core_unpack, core_pack;
 
 /* direct.c */
 core_function core_try_round, core_try_quantize, core_try_dequantize, core_try_linear;

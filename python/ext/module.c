@@ -28,6 +28,7 @@ static PyMethodDef functions[] = {
     FUNCTION(dequantize_add),
     FUNCTION(dequantize_rows),
     FUNCTION(convert_layout),
+    FUNCTION(is_worth_preparing),
     FUNCTION(unpack),
     FUNCTION(pack),
     FUNCTION(attach_torch),

@@ -5,13 +5,14 @@
 static bool read_layout(PyObject *name, rdl_layout *layout) {
     static const char *const names[] = {[RDL_LAYOUT_NATIVE] = "native",
                                         [RDL_LAYOUT_GGUF] = "gguf",
-                                        [RDL_LAYOUT_BITSANDBYTES] = "bitsandbytes"};
+                                        [RDL_LAYOUT_BITSANDBYTES] = "bitsandbytes",
+                                        [RDL_LAYOUT_PREPARED] = "prepared"};
     for (size_t index = 0; PyUnicode_Check(name) && index < sizeof names / sizeof *names; index++) {
         *layout = (rdl_layout)index;
         if (PyUnicode_CompareWithASCIIString(name, names[index]) == 0) return true;
     }
-    PyErr_Format(PyExc_ValueError, "layout must be 'native', 'gguf' or 'bitsandbytes', not %.60R",
-                 name);
+    PyErr_Format(PyExc_ValueError,
+                 "layout must be 'native', 'gguf', 'bitsandbytes' or 'prepared', not %.60R", name);
     return false;
 }
 

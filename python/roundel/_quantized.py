@@ -226,7 +226,7 @@ class Quantized:
 
     @property
     def layout(self) -> str:
-        """How the bytes are arranged: "native", "gguf" or "bitsandbytes"."""
+        """How the bytes are arranged: "native", "gguf", "bitsandbytes" or "prepared"."""
         return self._layout
 
     @property
@@ -296,7 +296,12 @@ class Quantized:
         return out
 
     def to_layout(self, layout: str) -> Quantized:
-        """A copy in `layout`. "gguf" is for GGUF's block types, "bitsandbytes" for 4 bits."""
+        """A copy in `layout`.
+
+        "gguf" is for GGUF's block types, and "bitsandbytes" for 4-bit codes. "prepared" is for a
+        matrix of integer weights, and makes `matmul` with integer activations faster; it is saved
+        as "native".
+        """
         result = self._allocate(self._scheme, self._shape, self._dtype, layout)
         _core.convert_layout(self._packed(), result._packed())
         return result._move(self._device)
@@ -344,6 +349,8 @@ class Quantized:
         raise TypeError("a Quantized is not an array: call its dequantize()")
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._layout == "prepared":
+            return self.to_layout("native").__getstate__() | {"prepared": True}
         return {
             "version": _PICKLE_VERSION,
             "scheme": self._scheme.expansion,
@@ -369,6 +376,12 @@ class Quantized:
         checked = self._from_buffers(
             state["scheme"], state["shape"], state["dtype"], state["layout"], state["buffers"]
         )
+        if checked._layout == "prepared":
+            raise ValueError(
+                "the state of a Quantized has layout 'prepared', which is never stored"
+            )
+        if state.get("prepared"):
+            checked = checked.to_layout("prepared")
         self._scheme, self._shape, self._dtype = checked._scheme, checked._shape, checked._dtype
         self._layout = checked._layout
         self._store(checked._parts, False)

@@ -50,6 +50,7 @@ class Packed(NamedTuple, Generic[Buffer]):
 
 
 PARTS = Packed._fields[3:]
+HOST_LAYOUTS = "gguf", "prepared"  # The CUDA kernels read neither.
 
 _LINE, _ALIGNED_FROM = 64, 1 << 18
 
@@ -90,20 +91,22 @@ def buffer_shapes(
 def shapes_of_buffers(scheme: Scheme, shape: Shape, layout: str) -> Mapping[str, Shape]:
     """`buffer_shapes`, for arguments that need no conversion."""
     if not isinstance(layout, str):  # The cache would fail first, on one that has no hash.
-        raise ValueError(f"layout must be 'native', 'gguf' or 'bitsandbytes', not {layout!r:.60}")
+        raise ValueError(
+            f"layout must be 'native', 'gguf', 'bitsandbytes' or 'prepared', not {layout!r:.60}"
+        )
     return _shapes_of_buffers(scheme, shape, layout)
 
 
 @functools.lru_cache(maxsize=1024)
 def _shapes_of_buffers(scheme: Scheme, shape: Shape, layout: str) -> Mapping[str, Shape]:
     sizes = buffer_sizes(scheme, layout, shape)
-    leading = () if layout == "bitsandbytes" else shape[:-1]
+    leading = () if layout in ("bitsandbytes", "prepared") else shape[:-1]
     if rows := math.prod(leading):
         row_bytes = sizes["codes"] // rows
     else:
         row_bytes = buffer_sizes(scheme, layout, (1,) * len(leading) + shape[-1:])["codes"]
     # An empty tensor has the same buffers as any other. A GGUF block holds all its parts.
-    present = {} if layout == "gguf" else buffer_sizes(scheme, layout, (1,) * len(shape))
+    present = {} if layout == "gguf" else buffer_sizes(scheme, "native", (1,) * len(shape))
     others = {name: (sizes[name],) for name in PARTS[1:] if present.get(name)}
     return {"codes": (*leading, row_bytes), **others}
 
@@ -122,10 +125,10 @@ def bytes_of_rows(scheme: Scheme, layout: str, rows: int, width: int) -> Shape |
         or not rows * width
     ):
         return None
-    one, eight = (buffer_sizes(scheme, layout, (n * rows, width)) for n in (1, 8))
+    one, many = (buffer_sizes(scheme, layout, (n * rows, width)) for n in (1, 16))
     spans_rows = group.kind == "tensor" or group.axis in (1, -1)
     by_row = {"codes"} if spans_rows else set(PARTS) - {"outer_scales"}
-    if any(eight[name] != 8 * one[name] for name in by_row):
+    if any(many[name] != 16 * one[name] for name in by_row):
         return None
     return tuple(one[name] if name in by_row else 0 for name in PARTS)
 

@@ -16,7 +16,7 @@ from roundel import _core
 from roundel._arrays import DTYPE_CODES
 from roundel._bridge import private, tensors
 from roundel._scheme import Scheme
-from roundel._storage import Packed
+from roundel._storage import HOST_LAYOUTS, Packed
 
 # A number, or an integer tensor of one value, which on the same device is not waited for.
 Seed: TypeAlias = Any
@@ -52,7 +52,7 @@ def reaches(packed: Packed[Any], device: torch.device) -> bool:
     """Whether the kernels can read and write `packed` on `device`."""
     return (
         serves(device)
-        and packed.layout != "gguf"
+        and packed.layout not in HOST_LAYOUTS
         and all(
             isinstance(part, Tensor) and part.device == device for part in packed.parts().values()
         )

@@ -35,6 +35,9 @@ PROXY_MODE: Annotated[object, "torch._C._TorchDispatchModeKey.PROXY"]
 function_mode: Annotated[_Any, "torch.overrides._get_current_function_mode"]
 function_modes: Annotated[_Any, "torch.overrides._get_current_function_mode_stack"]
 pop_function_mode: Annotated[_Any, "torch.overrides._pop_mode_temporarily"]
+without_dispatch_modes: Annotated[_Any, "torch.utils._python_dispatch._disable_current_modes"]
+without_functorch: Annotated[_Any, "torch._C._DisableFuncTorch"]
+dynamo_context: Annotated[_Any, "torch._guards.CompileContext.try_get"]
 DeviceContext: Annotated[type, "torch.utils._device.DeviceContext"]
 
 # Tensors.
@@ -42,6 +45,7 @@ extension: Annotated[Any, "torch._C"]
 dispatch_keys: Annotated[_Any, "torch._C._dispatch_keys"]
 PYTHON_KEY: Annotated[object, "torch._C.DispatchKey.Python"]
 has_storage: Annotated[_Flag, "torch._C._has_storage"]
+storage_use_count: Annotated[_Number, "torch._C._storage_Use_Count"]
 is_zero_tensor: Annotated[_Flag, "torch.Tensor._is_zerotensor"]
 sparse_values: Annotated[Callable[..., Tensor], "torch.Tensor._values"]
 increment_version: Annotated[_Any, "torch._C._increment_version"]
@@ -165,6 +169,12 @@ def loss_scale(scaler: object) -> Tensor | None:
 def overflow_flags(scaler: object, optimizer: object) -> list[Tensor]:
     """Those that a GradScaler's next `update` will read, one for each device."""
     return list(_member(scaler, "_found_inf_per_device")(optimizer).values())
+
+
+def storage_users(storage: object) -> int:
+    """How many tensors and storage objects hold these bytes."""
+    count: int = sys.modules[__name__].storage_use_count(_member(storage, "_cdata"))
+    return count
 
 
 def version(tensor: Tensor) -> int:

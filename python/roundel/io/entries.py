@@ -4,6 +4,7 @@ Every reader produces these records and every writer consumes them, so a convers
 of entries, and holds one tensor at a time.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -61,6 +62,9 @@ class Entry:
             raise TypeError(f"a tensor's name must be a str, not {name!r}")
         if isinstance(tensor, Quantized):
             dtype = tensor._dtype
+            if tensor.layout == "prepared":
+                native = functools.partial(tensor.to_layout, "native")
+                return cls(name, tensor.shape, dtype, native, tensor.scheme)
             return cls(name, tensor.shape, dtype, lambda: tensor, tensor.scheme, tensor.layout)
         if is_tensor(tensor):
             tensor = as_array(tensor, f"tensor {name!r}")

@@ -3,7 +3,7 @@
 >>> model = AutoModelForCausalLM.from_pretrained(name, quantization_config=RoundelConfig("nf4"))
 """
 
-from roundel.transformers import _model_patches
+from roundel.transformers import _experts, _model_patches  # noqa: F401
 from roundel.transformers._config import RoundelConfig
 from roundel.transformers._quantizer import RoundelQuantizer as _RoundelQuantizer  # noqa: F401
 

@@ -19,7 +19,7 @@ from roundel._storage import Packed
 from roundel._text import naming
 from roundel.io.entries import Entry
 from roundel.torch._inference import entries as tensors
-from roundel.torch._inference.storage import join
+from roundel.torch._inference.storage import cut, join
 from roundel.torch._inference.tensor import QuantizedTensor, as_weight
 from roundel.torch._survey import slots_of
 
@@ -137,10 +137,10 @@ def _rows(tensor: Tensor) -> Packed[Tensor] | None:
     """The stored rows that a dense view shows."""
     if not (isinstance(tensor, QuantizedTensor) and tensor.ndim > 1 and tensor.is_contiguous()):
         return None
-    width = tensor._storage.weights.shape[1]
+    width = tensor._storage.held.shape[1]
     if tensor.shape[-1] != width or tensor._offset % width:
         return None
-    return tensor._storage.rows(tensor._offset // width, tensor.numel() // width)
+    return cut(tensor._storage.weights, tensor._offset // width, tensor.numel() // width)
 
 
 def _stacked(weights: Packed[Tensor], shape: Sequence[int], dtype: torch.dtype) -> QuantizedTensor:

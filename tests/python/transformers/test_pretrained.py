@@ -238,6 +238,21 @@ def test_no_way_of_running_experts_decodes_them(name, way, monkeypatch):
     torch.testing.assert_close(logits(model), expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])  # Each has its own operator.
+@pytest.mark.parametrize("activations", [None, "int8:group=32"])
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call")  # To a cache in transformers.
+@torch.no_grad()
+def test_compiled_experts_stay_packed(dtype, activations, monkeypatch):
+    model = quantize_model(ARCHITECTURES["mixtral"].build().to(dtype), "q4_0", activations)
+    model.set_experts_implementation("grouped_mm")
+    experts = model.model.layers[0].mlp.experts
+    x = torch.linspace(-1, 1, 3 * experts.hidden_dim, dtype=dtype).view(3, -1)
+    inputs = x, torch.tensor([[0, 1], [1, 0], [1, 0]]), torch.full((3, 2), 0.5, dtype=dtype)
+    expected = experts(*inputs)
+    monkeypatch.setattr(QuantizedTensor, "_floats", None)
+    assert same(torch.compile(experts, backend="aot_eager", fullgraph=True)(*inputs), expected)
+
+
 def test_experts_that_were_packed_one_by_one_are_joined_packed(capsys):
     floats = ARCHITECTURES["mixtral"].build()
     floats.save_pretrained("float")

@@ -206,6 +206,8 @@ def _claim(name: str, scheme: Scheme, fields: Mapping[str, Any], arrays: dict[st
     """Take the parts of a quantized tensor out of `arrays`, and make one entry of them."""
     shape, dtype, layout = tuple(fields["shape"]), FLOAT_DTYPES[fields["dtype"]], fields["layout"]
     container.check_shape(shape, dtype)
+    if layout == "prepared":
+        raise ValueError("its layout is 'prepared', which is never stored")
     parts = {}
     for buffer, expected in buffer_shapes(scheme, shape, layout).items():
         part = arrays.pop(part_name(name, buffer), None)

@@ -38,8 +38,8 @@ def describe(name: str, like: Tensor, fetch: Any = None) -> Entry:
     if not isinstance(like, QuantizedTensor) or (fold := like._fold()) is None:
         dtype = numpy_dtype(like.dtype)
         return Entry(name, tuple(like.shape), dtype, lambda: to_array(fetch(), f"tensor {name!r}"))
-    weights, dtype = like._storage.weights, float_dtype(like.dtype)
-    form = weights.scheme, weights.layout, None if fold.is_plain else fold
+    weights, dtype = like._storage.held, float_dtype(like.dtype)
+    form = weights.scheme, like._storage.layout, None if fold.is_plain else fold
     return Entry(name, weights.shape, dtype, lambda: fetch().quantized, *form)
 
 

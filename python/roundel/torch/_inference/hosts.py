@@ -1,12 +1,14 @@
-"""What accelerate and peft need of a module with packed weights, and cannot be told."""
+"""What accelerate, peft and torch.jit need of a module with packed weights, and cannot be told."""
 
 import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from roundel._bridge import private
 from roundel.torch._inference import state
 from roundel.torch._inference.storage import Storage, flat_bytes
 from roundel.torch._inference.tensor import QuantizedTensor
@@ -35,11 +37,24 @@ class _Offloaded(Mapping[str, Tensor]):
         return len(self.inner)
 
 
-def serve_offload(module: nn.Module, *_: object) -> None:
+def serve_offload(module: nn.Module) -> None:
     """Let accelerate's hook, if the module has one that offloads, fetch packed weights."""
     hook: Any = vars(module).get("_hf_hook")
     if getattr(hook, "offload", False) and not isinstance(hook.weights_map, _Offloaded):
         hook.weights_map = _Offloaded(module, hook.weights_map)
+
+
+def refuse_trace() -> None:
+    """torch.jit.save would read a packed weight's floats, which do not exist, and crash."""
+    is_traced = not torch.compiler.is_dynamo_compiling() and private.is_tracing()
+    if is_traced and not torch.onnx.is_in_onnx_export():  # ONNX has its own refusal.
+        raise TypeError("torch.jit.trace cannot keep a quantized weight: use torch.export")
+
+
+def before_forward(module: nn.Module, *_: object) -> None:
+    """The hook of a module that has packed weights, but is no layer of ours."""
+    refuse_trace()
+    serve_offload(module)
 
 
 @functools.cache

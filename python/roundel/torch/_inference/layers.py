@@ -32,10 +32,13 @@ def multiply(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
     """`x @ matrix.T + bias` for the matrix that `weight` stores."""
     storage = weight._storage
     if is_eager(x):
-        out = linear_directly(x, storage.weights, bias, storage.activations, None)
+        if storage.is_pending:
+            storage.settle()
+        out = linear_directly(x, storage.held, bias, storage._activations, None)
         if out is not None:
             return out
-    return linear(x, storage.weights, bias, storage.activations)
+    hosts.refuse_trace()
+    return linear(x, storage.held, bias, storage.activations)
 
 
 def is_direct(weight: Any) -> bool:
@@ -110,7 +113,7 @@ class PackedMatmul(PackedLayer):
     @activations.setter
     def activations(self, scheme: str | Scheme | None) -> None:
         storage = self.weight._storage
-        storage.activations = activation_scheme(scheme, storage.weights.shape[1])
+        storage.activations = activation_scheme(scheme, storage.held.shape[1])
 
 
 class QuantizedLinear(PackedMatmul, nn.Linear, metaclass=ABCMeta):
@@ -174,7 +177,8 @@ class QuantizedEmbedding(PackedLayer, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         """The rows that `input` names."""
         if is_direct(weight := self.weight) and weight._is_matrix:
-            return embedding(input, weight._storage.weights, weight.dtype)
+            hosts.refuse_trace()
+            return embedding(input, weight._storage.held, weight.dtype)
         return nn.Embedding.forward(self, input)
 
     def extra_repr(self) -> str:

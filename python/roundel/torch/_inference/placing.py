@@ -54,9 +54,11 @@ def adopt(model: nn.Module) -> None:
     for slot in slots_of(model):
         if isinstance(slot.tensor, QuantizedTensor):
             state.track(slot.module, slot.key)
+            storage, count = slot.tensor._storage, len(slot.tensor) if slot.tensor.ndim == 3 else 1
+            storage.prepare(pieces=count)
             _set_class(module := slot.module, _packed_class(module))
             if not (isinstance(module, PackedLayer) or _offload_hooks(module)):
-                module.register_forward_pre_hook(hosts.serve_offload)
+                module.register_forward_pre_hook(hosts.before_forward)
     hosts.serve_peft()
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
@@ -88,7 +90,7 @@ def release(model: nn.Module) -> None:
 
 def _offload_hooks(module: nn.Module) -> list[int]:
     hooks = private.forward_pre_hooks(module)
-    return [key for key, hook in hooks.items() if hook is hosts.serve_offload]
+    return [key for key, hook in hooks.items() if hook is hosts.before_forward]
 
 
 def _packed_class(module: nn.Module) -> type:

@@ -61,11 +61,11 @@ def names_of(module: nn.Module, key: str) -> dict[str, str]:
 
 
 def _fields(module: nn.Module, weight: QuantizedTensor) -> dict[str, Any]:
-    weights, activations = weight._storage.weights, weight.activations
+    weights, activations = weight._storage.held, weight.activations
     fields = {
         "version": STATE_VERSION,
         "scheme": weights.scheme.expansion,
-        "layout": weights.layout,
+        "layout": weight._storage.layout,
         "shape": list(weights.shape),
     }
     if isinstance(module, nn.Embedding):
@@ -91,7 +91,7 @@ def _flatten(module: Any, state: dict[str, Any], prefix: str, _: object) -> None
         if not isinstance(weight, QuantizedTensor) or weight is module._parameters.get(key):
             continue
         parts = weight._storage.weights.parts()
-        codes, rows = parts["codes"].view(torch.int8), weight._storage.weights.shape[0]
+        codes, rows = parts["codes"].view(torch.int8), weight._storage.held.shape[0]
         # The last axis makes a float layer refuse 8-bit codes.
         parts["codes"] = codes.view(rows, -1, 1) if rows and not len(codes) % rows else codes
         parts[_DESCRIPTION] = describe(module, weight)
@@ -149,7 +149,10 @@ def _from_parts(
     weights = Packed(scheme, str(saved.get("layout")), (rows, width), **given)
     check_parts(weights)
     if isinstance(own, QuantizedTensor):
-        return view_of(Storage(weights, own.activations), own.dtype, own.shape, own.stride())
+        storage = Storage(weights, own.activations)
+        if own._storage.prepares:  # For `assign`. It waits until the state has been let go of.
+            storage.prepare()
+        return view_of(storage, own.dtype, own.shape, own.stride())
     activations = saved.get("activations")
     return as_weight(weights, own.dtype, None, activations and Scheme(activations))
 

@@ -1,17 +1,21 @@
 """The packed matrix behind a QuantizedTensor and all its views."""
 
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from roundel._arrays import float_dtype
-from roundel._bridge import cuda
+from roundel._bridge import cuda, private
 from roundel._bridge.tensors import to_array
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme
 from roundel._storage import PARTS, Packed, buffer_shapes, bytes_of_rows
+from roundel.torch._inference import preparing
+from roundel.torch._inference.preparing import PREPARED
 from roundel.torch._operators.packed import as_tensors, embedding
 
 
@@ -23,33 +27,149 @@ class Undo(NamedTuple):
 
 
 class Storage:
-    """A write replaces the buffers and never changes them, so storages may share buffers."""
+    """A write replaces the buffers and never changes them, so storages may share buffers.
 
-    __slots__ = ("_slices", "activations", "undo", "weights")
+    A model's matrix is prepared for the matmul kernel where that is faster, and is never in memory
+    twice. Asking for `weights` undoes that, as users write through a state_dict. The next matmul
+    after they have let go of it prepares the matrix again.
+    """
+
+    __slots__ = (
+        "_activations",
+        "_compiled_at",
+        "_flat",
+        "_lock",
+        "_slices",
+        "held",
+        "is_pending",
+        "layout",
+        "prepares",
+        "undo",
+    )
+
+    held: Packed[Tensor]  # What is in memory, for computing with and for its description.
+    layout: str  # That of `weights`.
+    prepares: bool
+    is_pending: bool  # Whether `settle` has work to do.
+
+    # A matrix counts as compiled until the next export of anything. torch does not say who is
+    # asking when a compiled graph runs or an exported one is decomposed, and exports see fakes.
+    _exports: ClassVar[int] = 0
 
     def __init__(self, weights: Packed[Tensor], activations: Scheme | None = None) -> None:
-        self.activations = activations
+        self._activations, self.prepares = activations, weights.layout == PREPARED
+        self._compiled_at = -1
+        self._lock = threading.RLock()  # A matmul in one thread must not undo a write in another.
         self.hold(weights)
 
     def hold(self, weights: Packed[Tensor], undo: Undo | None = None) -> None:
         """Take other bytes for a matrix of the same shape."""
-        self.weights, self.undo = weights, undo
-        self._slices: dict[tuple[int, int], Packed[Tensor] | None] = {}
+        with self._lock:
+            self.layout = "native" if weights.layout == PREPARED else weights.layout
+            self.undo = undo
+            self._take(weights)
 
-    def copy(self, change: Callable[[Tensor], Tensor]) -> "Storage":
-        """Another storage, with `change` applied to each buffer."""
-        result = Storage(self.weights.map(change), self.activations)
+    def _take(self, weights: Packed[Tensor]) -> None:
+        is_stored = self.prepares and weights.layout != PREPARED
+        self.is_pending = is_stored and preparing.is_worthwhile(weights, self._activations)
+        self.held = weights.map(preparing.alone) if self.is_pending else weights
+        self._slices: dict[tuple[int, int], Packed[Tensor] | None] = {}
+        self._flat: tuple[list[str], tuple[Any, ...]] | None = None
+
+    def _restore(self) -> None:
+        is_prepared = self.held.layout == PREPARED
+        self._take(preparing.convert(self.held, self.layout) if is_prepared else self.held)
+
+    @property
+    def weights(self) -> Packed[Tensor]:
+        """The buffers in the layout that is saved, which are the matrix while they live."""
+        with self._lock:
+            if self.held.layout == PREPARED:
+                self._restore()
+            return self.held.map(preparing.alone) if self.is_pending else self.held
+
+    @property
+    def address(self) -> int:
+        """A number that no other matrix has, and that preparing this one does not change."""
+        may_move = self.prepares and self._activations is not None
+        return id(self) if may_move else self.held.codes.data_ptr()
+
+    @property
+    def shown(self) -> Packed[Tensor]:
+        """What tracers get. Only a compiled graph, which is never saved, may be prepared."""
+        is_compiled = self._compiled_at == Storage._exports
+        return self.held if is_compiled or type(self.held.codes) is not Tensor else self.weights
+
+    def flatten(self) -> tuple[list[str], tuple[Any, ...]]:
+        """`describe(shown)`. A compiled model asks twice for each weight in each call."""
+        if is_compiling() and private.is_exporting():
+            Storage._exports += 1
+        elif private.dynamo_context() is not None:
+            self._compiled_at = Storage._exports
+        if self._compiled_at != Storage._exports:
+            return self.describe(self.shown)
+        if self.is_pending:
+            self.settle()
+        if self._flat is None:
+            self._flat = self.describe(self.held)
+        return self._flat
+
+    def describe(self, weights: Packed[Tensor]) -> tuple[list[str], tuple[Any, ...]]:
+        """The attributes that hold these buffers in a QuantizedTensor, and what they mean."""
+        texts = weights.scheme.expansion, self._activations and self._activations.expansion
+        return [f"_{name}" for name in weights.parts()], (*texts, weights.layout, weights.shape)
+
+    @property
+    def activations(self) -> Scheme | None:
+        """What the other operand of a matmul is quantized to, if anything."""
+        return self._activations
+
+    @activations.setter
+    def activations(self, scheme: Scheme | None) -> None:
+        with self._lock:
+            self._activations, self._flat = scheme, None
+            if self.prepares and not preparing.is_worthwhile(self.held, scheme):
+                self._restore()
+            elif self.prepares:
+                self._take(self.held)
+
+    def prepare(self, pieces: int = 1) -> None:
+        """Keep the matrix prepared from now on, wherever that is faster.
+
+        It is left as it is if it could then not be cut into that many `pieces`, such as experts.
+        """
+        with self._lock:
+            self.prepares = pieces < 2 or self.held.shape[0] // pieces % preparing.PANEL_ROWS == 0
+            if not self.prepares:
+                self._restore()
+            self._take(self.held)
+            self.settle()
+
+    def settle(self) -> None:
+        """Prepare the matrix, if that is due and nothing else has its bytes."""
+        with self._lock:
+            if self.is_pending and not preparing.is_lent(self.held):
+                self._take(preparing.convert(self.held, PREPARED))
+
+    def copy(self, change: Callable[[Tensor], Tensor], stays: bool = False) -> "Storage":
+        """Another storage, with `change` applied to each buffer. It `stays` on the same device."""
+        result = Storage((self.held if stays else self.weights).map(change), self._activations)
+        result.layout, result.prepares = self.layout, self.prepares
+        result._take(result.held)
         if self.undo is not None:
             result.undo = self.undo._replace(weights=self.undo.weights.map(change))
         return result
 
     def rows(self, start: int, count: int) -> Packed[Tensor] | None:
-        """Some rows in place, or None if they share bytes or groups with the others."""
-        if (start, count) == (0, self.weights.shape[0]):
-            return self.weights
-        if (start, count) not in self._slices:
-            self._slices[start, count] = _cut(self.weights, start, count)
-        return self._slices[start, count]
+        """Some rows of `held` in place, or None if they share bytes, groups or panels."""
+        with self._lock:
+            self.settle()
+            if (start, count) in self._slices:
+                return self._slices[start, count]
+            rows = cut(self.held, start, count)
+            if not self.is_pending:  # The slices would count as other users.
+                self._slices[start, count] = rows
+            return rows
 
 
 def flat_bytes(part: Tensor) -> Tensor:
@@ -107,7 +227,10 @@ def _sizes(weights: Packed[Tensor], rows: int) -> tuple[int, ...] | None:
     return bytes_of_rows(weights.scheme, weights.layout, rows, weights.shape[1])
 
 
-def _cut(weights: Packed[Tensor], start: int, count: int) -> Packed[Tensor] | None:
+def cut(weights: Packed[Tensor], start: int, count: int) -> Packed[Tensor] | None:
+    """Some rows in place, or None if they cannot be cut apart."""
+    if (start, count) == (0, weights.shape[0]):
+        return weights
     own = _sizes(weights, count)
     before = _sizes(weights, start) if start else (0,) * len(PARTS)
     if own is None or before is None:

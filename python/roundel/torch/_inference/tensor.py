@@ -20,6 +20,7 @@ from roundel._quantized import Quantized
 from roundel._scheme import Scheme
 from roundel._storage import PARTS, Packed, buffer_shapes
 from roundel.torch._inference import writes
+from roundel.torch._inference.preparing import PREPARED
 from roundel.torch._inference.storage import (
     Storage,
     as_quantized,
@@ -49,7 +50,7 @@ def implements(*operators: object) -> Callable[[Callable[..., Any]], Callable[..
 
 
 def _part(name: str) -> Any:
-    return property(lambda self: getattr(self._storage.weights, name))
+    return property(lambda self: getattr(self._storage.shown, name))
 
 
 class QuantizedTensor(Decodable):
@@ -90,7 +91,7 @@ class QuantizedTensor(Decodable):
     @property
     def scheme(self) -> Scheme:
         """That of the packed bytes."""
-        return self._storage.weights.scheme
+        return self._storage.held.scheme
 
     @property
     def activations(self) -> Scheme | None:
@@ -105,7 +106,7 @@ class QuantizedTensor(Decodable):
     @property
     def nbytes(self) -> int:  # type: ignore[override]
         """The packed bytes."""
-        return sum(part.nbytes for part in self._storage.weights.parts().values())
+        return sum(part.nbytes for part in self._storage.held.parts().values())
 
     def dequantize(self) -> Tensor:
         """The values, in an ordinary contiguous tensor."""
@@ -113,7 +114,7 @@ class QuantizedTensor(Decodable):
         return floats
 
     def _requantize(self, scheme: Scheme) -> None:
-        values = decode(self._storage.weights, self.dtype)
+        values = decode(self._storage.held, self.dtype)
         self._storage.hold(weights_of(quantize_weight(values, scheme)))
 
     def _fold(self) -> Fold | None:
@@ -125,13 +126,13 @@ class QuantizedTensor(Decodable):
             fold = Fold(shape, summed)
             pairs = zip(shape, strides, fold.strides, strict=True)
             is_same = all(size == 1 or own == theirs for size, own, theirs in pairs)
-            if is_same and fold.matrix == self._storage.weights.shape:
+            if is_same and fold.matrix == self._storage.held.shape:
                 return fold
         return None
 
     def _floats(self) -> Tensor:
         """Only the rows that this view reaches are decoded."""
-        weights = self._storage.weights
+        weights = self._storage.held
         if not self.numel():
             return weights.codes.new_empty(self.shape, dtype=self.dtype)
         width, strides = weights.shape[1], self.stride()
@@ -157,10 +158,8 @@ class QuantizedTensor(Decodable):
         return func(*args, **kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        weights, activations = self._storage.weights, self.activations
-        texts = weights.scheme.expansion, activations and activations.expansion
-        names = [f"_{name}" for name in weights.parts()]
-        return names, (*texts, weights.layout, weights.shape, self.dtype, self._offset)
+        names, meaning = self._storage.flatten()
+        return [*names], (*meaning, self.dtype, self.storage_offset())
 
     @staticmethod
     def __tensor_unflatten__(parts: Any, context: Any, shape: Any, strides: Any) -> Any:
@@ -178,11 +177,12 @@ class QuantizedTensor(Decodable):
         return repr((context, forms))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        names, context = self.__tensor_flatten__()
+        weights = self._storage.weights
         state = {
             "version": PICKLE_VERSION,
-            "parts": {name: getattr(self, name) for name in names},
-            "context": context,
+            "parts": {f"_{name}": part for name, part in weights.parts().items()},
+            "context": (*self._storage.describe(weights)[1], self.dtype, self._offset),
+            "prepares": self._storage.prepares,
             "view": (tuple(self.shape), self.stride()),
             "is_parameter": isinstance(self, nn.Parameter),
         }
@@ -190,7 +190,9 @@ class QuantizedTensor(Decodable):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedTensor":
         if id(self._storage) not in memo:
-            memo[id(self._storage)] = self._storage.copy(lambda part: flat_bytes(part.clone()))
+            memo[id(self._storage)] = self._storage.copy(
+                lambda part: flat_bytes(part.clone()), stays=True
+            )
         result = self._like(memo[id(self._storage)])
         vars(result).update({k: copy.deepcopy(v, memo) for k, v in vars(self).items()})
         return result
@@ -216,7 +218,7 @@ class QuantizedTensor(Decodable):
         if self.is_meta:
             return 0
         # On torch 2.10, transformers decodes experts that do not seem aligned to 16 bytes.
-        return 16 * int(self._storage.weights.codes.data_ptr() + self._offset) | _NO_ADDRESS
+        return 16 * int(self._storage.address + self._offset) | _NO_ADDRESS
 
     def share_memory_(self) -> Self:
         """Move the packed bytes to shared memory."""
@@ -236,7 +238,7 @@ class QuantizedTensor(Decodable):
             _BASE.data.__set__(self, value)
             vars(self).update({name: getattr(value, name) for name in _VIEW_FIELDS})
         elif (value.shape, value.device) == (self.shape, self.device) and value.is_floating_point():
-            other = self._like(self._storage.copy(Tensor.detach), value.dtype)
+            other = self._like(self._storage.copy(Tensor.detach, stays=True), value.dtype)
             self._set_data(other.copy_(value.detach()))
         else:
             self._become(value.detach())
@@ -266,7 +268,7 @@ def view_of(
     storage: Storage, dtype: torch.dtype, shape: Any, strides: Any, offset: Any = 0
 ) -> QuantizedTensor:
     """A tensor that shows the storage's matrix as `Tensor.as_strided` would."""
-    codes, (rows, width) = storage.weights.codes, storage.weights.shape
+    codes, (rows, width) = storage.held.codes, storage.held.shape
     result: QuantizedTensor = private.make_wrapper_subclass(
         QuantizedTensor, shape, strides, offset, dtype=dtype, device=codes.device
     )
@@ -303,7 +305,9 @@ def _rebuild_quantized_tensor(state: dict[str, Any]) -> QuantizedTensor:
         )
     parts = {name: flat_bytes(part) for name, part in state["parts"].items()}
     result = QuantizedTensor.__tensor_unflatten__(parts, state["context"], *state["view"])
-    check_parts(result._storage.weights)
+    check_parts(result._storage.held)
+    if state.get("prepares"):
+        result._storage.prepare()
     return _as_parameter(result) if state["is_parameter"] else result
 
 
@@ -313,6 +317,8 @@ torch.serialization.add_safe_globals([_rebuild_quantized_tensor])
 
 def check_parts(weights: Packed[Tensor]) -> None:
     """Check buffers that came from outside."""
+    if weights.layout == PREPARED:
+        raise ValueError(f"its layout is {PREPARED!r}, which is never stored")
     shapes = buffer_shapes(weights.scheme, weights.shape, weights.layout)
     needed = {name: torch.Size(shape).numel() for name, shape in shapes.items()}
     if (found := {name: len(part) for name, part in weights.parts().items()}) != needed:
@@ -321,7 +327,7 @@ def check_parts(weights: Packed[Tensor]) -> None:
 
 def _view(func: Any, args: Any, kwargs: Any) -> Any:
     base: QuantizedTensor = args[0]
-    dense = torch.empty(base._storage.weights.shape, dtype=base.dtype, device="meta")
+    dense = torch.empty(base._storage.held.shape, dtype=base.dtype, device="meta")
     views = func(dense.as_strided(base.shape, base.stride(), base._offset), *args[1:], **kwargs)
 
     def wrap(view: Tensor) -> Tensor:
@@ -339,7 +345,7 @@ def _write(func: Any, args: Any, kwargs: Any) -> Any:
     targets = {id(t): t for t in private.tree_leaves(changed) if isinstance(t, QuantizedTensor)}
     if targets and torch.Tag.inplace_view in func.tags:
         raise TypeError(f"{func} cannot reshape a quantized weight in place: dequantize it first")
-    olds = {t._storage: decode(t._storage.weights, t.dtype) for t in targets.values()}
+    olds = {t._storage: decode(t._storage.held, t.dtype) for t in targets.values()}
     news = {storage: old.clone() for storage, old in olds.items()}
     views = {
         key: news[t._storage].as_strided(t.shape, t.stride(), t._offset)
@@ -380,7 +386,7 @@ def _stays_packed(tensor: QuantizedTensor, dtype: Any, memory_format: Any) -> bo
 def _clone(tensor: QuantizedTensor, memory_format: Any = None) -> Any:
     if not _stays_packed(tensor, None, memory_format) or tensor._fold() is None:
         return NotImplemented
-    return tensor._like(tensor._storage.copy(Tensor.clone))
+    return tensor._like(tensor._storage.copy(Tensor.clone, stays=True))
 
 
 @implements(aten._to_copy.default)
@@ -389,7 +395,8 @@ def _to_copy(tensor: QuantizedTensor, dtype: Any = None, device: Any = None, **m
     is_cheap = device == tensor.device or tensor._fold() is not None
     if not (is_cheap and _stays_packed(tensor, dtype, more.get("memory_format"))):
         return NotImplemented
-    return tensor._like(tensor._storage.copy(lambda part: part.to(device)), dtype)
+    moved = tensor._storage.copy(lambda part: part.to(device), stays=device == tensor.device)
+    return tensor._like(moved, dtype)
 
 
 @implements(aten.empty_like.default)

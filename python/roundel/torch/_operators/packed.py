@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
+from torch.nn import Parameter
 
 from roundel import _core
 from roundel._bridge import cuda, private
@@ -29,6 +31,8 @@ def as_tensors(matrix: Quantized, device: str = "cpu") -> Packed[Tensor]:
     """This shares the storage of `matrix`, if that is on `device` and not read-only."""
     if len(matrix.shape) != 2:
         raise ValueError(f"the weight has shape {matrix.shape}, but must be a matrix")
+    if matrix._layout == "prepared" and is_compiling() and private.is_exporting():
+        raise ValueError("a prepared weight is never stored: export it in the 'native' layout")
     # Dynamo cannot ask whether an array is writable.
     wrap: Any = torch.as_tensor if torch.compiler.is_dynamo_compiling() else from_array
     wrap = _alias if matrix._on_gpu else wrap
@@ -45,31 +49,32 @@ _FIRST_PARTS, _WEIGHT_ARGUMENTS = 4, 7
 _BIAS = 1 + _WEIGHT_ARGUMENTS  # Its place among the inputs of quantized_linear.
 
 
-def _define(name: str, first: str, *options: str) -> Callable[..., Tensor]:
+def define(name: str, first: str, *options: str) -> Callable[..., Tensor]:
+    """An operator whose arguments are `first`, a packed matrix and `options`."""
     later = [f"Tensor? {part}=None" for part in PARTS[_FIRST_PARTS:]]
-    define: Callable[..., str] = LIBRARY.define
+    declare: Callable[..., str] = LIBRARY.define
     schema = f"{name}({', '.join([first, _WEIGHTS, *options, *later])}) -> Tensor"
-    define(schema, tags=torch.Tag.pt2_compliant_tag)
+    declare(schema, tags=torch.Tag.pt2_compliant_tag)
     operator: Callable[..., Tensor] = getattr(torch.ops.roundel, name).default
     return operator
 
 
-_linear = _define(
+_linear = define(
     "quantized_linear", "Tensor x", "Tensor? bias", "str? activations", "ScalarType dtype"
 )
-_transposed = _define("quantized_linear_transposed", "Tensor x")
-_embedding = _define("quantized_embedding", "Tensor indices", "ScalarType dtype")
+_transposed = define("quantized_linear_transposed", "Tensor x")
+_embedding = define("quantized_embedding", "Tensor indices", "ScalarType dtype")
 
 
-def _flatten(weights: Packed[Tensor], *options: object) -> tuple[Any, ...]:
+def flatten(weights: Packed[Tensor], *options: object) -> tuple[Any, ...]:
     """An operator's arguments after the first."""
     buffers = weights.buffers()
     description = describe(weights.scheme)[0], weights.layout, weights.shape
     return *buffers[:_FIRST_PARTS], *description, *options, *buffers[_FIRST_PARTS:]
 
 
-def _unflatten(arguments: tuple[Any, ...], count: int) -> tuple[Packed[Tensor], tuple[Any, ...]]:
-    """The weights and the `count` options that `_flatten` was given."""
+def unflatten(arguments: tuple[Any, ...], count: int) -> tuple[Packed[Tensor], tuple[Any, ...]]:
+    """The weights and the `count` options that `flatten` was given."""
     text, layout, shape = arguments[_FIRST_PARTS:_WEIGHT_ARGUMENTS]
     end = _WEIGHT_ARGUMENTS + count
     buffers = *arguments[:_FIRST_PARTS], *arguments[end:]
@@ -118,13 +123,13 @@ def linear(
             return out
     check_floats(x, "x")
     text = None if activations is None else describe(activations)[0]
-    return _linear(x, *_flatten(weights, bias, text, dtype or _autocast_dtype(x)))
+    return _linear(x, *flatten(weights, bias, text, dtype or _autocast_dtype(x)))
 
 
 def linear_transposed(x: Tensor, weights: Packed[Tensor], bias: Tensor | None = None) -> Tensor:
     """`x @ weights + bias`, by torch's matmul on a slice of the weights at a time."""
     check_floats(x, "x")
-    y = _transposed(x, *_flatten(weights))
+    y = _transposed(x, *flatten(weights))
     return (y if bias is None else y + bias).to(_autocast_dtype(x))
 
 
@@ -132,7 +137,7 @@ def embedding(indices: Tensor, weights: Packed[Tensor], dtype: torch.dtype) -> T
     """The rows of `weights` that `indices` name."""
     if is_eager(indices) and indices.is_cpu and weights.codes.is_cpu:
         return _look_up(indices, weights, dtype)
-    return _embedding(indices, *_flatten(weights, dtype))
+    return _embedding(indices, *flatten(weights, dtype))
 
 
 def _dense(part: Tensor) -> Tensor:
@@ -161,12 +166,12 @@ def _linear_output(
 
 
 def _linear_fake(x: Tensor, *arguments: Any) -> Tensor:
-    weights, (bias, _, dtype) = _unflatten(arguments, 3)
+    weights, (bias, _, dtype) = unflatten(arguments, 3)
     return _linear_output(x, weights, bias, dtype)
 
 
 def _linear_kernel(x: Tensor, *arguments: Any) -> Tensor:
-    weights, (bias, activations, dtype) = _unflatten(arguments, 3)
+    weights, (bias, activations, dtype) = unflatten(arguments, 3)
     scheme = None if activations is None else resolve(activations, None)
     if cuda.is_gpu(x.device):
         operands = x, weights.map(_dense), bias, scheme, dtype
@@ -182,14 +187,23 @@ def _linear_kernel(x: Tensor, *arguments: Any) -> Tensor:
     return out.to(x.device)
 
 
+def _linear_shortcut(x: Tensor, *arguments: Any) -> Tensor | None:
+    if not is_eager(x):
+        return None
+    weights, (bias, activations, dtype) = unflatten(arguments, 3)
+    if type(weights.codes) not in (Tensor, Parameter) or not (bias is None or is_eager(bias)):
+        return None
+    return linear_directly(x, weights, bias, activations and resolve(activations, None), dtype)
+
+
 def _transposed_fake(x: Tensor, *arguments: Any) -> Tensor:
-    weights, _ = _unflatten(arguments, 0)
+    weights, _ = unflatten(arguments, 0)
     _check_loaded(x, weights)
     return x.new_empty(result_shape(x.shape, weights.shape[::-1]))
 
 
 def _transposed_kernel(x: Tensor, *arguments: Any) -> Tensor:
-    weights, _ = _unflatten(arguments, 0)
+    weights, _ = unflatten(arguments, 0)
     if cuda.is_gpu(x.device) and packed_cuda.can_decode(x, weights, x.dtype):
         return packed_cuda.transposed(x, weights.map(_dense), _transposed_fake(x, *arguments))
     weights = weights.map(_on_host)
@@ -216,12 +230,12 @@ def _embedding_output(indices: Tensor, weights: Packed[Tensor], dtype: torch.dty
 
 
 def _embedding_fake(indices: Tensor, *arguments: Any) -> Tensor:
-    weights, (dtype,) = _unflatten(arguments, 1)
+    weights, (dtype,) = unflatten(arguments, 1)
     return _embedding_output(indices, weights, dtype)
 
 
 def _embedding_kernel(indices: Tensor, *arguments: Any) -> Tensor:
-    weights, (dtype,) = _unflatten(arguments, 1)
+    weights, (dtype,) = unflatten(arguments, 1)
     if cuda.is_gpu(indices.device) and packed_cuda.can_decode(indices, weights, dtype):
         out = _embedding_output(indices, weights, dtype)
         return packed_cuda.embedding(indices, weights.map(_dense), out)
@@ -242,23 +256,26 @@ def _look_up(indices: Tensor, weights: Packed[Tensor], dtype: torch.dtype) -> Te
     return out
 
 
-def _remember(ctx: Any, x: Tensor, weights: Packed[Tensor]) -> None:
+def _remember(ctx: Any, x: Tensor, weights: Packed[Tensor], may_be_prepared: bool) -> None:
     """Keep the weights, which are all that a derivative needs: the input is not held."""
-    buffers = weights.buffers()
-    ctx.save_for_backward(*buffers)
-    ctx.save_for_forward(*buffers)
+    # Activation checkpointing takes saved tensors from a second pass, when they could have another
+    # layout than this one.
+    ctx.buffers = weights.buffers() if may_be_prepared and weights.codes.is_cpu else None
+    if ctx.buffers is None:
+        ctx.save_for_backward(*weights.buffers())
+        ctx.save_for_forward(*weights.buffers())
     ctx.description, ctx.dtype = (weights.scheme, weights.layout, weights.shape), x.dtype
 
 
 def _remembered(ctx: Any, *options: object) -> tuple[Any, ...]:
-    return _flatten(Packed(*ctx.description, *ctx.saved_tensors), *options)
+    return flatten(Packed(*ctx.description, *(ctx.buffers or ctx.saved_tensors)), *options)
 
 
 class _LinearDerivative(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, modes: tuple[bool, bool], *inputs: Any) -> Any:
-        weights, (_, _, ctx.result_dtype) = _unflatten(inputs[1:], 3)
-        _remember(ctx, inputs[0], weights)
+        weights, (_, activations, ctx.result_dtype) = unflatten(inputs[1:], 3)
+        _remember(ctx, inputs[0], weights, activations is not None)
         return below_autograd(_linear, modes, *inputs)
 
     @staticmethod
@@ -281,7 +298,7 @@ class _LinearDerivative(torch.autograd.Function):
 class _TransposedDerivative(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, modes: tuple[bool, bool], *inputs: Any) -> Any:
-        _remember(ctx, inputs[0], _unflatten(inputs[1:], 0)[0])
+        _remember(ctx, inputs[0], unflatten(inputs[1:], 0)[0], True)
         return below_autograd(_transposed, modes, *inputs)
 
     @staticmethod
@@ -319,7 +336,14 @@ def _batched(operator: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, int
     return rule
 
 
-register("quantized_linear", _linear_kernel, _linear_fake, _LinearDerivative, _batched(_linear))
+register(
+    "quantized_linear",
+    _linear_kernel,
+    _linear_fake,
+    _LinearDerivative,
+    _batched(_linear),
+    _linear_shortcut,
+)
 register(
     "quantized_linear_transposed",
     _transposed_kernel,

@@ -198,12 +198,14 @@ class _QuantizerDerivative(torch.autograd.Function):
         return tangent.clone() if clipped is None else torch.where(clipped, 0.0, tangent), None
 
 
-def _register_derivative(name: str, derivative: Any) -> None:
+def _register_derivative(name: str, derivative: Any, shortcut: Any) -> None:
     """Like torch.library.register_autograd, which drops tangents and fails under torch.func."""
     apply = bare_apply(derivative)
     one_level = functools.cache(lambda: private.single_level(derivative))
 
     def kernel(*inputs: Any) -> Any:
+        if shortcut is not None and (result := shortcut(*inputs)) is not None:
+            return result
         modes = torch.is_grad_enabled(), private.is_forward_grad_enabled()
         if not private.functorch_is_active():
             return apply(modes, *inputs)
@@ -257,10 +259,17 @@ def _quantizer_batched(
     return (rounded, clipped), (0, 0)
 
 
-def register(name: str, kernel: Any, fake: Any, derivative: Any, batched: Any = None) -> None:
-    """Give a defined operator all that the dispatcher, the tracers and the exporters ask for."""
+def register(
+    name: str, kernel: Any, fake: Any, derivative: Any, batched: Any = None, shortcut: Any = None
+) -> None:
+    """Give a defined operator all that the dispatcher, the tracers and the exporters ask for.
+
+    `shortcut` gives the result if nothing need record the call, and otherwise None. Compiled graphs
+    call operators, and would pay for an autograd node and a second dispatch even under no_grad.
+    """
     _implement(name, kernel, "CompositeExplicitAutograd")
-    _register_derivative(name, derivative)
+    if derivative is not None:
+        _register_derivative(name, derivative, shortcut)
     torch.library.register_fake(f"roundel::{name}", make_exportable(name, fake), lib=LIBRARY)
     if batched is not None:
         torch.library.register_vmap(f"roundel::{name}", batched, lib=LIBRARY)
