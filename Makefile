@@ -100,7 +100,7 @@ bench: extension $(VENV)/extra-bench $(filter $(NATIVE_GGML) $(CONDA_GGML),$(GGM
 $(NATIVE_GGML): $(VENV)/created
 	$(BIN)/cmake -S "$(LLAMA_CPP)" -B $(@D) -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
 	    -DBUILD_SHARED_LIBS=ON -DLLAMA_BUILD_COMMON=OFF >/dev/null
-	$(BIN)/cmake --build $(@D) --parallel $(JOBS) --target ggml-cpu
+	$(BIN)/cmake --build $(@D) --parallel $(JOBS) --target ggml-cpu llama
 
 $(CONDA_GGML):
 	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --override-channels \

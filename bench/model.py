@@ -61,6 +61,8 @@ class Target:
     beyond: str | None = None
     """A call whose time is first taken off both sides, so that added times are compared."""
     threads: int = 1
+    size: str | None = None
+    """The only size that it is for, if not for all."""
 
     @property
     def is_ceiling(self) -> bool:

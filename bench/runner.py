@@ -135,7 +135,7 @@ def _measure(name: str, case_name: str, setting: Setting) -> Result:
         unit=suite.unit,
         work=workload.work,
         timings=timings,
-        targets=case.targets,
+        targets=tuple(target for target in case.targets if target.size in (None, setting.size)),
         targets_apply=setting.size in suite.target_sizes,
         scratch=scratch,
         measured=measured,

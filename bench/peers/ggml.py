@@ -34,7 +34,6 @@ class _InitParams(ctypes.Structure):
     _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
 
 
-# The result, then the arguments.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_version": (c_char_p,),
     "ggml_init": (c_void_p, _InitParams),
@@ -63,7 +62,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_backend_graph_compute": (c_int, c_void_p, c_void_p),
     **{f"dequantize_row_{kind}": (None, c_void_p, c_void_p, c_int64) for kind in [*_TYPES][1:]},
 }
-_SILENCE = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
+SILENCE = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
 
 
 def is_present() -> bool:
@@ -92,6 +91,18 @@ def _features() -> list[str]:
     return [name for name in _FEATURES if getattr(_library(), f"ggml_cpu_has_{name}")()]
 
 
+def load(path: Path, signatures: dict[str, tuple[Any, ...]]) -> Any:
+    """A library of llama.cpp's, with the type of each function's result and then its arguments."""
+    try:
+        library = ctypes.CDLL(str(path))
+        for name, (result, *arguments) in signatures.items():
+            function = getattr(library, name)
+            function.restype, function.argtypes = result, arguments
+    except (OSError, AttributeError) as error:
+        raise BenchError(f"{path} cannot be used: {error}") from error
+    return library
+
+
 @functools.cache
 def _library() -> Any:
     """The CPU backend, through which the base library's functions are found too.
@@ -102,16 +113,10 @@ def _library() -> Any:
     paths = [*folder.glob("libggml-cpu*.so"), *folder.parent.glob("bin/libggml-cpu*.so")]
     if not paths:
         raise BenchError(f"{VARIABLE} is {folder}, which must hold libggml-cpu*.so but does not")
-    try:
-        ctypes.CDLL(str(folder / "libggml-base.so"))
-        variants = [ctypes.CDLL(str(path)) for path in paths]
-        library = max(variants, key=lambda each: getattr(each, "ggml_backend_score", int)())
-        for name, (result, *arguments) in _SIGNATURES.items():
-            function = getattr(library, name)
-            function.restype, function.argtypes = result, arguments
-    except (OSError, AttributeError) as error:
-        raise BenchError(f"the ggml in {folder} cannot be used: {error}") from error
-    library.ggml_log_set(_SILENCE, None)  # It logs each tensor that it repacks.
+    load(folder / "libggml-base.so", {})
+    best = max(paths, key=lambda path: getattr(load(path, {}), "ggml_backend_score", int)())
+    library = load(best, _SIGNATURES)
+    library.ggml_log_set(SILENCE, None)  # It logs each tensor that it repacks.
     return library
 
 

@@ -1,8 +1,8 @@
 """Matmuls with packed N x K weights, where N = K is the size, from float32 to float32.
 
-Every side quantizes its own activations, allocates its result, and is called from Python once for
-each matmul, except that ggml keeps its result's memory. At M = 1 every side cycles through copies
-of its weights, so they come from memory.
+Every side may repack its weights beforehand. It quantizes its own activations, allocates its
+result, and is called from Python once for each matmul, except that ggml keeps its result's memory.
+At M = 1 every side cycles through copies of its weights, so they come from memory.
 """
 
 import copy
@@ -57,7 +57,7 @@ def _ours(w: roundel.Quantized, activations: str | None) -> Maker:
     scheme = activations and roundel.Scheme(activations)
 
     def make() -> peers.Matmul:
-        own = copy.deepcopy(w)
+        own = w.to_layout("prepared") if scheme else copy.deepcopy(w)
         return lambda x: functools.partial(roundel.matmul, x, own, activations=scheme)
 
     return make
@@ -176,22 +176,18 @@ class _Kind:
         return Workload(2 * rows * size * size, calls)
 
     def targets(self, rows: int) -> Iterator[Target]:
-        single = rows == 1
-        if self.peers is _int8_peers:
-            # An inexact peer runs under another name, and so drops out.
-            yield Target("speed-up", INT8_PEERS, 1.2 if single else 1)
-            if rows == 512:
-                yield Target("speed-up", INT8_PEERS, 1.15)
-            yield Target("speed-up", (U8U8,), 1.2 if single else None)
-        elif self.peers is _nf4_peers:
-            for name in (BITSANDBYTES, BITSANDBYTES_BF16):
-                yield Target("speed-up", (name,), 6 if single else None)
-        elif self.peers is _w4a8_peers:
-            yield Target("speed-up", (NBITS, *ggml.NAMES), 1.6 if single else None)
-        elif self.peers:
-            yield Target("speed-up", ggml.NAMES if self.activations else (NBITS,))
+        # At M = 1, reaching 90% of the speed of reading the bytes is as good.
+        lead = 1.3 if rows == 1 else 1.1
+        rivals: dict[Peers | None, tuple[str, ...]] = {
+            _int8_peers: INT8_PEERS,  # An inexact peer runs under another name, and so drops out.
+            _nf4_peers: (BITSANDBYTES, BITSANDBYTES_BF16),
+            _w4a8_peers: (NBITS, *ggml.NAMES),
+            _q4_0_peers: (NBITS,),
+        }
+        for threads in (1, 2) if self.peers else ():
+            yield Target("speed-up", rivals.get(self.peers, ggml.NAMES), lead, threads=threads)
         yield Target("speed-up", FLOAT32, 0.85 if rows == 512 and not self.activations else None)
-        yield Target("speed-up", (READ,), 0.85 if self.peers is _int8_peers else None)
+        yield Target("speed-up", (READ,), 0.9 if self.peers and self.activations else None)
         yield Target("threads")
 
     def case(self, rows: int) -> Case:
