@@ -177,7 +177,7 @@ static void step_worker(void *argument, int worker) {
                                     job->measuring ? NULL : norms);
         for (int64_t begin = first; begin < last; begin += RDL_STAGED) {
             run_staged(&task, rdl_team_staging(&job->team, worker), begin,
-                      rdl_min(last, begin + RDL_STAGED));
+                       rdl_min(last, begin + RDL_STAGED));
         }
     }
     job->skipped += task.skipped;
