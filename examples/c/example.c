@@ -11,23 +11,25 @@ static void check(rdl_status status) {
     exit(EXIT_FAILURE);
 }
 
-/* The caller owns the buffers of a packed tensor. Here they share one allocation. */
+/* The caller owns the buffers of a packed tensor. Those that it lacks have a size of 0. */
 static size_t allocate(rdl_quantized *packed) {
     check(rdl_quantized_sizes(packed));
     size_t size = 0;
     rdl_buffer *buffer;
-    for (rdl_part part = 0; (buffer = rdl_quantized_buffer(packed, part)); part++)
-        size += buffer->size;
-    char *memory = malloc(size);
-    if (!memory) {
-        fputs("error: out of memory\n", stderr);
-        exit(EXIT_FAILURE);
-    }
     for (rdl_part part = 0; (buffer = rdl_quantized_buffer(packed, part)); part++) {
-        buffer->data = memory;
-        memory += buffer->size;
+        if (buffer->size > 0 && !(buffer->data = malloc(buffer->size))) {
+            fputs("error: out of memory\n", stderr);
+            exit(EXIT_FAILURE);
+        }
+        size += buffer->size;
     }
     return size;
+}
+
+static void release(rdl_quantized *packed) {
+    rdl_buffer *buffer;
+    for (rdl_part part = 0; (buffer = rdl_quantized_buffer(packed, part)); part++)
+        free(buffer->data);
 }
 
 int main(int argc, char **argv) {
@@ -53,7 +55,7 @@ int main(int argc, char **argv) {
     printf("%s: %d values in %zu bytes, largest error %g\n", rdl_scheme_text(scheme), COUNT, size,
            difference.max_error);
 
-    free(packed.codes.data);
+    release(&packed);
     rdl_scheme_free(scheme);
     return EXIT_SUCCESS;
 }

@@ -70,7 +70,7 @@ rdl_status rdl_cuda_transform_size(const rdl_cuda_transform *transform, size_t *
 
 static void describe_level(const rdl_scheme *scheme, rdl_dtype dtype, rdl_cuda_level *level) {
     level->scheme = *scheme;
-    if (!rdl_scale_is_computed(scheme)) return;
+    if (!scheme->scale_format) return;
     level->format = *scheme->scale_format;
     rdl_cuda_prepare_scales(scheme, dtype, &level->state);
 }

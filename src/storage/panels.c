@@ -53,7 +53,7 @@ static rdl_plane plane_of(int bits, int cell_codes, int64_t rows, int64_t width)
 void rdl_panels_lay_out(const rdl_scheme *scheme, rdl_shape shape, rdl_plane planes[RDL_PARTS]) {
     const rdl_element *element = &scheme->cast.element;
     const int64_t rows = shape.sizes[0], width = shape.sizes[1];
-    const int64_t groups = width / group_length(scheme, width);
+    const int64_t groups = width / rdl_max(1, group_length(scheme, width));
     planes[RDL_PART_CODES] = plane_of(element->bits, 32 / element->bits, rows, width);
     if (element->kind == RDL_ELEMENT_INTEGER && element->is_signed) {
         planes[RDL_PART_CODES].flip = element->bits == 4 ? 0x88 : 0x80;

@@ -26,8 +26,11 @@ LANE_INLINE void range_runs(const char *values, rdl_dtype dtype, rdl_runs runs, 
         for (int run = 0; run < LANES; run++) {
             const int64_t length = rdl_runs_next(&runs);
             vreal x = v_splat(0);
-            if (length >= LANES) x = load_values(values, length - LANES, dtype);
-            if (length > 0 && length < LANES) x = range_load_short(values, length, dtype);
+            if (length >= LANES) {
+                x = load_values(values, length - LANES, dtype);
+            } else if (length > 0) {
+                x = range_load_short(values, length, dtype);
+            }
             vbits high = range_key(v_bits(x)), low = ~high;
             for (int64_t i = 0; i + LANES < length; i += LANES) {
                 const vbits key = range_key(v_bits(load_values(values, i, dtype)));
