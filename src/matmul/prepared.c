@@ -12,7 +12,7 @@ enum {
     BLOCK_BYTES = 160 << 10, /* Of codes, unless two panels are more. */
     MOST_PANELS = RDL_BLOCK_ROWS / RDL_PANEL_ROWS,
     RESULT_STRIDE = RDL_BLOCK_ROWS + RDL_PADDING,
-    LOOKAHEAD = 4096, /* Bytes, where one tile is all that reads a block. */
+    LOOKAHEAD = 2048, /* Bytes, where one tile is all that reads a block. */
 };
 
 typedef struct share {
