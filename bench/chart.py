@@ -61,7 +61,8 @@ def draw(path: Path, record: Record) -> bool:
 
 def _lead(result: Result) -> _Lead | None:
     names = {name for each in result.targets if each.kind == "speed-up" for name in each.against}
-    peers = {name: result.timings[name].seconds for name in names - {READ} & set(result.timings)}
+    names = {name for name in names - {READ} if not name.startswith(ROUNDEL)}
+    peers = {name: result.timings[name].seconds for name in names & set(result.timings)}
     if not peers:
         return None
     peer = min(peers, key=peers.__getitem__)
