@@ -243,6 +243,7 @@ def test_gradients_and_compiling():
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")  # torch's own, from run_decompositions.
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")  # From torch 2.10's load.
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_holds_no_prepared_bytes(compiled, strict):
