@@ -22,12 +22,14 @@ from roundel._parts import as_packed_bytes, as_part, describe_parts
 from roundel._scheme import Scheme
 from roundel._storage import (
     PARTS,
+    PREPARED,
     Packed,
     Shape,
     ShapeLike,
     as_shape,
     buffer_shapes,
     check_buffers,
+    check_stored_layout,
     new_buffer,
     shapes_of_buffers,
 )
@@ -349,7 +351,7 @@ class Quantized:
         raise TypeError("a Quantized is not an array: call its dequantize()")
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._layout == "prepared":
+        if self._layout == PREPARED:
             return self.to_layout("native").__getstate__() | {"prepared": True}
         return {
             "version": _PICKLE_VERSION,
@@ -376,12 +378,9 @@ class Quantized:
         checked = self._from_buffers(
             state["scheme"], state["shape"], state["dtype"], state["layout"], state["buffers"]
         )
-        if checked._layout == "prepared":
-            raise ValueError(
-                "the state of a Quantized has layout 'prepared', which is never stored"
-            )
+        check_stored_layout(checked._layout)
         if state.get("prepared"):
-            checked = checked.to_layout("prepared")
+            checked = checked.to_layout(PREPARED)
         self._scheme, self._shape, self._dtype = checked._scheme, checked._shape, checked._dtype
         self._layout = checked._layout
         self._store(checked._parts, False)

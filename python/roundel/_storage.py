@@ -50,7 +50,9 @@ class Packed(NamedTuple, Generic[Buffer]):
 
 
 PARTS = Packed._fields[3:]
-HOST_LAYOUTS = "gguf", "prepared"  # The CUDA kernels read neither.
+PREPARED = "prepared"
+PANEL_ROWS = 16  # That layout interleaves them, so they cannot be cut apart.
+HOST_LAYOUTS = "gguf", PREPARED  # The CUDA kernels read neither.
 
 _LINE, _ALIGNED_FROM = 64, 1 << 18
 
@@ -100,7 +102,7 @@ def shapes_of_buffers(scheme: Scheme, shape: Shape, layout: str) -> Mapping[str,
 @functools.lru_cache(maxsize=1024)
 def _shapes_of_buffers(scheme: Scheme, shape: Shape, layout: str) -> Mapping[str, Shape]:
     sizes = buffer_sizes(scheme, layout, shape)
-    leading = () if layout in ("bitsandbytes", "prepared") else shape[:-1]
+    leading = () if layout in ("bitsandbytes", PREPARED) else shape[:-1]
     if rows := math.prod(leading):
         row_bytes = sizes["codes"] // rows
     else:
@@ -125,12 +127,18 @@ def bytes_of_rows(scheme: Scheme, layout: str, rows: int, width: int) -> Shape |
         or not rows * width
     ):
         return None
-    one, many = (buffer_sizes(scheme, layout, (n * rows, width)) for n in (1, 16))
+    one, many = (buffer_sizes(scheme, layout, (n * rows, width)) for n in (1, PANEL_ROWS))
     spans_rows = group.kind == "tensor" or group.axis in (1, -1)
     by_row = {"codes"} if spans_rows else set(PARTS) - {"outer_scales"}
-    if any(many[name] != 16 * one[name] for name in by_row):
+    if any(many[name] != PANEL_ROWS * one[name] for name in by_row):
         return None
     return tuple(one[name] if name in by_row else 0 for name in PARTS)
+
+
+def check_stored_layout(layout: str) -> None:
+    """For a layout that a file, a pickle or a state_dict names."""
+    if layout == PREPARED:
+        raise ValueError(f"its layout is {PREPARED!r}, which is never stored")
 
 
 def check_buffers(buffers: Mapping[str, Array], shapes: Mapping[str, Shape]) -> None:

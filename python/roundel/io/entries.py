@@ -20,6 +20,7 @@ from roundel._fold import Fold
 from roundel._interop import is_tensor
 from roundel._quantized import Quantized, buffer_shapes
 from roundel._scheme import Scheme
+from roundel._storage import PREPARED
 from roundel._text import naming as naming
 
 Tensor: TypeAlias = Quantized | NDArray[Any]
@@ -62,7 +63,7 @@ class Entry:
             raise TypeError(f"a tensor's name must be a str, not {name!r}")
         if isinstance(tensor, Quantized):
             dtype = tensor._dtype
-            if tensor.layout == "prepared":
+            if tensor.layout == PREPARED:
                 native = functools.partial(tensor.to_layout, "native")
                 return cls(name, tensor.shape, dtype, native, tensor.scheme)
             return cls(name, tensor.shape, dtype, lambda: tensor, tensor.scheme, tensor.layout)

@@ -12,6 +12,7 @@ import numpy as np
 from roundel._fold import Fold
 from roundel._quantized import Quantized, buffer_shapes
 from roundel._scheme import Scheme
+from roundel._storage import check_stored_layout
 from roundel.io.entries import FLOAT_DTYPES, Entry, Shard, naming
 from roundel.io.formats import checksums, container
 from roundel.io.formats.container import Slot
@@ -206,8 +207,7 @@ def _claim(name: str, scheme: Scheme, fields: Mapping[str, Any], arrays: dict[st
     """Take the parts of a quantized tensor out of `arrays`, and make one entry of them."""
     shape, dtype, layout = tuple(fields["shape"]), FLOAT_DTYPES[fields["dtype"]], fields["layout"]
     container.check_shape(shape, dtype)
-    if layout == "prepared":
-        raise ValueError("its layout is 'prepared', which is never stored")
+    check_stored_layout(layout)
     parts = {}
     for buffer, expected in buffer_shapes(scheme, shape, layout).items():
         part = arrays.pop(part_name(name, buffer), None)

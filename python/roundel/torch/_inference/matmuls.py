@@ -9,8 +9,7 @@ from torch.nn import functional
 from roundel._bridge.tensors import is_eager, is_float_dtype
 from roundel._round import round
 from roundel._scheme import Scheme
-from roundel._storage import Packed
-from roundel.torch._inference.preparing import PANEL_ROWS, PREPARED
+from roundel._storage import PANEL_ROWS, PREPARED, Packed
 from roundel.torch._inference.storage import Storage, cut, pick
 from roundel.torch._inference.tensor import QuantizedTensor, aten, implements, view_of
 from roundel.torch._operators.packed import embedding, linear, linear_transposed

@@ -11,9 +11,6 @@ from roundel._bridge import private
 from roundel._scheme import Scheme
 from roundel._storage import Packed, buffer_shapes, new_buffer
 
-PREPARED = "prepared"
-PANEL_ROWS = 16  # They are interleaved, and so cannot be cut apart.
-
 
 @contextmanager
 def _unwatched() -> Iterator[None]:

@@ -13,9 +13,8 @@ from roundel._bridge import cuda, private
 from roundel._bridge.tensors import to_array
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme
-from roundel._storage import PARTS, Packed, buffer_shapes, bytes_of_rows
+from roundel._storage import PANEL_ROWS, PARTS, PREPARED, Packed, buffer_shapes, bytes_of_rows
 from roundel.torch._inference import preparing
-from roundel.torch._inference.preparing import PREPARED
 from roundel.torch._operators.packed import as_tensors, embedding
 
 
@@ -76,16 +75,17 @@ class Storage:
         self._slices: dict[tuple[int, int], Packed[Tensor] | None] = {}
         self._flat: tuple[list[str], tuple[Any, ...]] | None = None
 
-    def _restore(self) -> None:
-        is_prepared = self.held.layout == PREPARED
-        self._take(preparing.convert(self.held, self.layout) if is_prepared else self.held)
+    def _reconsider(self) -> None:
+        """After a change to what decides whether the matrix is prepared."""
+        is_wanted = self.prepares and preparing.is_worthwhile(self.held, self._activations)
+        self._take(self.held if is_wanted else self.weights)
 
     @property
     def weights(self) -> Packed[Tensor]:
         """The buffers in the layout that is saved, which are the matrix while they live."""
         with self._lock:
             if self.held.layout == PREPARED:
-                self._restore()
+                self._take(preparing.convert(self.held, self.layout))
             return self.held.map(preparing.alone) if self.is_pending else self.held
 
     @property
@@ -127,11 +127,8 @@ class Storage:
     @activations.setter
     def activations(self, scheme: Scheme | None) -> None:
         with self._lock:
-            self._activations, self._flat = scheme, None
-            if self.prepares and not preparing.is_worthwhile(self.held, scheme):
-                self._restore()
-            elif self.prepares:
-                self._take(self.held)
+            self._activations = scheme
+            self._reconsider()
 
     def prepare(self, pieces: int = 1) -> None:
         """Keep the matrix prepared from now on, wherever that is faster.
@@ -139,10 +136,8 @@ class Storage:
         It is left as it is if it could then not be cut into that many `pieces`, such as experts.
         """
         with self._lock:
-            self.prepares = pieces < 2 or self.held.shape[0] // pieces % preparing.PANEL_ROWS == 0
-            if not self.prepares:
-                self._restore()
-            self._take(self.held)
+            self.prepares = pieces < 2 or self.held.shape[0] // pieces % PANEL_ROWS == 0
+            self._reconsider()
             self.settle()
 
     def settle(self) -> None:

@@ -18,9 +18,8 @@ from roundel._fold import Fold
 from roundel._plan.guard import quantize_weight
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme
-from roundel._storage import PARTS, Packed, buffer_shapes
+from roundel._storage import PARTS, Packed, buffer_shapes, check_stored_layout
 from roundel.torch._inference import writes
-from roundel.torch._inference.preparing import PREPARED
 from roundel.torch._inference.storage import (
     Storage,
     as_quantized,
@@ -317,8 +316,7 @@ torch.serialization.add_safe_globals([_rebuild_quantized_tensor])
 
 def check_parts(weights: Packed[Tensor]) -> None:
     """Check buffers that came from outside."""
-    if weights.layout == PREPARED:
-        raise ValueError(f"its layout is {PREPARED!r}, which is never stored")
+    check_stored_layout(weights.layout)
     shapes = buffer_shapes(weights.scheme, weights.shape, weights.layout)
     needed = {name: torch.Size(shape).numel() for name, shape in shapes.items()}
     if (found := {name: len(part) for name, part in weights.parts().items()}) != needed:

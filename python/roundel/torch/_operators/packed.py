@@ -14,7 +14,7 @@ from roundel._bridge.tensors import check_floats, from_array, is_eager, to_host
 from roundel._operands import result_shape
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme, resolve
-from roundel._storage import PARTS, Packed
+from roundel._storage import PARTS, PREPARED, Packed
 from roundel.torch._operators import packed_cuda
 from roundel.torch._operators.registry import LIBRARY, below_autograd, describe, register
 
@@ -31,7 +31,7 @@ def as_tensors(matrix: Quantized, device: str = "cpu") -> Packed[Tensor]:
     """This shares the storage of `matrix`, if that is on `device` and not read-only."""
     if len(matrix.shape) != 2:
         raise ValueError(f"the weight has shape {matrix.shape}, but must be a matrix")
-    if matrix._layout == "prepared" and is_compiling() and private.is_exporting():
+    if matrix._layout == PREPARED and is_compiling() and private.is_exporting():
         raise ValueError("a prepared weight is never stored: export it in the 'native' layout")
     # Dynamo cannot ask whether an array is writable.
     wrap: Any = torch.as_tensor if torch.compiler.is_dynamo_compiling() else from_array
