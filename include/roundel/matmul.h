@@ -39,6 +39,14 @@ typedef struct rdl_product {
  * and with quantized activations also on every backend. */
 RDL_API rdl_status rdl_matmul(rdl_context *context, const rdl_product *product);
 
+#define RDL_MAX_GROUPED 8
+
+/* Runs up to RDL_MAX_GROUPED matmuls, such as a token's experts, with the results of rdl_matmul().
+ * Threads meet once for all of them. Neighbours with the same `x` and `activations` pointers, and
+ * weights of one kind, quantize and pack `x` once. No output overlaps any input or other output. */
+RDL_API rdl_status rdl_grouped_matmul(rdl_context *context, const rdl_product *const *products,
+                                      size_t count);
+
 /* Whether these weights can take RDL_LAYOUT_PREPARED, and a matmul with activations of that scheme
  * is then faster. If so, copy them once with rdl_convert_layout() and free the original: the
  * results keep their bits, and the original can be had back. The buffers of `weights` are not read.

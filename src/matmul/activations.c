@@ -131,15 +131,11 @@ static void transpose_records(const rdl_matmul_job *job, const char *records, in
                             panel + offset * lanes, 4 * lanes);
 }
 
-void rdl_pack_activations(void *argument, int worker) {
-    const rdl_matmul_job *job = argument;
+void rdl_pack_activations(const rdl_matmul_job *job, int worker, int64_t first, int64_t last) {
     rdl_matmul_workspace *workspace = &job->workspaces[worker];
     const rdl_row_format *format = &job->weight_form.format;
     const int64_t lanes = job->kernels->lanes;
-    const int workers = (int)rdl_min(job->team.workers, rdl_ceil_div(job->count, lanes));
-    const int64_t last = rdl_share_start(job->count, lanes, worker + 1, workers);
-    for (int64_t first = rdl_share_start(job->count, lanes, worker, workers); first < last;
-         first += lanes) {
+    for (; first < last; first += lanes) {
         const int64_t count = rdl_min(lanes, last - first);
         char *packed = job->packed + first * job->record_size;
         record_rows(job, workspace, first, count, job->uses_gemv ? packed : workspace->records);

@@ -3,7 +3,6 @@
  * where they are; for more, they are packed for GEMM. No sum depends on who computes it. */
 #include "matmul/driver.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 enum {
@@ -54,8 +53,8 @@ static void prepare_epilogue(matmul_block *block) {
     }
     block->epilogue.zeros = workspace->zeros;
     block->epilogue.scales = job->given.sums32 || job->given.sums64 ? NULL : workspace->scales;
-    if (!job->ones || job->wide) return;
-    job->kernels->gemv(job->kind, weights, &(rdl_gemv_input){.values = job->ones},
+    if (!workspace->ones || job->wide) return;
+    job->kernels->gemv(job->kind, weights, &(rdl_gemv_input){.values = workspace->ones},
                        workspace->centered_sums);
     for (int64_t i = 0; i < weights->count; i++)
         workspace->centered_sums[i] -= (uint32_t)job->k * workspace->zeros[i];
@@ -106,7 +105,7 @@ static void multiply_widely(matmul_block *block) {
     const rdl_matmul_job *job = block->job;
     const rdl_matmul_workspace *workspace = block->workspace;
     int64_t weight_sums[RDL_BLOCK_ROWS] = {0}, sums[RDL_BLOCK_ROWS];
-    if (job->ones) sum_widely(block, job->ones, weight_sums);
+    if (workspace->ones) sum_widely(block, workspace->ones, weight_sums);
     for (int64_t row = block->first; row < block->first + block->count; row++) {
         const rdl_row_terms terms = job->row_terms[row];
         sum_widely(block, job->packed + row * job->record_size, sums);
@@ -181,8 +180,7 @@ static int64_t rows_of_block(const rdl_matmul_job *job) {
     return job->uses_gemv || job->count <= 64 ? RDL_BLOCK_ROWS / 2 : RDL_BLOCK_ROWS;
 }
 
-static void multiply_worker(void *argument, int worker) {
-    rdl_matmul_job *job = argument;
+static void multiply(rdl_matmul_job *job, int worker) {
     matmul_block block = {.job = job, .workspace = &job->workspaces[worker], .count = job->count};
     const int workers = job->team.workers;
     int64_t last = job->n;
@@ -206,12 +204,23 @@ static void multiply_worker(void *argument, int worker) {
     }
 }
 
+static void fill_ones(const rdl_matmul_job *job, char *ones) {
+    const rdl_row_format *format = &job->weight_form.format;
+    memset(ones, 1, (size_t)job->k);
+    memset(ones + job->k, 0, (size_t)(job->padded_k - job->k));
+    if (format->form == RDL_FORM_NIBBLES)
+        job->kernels->arrange(ones, job->k, 1, format->high_first);
+}
+
 static void take_workspace(const rdl_matmul_job *job, rdl_arena *arena,
                            rdl_matmul_workspace *workspace) {
     const int64_t lanes = job->kernels->lanes, panel = rdl_min(lanes, job->m);
     const int64_t rows = rdl_min(rows_of_block(job), job->n);
     workspace->weights = rdl_operand_workspace_take(arena, &job->weight_form, rows);
     rdl_activation_workspace_take(job, arena, panel, workspace);
+    if (job->kind == RDL_MATMUL_INTEGERS && rdl_has_signed_zero(&job->x_form))
+        workspace->ones = rdl_arena_take(arena, job->padded_k, 1);
+    if (workspace->ones) fill_ones(job, workspace->ones);
     workspace->results =
         rdl_arena_take(arena, job->uses_gemv ? 1 : lanes, sizeof(float[RESULT_STRIDE]));
     if (job->uses_gemv) {
@@ -226,53 +235,13 @@ static void take_workspace(const rdl_matmul_job *job, rdl_arena *arena,
                                      4 * (rdl_round_up(job->count, lanes) + RDL_MAX_LANES));
 }
 
-static void take_memory(rdl_matmul_job *job, rdl_arena *arena) {
-    const int64_t rows =
-        job->uses_gemv ? job->count : rdl_round_up(job->count, job->kernels->lanes);
-    job->packed = rdl_arena_take(arena, rows, job->record_size);
-    job->row_terms = rdl_arena_take(arena, job->count, sizeof *job->row_terms);
-    if (job->kind == RDL_MATMUL_INTEGERS && rdl_has_signed_zero(&job->x_form)) {
-        job->ones = rdl_arena_take(arena, job->padded_k, 1);
-    }
-    job->workspaces = rdl_arena_take(arena, job->team.workers, sizeof *job->workspaces);
-    for (int worker = 0; worker < job->team.workers; worker++) {
-        rdl_matmul_workspace workspace = {0};
-        take_workspace(job, arena, &workspace);
-        if (job->workspaces) job->workspaces[worker] = workspace;
-    }
-}
-
-static void fill_ones(const rdl_matmul_job *job, char *ones) {
-    const rdl_row_format *format = &job->weight_form.format;
-    memset(ones, 1, (size_t)job->k);
-    memset(ones + job->k, 0, (size_t)(job->padded_k - job->k));
-    if (format->form == RDL_FORM_NIBBLES)
-        job->kernels->arrange(ones, job->k, 1, format->high_first);
-}
-
-static void write_empty_sums(rdl_matmul_job *job) {
-    uint32_t results[RESULT_STRIDE];
-    for (int64_t column = 0; column < job->n; column += RDL_BLOCK_ROWS) {
-        const int64_t count = rdl_min(RDL_BLOCK_ROWS, job->n - column);
-        memset(results, 0, sizeof results);
-        job->kernels->finish(&(rdl_epilogue){.sums = results,
-                                             .rows = 1,
-                                             .columns = count,
-                                             .bias = job->bias ? job->bias + column : NULL,
-                                             .function = job->given.function});
-        for (int64_t row = 0; row < job->m; row++)
-            rdl_matmul_write(job, row, column, count, results);
-    }
-}
-
-rdl_status rdl_matmul_run(rdl_matmul_job *job) {
-    if (job->k == 0) {
-        write_empty_sums(job);
-        return RDL_OK;
-    }
+void rdl_matmul_plan(rdl_matmul_job *job) {
+    static const rdl_matmul_driver driver = {take_workspace, rdl_pack_activations, multiply};
     if (job->weights.decoder.setup.codes->kind == RDL_PLANE_PANELS &&
-        rdl_prepared_kernel_takes(job))
-        return rdl_matmul_run_prepared(job);
+        rdl_prepared_kernel_takes(job)) {
+        rdl_matmul_plan_prepared(job);
+        return;
+    }
     const int64_t lanes = job->kernels->lanes;
     /* Only the GEMM kernel sums floats in an order that every backend shares. */
     const bool ordered =
@@ -283,22 +252,13 @@ rdl_status rdl_matmul_run(rdl_matmul_job *job) {
                                                      : job->kernels->integer_size;
     job->padded_k = rdl_round_up(job->k, RDL_ROW_GRAIN);
     job->record_size = job->padded_k * job->value_size + job->padded_k / RDL_SEGMENT * 8 + 64;
-    const int64_t packed_rows = job->count = rdl_min(job->m, job->wide ? lanes : MOST_PACKED_ROWS);
-
-    rdl_arena arena = {0};
-    take_memory(job, &arena);
-    void *memory;
-    const rdl_status status = rdl_allocate(arena.used, 1, &memory);
-    if (status != RDL_OK) return status;
-    take_memory(job, &(rdl_arena){memory, 0});
-    if (job->ones) fill_ones(job, (char *)job->ones);
-    for (job->first = 0; job->first < job->m && !rdl_should_stop(job->team.watch);
-         job->first += packed_rows) {
-        job->count = rdl_min(packed_rows, job->m - job->first);
-        const int packing = (int)rdl_min(job->team.workers, rdl_ceil_div(job->count, lanes));
-        rdl_executor_run(&job->team.executor, packing, rdl_pack_activations, job);
-        rdl_executor_run(&job->team.executor, job->team.workers, multiply_worker, job);
-    }
-    free(memory);
-    return RDL_OK;
+    const rdl_row_format *format = &job->weight_form.format;
+    const int order =
+        job->uses_gemv && format->form == RDL_FORM_NIBBLES ? 1 + format->high_first : 0;
+    job->driver = &driver;
+    job->packing = (rdl_packing){.variant = 4 * (int64_t)job->kind + order,
+                                 .most = job->wide ? lanes : MOST_PACKED_ROWS,
+                                 .tile = lanes,
+                                 .grain = job->uses_gemv ? 1 : lanes,
+                                 .row_size = job->record_size};
 }

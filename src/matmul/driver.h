@@ -1,6 +1,6 @@
 /* A matmul whose arguments have been checked. It has three parts: packing the activations
  * (activations.c), multiplying (driver.c, or prepared.c for prepared weights) and writing the
- * results (output.c). */
+ * results (output.c). run.c takes one or more matmuls through them. */
 #ifndef RDL_MATMUL_DRIVER_H
 #define RDL_MATMUL_DRIVER_H
 
@@ -24,11 +24,41 @@ typedef struct rdl_matmul_workspace {
     rdl_gemm_row *block;
     uint32_t *sums, *results;
     float *terms;
+    char *ones; /* A record to sum the weights with, if `x` has a zero point. */
     uint32_t zeros[RDL_BLOCK_ROWS + RDL_PADDING], centered_sums[RDL_BLOCK_ROWS + RDL_PADDING];
     float scales[RDL_BLOCK_ROWS + RDL_PADDING];
 } rdl_matmul_workspace;
 
-typedef struct rdl_matmul_job {
+typedef struct rdl_matmul_job rdl_matmul_job;
+
+/* The stages of one way to multiply. The last two work on rows [first, first + count) of `x`. */
+typedef struct rdl_matmul_driver {
+    void (*take_workspace)(const rdl_matmul_job *job, rdl_arena *arena,
+                           rdl_matmul_workspace *workspace);
+    void (*pack)(const rdl_matmul_job *job, int worker, int64_t first, int64_t last);
+    void (*multiply)(rdl_matmul_job *job, int worker);
+} rdl_matmul_driver;
+
+/* How a driver packs activations. Matmuls that agree on all this, and on `x`, pack it once. */
+typedef struct rdl_packing {
+    int64_t variant; /* Whatever else the driver's arrangement depends on. */
+    int64_t most;    /* Rows that are packed at once. */
+    int64_t tile;    /* Rows that one worker packs together. */
+    int64_t grain;   /* The memory has room for a multiple of this many rows. */
+    int64_t row_size;
+} rdl_packing;
+
+typedef struct rdl_share {
+    _Alignas(64) _Atomic int64_t taken; /* Of one worker's rows of weights, by any worker. */
+} rdl_share;
+
+typedef struct rdl_prepared_plan {
+    rdl_prepared_tile first; /* With the first panel, and no tokens. */
+    rdl_token_layout layout;
+    uint8_t table[16];
+} rdl_prepared_plan;
+
+struct rdl_matmul_job {
     rdl_product given; /* `activations` is left set only if they are quantized panel by panel. */
     rdl_team team;
     const rdl_matmul_kernels *kernels;
@@ -45,12 +75,17 @@ typedef struct rdl_matmul_job {
     /* A packed row of activations is a *record*: its values, padded with zeros to `padded_k`,
      * then each segment's sum, then each segment's scale. */
     int64_t padded_k, value_size, record_size;
+    rdl_prepared_plan prepared;
+
+    const rdl_matmul_driver *driver;
+    rdl_packing packing;
+    bool shares_packed;   /* With the matmul before it. */
     int64_t first, count; /* The rows of activations that `packed` holds. */
     char *packed;
     rdl_row_terms *row_terms;
-    const void *ones; /* A record to sum the weights with, if `x` has a zero point. */
     rdl_matmul_workspace *workspaces;
-} rdl_matmul_job;
+    rdl_share *shares;
+};
 
 static inline int64_t rdl_record_sums(const rdl_matmul_job *job) {
     return job->padded_k * job->value_size;
@@ -73,13 +108,22 @@ static inline bool rdl_has_signed_zero(const rdl_operand_form *form) {
 /* Sets `kind` and `wide` from the forms. */
 void rdl_matmul_classify(rdl_matmul_job *job);
 
-/* The operands are open, the output is not empty, and the floating-point environment is the default
- * one. */
-rdl_status rdl_matmul_run(rdl_matmul_job *job);
-
-/* Whether the kernel for prepared weights computes this kind of matmul, and the driver for it. */
+/* Whether the kernel for prepared weights computes this kind of matmul. */
 bool rdl_prepared_kernel_takes(const rdl_matmul_job *job);
-rdl_status rdl_matmul_run_prepared(rdl_matmul_job *job);
+
+/* Each sets `driver` and `packing`. The first chooses, and may call the second. */
+void rdl_matmul_plan(rdl_matmul_job *job);
+void rdl_matmul_plan_prepared(rdl_matmul_job *job);
+
+/* Runs matmuls that have one team. Their operands are open, no output is empty, and the
+ * floating-point environment is the default one. */
+rdl_status rdl_matmul_run(rdl_matmul_job **jobs, int count);
+
+/* Gives a worker up to `step` of `total` units of weights at a time, as [first, first + result),
+ * and at last 0. Its own share is one stream of memory. Then it helps with those of slower threads.
+ * `turn` starts at 0. */
+int64_t rdl_matmul_claim(const rdl_matmul_job *job, int worker, int64_t total, int64_t step,
+                         int *turn, int64_t *first);
 
 /* What reading `rows` of activations at once takes. */
 void rdl_activation_workspace_take(const rdl_matmul_job *job, rdl_arena *arena, int64_t rows,
@@ -98,8 +142,8 @@ typedef struct rdl_activation_rows {
 void rdl_activation_rows_open(const rdl_matmul_job *job, rdl_matmul_workspace *workspace,
                               int64_t first, int64_t count, rdl_activation_rows *rows);
 
-/* An rdl_task that packs rows [first, first + count) of the activations. */
-void rdl_pack_activations(void *argument, int worker);
+/* The `pack` of driver.c. */
+void rdl_pack_activations(const rdl_matmul_job *job, int worker, int64_t first, int64_t last);
 
 /* Writes `count` results of a row from a padded array: floats, or int32 sums. */
 void rdl_matmul_write(rdl_matmul_job *job, int64_t row, int64_t column, int64_t count,

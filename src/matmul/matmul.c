@@ -1,4 +1,4 @@
-/* rdl_matmul: its checks, and what it sets up for the driver. */
+/* rdl_matmul and rdl_grouped_matmul: their checks, and what they set up for the driver. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,7 +15,7 @@ typedef struct matmul_call {
     rdl_view bias;
     rdl_quantized whole_x; /* The activations, if they are quantized ahead of the matmul. */
     void *x_memory, *memory;
-    rdl_watch watch;
+    rdl_extent written;
 } matmul_call;
 
 static rdl_status check_choices(const rdl_product *given) {
@@ -100,15 +100,28 @@ static rdl_status open_output(matmul_call *call) {
         status = rdl_shape_match("out", given->out ? job->output.view.shape : storage->shape,
                                  "the result", shape);
     }
-    if (status == RDL_OK)
-        status = rdl_storage_check_apart(&job->weights.decoder.storage, "out", extent);
-    if (status == RDL_OK)
-        status = rdl_storage_check_apart(&job->quantized_x.decoder.storage, "out", extent);
-    if (status == RDL_OK && (rdl_extents_overlap(extent, job->x.extent) ||
-                             rdl_extents_overlap(extent, call->bias.extent))) {
-        return RDL_INVALID("out overlaps x or the bias; they must not share memory");
-    }
+    call->written = extent;
     return status;
+}
+
+static rdl_status check_apart(const matmul_call *call, rdl_extent out) {
+    const rdl_matmul_job *job = &call->job;
+    rdl_status status = rdl_storage_check_apart(&job->weights.decoder.storage, "out", out);
+    if (status == RDL_OK)
+        status = rdl_storage_check_apart(&job->quantized_x.decoder.storage, "out", out);
+    if (status == RDL_OK &&
+        (rdl_extents_overlap(out, job->x.extent) || rdl_extents_overlap(out, call->bias.extent)))
+        return RDL_INVALID("out overlaps x or the bias; they must not share memory");
+    return status;
+}
+
+static rdl_status open_call(const rdl_product *product, matmul_call *call) {
+    if (!product) return RDL_INVALID("product must not be NULL");
+    rdl_product *given = &call->job.given;
+    rdl_status status = rdl_read_struct("rdl_product", product, given, sizeof *given);
+    if (status == RDL_OK) status = check_choices(given);
+    if (status == RDL_OK) status = open_inputs(call);
+    return status == RDL_OK ? open_output(call) : status;
 }
 
 /* Whether rows can be quantized apart from each other, with no allocation and no refusal. */
@@ -215,22 +228,48 @@ static rdl_status store_codes(const rdl_matmul_job *job) {
 }
 
 /* In values that would take as long to round. */
-static int64_t work_of(const rdl_matmul_job *job) {
-    const double work = (double)job->n * (double)job->k * (1 + (double)job->m / 8) / 6;
+static int64_t work_of(const matmul_call *calls, size_t count) {
+    double work = 0;
+    for (size_t i = 0; i < count; i++) {
+        const rdl_matmul_job *job = &calls[i].job;
+        work += (double)job->n * (double)job->k * (1 + (double)job->m / 8) / 6;
+    }
     return work < 0x1p60 ? (int64_t)work : INT64_C(1) << 60;
 }
 
-static rdl_status multiply(matmul_call *call) {
+static rdl_status set_up(matmul_call *call, const rdl_team *team) {
     rdl_matmul_job *job = &call->job;
-    rdl_status status = rdl_team_make(call->context, work_of(job), 0, &job->team);
-    if (status != RDL_OK || job->m == 0 || job->n == 0) return status;
+    job->team = *team;
     job->kernels =
         rdl_matmul_kernels_for(job->team.executor.backend, job->team.executor.dot_products);
-    if (job->k > 0) status = open_operands(call);
-    if (status == RDL_OK) status = prepare_extras(call);
-    job->team.watch = rdl_watch_start(&job->team.executor, work_of(job), &call->watch);
-    if (status == RDL_OK) status = rdl_watch_end(job->team.watch, rdl_matmul_run(job));
-    return status == RDL_OK && job->given.quantized_out ? store_codes(job) : status;
+    const rdl_status status = job->k > 0 ? open_operands(call) : RDL_OK;
+    return status == RDL_OK ? prepare_extras(call) : status;
+}
+
+static bool is_empty(const matmul_call *call) { return call->job.m == 0 || call->job.n == 0; }
+
+static rdl_status multiply(rdl_context *context, matmul_call *calls, size_t count) {
+    rdl_team team;
+    rdl_watch watch;
+    rdl_status status = rdl_team_make(context, work_of(calls, count), 0, &team);
+    for (size_t i = 0; status == RDL_OK && i < count; i++) {
+        calls[i].context = context;
+        if (!is_empty(&calls[i])) status = set_up(&calls[i], &team);
+    }
+    if (status != RDL_OK) return status;
+    team.watch = rdl_watch_start(&team.executor, work_of(calls, count), &watch);
+    rdl_matmul_job *jobs[RDL_MAX_GROUPED];
+    int busy = 0;
+    for (size_t i = 0; i < count; i++) {
+        calls[i].job.team.watch = team.watch;
+        if (!is_empty(&calls[i])) jobs[busy++] = &calls[i].job;
+    }
+    status = rdl_watch_end(team.watch, rdl_matmul_run(jobs, busy));
+    for (size_t i = 0; status == RDL_OK && i < count; i++) {
+        if (calls[i].job.given.quantized_out && !is_empty(&calls[i]))
+            status = store_codes(&calls[i].job);
+    }
+    return status;
 }
 
 bool rdl_is_worth_preparing(const rdl_quantized *weights, const rdl_scheme *activations) {
@@ -251,25 +290,38 @@ bool rdl_is_worth_preparing(const rdl_quantized *weights, const rdl_scheme *acti
     return rdl_prepared_kernel_takes(&job);
 }
 
-rdl_status rdl_matmul(rdl_context *context, const rdl_product *product) {
-    if (!product) return RDL_INVALID("product must not be NULL");
+rdl_status rdl_grouped_matmul(rdl_context *context, const rdl_product *const *products,
+                              size_t count) {
+    if (count == 0) return RDL_OK;
+    if (!products) return RDL_INVALID("products must not be NULL");
+    if (count > RDL_MAX_GROUPED)
+        return RDL_INVALID("count is %zu; it must be at most %d", count, RDL_MAX_GROUPED);
     /* Too large for a stack on which the first worker also runs. */
-    matmul_call *call = calloc(1, sizeof *call);
-    if (!call) return RDL_FAIL(RDL_OUT_OF_MEMORY, "out of memory for a matmul");
-    call->context = context;
-    rdl_matmul_job *job = &call->job;
+    matmul_call *calls = calloc(count, sizeof *calls);
+    if (!calls) return RDL_FAIL(RDL_OUT_OF_MEMORY, "out of memory for a matmul");
     rdl_float_env saved;
     rdl_float_env_enter(&saved);
-    rdl_status status = rdl_read_struct("rdl_product", product, &job->given, sizeof job->given);
-    if (status == RDL_OK) status = check_choices(&job->given);
-    if (status == RDL_OK) status = open_inputs(call);
-    if (status == RDL_OK) status = open_output(call);
-    if (status == RDL_OK) status = multiply(call);
+    rdl_status status = RDL_OK;
+    for (size_t i = 0; status == RDL_OK && i < count; i++)
+        status = open_call(products[i], &calls[i]);
+    for (size_t i = 0; status == RDL_OK && i < count * count; i++) {
+        const matmul_call *reader = &calls[i / count], *writer = &calls[i % count];
+        status = check_apart(reader, writer->written);
+        if (reader != writer && rdl_extents_overlap(reader->written, writer->written))
+            status = RDL_INVALID("two outputs overlap; they must not share memory");
+    }
+    if (status == RDL_OK) status = multiply(context, calls, count);
     rdl_float_env_leave(&saved);
-    rdl_decoder_close(&job->weights.decoder);
-    rdl_decoder_close(&job->quantized_x.decoder);
-    free(call->x_memory);
-    free(call->memory);
-    free(call);
+    for (size_t i = 0; i < count; i++) {
+        rdl_decoder_close(&calls[i].job.weights.decoder);
+        rdl_decoder_close(&calls[i].job.quantized_x.decoder);
+        free(calls[i].x_memory);
+        free(calls[i].memory);
+    }
+    free(calls);
     return status;
+}
+
+rdl_status rdl_matmul(rdl_context *context, const rdl_product *product) {
+    return rdl_grouped_matmul(context, &product, 1);
 }

@@ -1,8 +1,6 @@
 /* The driver for prepared weights and integer activations. Tokens are packed into tiles, and each
  * worker takes its panels a block at a time through all the tiles. A block stays in the L2 cache,
  * while the next one is fetched. */
-#include <stdatomic.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "matmul/driver.h"
@@ -15,21 +13,6 @@ enum {
     LOOKAHEAD = 2048, /* Bytes, where one tile is all that reads a block. */
 };
 
-typedef struct share {
-    _Alignas(64) _Atomic int64_t next; /* Its first panel that no worker has taken. */
-} share;
-
-typedef struct prepared_job {
-    rdl_matmul_job *job;
-    rdl_prepared_tile first; /* With the first panel, and no tokens. */
-    rdl_token_layout layout;
-    uint8_t table[16];
-    int64_t token_size; /* In all its segments. */
-    int64_t panels;
-    int packers;
-    share *shares; /* One for each worker. */
-} prepared_job;
-
 bool rdl_prepared_kernel_takes(const rdl_matmul_job *job) {
     const rdl_operand_form *w = &job->weight_form;
     const bool fits = w->format.form == RDL_FORM_BYTES || w->reach <= RDL_NIBBLE_REACH;
@@ -37,8 +20,8 @@ bool rdl_prepared_kernel_takes(const rdl_matmul_job *job) {
            !rdl_has_signed_zero(&job->x_form);
 }
 
-static int tile_size(const prepared_job *call, int64_t left) {
-    return (int)(left >= call->layout.most ? call->layout.most : rdl_min(left, RDL_SMALL_TILE));
+static int tile_size(const rdl_matmul_job *job, int64_t left) {
+    return (int)(left >= job->packing.tile ? job->packing.tile : rdl_min(left, RDL_SMALL_TILE));
 }
 
 /* The sums of the first two and of the last two of each four values. */
@@ -68,16 +51,15 @@ static void split_into_shorts(const char *restrict values, char *restrict out) {
 }
 
 /* Writes a token's segments `stride` bytes apart. */
-static rdl_row_terms pack_token(const prepared_job *call, const rdl_rows *row, char *bytes,
+static rdl_row_terms pack_token(const rdl_matmul_job *job, const rdl_rows *row, char *bytes,
                                 char *out, int64_t stride) {
-    const rdl_matmul_job *job = call->job;
     const char *values = (const char *)row->codes;
     if (job->x_form.format.form != RDL_FORM_BYTES || job->x_form.format.origin != 128) {
         job->kernels->pack_integers(row, 0, rdl_round_up(job->k, 64),
                                     rdl_activation_offset(&job->x_form), 1, bytes, 0);
         values = bytes;
     }
-    const int32_t origin = call->first.origin - call->layout.bias;
+    const int32_t origin = job->prepared.first.origin - job->prepared.layout.bias;
     rdl_row_terms terms = {.scale = row->scales[0]};
     for (int64_t column = 0; column < job->k; column += RDL_SEGMENT, out += stride) {
         rdl_token_segment *segment = (rdl_token_segment *)(void *)out;
@@ -85,46 +67,41 @@ static rdl_row_terms pack_token(const prepared_job *call, const rdl_rows *row, c
         sum_pairs(values + column, sums);
         const int32_t sum = sums[0] + sums[1];
         const uint32_t low = (uint16_t)(-origin * sums[0]), high = (uint16_t)(-origin * sums[1]);
-        segment->start = call->layout.pairs ? low | high << 16 : (uint32_t)(-origin * sum);
+        segment->start = job->prepared.layout.pairs ? low | high << 16 : (uint32_t)(-origin * sum);
         segment->sum = (float)sum;
         segment->scale = row->scales[column >> row->shift];
         terms.sum += sum;
-        if (call->layout.shorts) split_into_shorts(values + column, segment->values);
-        if (!call->layout.shorts) memcpy(segment->values, values + column, RDL_SEGMENT);
+        if (job->prepared.layout.shorts) split_into_shorts(values + column, segment->values);
+        if (!job->prepared.layout.shorts) memcpy(segment->values, values + column, RDL_SEGMENT);
     }
     return terms;
 }
 
-static void pack_worker(void *argument, int worker) {
-    const prepared_job *call = argument;
-    const rdl_matmul_job *job = call->job;
+static void pack(const rdl_matmul_job *job, int worker, int64_t first, int64_t last) {
     rdl_matmul_workspace *workspace = &job->workspaces[worker];
-    const int64_t size = rdl_token_segment_size(call->layout.shorts);
-    const int64_t last = rdl_share_start(job->count, call->layout.most, worker + 1, call->packers);
-    for (int64_t first = rdl_share_start(job->count, call->layout.most, worker, call->packers);
-         first < last;) {
-        const int count = tile_size(call, last - first);
+    const int64_t size = rdl_token_segment_size(job->prepared.layout.shorts);
+    while (first < last) {
+        const int count = tile_size(job, last - first);
         rdl_activation_rows rows;
         rdl_activation_rows_open(job, workspace, job->first + first, count, &rows);
         for (int i = 0; i < count; i++) {
             const rdl_rows row = rdl_operand_rows(rows.operand, rows.first + i, 1, &workspace->x);
             job->row_terms[first + i] =
-                pack_token(call, &row, workspace->records,
-                           job->packed + first * call->token_size + i * size, count * size);
+                pack_token(job, &row, workspace->records,
+                           job->packed + first * job->packing.row_size + i * size, count * size);
         }
         first += count;
     }
 }
 
 /* For `count` rows from `column` that have one scale each, which are in order in their panels. */
-static void describe_whole_rows(const prepared_job *call, int64_t column, int64_t count,
+static void describe_whole_rows(const rdl_matmul_job *job, int64_t column, int64_t count,
                                 rdl_matmul_workspace *workspace, rdl_epilogue *epilogue) {
-    const rdl_prepared_tile *first = &call->first;
-    const rdl_matmul_job *job = call->job;
+    const rdl_prepared_tile *first = &job->prepared.first;
     job->kernels->widen(first->scales + column * first->scale_size, first->scale_type, count,
                         first->unit, workspace->scales);
     /* Sums of pairs have lost the origin already. */
-    const int removed = call->layout.pairs ? first->origin : call->layout.bias;
+    const int removed = job->prepared.layout.pairs ? first->origin : job->prepared.layout.bias;
     for (int64_t i = 0; i < count; i++) {
         workspace->zeros[i] =
             (uint32_t)((first->zeros ? first->zeros[column + i] : first->origin) - removed);
@@ -133,17 +110,16 @@ static void describe_whole_rows(const prepared_job *call, int64_t column, int64_
     epilogue->scales = job->given.sums32 || job->given.sums64 ? NULL : workspace->scales;
 }
 
-static void multiply_block(const prepared_job *call, rdl_matmul_workspace *workspace, int64_t panel,
+static void multiply_block(rdl_matmul_job *job, rdl_matmul_workspace *workspace, int64_t panel,
                            int64_t panels) {
-    rdl_matmul_job *job = call->job;
     const int64_t column = panel * RDL_PANEL_ROWS, row_size = job->weights.row_size;
     rdl_epilogue epilogue = {.sums = workspace->results,
                              .stride = RESULT_STRIDE,
                              .columns = rdl_min(panels * RDL_PANEL_ROWS, job->n - column),
                              .bias = job->bias ? job->bias + column : NULL,
                              .function = job->given.function};
-    rdl_prepared_tile tile = call->first;
-    if (!tile.scaled) describe_whole_rows(call, column, epilogue.columns, workspace, &epilogue);
+    rdl_prepared_tile tile = job->prepared.first;
+    if (!tile.scaled) describe_whole_rows(job, column, epilogue.columns, workspace, &epilogue);
     tile.codes += column * row_size;
     tile.scales += column * tile.groups * tile.scale_size;
     if (tile.zeros) tile.zeros += column * tile.groups;
@@ -153,13 +129,13 @@ static void multiply_block(const prepared_job *call, rdl_matmul_workspace *works
 
     /* The first few tiles each fetch their share of the next block. */
     const int64_t size = panels * RDL_PANEL_ROWS * row_size;
-    const int64_t tiles = rdl_ceil_div(job->count, call->layout.most);
+    const int64_t tiles = rdl_ceil_div(job->count, job->packing.tile);
     const int64_t fetchers = tiles >= 8 ? 8 : tiles >= 4 ? 4 : tiles >= 2 ? 2 : 1;
     tile.ahead = (uintptr_t)tile.codes +
                  (uintptr_t)(tiles == 1 && job->kernels->lanes < RDL_PANEL_ROWS ? LOOKAHEAD : size);
     for (int64_t first = 0, number = 0; first < job->count; first += tile.count, number++) {
-        tile.count = tile_size(call, job->count - first);
-        tile.tokens = job->packed + first * call->token_size;
+        tile.count = tile_size(job, job->count - first);
+        tile.tokens = job->packed + first * job->packing.row_size;
         tile.step = number < fetchers ? (uintptr_t)(4 * RDL_PANEL_ROWS / fetchers) : 0;
         job->kernels->prepared(&tile);
         if (number < fetchers) tile.ahead += (uintptr_t)(size / fetchers);
@@ -173,39 +149,40 @@ static void multiply_block(const prepared_job *call, rdl_matmul_workspace *works
     }
 }
 
-static void multiply_worker(void *argument, int worker) {
-    const prepared_job *call = argument;
-    const rdl_matmul_job *job = call->job;
+static void multiply(rdl_matmul_job *job, int worker) {
     const int64_t fitting = BLOCK_BYTES / (2 * (int64_t)RDL_PANEL_ROWS * job->weights.row_size);
     const int64_t step = rdl_min(MOST_PANELS, 2 * rdl_max(1, fitting));
-    const int workers = job->team.workers;
-    /* Its own share is one stream of memory. Then it helps with those of slower threads. */
-    for (int turn = 0; turn < workers; turn++) {
-        const int owner = (worker + turn) % workers;
-        const int64_t last = rdl_share_start(call->panels, 1, owner + 1, workers);
-        while (!rdl_should_stop(job->team.watch)) {
-            const int64_t panel = atomic_fetch_add(&call->shares[owner].next, step);
-            if (panel >= last) break;
-            multiply_block(call, &job->workspaces[worker], panel, rdl_min(step, last - panel));
-        }
-    }
+    const int64_t total = rdl_ceil_div(job->n, RDL_PANEL_ROWS);
+    int turn = 0;
+    for (int64_t panel, panels;
+         (panels = rdl_matmul_claim(job, worker, total, step, &turn, &panel));)
+        multiply_block(job, &job->workspaces[worker], panel, panels);
 }
 
-static void describe(prepared_job *call) {
-    const rdl_matmul_job *job = call->job;
+static void take_workspace(const rdl_matmul_job *job, rdl_arena *arena,
+                           rdl_matmul_workspace *workspace) {
+    const int64_t tile = rdl_min(job->packing.tile, job->count);
+    rdl_activation_workspace_take(job, arena, tile, workspace);
+    workspace->records = rdl_arena_take(arena, rdl_round_up(job->k, 64), 1);
+    workspace->results = rdl_arena_take(arena, tile, sizeof(float[RESULT_STRIDE]));
+}
+
+void rdl_matmul_plan_prepared(rdl_matmul_job *job) {
+    static const rdl_matmul_driver driver = {take_workspace, pack, multiply};
+    rdl_prepared_plan *plan = &job->prepared;
     const rdl_operand_form *form = &job->weight_form;
     const rdl_setup *setup = &job->weights.decoder.setup;
     const bool integers = setup->scheme->cast.element.kind == RDL_ELEMENT_INTEGER;
     for (int code = 0; code < 16; code++)
-        call->table[code] = integers ? (uint8_t)code : form->format.unsigned_codes[code];
-    call->first =
+        plan->table[code] = integers ? (uint8_t)code : form->format.unsigned_codes[code];
+    plan->first =
         (rdl_prepared_tile){.form = setup->codes->bits == 8 ? RDL_PREPARED_BYTES
                                     : integers              ? RDL_PREPARED_NIBBLES
                                                             : RDL_PREPARED_TABLE,
                             .scaled = job->kind == RDL_MATMUL_SEGMENTS,
                             .codes = setup->codes->bytes,
                             .segments = job->k / RDL_SEGMENT,
-                            .table = call->table,
+                            .table = plan->table,
                             .scales = (const char *)setup->scales->bytes,
                             .zeros = setup->zero_points ? setup->zero_points->bytes : NULL,
                             .scale_type = rdl_widened_type(setup->scheme->scale_format),
@@ -214,46 +191,13 @@ static void describe(prepared_job *call) {
                             .groups = form->per_row,
                             .repeat = form->length / RDL_SEGMENT,
                             .unit = form->unit};
-    call->layout = job->kernels->token_layout(call->first.form, call->first.scaled);
-    call->token_size = call->first.segments * rdl_token_segment_size(call->layout.shorts);
-}
-
-static void take_memory(prepared_job *call, rdl_arena *arena) {
-    rdl_matmul_job *job = call->job;
-    const int64_t tile = rdl_min(call->layout.most, job->count);
-    job->packed = rdl_arena_take(arena, job->count, call->token_size);
-    job->row_terms = rdl_arena_take(arena, job->count, sizeof *job->row_terms);
-    call->shares = rdl_arena_take(arena, job->team.workers, sizeof *call->shares);
-    job->workspaces = rdl_arena_take(arena, job->team.workers, sizeof *job->workspaces);
-    for (int worker = 0; worker < job->team.workers; worker++) {
-        rdl_matmul_workspace workspace = {0};
-        rdl_activation_workspace_take(job, arena, tile, &workspace);
-        workspace.records = rdl_arena_take(arena, rdl_round_up(job->k, 64), 1);
-        workspace.results = rdl_arena_take(arena, tile, sizeof(float[RESULT_STRIDE]));
-        if (job->workspaces) job->workspaces[worker] = workspace;
-    }
-}
-
-rdl_status rdl_matmul_run_prepared(rdl_matmul_job *job) {
-    prepared_job call = {.job = job, .panels = rdl_ceil_div(job->n, RDL_PANEL_ROWS)};
-    describe(&call);
-    job->count = rdl_min(job->m, MOST_TOKENS);
-    rdl_arena arena = {0};
-    take_memory(&call, &arena);
-    void *memory;
-    const rdl_status status = rdl_allocate(arena.used, 1, &memory);
-    if (status != RDL_OK) return status;
-    take_memory(&call, &(rdl_arena){memory, 0});
-    for (job->first = 0; job->first < job->m && !rdl_should_stop(job->team.watch);
-         job->first += job->count) {
-        job->count = rdl_min(MOST_TOKENS, job->m - job->first);
-        call.packers = (int)rdl_min(job->team.workers, rdl_ceil_div(job->count, call.layout.most));
-        rdl_executor_run(&job->team.executor, call.packers, pack_worker, &call);
-        for (int i = 0; i < job->team.workers; i++)
-            atomic_store(&call.shares[i].next,
-                         rdl_share_start(call.panels, 1, i, job->team.workers));
-        rdl_executor_run(&job->team.executor, job->team.workers, multiply_worker, &call);
-    }
-    free(memory);
-    return RDL_OK;
+    const rdl_token_layout layout = plan->layout =
+        job->kernels->token_layout(plan->first.form, plan->first.scaled);
+    job->driver = &driver;
+    job->packing =
+        (rdl_packing){.variant = 2 * (int64_t)(plan->first.origin - layout.bias) + layout.pairs,
+                      .most = MOST_TOKENS,
+                      .tile = layout.most,
+                      .grain = 1,
+                      .row_size = plan->first.segments * rdl_token_segment_size(layout.shorts)};
 }
