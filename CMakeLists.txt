@@ -28,26 +28,37 @@ find_package(Threads REQUIRED)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
 
 # The files src/kernels/isa/NAME_*.c, built only for their processor. They alone get the flags, so the
-# rest runs anywhere. NAME_matmul_dot.c gets `dot_flags` too.
-function(instruction_set name target flags dot_flags)
+# rest runs anywhere.
+function(instruction_set name target flags)
   file(GLOB kernels CONFIGURE_DEPENDS src/kernels/isa/${name}_*.c)
   if(RDL_VECTORS AND ${target})
     string(TOUPPER ${name} upper)
     add_compile_definitions(RDL_HAVE_${upper})
     set_property(SOURCE ${kernels} PROPERTY COMPILE_OPTIONS ${flags})
-    set_property(SOURCE src/kernels/isa/${name}_matmul_dot.c APPEND PROPERTY COMPILE_OPTIONS ${dot_flags})
   else()
     list(REMOVE_ITEM sources ${kernels})
     set(sources ${sources} PARENT_SCOPE)
   endif()
 endfunction()
 
+# What one of those files needs besides, such as for an optional feature of the processor.
+function(kernel_flags file flags)
+  set_property(SOURCE src/kernels/isa/${file}.c APPEND PROPERTY COMPILE_OPTIONS ${flags})
+endfunction()
+
 include(CheckSymbolExists)
 check_symbol_exists(__x86_64__ "" RDL_TARGET_X86_64)
 check_symbol_exists(__aarch64__ "" RDL_TARGET_AARCH64)
-instruction_set(avx2 RDL_TARGET_X86_64 "-mavx2;-mfma;-mf16c" -mavxvnni)
-instruction_set(avx512 RDL_TARGET_X86_64 "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mfma;-mf16c" -mavx512vnni)
-instruction_set(neon RDL_TARGET_AARCH64 "" -march=armv8.2-a+dotprod)
+instruction_set(avx2 RDL_TARGET_X86_64 "-mavx2;-mfma;-mf16c")
+instruction_set(avx512 RDL_TARGET_X86_64 "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mfma;-mf16c")
+instruction_set(neon RDL_TARGET_AARCH64 "")
+kernel_flags(avx2_matmul_dot -mavxvnni)
+kernel_flags(avx512_matmul_dot -mavx512vnni)
+# On Arm, gcc orders instructions before it allocates registers, and then spills a tile's sums.
+set(unscheduled -fno-schedule-insns -Wno-ignored-optimization-argument)
+kernel_flags(neon_matmul "${unscheduled}")
+kernel_flags(neon_matmul_dot "-march=armv8.2-a+dotprod;${unscheduled}")
+kernel_flags(neon_matmul_i8mm "-march=armv8.2-a+dotprod+i8mm;${unscheduled}")
 
 include(cmake/Cuda.cmake)
 

@@ -20,8 +20,8 @@ typedef struct rdl_selftest_outcome {
 } rdl_selftest_outcome;
 
 /* Checks one backend on rounding, packing, optimizer steps and, on a processor, integer products.
- * Indices from 0 go through each vector backend, without and with dot products, then each CUDA
- * device. A backend that differs or fails is a verdict, not an error. */
+ * Indices from 0 go through each vector backend, without and with its optional instructions, then
+ * each CUDA device. A backend that differs or fails is a verdict, not an error. */
 RDL_API rdl_status rdl_selftest(size_t index, rdl_selftest_outcome *outcome);
 
 #endif

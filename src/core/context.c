@@ -13,7 +13,7 @@
 
 struct rdl_context {
     rdl_backend backend;
-    bool dot_products;
+    rdl_features features;
     atomic_int num_threads;
     rdl_parallel_for parallel_for;
     void *parallel_for_user;
@@ -60,13 +60,13 @@ static rdl_status choose_backend(const char *option, rdl_backend *chosen) {
                        usable);
 }
 
-static rdl_status choose_dot_products(rdl_backend backend, bool *chosen) {
+static rdl_status choose_features(rdl_backend backend, rdl_features *chosen) {
     const char *text = environment("ROUNDEL_DOT_PRODUCTS");
     if (text && strcmp(text, "0") != 0 && strcmp(text, "1") != 0) {
         return RDL_INVALID("ROUNDEL_DOT_PRODUCTS is %s; it must be 0 or 1",
                            rdl_quote(text, strlen(text)).text);
     }
-    *chosen = (!text || *text == '1') && rdl_cpu_has_dot_products(backend);
+    *chosen = !text || *text == '1' ? rdl_cpu_features(backend) : 0;
     return RDL_OK;
 }
 
@@ -100,7 +100,7 @@ static rdl_status initialize(rdl_context *context, const rdl_context_options *gi
     int num_threads = 0;
     rdl_status status = rdl_read_struct("rdl_context_options", given, &options, sizeof options);
     if (status == RDL_OK) status = choose_backend(options.backend, &context->backend);
-    if (status == RDL_OK) status = choose_dot_products(context->backend, &context->dot_products);
+    if (status == RDL_OK) status = choose_features(context->backend, &context->features);
     if (status == RDL_OK) status = choose_num_threads(options.num_threads, &num_threads);
     if (status != RDL_OK) return status;
     atomic_init(&context->num_threads, num_threads);
@@ -154,9 +154,9 @@ void rdl_set_interrupt_check(rdl_context *context, rdl_interrupt_check check, vo
     context->interrupt_user = user;
 }
 
-bool rdl_context_set_dot_products(rdl_context *context, bool wanted) {
-    context->dot_products = wanted && rdl_cpu_has_dot_products(context->backend);
-    return context->dot_products;
+void rdl_context_choose(rdl_context *context, rdl_backend backend, rdl_features features) {
+    context->backend = backend;
+    context->features = features & rdl_cpu_features(backend);
 }
 
 rdl_status rdl_executor_get(const rdl_context *context, rdl_executor *executor) {
@@ -166,7 +166,7 @@ rdl_status rdl_executor_get(const rdl_context *context, rdl_executor *executor) 
         context = &default_context;
     }
     executor->backend = context->backend;
-    executor->dot_products = context->dot_products;
+    executor->features = context->features;
     executor->num_threads = atomic_load_explicit(&context->num_threads, memory_order_relaxed);
     executor->parallel_for = context->parallel_for;
     executor->parallel_for_user = context->parallel_for_user;

@@ -12,10 +12,19 @@ typedef enum rdl_backend {
     RDL_BACKEND_NEON
 } rdl_backend;
 
+/* Instructions beyond those that every processor of a backend has. */
+typedef enum rdl_feature {
+    RDL_FEATURE_DOT = 1 << 0,  /* VNNI, or Arm's dot products. */
+    RDL_FEATURE_I8MM = 1 << 1, /* Arm's products of 8-bit matrices. */
+    RDL_FEATURE_BF16 = 1 << 2, /* AVX512-BF16. */
+} rdl_feature;
+
+typedef unsigned rdl_features; /* A mask of them. */
+
 /* A snapshot, so that a call sees one thread count from start to end. */
 typedef struct rdl_executor {
     rdl_backend backend;
-    bool dot_products;
+    rdl_features features;
     int num_threads;
     rdl_parallel_for parallel_for;
     void *parallel_for_user;
@@ -23,8 +32,9 @@ typedef struct rdl_executor {
     void *interrupt_user;
 } rdl_executor;
 
-/* Overrides the environment, before the context is used. Returns whether they are now in use. */
-bool rdl_context_set_dot_products(rdl_context *context, bool wanted);
+/* Overrides the options and the environment, before the context is used. The backend must be
+ * supported. Features that the processor lacks are left out. */
+void rdl_context_choose(rdl_context *context, rdl_backend backend, rdl_features features);
 
 /* NULL is the default context. */
 rdl_status rdl_executor_get(const rdl_context *context, rdl_executor *executor);

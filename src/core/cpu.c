@@ -32,28 +32,43 @@ static bool has_avx512(void) {
     return has_vectors(ZMM_STATE, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
 }
 
-static bool has_avx_vnni(void) {
-    const unsigned avx_vnni = 1U << 4; /* Some versions of cpuid.h have it wrong. */
+/* The second page of leaf 7. */
+static unsigned later_extensions(void) {
     unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-    return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && eax >= 1 &&
-           __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & avx_vnni);
+    const bool found = __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && eax >= 1 &&
+                       __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx);
+    return found ? eax : 0;
 }
 
-static bool has_avx512_vnni(void) {
+/* Its bits, which some versions of cpuid.h have wrong. */
+enum { AVX_VNNI = 1 << 4, AVX512_BF16 = 1 << 5 };
+
+static rdl_features avx2_features(void) {
+    return later_extensions() & AVX_VNNI ? RDL_FEATURE_DOT : 0;
+}
+
+static rdl_features avx512_features(void) {
     unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-    return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (ecx & bit_AVX512VNNI);
+    __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx);
+    return (ecx & bit_AVX512VNNI ? RDL_FEATURE_DOT : 0U) |
+           (later_extensions() & AVX512_BF16 ? RDL_FEATURE_BF16 : 0U);
 }
 #endif
 
 #ifdef RDL_HAVE_NEON
-static bool has_neon_dot(void) {
-#if defined(HWCAP_ASIMDDP)
-    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-#elif defined(__ARM_FEATURE_DOTPROD)
-    return true;
-#else
-    return false;
+static rdl_features neon_features(void) {
+    rdl_features found = 0;
+#if defined(__ARM_FEATURE_DOTPROD)
+    found |= RDL_FEATURE_DOT;
+#elif defined(HWCAP_ASIMDDP)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found |= RDL_FEATURE_DOT;
 #endif
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+    found |= RDL_FEATURE_I8MM;
+#elif defined(HWCAP2_I8MM)
+    if (getauxval(AT_HWCAP2) & HWCAP2_I8MM) found |= RDL_FEATURE_I8MM;
+#endif
+    return found;
 }
 #endif
 
@@ -61,17 +76,18 @@ static bool always(void) { return true; }
 
 /* The tests of the backends that are built in. */
 static const struct {
-    bool (*is_supported)(void), (*has_dot_products)(void);
+    bool (*is_supported)(void);
+    rdl_features (*features)(void);
 } backends[] = {
     [RDL_BACKEND_SCALAR] = {always, NULL},
 #ifdef RDL_HAVE_AVX2
-    [RDL_BACKEND_AVX2] = {has_avx2, has_avx_vnni},
+    [RDL_BACKEND_AVX2] = {has_avx2, avx2_features},
 #endif
 #ifdef RDL_HAVE_AVX512
-    [RDL_BACKEND_AVX512] = {has_avx512, has_avx512_vnni},
+    [RDL_BACKEND_AVX512] = {has_avx512, avx512_features},
 #endif
 #ifdef RDL_HAVE_NEON
-    [RDL_BACKEND_NEON] = {always, has_neon_dot},
+    [RDL_BACKEND_NEON] = {always, neon_features},
 #endif
 };
 
@@ -82,9 +98,8 @@ bool rdl_cpu_supports(rdl_backend backend) {
            backends[backend].is_supported();
 }
 
-bool rdl_cpu_has_dot_products(rdl_backend backend) {
-    return (int)backend < BUILT && backends[backend].has_dot_products &&
-           backends[backend].has_dot_products();
+rdl_features rdl_cpu_features(rdl_backend backend) {
+    return (int)backend < BUILT && backends[backend].features ? backends[backend].features() : 0;
 }
 
 bool rdl_cpu_is_slow_on_subnormals(void) {

@@ -9,8 +9,8 @@
 /* Whether the backend is built in, and both the processor and the operating system support it. */
 bool rdl_cpu_supports(rdl_backend backend);
 
-/* Whether a supported backend can also use VNNI, or Arm's dot-product instructions. */
-bool rdl_cpu_has_dot_products(rdl_backend backend);
+/* What a supported backend can also use. */
+rdl_features rdl_cpu_features(rdl_backend backend);
 
 /* Whether it pays to compute around subnormals. On AMD's processors the detour is slower. */
 bool rdl_cpu_is_slow_on_subnormals(void);

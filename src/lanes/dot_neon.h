@@ -1,11 +1,32 @@
 /* What matmuls need beyond lanes/neon.h; see lanes/dot.h. LANES_DOT asks for the
- * dot-product instructions. */
+ * dot-product instructions, and LANES_DOT_SQUARES for i8mm. */
 #ifndef RDL_LANES_DOT_NEON_H
 #define RDL_LANES_DOT_NEON_H
 
 #include "lanes/neon.h"
 
-enum { LANE_REGISTERS = 32, DOT_BIAS = 128, DOT_SIZE = 1 };
+enum { LANE_REGISTERS = 32, DOT_SIZE = 1 };
+
+#ifdef LANES_DOT_SQUARES
+
+enum { DOT_BIAS = 0 }; /* Only i8mm multiplies unsigned bytes by signed ones. */
+
+LANE_INLINE vbits v_zip_low(vbits a, vbits b) { return vzip1q_u32(a, b); }
+LANE_INLINE vbits v_zip_high(vbits a, vbits b) { return vzip2q_u32(a, b); }
+
+LANE_INLINE vbits v_load_two(const char *low, const char *high) {
+    return (vbits)vcombine_u8(vld1_u8((const uint8_t *)low), vld1_u8((const uint8_t *)high));
+}
+
+LANE_INLINE vbits v_dot_square(vbits sum, vbits w, vbits x) {
+    return (vbits)vusmmlaq_s32((int32x4_t)sum, (uint8x16_t)w, (int8x16_t)x);
+}
+
+#else
+
+enum { DOT_BIAS = 128 };
+
+#endif
 
 LANE_INLINE vreal v_fma(vreal a, vreal b, vreal c) { return vfmaq_f32(c, a, b); }
 LANE_INLINE vbits v_even(vbits a, vbits b) { return vuzp1q_u32(a, b); }
@@ -39,7 +60,9 @@ LANE_INLINE vbits v_nibble_bytes(const uint8_t *table, vbits nibbles) {
 
 LANE_INLINE vbits v_dot(vbits sum, vbits w, vbits x) {
     const int8x16_t a = (int8x16_t)w, b = (int8x16_t)x;
-#ifdef LANES_DOT
+#if defined(LANES_DOT_SQUARES)
+    return (vbits)vusdotq_s32((int32x4_t)sum, (uint8x16_t)a, b);
+#elif defined(LANES_DOT)
     return (vbits)vdotq_s32((int32x4_t)sum, a, b);
 #else
     const int32x4_t low = vpaddlq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)));

@@ -240,8 +240,7 @@ static int64_t work_of(const matmul_call *calls, size_t count) {
 static rdl_status set_up(matmul_call *call, const rdl_team *team) {
     rdl_matmul_job *job = &call->job;
     job->team = *team;
-    job->kernels =
-        rdl_matmul_kernels_for(job->team.executor.backend, job->team.executor.dot_products);
+    job->kernels = rdl_matmul_kernels_for(job->team.executor.backend, job->team.executor.features);
     const rdl_status status = job->k > 0 ? open_operands(call) : RDL_OK;
     return status == RDL_OK ? prepare_extras(call) : status;
 }

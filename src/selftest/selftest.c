@@ -7,6 +7,7 @@
 #include "core/context.h"
 #include "core/status.h"
 #include "cuda/driver.h"
+#include "kernels/matmul/matmul.h"
 #include "selftest/cases.h"
 
 typedef struct comparison {
@@ -14,9 +15,9 @@ typedef struct comparison {
     rdl_trial_memory *found; /* The subject's memory, or the host's copy of it. */
 } comparison;
 
-static rdl_status create_context(const char *backend, rdl_context **context) {
+static rdl_status create_context(rdl_context **context) {
     return rdl_context_create(
-        &(rdl_context_options){sizeof(rdl_context_options), backend, .num_threads = 1}, context);
+        &(rdl_context_options){sizeof(rdl_context_options), "scalar", .num_threads = 1}, context);
 }
 
 static rdl_status run_subject(const comparison *c, size_t index, char *name, size_t size) {
@@ -83,7 +84,7 @@ static rdl_status compare(rdl_context *context, int device, rdl_selftest_outcome
     rdl_trial_make_inputs(&memory[0]);
     rdl_trial_make_inputs(&memory[1]);
     comparison c = {{.memory = &memory[0]}, {context, device, &memory[1]}, &memory[1]};
-    rdl_status status = create_context("scalar", &c.reference.context);
+    rdl_status status = create_context(&c.reference.context);
     if (status == RDL_OK)
         status = context ? compare_cases(&c, outcome) : compare_on_device(&c, outcome);
     rdl_context_free(c.reference.context);
@@ -105,21 +106,18 @@ static rdl_status check_device(size_t index, rdl_selftest_outcome *outcome) {
 }
 
 static rdl_status check(size_t index, rdl_selftest_outcome *outcome) {
-    /* The first backend is the reference. */
-    for (size_t i = 1; rdl_backend_name(i); i++) {
+    const rdl_kernel_set *set;
+    /* The first set is the reference. */
+    for (size_t i = 1; (set = rdl_kernel_set_at(i)); i++, index--) {
+        if (index > 0) continue;
         rdl_context *context = NULL;
-        rdl_status status = create_context(rdl_backend_name(i), &context);
+        rdl_status status = create_context(&context);
         if (status != RDL_OK) return status;
-        const size_t variants = rdl_context_set_dot_products(context, true) ? 2 : 1;
-        if (index < variants) {
-            const bool dot = rdl_context_set_dot_products(context, index == 1);
-            snprintf(outcome->backend, sizeof outcome->backend, "%s%s", rdl_backend_name(i),
-                     dot ? "+dot" : "");
-            status = compare(context, 0, outcome);
-        }
+        rdl_context_choose(context, set->backend, set->needs);
+        snprintf(outcome->backend, sizeof outcome->backend, "%s", set->name);
+        status = compare(context, 0, outcome);
         rdl_context_free(context);
-        if (index < variants) return status;
-        index -= variants;
+        return status;
     }
     return check_device(index, outcome);
 }

@@ -6,8 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/context.h"
 #include "core/status.h"
+#include "kernels/matmul/matmul.h"
 #include "packed.h"
 
 enum { MOST_BLOCKS = 4096, MOST_CONTEXTS = 8 };
@@ -106,15 +106,9 @@ static void report(void) {
 
 static void start(void) {
     static int tasks;
-    size_t count = 0;
-    for (size_t i = 0; rdl_backend_name(i / 2) && count < MOST_CONTEXTS; i++) {
-        rdl_context *context = create_context((rdl_context_options){
-            0, rdl_backend_name(i / 2), (int)count + 1, run_in_reverse, &tasks});
-        if (rdl_context_set_dot_products(context, i % 2) == i % 2) {
-            contexts[count++] = context;
-        } else {
-            rdl_context_free(context);
-        }
+    for (size_t i = 0; rdl_kernel_set_at(i) && i < MOST_CONTEXTS; i++) {
+        contexts[i] = create_context_for(
+            i, (rdl_context_options){0, NULL, (int)i + 1, run_in_reverse, &tasks});
     }
     EXPECT(atexit(report) == 0);
 }

@@ -27,7 +27,7 @@ void fill_bytes(void *bytes, size_t size);
 /* Sets a few words to other values, and may cut or extend the bytes. Returns a block. */
 uint8_t *damage(const uint8_t *bytes, size_t *size);
 
-/* Every backend of this machine, without and with dot products, scalar first; NULL past the last.
+/* Every kernel set of this machine, scalar first; NULL past the last.
  * All but the first split their work. */
 rdl_context *context_at(size_t index);
 

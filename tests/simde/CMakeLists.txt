@@ -19,7 +19,7 @@ target_compile_options(simde_kernels PRIVATE -O0 -Wno-psabi)
 add_library(simde_stand_in OBJECT stand_in.c)
 target_link_libraries(simde_stand_in PRIVATE roundel_test_support)
 target_link_options(simde_stand_in INTERFACE
-  LINKER:--wrap=rdl_cpu_supports,--wrap=rdl_cpu_has_dot_products,--wrap=rdl_kernels_for,--wrap=rdl_matmul_kernels_for)
+  LINKER:--wrap=rdl_cpu_supports,--wrap=rdl_cpu_features,--wrap=rdl_kernels_for,--wrap=rdl_matmul_kernels_for)
 
 # A program passes only if it reached exactly these instruction sets.
 function(add_simde_test name objects instructions)

@@ -17,7 +17,9 @@ atomic_bool reached[REACHED_COUNT];
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker's names. */
 bool __wrap_rdl_cpu_supports(rdl_backend backend) { return backend != RDL_BACKEND_NEON; }
 
-bool __wrap_rdl_cpu_has_dot_products(rdl_backend backend) { return backend != RDL_BACKEND_SCALAR; }
+rdl_features __wrap_rdl_cpu_features(rdl_backend backend) {
+    return backend == RDL_BACKEND_SCALAR ? 0 : RDL_FEATURE_DOT;
+}
 
 rdl_kernels __wrap_rdl_kernels_for(rdl_backend backend) {
     return (rdl_kernels){backend == RDL_BACKEND_AVX512 ? &emulated_kernels32_avx512
@@ -25,7 +27,9 @@ rdl_kernels __wrap_rdl_kernels_for(rdl_backend backend) {
                          &rdl_kernels64_scalar};
 }
 
-const rdl_matmul_kernels *__wrap_rdl_matmul_kernels_for(rdl_backend backend, bool dot_products) {
+const rdl_matmul_kernels *__wrap_rdl_matmul_kernels_for(rdl_backend backend,
+                                                        rdl_features features) {
+    const bool dot_products = features & RDL_FEATURE_DOT;
     if (backend == RDL_BACKEND_AVX512)
         return dot_products ? &emulated_matmul_avx512_dot : &emulated_matmul_avx512;
     return backend == RDL_BACKEND_AVX2 && dot_products ? &emulated_matmul_avx2_dot

@@ -41,7 +41,7 @@ static rdl_status set_up(const rdl_graph *graph, rdl_runner *runner) {
     rdl_status status = rdl_executor_get(runner->context, &executor);
     if (status != RDL_OK) return status;
     const rdl_schedule *schedule = &runner->schedule;
-    runner->kernels = rdl_matmul_kernels_for(executor.backend, executor.dot_products);
+    runner->kernels = rdl_matmul_kernels_for(executor.backend, executor.features);
     runner->workers = executor.num_threads;
     status = rdl_schedule_make(graph, runner->kernels, &runner->schedule);
     if (status != RDL_OK) return status;

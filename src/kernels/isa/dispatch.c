@@ -1,40 +1,63 @@
+#include "core/cpu.h"
 #include "kernels/matmul/matmul.h"
 
 extern const rdl_kernels32 rdl_kernels32_scalar, rdl_kernels32_avx2, rdl_kernels32_avx512,
     rdl_kernels32_neon;
 extern const rdl_kernels64 rdl_kernels64_scalar, rdl_kernels64_avx2, rdl_kernels64_neon;
 extern const rdl_matmul_kernels rdl_matmul_scalar, rdl_matmul_avx2, rdl_matmul_avx2_dot,
-    rdl_matmul_avx512, rdl_matmul_avx512_dot, rdl_matmul_neon, rdl_matmul_neon_dot;
+    rdl_matmul_avx512, rdl_matmul_avx512_dot, rdl_matmul_neon, rdl_matmul_neon_dot,
+    rdl_matmul_neon_i8mm;
 
 /* A row for each backend that rdl_cpu_supports() can accept. */
-static const struct {
-    rdl_kernels values;
-    const rdl_matmul_kernels *matmul, *matmul_dot;
-} backends[] = {
-    [RDL_BACKEND_SCALAR] = {{&rdl_kernels32_scalar, &rdl_kernels64_scalar},
-                            &rdl_matmul_scalar,
-                            &rdl_matmul_scalar},
+static const rdl_kernels backends[] = {
+    [RDL_BACKEND_SCALAR] = {&rdl_kernels32_scalar, &rdl_kernels64_scalar},
 #ifdef RDL_HAVE_AVX2
-    [RDL_BACKEND_AVX2] = {{&rdl_kernels32_avx2, &rdl_kernels64_avx2},
-                          &rdl_matmul_avx2,
-                          &rdl_matmul_avx2_dot},
+    [RDL_BACKEND_AVX2] = {&rdl_kernels32_avx2, &rdl_kernels64_avx2},
 #endif
 #ifdef RDL_HAVE_AVX512
-    [RDL_BACKEND_AVX512] = {{&rdl_kernels32_avx512, &rdl_kernels64_avx2},
-                            &rdl_matmul_avx512,
-                            &rdl_matmul_avx512_dot},
+    [RDL_BACKEND_AVX512] = {&rdl_kernels32_avx512, &rdl_kernels64_avx2},
 #endif
 #ifdef RDL_HAVE_NEON
-    [RDL_BACKEND_NEON] = {{&rdl_kernels32_neon, &rdl_kernels64_neon},
-                          &rdl_matmul_neon,
-                          &rdl_matmul_neon_dot},
+    [RDL_BACKEND_NEON] = {&rdl_kernels32_neon, &rdl_kernels64_neon},
 #endif
 };
 
-rdl_kernels rdl_kernels_for(rdl_backend backend) { return backends[backend].values; }
+/* Each backend's first needs nothing, and its best is last. */
+static const rdl_kernel_set sets[] = {
+    {"scalar", RDL_BACKEND_SCALAR, 0, &rdl_matmul_scalar},
+#ifdef RDL_HAVE_AVX2
+    {"avx2", RDL_BACKEND_AVX2, 0, &rdl_matmul_avx2},
+    {"avx2+dot", RDL_BACKEND_AVX2, RDL_FEATURE_DOT, &rdl_matmul_avx2_dot},
+#endif
+#ifdef RDL_HAVE_AVX512
+    {"avx512", RDL_BACKEND_AVX512, 0, &rdl_matmul_avx512},
+    {"avx512+dot", RDL_BACKEND_AVX512, RDL_FEATURE_DOT, &rdl_matmul_avx512_dot},
+#endif
+#ifdef RDL_HAVE_NEON
+    {"neon", RDL_BACKEND_NEON, 0, &rdl_matmul_neon},
+    {"neon+dot", RDL_BACKEND_NEON, RDL_FEATURE_DOT, &rdl_matmul_neon_dot},
+    {"neon+i8mm", RDL_BACKEND_NEON, RDL_FEATURE_DOT | RDL_FEATURE_I8MM, &rdl_matmul_neon_i8mm},
+#endif
+};
 
-const rdl_matmul_kernels *rdl_matmul_kernels_for(rdl_backend backend, bool dot_products) {
-    return dot_products ? backends[backend].matmul_dot : backends[backend].matmul;
+enum { SET_COUNT = sizeof sets / sizeof *sets };
+
+rdl_kernels rdl_kernels_for(rdl_backend backend) { return backends[backend]; }
+
+const rdl_kernel_set *rdl_kernel_set_at(size_t index) {
+    for (const rdl_kernel_set *set = sets; set < sets + SET_COUNT; set++) {
+        if (!rdl_cpu_supports(set->backend) || set->needs & ~rdl_cpu_features(set->backend))
+            continue;
+        if (index-- == 0) return set;
+    }
+    return NULL;
+}
+
+const rdl_matmul_kernels *rdl_matmul_kernels_for(rdl_backend backend, rdl_features features) {
+    const rdl_kernel_set *set = sets + SET_COUNT - 1;
+    while (set > sets && (set->backend != backend || set->needs & ~features))
+        set--;
+    return set->matmul;
 }
 
 bool rdl_fits_narrow_lanes(const rdl_scheme *scheme, bool codes) {

@@ -160,7 +160,18 @@ typedef struct rdl_matmul_kernels {
     rdl_layer_kernels layers;
 } rdl_matmul_kernels;
 
-/* `dot_products` picks those for VNNI or Arm's dot-product instructions. */
-const rdl_matmul_kernels *rdl_matmul_kernels_for(rdl_backend backend, bool dot_products);
+/* The matmul kernels as compiled for a backend and some of its features. */
+typedef struct rdl_kernel_set {
+    const char *name; /* Such as "avx2+dot". */
+    rdl_backend backend;
+    rdl_features needs;
+    const rdl_matmul_kernels *matmul;
+} rdl_kernel_set;
+
+/* Those that this machine can run, from the scalar one to the best; NULL past the end. */
+const rdl_kernel_set *rdl_kernel_set_at(size_t index);
+
+/* The best of the backend's that need no more than `features`. */
+const rdl_matmul_kernels *rdl_matmul_kernels_for(rdl_backend backend, rdl_features features);
 
 #endif

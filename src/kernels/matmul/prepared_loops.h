@@ -5,12 +5,18 @@
 #include "kernels/matmul/weights.h"
 #include "math/matmul.h"
 
+#ifdef LANES_DOT_SQUARES
+enum { SQUARES = true };
+#else
+enum { SQUARES = false };
+#endif
+
 enum {
     LINE = 4 * RDL_PANEL_ROWS,
     VECTORS = LANES == 4 ? 4 : 2,
     /* What leaves enough registers for unpacking nibbles. */
     FITTING_TOKENS = LANES == 1             ? 1
-                     : LANES == 4           ? 5
+                     : LANES == 4           ? 5 + SQUARES
                      : LANE_REGISTERS == 32 ? 12
                                             : 4,
     TOKENS = 12,
@@ -88,6 +94,49 @@ LANE_INLINE vbits weight_operands(const rdl_prepared_tile *tile, tile_shape shap
     return shape.form == RDL_PREPARED_TABLE ? v_nibble_bytes(tile->table, nibbles) : nibbles;
 }
 
+/* With SQUARES, while products are added, the two vectors of sums for tokens 2i and 2i + 1 hold
+ * each row's two sums side by side. This goes into that order, or back. */
+LANE_INLINE void order_sums(tile_shape shape, vbits sums[TOKENS][VECTORS], bool side_by_side) {
+#ifdef LANES_DOT_SQUARES
+    UNROLLED for (int t = 0; t + 1 < shape.tokens; t += 2) {
+        UNROLLED for (int v = 0; v < VECTORS; v++) {
+            const vbits a = sums[t][v], b = sums[t + 1][v];
+            sums[t][v] = side_by_side ? v_zip_low(a, b) : v_even(a, b);
+            sums[t + 1][v] = side_by_side ? v_zip_high(a, b) : v_odd(a, b);
+        }
+    }
+#endif
+    (void)shape, (void)sums, (void)side_by_side;
+}
+
+#ifdef LANES_DOT_SQUARES
+/* Eight values from `place` in the segment, which are two lines of bytes or one of nibbles. */
+LANE_INLINE void multiply_squares(const rdl_prepared_tile *tile, tile_shape shape,
+                                  const prepared_cursor *at, int64_t place,
+                                  vbits sums[TOKENS][VECTORS]) {
+    const bool bytes = shape.form == RDL_PREPARED_BYTES;
+    const int64_t first = (int64_t)offsetof(rdl_token_segment, values) + place;
+    vbits x[TOKENS / 2];
+    UNROLLED for (int t = 0; t + 1 < shape.tokens; t += 2) {
+        const char *values = at->tokens + t * token_size(shape) + first;
+        x[t / 2] = v_load_two(values, values + token_size(shape));
+    }
+    UNROLLED for (int64_t v = 0; v < VECTORS; v++) {
+        const uint8_t *codes = at->codes + place / (bytes ? 4 : 8) * LINE + v * at->apart;
+        const vbits a = weight_operands(tile, shape, v_load_bits(codes), 0);
+        const vbits b = weight_operands(tile, shape, v_load_bits(codes + (bytes ? LINE : 0)), 1);
+        UNROLLED for (int t = 0; t + 1 < shape.tokens; t += 2) {
+            sums[t][v] = v_dot_square(sums[t][v], v_zip_low(a, b), x[t / 2]);
+            sums[t + 1][v] = v_dot_square(sums[t + 1][v], v_zip_high(a, b), x[t / 2]);
+        }
+        if (shape.tokens % 2 == 0) continue;
+        const int t = shape.tokens - 1;
+        sums[t][v] = v_dot(sums[t][v], a, token_word(at, shape, t, (size_t)first));
+        sums[t][v] = v_dot(sums[t][v], b, token_word(at, shape, t, (size_t)first + 4));
+    }
+}
+#endif
+
 /* Line `line` of the segment. */
 LANE_INLINE void multiply_line(const rdl_prepared_tile *tile, tile_shape shape, prepared_cursor *at,
                                int64_t line, vbits sums[TOKENS][VECTORS]) {
@@ -98,6 +147,9 @@ LANE_INLINE void multiply_line(const rdl_prepared_tile *tile, tile_shape shape, 
         __builtin_prefetch((void *)at->ahead, 0, 2); /* NOLINT(performance-no-int-to-ptr) */
         at->ahead += tile->step;
     }
+#ifdef LANES_DOT_SQUARES
+    if (!bytes || line % 2 == 0) multiply_squares(tile, shape, at, line * (bytes ? 4 : 8), sums);
+#else
     const int sets = bytes && !NO_QUADS ? 1 : 2;
     UNROLLED for (int second = 0; second < sets; second++) {
         const int64_t place = bytes ? 4 * line + second * RDL_SEGMENT : 8 * line + 4 * second;
@@ -115,6 +167,7 @@ LANE_INLINE void multiply_line(const rdl_prepared_tile *tile, tile_shape shape, 
             }
         }
     }
+#endif
 }
 
 LANE_INLINE vreal load_scales(const rdl_prepared_tile *tile, int64_t index) {
@@ -176,6 +229,7 @@ LANE_INLINE void multiply_rows(const rdl_prepared_tile *tile, tile_shape shape, 
             const vbits start = token_word(&at, shape, t, offsetof(rdl_token_segment, start));
             UNROLLED for (int v = 0; v < VECTORS; v++) sums[t][v] = start;
         }
+        if (shape.scaled) order_sums(shape, sums, true);
         _Pragma("GCC unroll 8") for (int64_t line = 0; line < lines; line++)
             multiply_line(tile, shape, &at, line, sums);
         UNROLLED for (int64_t i = 0; i < paired; i++) {
@@ -185,6 +239,7 @@ LANE_INLINE void multiply_rows(const rdl_prepared_tile *tile, tile_shape shape, 
             if (!shape.scaled) v_store_bits(totals + i * LANES, *sum);
         }
         if (shape.scaled) {
+            order_sums(shape, sums, false);
             prefetch(tile->scales, entry * tile->scale_size + SCALES_AHEAD, 1);
             add_terms(tile, shape, &at, entry, apart, sums, totals);
             if (--repeats == 0) {
@@ -195,6 +250,7 @@ LANE_INLINE void multiply_rows(const rdl_prepared_tile *tile, tile_shape shape, 
         at.codes += lines * LINE;
         at.tokens += shape.tokens * token_size(shape);
     }
+    if (!shape.scaled) order_sums(shape, sums, false);
     UNROLLED for (int64_t i = 0; i < (int64_t)shape.tokens * VECTORS; i++) {
         uint32_t *result =
             tile->results + i / VECTORS * tile->result_stride + row + i % VECTORS * LANES;

@@ -15,7 +15,7 @@ typedef struct check_target {
     const rdl_value_kernels *values;
     rdl_kernels kernels;
     const rdl_matmul_kernels *matmul;
-    bool dot_products; /* Whether `matmul` uses those instructions. */
+    const char *features; /* That `matmul` needs, such as "+dot". May be NULL. */
 } check_target;
 
 typedef enum check_widths { NARROW = 32, WIDE = 64, BOTH_WIDTHS = NARROW | WIDE } check_widths;
@@ -31,7 +31,7 @@ typedef struct check_kernel {
 
 extern const check_kernel check_cast[], check_measure[], check_scale[], check_offsets[],
     check_pack[], check_random[], check_compare[], check_accumulate[], check_update[];
-/* These run with and without dot-product instructions. */
+/* These run for each kernel set of a backend. */
 extern const check_kernel check_matmul[], check_prepared[], check_layers[];
 
 /* report.c */

@@ -5,7 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/cpu.h"
 #include "harness.h"
 
 static const check_kernel *const families[] = {check_cast,    check_measure,    check_scale,
@@ -30,7 +29,8 @@ typedef struct options {
 } options;
 
 typedef struct totals {
-    int kernels, with_dot_products, failed;
+    int kernels, failed;
+    char sets[128]; /* The names of those whose matmul kernels ran. */
 } totals;
 
 static bool parse_number(const char *text, uint64_t *number) {
@@ -86,7 +86,6 @@ static void run_kernel(const options *chosen, const check_target *target,
     if (!((int)kernel->widths & target->width) || (chosen->bench && !kernel->bench)) return;
     if (chosen->filter && !strstr(report_name(target, kernel), chosen->filter)) return;
     total->kernels++;
-    total->with_dot_products += target->dot_products;
     if (!chosen->bench) {
         total->failed += !run_trials(chosen, target, kernel);
         return;
@@ -112,18 +111,27 @@ static rdl_backend backend_named(const char *backend) {
     return executor.backend;
 }
 
-static void run_matmuls(const options *chosen, check_target target, totals *total) {
-    target.matmul = rdl_matmul_kernels_for(backend_named(target.backend), target.dot_products);
+static void add_name(char *list, size_t size, const char *name) {
+    const size_t used = strlen(list);
+    snprintf(list + used, size - used, " %s", name);
+}
+
+static void run_matmuls(const options *chosen, check_target target, const rdl_kernel_set *set,
+                        totals *total) {
+    const int before = total->kernels;
+    target.matmul = rdl_matmul_kernels_for(set->backend, set->needs);
+    target.features = strchr(set->name, '+');
     for (size_t i = 0; i < sizeof matmul_families / sizeof matmul_families[0]; i++) {
         for (const check_kernel *kernel = matmul_families[i]; kernel->name; kernel++)
             run_kernel(chosen, &target, kernel, total);
     }
+    if (total->kernels > before) add_name(total->sets, sizeof total->sets, set->name);
 }
 
 static void run_backend(const options *chosen, const char *backend, totals *total) {
     const rdl_kernels kernels = rdl_kernels_for(backend_named(backend));
-    check_target narrow = {backend, NARROW, RDL_FLOAT32, &kernels.narrow->values,
-                           .kernels = kernels};
+    const check_target narrow = {backend, NARROW, RDL_FLOAT32, &kernels.narrow->values,
+                                 .kernels = kernels};
     const check_target wide = {backend, WIDE, RDL_FLOAT64, &kernels.wide->values,
                                .kernels = kernels};
     for (size_t i = 0; i < sizeof families / sizeof families[0]; i++) {
@@ -132,9 +140,10 @@ static void run_backend(const options *chosen, const char *backend, totals *tota
             run_kernel(chosen, &wide, kernel, total);
         }
     }
-    run_matmuls(chosen, narrow, total);
-    narrow.dot_products = rdl_cpu_has_dot_products(backend_named(backend));
-    if (narrow.dot_products) run_matmuls(chosen, narrow, total);
+    const rdl_kernel_set *set;
+    for (size_t i = 0; (set = rdl_kernel_set_at(i)); i++) {
+        if (set->backend == backend_named(backend)) run_matmuls(chosen, narrow, set, total);
+    }
 }
 
 int main(int count, char **arguments) {
@@ -151,18 +160,15 @@ int main(int count, char **arguments) {
     char ran[128] = "";
     for (size_t i = 0; rdl_backend_name(i); i++) {
         const int before = total.kernels;
-        const size_t used = strlen(ran);
         run_backend(&chosen, rdl_backend_name(i), &total);
-        if (total.kernels > before)
-            snprintf(ran + used, sizeof ran - used, " %s", rdl_backend_name(i));
+        if (total.kernels > before) add_name(ran, sizeof ran, rdl_backend_name(i));
     }
     scheme_release();
     if (total.kernels == 0) {
         fprintf(stderr, "no kernel's name holds '%s'\n", chosen.filter ? chosen.filter : "");
         return 2;
     }
-    printf("backends:%s\n", ran);
-    printf("%d kernels (%d with dot products), %d failed, seed %" PRIu64 "\n", total.kernels,
-           total.with_dot_products, total.failed, chosen.seed);
+    printf("backends:%s\nkernel sets:%s\n", ran, total.sets);
+    printf("%d kernels, %d failed, seed %" PRIu64 "\n", total.kernels, total.failed, chosen.seed);
     return total.failed == 0 ? 0 : 1;
 }

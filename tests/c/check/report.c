@@ -40,7 +40,7 @@ void report_crashes(void) {
 const char *report_name(const check_target *target, const check_kernel *kernel) {
     static char name[128];
     snprintf(name, sizeof name, "%s/%s/%d%s", kernel->name, target->backend, target->width,
-             target->dot_products ? "+dot" : "");
+             target->features ? target->features : "");
     return name;
 }
 

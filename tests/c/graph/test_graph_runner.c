@@ -10,6 +10,7 @@
 #include <string.h>
 
 #include "fenced.h"
+#include "kernels/matmul/matmul.h"
 #include "random_graph.h"
 
 /* The linker sends the library's allocations through these. */
@@ -327,22 +328,18 @@ static void test_refusals(void) {
 }
 
 /* Tasks run backwards, so that one which writes past its share is found out. */
-static void add_machines(const char *dot_products) {
-    EXPECT(setenv("ROUNDEL_DOT_PRODUCTS", dot_products, 1) == 0);
-    /* The first backend is the scalar one, which has no dot products. */
-    for (size_t i = machine_count > 0; rdl_backend_name(i); i++) {
+static void add_machines(void) {
+    for (size_t i = 0; rdl_kernel_set_at(i); i++) {
         struct machine *machine = &machines[machine_count++];
-        machine->context = create_context(
-            (rdl_context_options){0, rdl_backend_name(i), 1, run_in_reverse, &tasks});
-        snprintf(machine->name, sizeof machine->name, "%s with dot products %s",
-                 rdl_backend_name(i), dot_products);
+        machine->context =
+            create_context_for(i, (rdl_context_options){0, NULL, 1, run_in_reverse, &tasks});
+        snprintf(machine->name, sizeof machine->name, "%s", rdl_kernel_set_at(i)->name);
     }
 }
 
 int main(int argc, char **argv) {
     const int graphs = argc > 1 ? (int)strtol(argv[1], NULL, 10) : 400;
-    add_machines("0");
-    add_machines("1");
+    add_machines();
     machines[machine_count++] =
         (struct machine){create_context((rdl_context_options){0}), "a pool"};
     test_refusals();

@@ -1,4 +1,4 @@
-/* rdl_matmul against the plain formulas, on every backend with and without its dot products.
+/* rdl_matmul against the plain formulas, on every kernel set.
  * An argument repeats the random cases that many times; `sample` runs a few of each kind. */
 #define _POSIX_C_SOURCE 200809L
 
@@ -9,6 +9,7 @@
 #include <string.h>
 
 #include "fenced.h"
+#include "kernels/matmul/matmul.h"
 #include "matmul_reference.h"
 
 static const char *const weight_texts[] = {"int8",
@@ -88,7 +89,7 @@ static size_t below(size_t limit) { return next_random(&state) % limit; }
 
 static struct runner {
     rdl_context *context;
-    char name[64];
+    const char *name;
 } runners[16];
 static size_t runner_count;
 static int tasks;
@@ -434,18 +435,6 @@ static void check_large(void) {
     check((matmul_case){"q4_0", "q8_0", 520, 23, 4160, .large = true});
 }
 
-static void add_runners(const char *dot_products) {
-    EXPECT(setenv("ROUNDEL_DOT_PRODUCTS", dot_products, 1) == 0);
-    /* The first backend is the scalar one, which has no dot products. */
-    for (size_t i = runner_count > 0; rdl_backend_name(i); i++) {
-        struct runner *runner = &runners[runner_count++];
-        runner->context =
-            create_context((rdl_context_options){.backend = rdl_backend_name(i), .num_threads = 1});
-        snprintf(runner->name, sizeof runner->name, "%s with dot products %s", rdl_backend_name(i),
-                 dot_products);
-    }
-}
-
 /* Whole tiles and every remainder, over parts of a panel, several blocks and several threads. */
 static void check_prepared(size_t step) {
     static const char *const pairs[][2] = {{"q4_0", "q8_0"},
@@ -493,8 +482,11 @@ static void check_sample(void) {
 int main(int argc, char **argv) {
     float32 = parse_scheme("fp32");
     EXPECT(unsetenv("ROUNDEL_BACKEND") == 0);
-    add_runners("0");
-    add_runners("1");
+    for (size_t i = 0; rdl_kernel_set_at(i); i++) {
+        runners[runner_count++] =
+            (struct runner){create_context_for(i, (rdl_context_options){.num_threads = 1}),
+                            rdl_kernel_set_at(i)->name};
+    }
     if (argc > 1 && strcmp(argv[1], "sample") == 0) {
         check_sample();
     } else {

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/cpu.h"
 #include "fenced.h"
 
 enum { M = 3, N = 5, K = 64, MOST_SCHEMES = 64 };
@@ -201,6 +202,15 @@ static void check_refused_rows(const rdl_quantized *q) {
     EXPECT_OK(rdl_dequantize_rows(NULL, q, NULL, &none));
 }
 
+static void check_features(const char *setting, bool used) {
+    EXPECT(setenv("ROUNDEL_DOT_PRODUCTS", setting, 1) == 0);
+    rdl_context *context = create_context((rdl_context_options){0});
+    rdl_executor executor;
+    EXPECT_OK(rdl_executor_get(context, &executor));
+    EXPECT(executor.features == (used ? rdl_cpu_features(executor.backend) : 0));
+    rdl_context_free(context);
+}
+
 int main(void) {
     fill_values(x_values, COUNT(x_values), 1);
     fill_values(w_values, COUNT(w_values), 2);
@@ -222,6 +232,8 @@ int main(void) {
     check_rows("e4m3", RDL_LAYOUT_NATIVE, 1, RDL_FLOAT32, 4);
     check_refused_rows(&q);
 
+    check_features("0", false);
+    check_features("1", true);
     rdl_context *context = NULL;
     EXPECT(setenv("ROUNDEL_DOT_PRODUCTS", "yes", 1) == 0);
     EXPECT_INVALID(rdl_context_create(NULL, &context), "0 or 1");

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "core/context.h"
-#include "core/cpu.h"
+#include "kernels/matmul/matmul.h"
 #include "support.h"
 
 static enum { NOTHING, ROUND, QUANTIZE, STEP, DOT_PRODUCT } broken;
@@ -14,7 +14,7 @@ static rdl_status spoil(bool chosen, const rdl_context *context, void *result, r
     rdl_executor executor;
     EXPECT_OK(rdl_executor_get(context, &executor));
     const bool spared =
-        executor.backend == RDL_BACKEND_SCALAR || (broken == DOT_PRODUCT && !executor.dot_products);
+        executor.backend == RDL_BACKEND_SCALAR || (broken == DOT_PRODUCT && !executor.features);
     if (chosen && !spared) *(uint8_t *)result ^= 1;
     return status;
 }
@@ -75,8 +75,7 @@ int main(void) {
     broken = DOT_PRODUCT;
     const rdl_selftest_outcome plain = outcome_of(0, RDL_VERDICT_PASSED, "equal the reference");
     EXPECT_TEXT(plain.backend, rdl_backend_name(1));
-    if (rdl_cpu_has_dot_products(rdl_cpu_supports(RDL_BACKEND_AVX2) ? RDL_BACKEND_AVX2
-                                                                    : RDL_BACKEND_NEON)) {
+    if (rdl_kernel_set_at(2) && rdl_kernel_set_at(2)->needs) {
         const rdl_selftest_outcome dot = outcome_of(1, RDL_VERDICT_FAILED, "a product");
         EXPECT(strstr(dot.backend, "+dot"));
     }

@@ -10,6 +10,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "kernels/matmul/matmul.h"
+
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
@@ -58,6 +60,13 @@ rdl_context *create_context(rdl_context_options options) {
     rdl_context *context = NULL;
     options.struct_size = sizeof options;
     EXPECT_OK(rdl_context_create(&options, &context));
+    return context;
+}
+
+rdl_context *create_context_for(size_t kernel_set, rdl_context_options options) {
+    const rdl_kernel_set *set = rdl_kernel_set_at(kernel_set);
+    rdl_context *context = create_context(options);
+    rdl_context_choose(context, set->backend, set->needs);
     return context;
 }
 

@@ -28,9 +28,11 @@ void expect_status(const char *file, int line, rdl_status actual, rdl_status wan
 /* Names the case that this thread is on, for the report of a failure. */
 void set_case(const char *name);
 
-/* These two fail the test rather than return NULL. */
+/* These fail the test rather than return NULL. */
 rdl_scheme *parse_scheme(const char *text);
 rdl_context *create_context(rdl_context_options options);
+/* One that runs rdl_kernel_set_at(kernel_set). */
+rdl_context *create_context_for(size_t kernel_set, rdl_context_options options);
 
 /* An rdl_parallel_for that runs the tasks backwards. `user` is an int that counts them. */
 void run_in_reverse(void *user, int count, rdl_task task, void *argument);

@@ -15,8 +15,8 @@ def register(commands: arguments.Commands) -> None:
         _run,
         summary="check that every backend on this machine matches the scalar reference",
         details="Rounding, packing, optimizer steps and integer matmuls are compared bit for bit "
-        "with the scalar backend. The exit status is 1 if any differ. '+dot' marks a backend that "
-        "uses dot-product instructions.",
+        "with the scalar backend. The exit status is 1 if any differ. A suffix such as '+dot' "
+        "marks a backend that uses optional instructions.",
         examples=[""],
     )
 
