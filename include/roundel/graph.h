@@ -169,8 +169,17 @@ RDL_API rdl_status rdl_graph_add(rdl_graph *graph, const rdl_node *node, int32_t
 /* The number of nodes. */
 RDL_API rdl_status rdl_graph_node_count(const rdl_graph *graph, int32_t *count);
 
-/* Copies a node to `*node`, whose `struct_size` must be set. The graph owns what it points to. */
+/* Copies a node to `*node`, whose `struct_size` must be set. The graph owns what it points to.
+ * A graph holds int8 weights in the order that its kernels read, so for `weight_codes` this call
+ * makes a second copy, which lasts as long as the graph. The next two calls make none. */
 RDL_API rdl_status rdl_graph_node(const rdl_graph *graph, int32_t index, rdl_node *node);
+
+/* rdl_graph_node(), but `weight_codes` is NULL. A node that has `bias_codes` has those too. */
+RDL_API rdl_status rdl_graph_outline(const rdl_graph *graph, int32_t index, rdl_node *node);
+
+/* Writes a node's `weight_codes` to `codes`. `capacity` must reach their number. */
+RDL_API rdl_status rdl_graph_weight_codes(const rdl_graph *graph, int32_t index, int8_t *codes,
+                                          size_t capacity);
 
 /* A static string such as "convolution"; NULL past the last operator. */
 RDL_API const char *rdl_operator_name(rdl_operator op);

@@ -4,12 +4,12 @@
 
 #include <roundel/graph.h>
 
-/* Holds the packed weights and all the memory of a run, so it serves one run at a time. */
+/* Holds all the memory of a run, so it serves one run at a time. */
 typedef struct rdl_runner rdl_runner;
 
-/* Packs a converted graph's weights for the context's backend. The graph may be freed afterwards,
- * but the context must outlive the runner. Runs use at most as many threads as the context has now.
- */
+/* Plans a converted graph's runs for the context's backend. The graph and all its runners share one
+ * copy of the int8 weights, which lasts until the last of them is freed. The context must outlive
+ * the runner. Runs use at most as many threads as the context has now. */
 RDL_API rdl_status rdl_runner_create(rdl_context *context, const rdl_graph *converted,
                                      rdl_runner **runner);
 

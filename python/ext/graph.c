@@ -2,6 +2,8 @@
 #include "functions.h"
 #include "node.h"
 
+#include <string.h>
+
 static const char GRAPH_HANDLE[] = "roundel.graph";
 
 static void free_graph_handle(PyObject *handle) {
@@ -28,7 +30,7 @@ static bool read_node(PyObject *const *arguments, rdl_node *node) {
     *node = (rdl_node){.struct_size = sizeof *node};
     return read_graph(arguments[0], &graph) &&
            read_integer(arguments[1], "a node's number", 0, INT32_MAX, &index) &&
-           succeeded(rdl_graph_node(graph, (int32_t)index, node));
+           succeeded(rdl_graph_outline(graph, (int32_t)index, node));
 }
 
 static const char *operator_at(size_t index) { return rdl_operator_name((rdl_operator)index); }
@@ -81,6 +83,17 @@ PyObject *core_graph_node(PyObject *Py_UNUSED(module), PyObject *const *argument
     return expect_count(count, 2) && read_node(arguments, &node) ? describe_node(&node) : NULL;
 }
 
+/* Of a graph and a node's number, which have been checked. */
+static PyObject *copy_weight_codes(PyObject *const *arguments, Py_ssize_t size) {
+    const rdl_graph *graph = PyCapsule_GetPointer(arguments[0], GRAPH_HANDLE);
+    PyObject *bytes = PyBytes_FromStringAndSize(NULL, size);
+    if (bytes &&
+        !succeeded(rdl_graph_weight_codes(graph, (int32_t)PyLong_AsLong(arguments[1]),
+                                          (int8_t *)PyBytes_AsString(bytes), (size_t)size)))
+        Py_CLEAR(bytes);
+    return bytes;
+}
+
 PyObject *core_graph_array(PyObject *Py_UNUSED(module), PyObject *const *arguments,
                            Py_ssize_t count) {
     rdl_node node;
@@ -90,6 +103,8 @@ PyObject *core_graph_array(PyObject *Py_UNUSED(module), PyObject *const *argumen
         !read_text(arguments[2], "a field's name", &name) ||
         !read_integer(arguments[3], "a size", 0, PY_SSIZE_T_MAX, &size))
         return NULL;
+    if (node.bias_codes && strcmp(name, "weight_codes") == 0)
+        return copy_weight_codes(arguments, (Py_ssize_t)size);
     return copy_node_array(&node, name, (Py_ssize_t)size);
 }
 

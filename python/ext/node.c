@@ -43,9 +43,8 @@ static const integer_field DERIVED[] = {ONE(function), ONE(origin), ONE(leader),
 static const struct {
     const char *name;
     size_t offset;
-} ARRAYS[] = {ARRAY(weights),    ARRAY(bias),          ARRAY(mean),
-              ARRAY(variance),   ARRAY(weight_scales), ARRAY(weight_codes),
-              ARRAY(bias_codes), ARRAY(multipliers),   ARRAY(table)};
+} ARRAYS[] = {ARRAY(weights),       ARRAY(bias),       ARRAY(mean),        ARRAY(variance),
+              ARRAY(weight_scales), ARRAY(bias_codes), ARRAY(multipliers), ARRAY(table)};
 
 /* Borrowed from the dict. */
 static PyObject *item(PyObject *fields, const char *name) {

@@ -96,6 +96,7 @@ static void write_graph(rdl_stream *s, const rdl_graph *graph) {
     walk_header(s, &h);
     for (int32_t index = 0; index < graph->count; index++) {
         rdl_node node = graph->nodes[index];
+        s->panels = graph->weights[index].panels;
         walk_fields(s, &node);
         walk_parameters(s, graph, &node);
     }

@@ -1,10 +1,13 @@
 #include "graph/graph.h"
 
+#include <inttypes.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "core/status.h"
 #include "graph/operator.h"
+#include "tensor/team.h"
 
 typedef union rdl_allocation {
     union rdl_allocation *previous;
@@ -42,6 +45,11 @@ rdl_status rdl_graph_create(rdl_graph **graph) {
 void rdl_graph_free(rdl_graph *graph) {
     if (!graph) return;
     rdl_heap_free(&graph->heap);
+    for (int32_t i = 0; i < graph->count; i++) {
+        rdl_weight_panels_release(graph->weights[i].panels);
+        free(graph->weights[i].codes);
+    }
+    free(graph->weights);
     free(graph->nodes);
     free(graph);
 }
@@ -68,11 +76,54 @@ rdl_status rdl_graph_node_count(const rdl_graph *graph, int32_t *count) {
     return RDL_OK;
 }
 
-rdl_status rdl_graph_node(const rdl_graph *graph, int32_t index, rdl_node *node) {
+static rdl_status check_index(const rdl_graph *graph, int32_t index) {
     if (!graph) return RDL_INVALID("graph must not be NULL");
-    if (index < 0 || index >= graph->count)
-        return RDL_INVALID("there is no node %d in a graph of %d", index, graph->count);
+    if (index >= 0 && index < graph->count) return RDL_OK;
+    return RDL_INVALID("there is no node %d in a graph of %d", index, graph->count);
+}
+
+/* Threads that read the graph may race to make the copy. */
+static rdl_status lend_codes(struct rdl_node_weights *own, const int8_t **codes) {
+    int8_t *kept = atomic_load(&own->codes);
+    if (!kept) {
+        void *made;
+        const rdl_status status = rdl_allocate(rdl_weight_count(own->panels), 1, &made);
+        if (status != RDL_OK) return status;
+        rdl_weight_panels_read(own->panels, made);
+        if (atomic_compare_exchange_strong(&own->codes, &kept, made)) kept = made;
+        if (kept != made) free(made);
+    }
+    *codes = kept;
+    return RDL_OK;
+}
+
+rdl_status rdl_graph_node(const rdl_graph *graph, int32_t index, rdl_node *node) {
+    rdl_status status = check_index(graph, index);
+    if (status != RDL_OK) return status;
+    rdl_node whole = graph->nodes[index];
+    if (graph->weights[index].panels)
+        status = lend_codes(&graph->weights[index], &whole.weight_codes);
+    return status == RDL_OK ? rdl_write_struct("node", node, &whole, sizeof whole) : status;
+}
+
+rdl_status rdl_graph_outline(const rdl_graph *graph, int32_t index, rdl_node *node) {
+    const rdl_status status = check_index(graph, index);
+    if (status != RDL_OK) return status;
     return rdl_write_struct("node", node, &graph->nodes[index], sizeof *node);
+}
+
+rdl_status rdl_graph_weight_codes(const rdl_graph *graph, int32_t index, int8_t *codes,
+                                  size_t capacity) {
+    const rdl_status status = check_index(graph, index);
+    if (status != RDL_OK) return status;
+    const rdl_weight_panels *panels = graph->weights[index].panels;
+    if (!panels) return RDL_INVALID("node %d has no int8 weights", index);
+    if (!codes) return RDL_INVALID("codes must not be NULL");
+    if (capacity < (size_t)rdl_weight_count(panels))
+        return RDL_INVALID("capacity is %zu, but node %d has %" PRId64 " weights", capacity, index,
+                           rdl_weight_count(panels));
+    rdl_weight_panels_read(panels, codes);
+    return RDL_OK;
 }
 
 rdl_status rdl_blame(rdl_status status, int32_t index, const rdl_node *node) {
@@ -91,8 +142,11 @@ static rdl_status reserve_node(rdl_graph *graph) {
     if (graph->count < graph->capacity) return RDL_OK;
     const int32_t capacity = graph->capacity ? 2 * graph->capacity : 16;
     rdl_node *nodes = realloc(graph->nodes, (size_t)capacity * sizeof *nodes);
-    if (!nodes) return RDL_FAIL(RDL_OUT_OF_MEMORY, "out of memory for %d nodes", capacity);
-    graph->nodes = nodes;
+    if (nodes) graph->nodes = nodes;
+    void *weights =
+        nodes ? realloc(graph->weights, (size_t)capacity * sizeof *graph->weights) : NULL;
+    if (!weights) return RDL_FAIL(RDL_OUT_OF_MEMORY, "out of memory for %d nodes", capacity);
+    graph->weights = weights;
     graph->capacity = capacity;
     return RDL_OK;
 }
@@ -121,12 +175,18 @@ rdl_status rdl_graph_append(rdl_graph *graph, const rdl_node *node) {
     KEEP(variance, channels);
     KEEP(weight_scales, channels);
     KEEP(fused, own.fused_count);
-    KEEP(weight_codes, weights);
     KEEP(bias_codes, channels);
     KEEP(multipliers, channels);
     KEEP(table, 256);
     KEEP(instructions, own.instruction_count);
 #undef KEEP
-    if (status == RDL_OK) graph->nodes[graph->count++] = own;
-    return status;
+    rdl_weight_panels *panels = NULL;
+    if (status == RDL_OK && own.weight_codes)
+        status = rdl_weight_panels_make(node, shape.depth, &panels);
+    if (status != RDL_OK) return status;
+    own.weight_codes = NULL;
+    graph->weights[graph->count].panels = panels;
+    atomic_init(&graph->weights[graph->count].codes, NULL);
+    graph->nodes[graph->count++] = own;
+    return RDL_OK;
 }

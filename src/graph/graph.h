@@ -8,6 +8,8 @@
 
 #include <roundel/graph.h>
 
+#include "graph/weight_panels.h"
+
 /* Passes add nodes, so what they make may be larger than what a caller may build. */
 enum { RDL_GRAPH_MAX_MADE_NODES = 4 * RDL_GRAPH_MAX_NODES };
 
@@ -25,7 +27,11 @@ void rdl_heap_free(rdl_heap *heap);
 struct rdl_graph {
     rdl_stage stage;
     int32_t count, capacity;
-    rdl_node *nodes;
+    rdl_node *nodes; /* None has `weight_codes`: they are in `panels`. */
+    struct rdl_node_weights {
+        rdl_weight_panels *panels; /* NULL unless the node has int8 weights. */
+        int8_t *_Atomic codes;     /* A row-major copy, once rdl_graph_node() has needed one. */
+    } * weights;
     rdl_heap heap; /* What the nodes point to. */
 };
 

@@ -35,3 +35,10 @@ const void *rdl_stream_array(rdl_stream *s, const void *values, size_t count, si
     if (own) rdl_stream_numbers(s, own, count, size);
     return own;
 }
+
+const int8_t *rdl_stream_weight_codes(rdl_stream *s, size_t count) {
+    if (!has_space(s, count, 1)) return NULL;
+    if (s->target) rdl_weight_panels_read(s->panels, (int8_t *)s->target + s->used);
+    s->used += count;
+    return s->source ? (const int8_t *)s->source + s->used - count : NULL;
+}

@@ -12,7 +12,8 @@ typedef struct rdl_stream {
     uint8_t *target;
     size_t used, size;
     rdl_status status;
-    rdl_heap heap; /* The arrays of the node being read. */
+    rdl_heap heap;                   /* The arrays of the node being read. */
+    const rdl_weight_panels *panels; /* Of the node being written. */
 } rdl_stream;
 
 void rdl_stream_numbers(rdl_stream *s, void *values, size_t count, size_t size);
@@ -21,5 +22,8 @@ void rdl_stream_numbers(rdl_stream *s, void *values, size_t count, size_t size);
 
 /* Returns `values` if writing. What is read is followed by a zero. */
 const void *rdl_stream_array(rdl_stream *s, const void *values, size_t count, size_t size);
+
+/* Reads `count` int8 weights, or writes those of the stream's panels and returns NULL. */
+const int8_t *rdl_stream_weight_codes(rdl_stream *s, size_t count);
 
 #endif

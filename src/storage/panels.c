@@ -50,6 +50,8 @@ static rdl_plane plane_of(int bits, int cell_codes, int64_t rows, int64_t width)
     return plane;
 }
 
+rdl_plane rdl_panels_of_bytes(int64_t rows, int64_t width) { return plane_of(8, 4, rows, width); }
+
 void rdl_panels_lay_out(const rdl_scheme *scheme, rdl_shape shape, rdl_plane planes[RDL_PARTS]) {
     const rdl_element *element = &scheme->cast.element;
     const int64_t rows = shape.sizes[0], width = shape.sizes[1];

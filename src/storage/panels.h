@@ -15,6 +15,9 @@ const char *rdl_panels_fault(const rdl_scheme *scheme, rdl_shape shape);
 
 void rdl_panels_lay_out(const rdl_scheme *scheme, rdl_shape shape, rdl_plane planes[RDL_PARTS]);
 
+/* Bytes that stay as they are, signed or not, in rows of whole cells. This leaves `bytes` NULL. */
+rdl_plane rdl_panels_of_bytes(int64_t rows, int64_t width);
+
 void rdl_panels_read(const rdl_plane *plane, int64_t index, int64_t count, uint8_t *codes);
 void rdl_panels_write(const rdl_plane *plane, int64_t index, int64_t count, const uint8_t *codes);
 

@@ -84,7 +84,7 @@ static bool matches(const rdl_graph *graph, rdl_operator op, const ${name}_port 
     if (rdl_graph_node_count(graph, &size) != RDL_OK) return false;
     for (int32_t index = 0; index < size; index++) {
         rdl_node node = {.struct_size = sizeof node};
-        if (rdl_graph_node(graph, index, &node) != RDL_OK) return false;
+        if (rdl_graph_outline(graph, index, &node) != RDL_OK) return false;
         if (node.op != op) continue;
         if (found == count || node.rank != ports[found].rank ||
             memcmp(node.shape, ports[found].shape, (size_t)node.rank * sizeof *node.shape) != 0)

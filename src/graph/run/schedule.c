@@ -138,6 +138,7 @@ rdl_status rdl_schedule_make(const rdl_graph *graph, const rdl_matmul_kernels *k
     if (status == RDL_OK) find_buffered(graph, s.tensors);
     for (; status == RDL_OK && s.index < graph->count; s.index++) {
         s.node = &graph->nodes[s.index];
+        s.weights = graph->weights[s.index].panels;
         s.own = &s.tensors[s.index];
         status = add_node(&s);
     }
@@ -146,8 +147,10 @@ rdl_status rdl_schedule_make(const rdl_graph *graph, const rdl_matmul_kernels *k
 }
 
 void rdl_schedule_free(rdl_schedule *schedule) {
-    for (int64_t i = 0; i < schedule->step_count; i++)
+    for (int64_t i = 0; i < schedule->step_count; i++) {
         free(schedule->steps[i].parameters);
+        rdl_weight_panels_release(schedule->steps[i].weights);
+    }
     free(schedule->steps);
     free(schedule->buffers);
 }

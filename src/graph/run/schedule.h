@@ -52,6 +52,7 @@ typedef struct rdl_scheduler {
     /* The node that is being scheduled. */
     int32_t index;
     const rdl_node *node;
+    rdl_weight_panels *weights;
     rdl_scheduled *own;
 } rdl_scheduler;
 

@@ -4,6 +4,7 @@
 
 #include <roundel/runner.h>
 
+#include "graph/weight_panels.h"
 #include "kernels/matmul/matmul.h"
 #include "tensor/arena.h"
 #include "tensor/team.h"
@@ -51,10 +52,11 @@ struct rdl_step {
 
     /* The operator may change the rest. */
     int32_t port; /* -1, or which of the run's outputs it writes; without inputs, which it reads. */
-    bool refuses_nan;       /* The run fails if input 0, which is floats, holds one. */
-    int64_t work;           /* For one sample, in values that would take as long to round. */
-    int64_t workspace_size; /* Bytes for each worker. */
-    void *parameters;       /* From rdl_step_allocate(). */
+    bool refuses_nan;           /* The run fails if input 0, which is floats, holds one. */
+    int64_t work;               /* For one sample, in values that would take as long to round. */
+    int64_t workspace_size;     /* Bytes for each worker. */
+    void *parameters;           /* From rdl_step_allocate(). */
+    rdl_weight_panels *weights; /* NULL, or a share that the schedule releases. */
 };
 
 /* A uint8 code as it is, or an int8 code plus 128. */

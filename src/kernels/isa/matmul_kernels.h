@@ -14,12 +14,7 @@
         .pack_integers = kernel_pack_integers, .pack_scales = kernel_pack_scales,                  \
         .sum_segments = kernel_sum_segments, .gemm = kernel_gemm, .arrange = kernel_arrange,       \
         .gemv = kernel_gemv, .prepared = kernel_prepared, .token_layout = kernel_token_layout,     \
-        .finish = kernel_finish, .layers = {                                                       \
-            kernel_requantize,                                                                     \
-            kernel_window,                                                                         \
-            kernel_combine,                                                                        \
-            kernel_quantize                                                                        \
-        }                                                                                          \
+        .finish = kernel_finish, .layers = LAYER_KERNELS                                           \
     }
 
 #endif

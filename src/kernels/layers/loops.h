@@ -1,34 +1,9 @@
-/* The kernels of a converted graph, other than the GEMM that it shares with rdl_matmul(). */
+/* The kernels of a converted graph. */
 #ifndef RDL_KERNELS_LAYERS_LOOPS_H
 #define RDL_KERNELS_LAYERS_LOOPS_H
 
-#include "kernels/layers/layers.h"
-#include "math/requantize.h"
-
-typedef struct clamp_constants {
-    vreal low, high;
-    vbits zero;
-} clamp_constants;
-
-LANE_INLINE clamp_constants clamp_prepare(rdl_clamp clamp) {
-    return (clamp_constants){v_splat((float)(clamp.low - clamp.zero)),
-                             v_splat((float)(clamp.high - clamp.zero)),
-                             v_splat_bits((word)clamp.zero)};
-}
-
-/* Writes nothing from `limit` on. */
-LANE_INLINE void store_codes(const clamp_constants *c, vreal steps, uint8_t *target,
-                             const uint8_t *limit) {
-    const vbits codes = requantize(steps, c->low, c->high, c->zero);
-    if (__builtin_expect(limit - target >= LANES, 1)) {
-        v_store_bytes(target, codes);
-        return;
-    }
-    uint8_t all[LANES];
-    v_store_bytes(all, codes);
-    for (int64_t i = 0; i < limit - target; i++)
-        target[i] = all[i];
-}
+#include "kernels/layers/depthwise.h"
+#include "kernels/layers/multiply.h"
 
 /* What stays the same down the rows, for a vector of channels. */
 typedef struct channel_vector {
@@ -38,43 +13,14 @@ typedef struct channel_vector {
     int64_t channel;
 } channel_vector;
 
-/* Loops take the last vector of channels first. Where rows adjoin, what it writes into the next row
- * is then overwritten. */
-LANE_INLINE int64_t last_vector(const rdl_requantizer *out) {
-    return (out->channels - 1) / LANES * LANES;
-}
-
-LANE_INLINE void finish_row(const rdl_requantizer *out, const channel_vector *c, bool residual,
-                            int64_t row, vbits sum) {
-    const int64_t place = row * out->stride + c->channel;
-    vreal steps = rescale(sum + c->offset, c->multiplier);
-    if (residual) {
-        steps += rescale(v_load_narrow(out->residual + place, 1) - (word)out->residual_zero,
-                         v_splat(out->residual_multiplier));
-    }
-    const int64_t last = out->stride == out->channels ? out->rows - 1 : row;
-    store_codes(&c->clamp, steps, out->target + place,
-                out->target + last * out->stride + out->channels);
+LANE_INLINE void finish_row(const rdl_requantizer *out, const channel_vector *c, int64_t row,
+                            vbits sum) {
+    finish_vector(out, &c->clamp, row, c->channel, rescale(sum + c->offset, c->multiplier));
 }
 
 LANE_INLINE channel_vector channels_at(const rdl_requantizer *out, int64_t channel) {
     return (channel_vector){clamp_prepare(out->clamp), v_load_bits(out->offsets + channel),
                             v_load(out->multipliers + channel), channel};
-}
-
-LANE_INLINE void requantize_by(const uint32_t *sums, int64_t sum_stride, rdl_requantizer out,
-                               bool residual) {
-    for (int64_t channel = last_vector(&out); channel >= 0; channel -= LANES) {
-        const channel_vector c = channels_at(&out, channel);
-        for (int64_t row = 0; row < out.rows; row++)
-            finish_row(&out, &c, residual, row, v_load_bits(sums + row * sum_stride + channel));
-    }
-}
-
-static void kernel_requantize(const uint32_t *sums, int64_t sum_stride,
-                              const rdl_requantizer *out) {
-    if (out->residual) requantize_by(sums, sum_stride, *out, true);
-    if (!out->residual) requantize_by(sums, sum_stride, *out, false);
 }
 
 enum { USUAL_TAPS = 9 };
@@ -97,7 +43,7 @@ static void window_of_usual_taps(rdl_window window, rdl_requantizer out) {
             vbits sum = v_splat_bits(0);
             UNROLLED for (int t = 0; t < USUAL_TAPS; t++) sum =
                 weigh_tap(sum, taps[t] + place, weights[t]);
-            finish_row(&out, &c, false, row, sum);
+            finish_row(&out, &c, row, sum);
         }
     }
 }
@@ -119,7 +65,7 @@ LANE_INLINE void window_by(rdl_window window, rdl_window_kind kind, rdl_requanti
                 sum = weigh_tap(sum, codes,
                                 v_load_bits(window.weights + t * window.weight_stride + channel));
             }
-            finish_row(&out, &c, out.residual != NULL, row, sum);
+            finish_row(&out, &c, row, sum);
         }
     }
 }
@@ -129,7 +75,7 @@ static void kernel_window(const rdl_window *window, const rdl_requantizer *out) 
         window_by(*window, RDL_WINDOW_MAX, *out);
     } else if (window->kind == RDL_WINDOW_SUM) {
         window_by(*window, RDL_WINDOW_SUM, *out);
-    } else if (window->tap_count == USUAL_TAPS && !out->residual) {
+    } else if (window->tap_count == USUAL_TAPS) {
         window_of_usual_taps(*window, *out);
     } else {
         window_by(*window, RDL_WINDOW_WEIGHTS, *out);
@@ -166,5 +112,12 @@ static void kernel_quantize(const float *values, int64_t count, float scale, rdl
     memcpy(&rest, values + i, (size_t)(count - i) * sizeof *values);
     store_codes(&c, rest / scale, target + i, target + count);
 }
+
+#define LAYER_KERNELS                                                                              \
+    {                                                                                              \
+        .patch_origin = kernel_patch_origin, .gather = kernel_gather, .survey = kernel_survey,     \
+        .multiply = kernel_multiply, .spread = kernel_spread, .slide = kernel_slide,               \
+        .window = kernel_window, .combine = kernel_combine, .quantize = kernel_quantize            \
+    }
 
 #endif

@@ -8,7 +8,7 @@
  * - A *block* holds some rows, each in order, and the kernel broadcasts one word of a row at a
  * time.
  * - A *panel* holds `lanes` rows, transposed, so that a vector has the same word of each row.
- * rdl_matmul() packs weights as blocks and activations as panels. A convolution does the reverse.
+ * rdl_matmul() packs weights as blocks and activations as panels.
  */
 #ifndef RDL_KERNELS_MATMUL_MATMUL_H
 #define RDL_KERNELS_MATMUL_MATMUL_H

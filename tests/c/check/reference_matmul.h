@@ -26,11 +26,18 @@ uint32_t reference_finish(const rdl_epilogue *epilogue, int64_t row, int64_t col
 /* Where arrange() puts value `index`. */
 int64_t reference_arranged(int lanes, int size, bool high_first, int64_t index);
 
-/* reference_layers.c. Each returns an unsigned code. */
+/* reference_layers.c */
 
-int reference_requantize(const rdl_requantizer *out, int64_t row, int64_t channel, uint32_t sum);
-int reference_window(const rdl_matmul_kernels *layout, const rdl_window *window,
-                     const rdl_requantizer *out, int64_t row, int64_t channel);
+int reference_panel_weight(const uint8_t *panels, int64_t width, int64_t row, int64_t column);
+
+/* Each returns an unsigned code, or the bits of a float if `out` takes those. */
+
+uint32_t reference_requantize(const rdl_requantizer *out, int64_t row, int64_t channel,
+                              uint32_t sum);
+uint32_t reference_window(const rdl_matmul_kernels *layout, const rdl_window *window,
+                          const rdl_requantizer *out, int64_t row, int64_t channel);
+uint32_t reference_slide(const rdl_matmul_kernels *layout, const rdl_slide *slide,
+                         const rdl_requantizer *out, int64_t row, int64_t channel);
 int reference_combine(rdl_combination combination, const rdl_term terms[2], int64_t index,
                       rdl_clamp clamp);
 int reference_quantize(float value, float scale, rdl_clamp clamp);

@@ -1,7 +1,9 @@
 /* The numbers of a converted graph. */
 #include <fenv.h>
 #include <math.h>
+#include <string.h>
 
+#include "fenced.h"
 #include "graph_building.h"
 
 #define RANGES(...) ((const rdl_range[]){__VA_ARGS__})
@@ -67,6 +69,39 @@ static void test_weights(void) {
                .bias = FLOATS(3e38f)));
     prepare(false);
     EXPECT_INVALID(try_convert(RANGES({0, 1e-30f}, {0, 1}, NO_RANGE)), "no int32 holds");
+}
+
+/* Whole weights under a scale of 1 are their own codes. */
+static void test_reading_weights(int64_t inputs, int64_t channels, int64_t groups, int64_t window) {
+    enum { MOST = 40000 };
+    static float weights[MOST], scales[MOST];
+    static int8_t wanted[MOST], codes[MOST + 1];
+    const size_t count = (size_t)(channels * inputs / groups * window);
+    uint64_t seed = 1;
+    for (size_t i = 0; i < count; i++) {
+        weights[i] = wanted[i] = (int8_t)((int)(next_random(&seed) % 256) - 128);
+        scales[i] = 1;
+    }
+    start_graph("reading weights");
+    const int32_t x = ADD(INPUT, .rank = 3, .shape = {1, inputs, window});
+    output(ADD(CONVOLUTION, FROM(x), .channels = channels, .groups = groups, .window = {window},
+               .weights = weights, .weight_scales = scales));
+    prepare(false);
+    convert(RANGES({0, 1}, {0, 1}, {0, 1}, NO_RANGE));
+
+    rdl_node node = {.struct_size = sizeof node};
+    EXPECT_OK(rdl_graph_outline(graph, 4, &node));
+    EXPECT(node.bias_codes && !node.weight_codes);
+    memset(codes, UNTOUCHED, sizeof codes);
+    EXPECT_INVALID(rdl_graph_weight_codes(graph, 4, codes, count - 1), "capacity is");
+    EXPECT_INVALID(rdl_graph_weight_codes(graph, 4, NULL, count), "NULL");
+    EXPECT_INVALID(rdl_graph_weight_codes(graph, 3, codes, count), "node 3 has no int8 weights");
+    EXPECT_INVALID(rdl_graph_weight_codes(graph, 99, codes, count), "no node 99");
+    EXPECT_OK(rdl_graph_weight_codes(graph, 4, codes, count));
+    EXPECT(same_bytes(codes, wanted, count) && (uint8_t)codes[count] == UNTOUCHED);
+    node = node_at(graph, 4);
+    EXPECT(same_bytes(node.weight_codes, wanted, count));
+    EXPECT(node_at(graph, 4).weight_codes == node.weight_codes);
 }
 
 static bool root(void *user, float *values, size_t count) {
@@ -220,6 +255,10 @@ static void test_node_limit(void) {
 int main(void) {
     test_ranges();
     test_weights();
+    test_reading_weights(2051, 3, 1, 3);
+    test_reading_weights(21, 51, 3, 5);
+    test_reading_weights(19, 19, 19, 9);
+    test_reading_weights(37, 33, 1, 1);
     test_table();
     test_unsigned_rule();
     test_kept_grids_give_the_trained_model();

@@ -215,6 +215,8 @@ static void test_large_layers(void) {
         {130, 0, 0, 259, 0, 0, 0, 0, 0, 125},
         {9, 11, 70, 129, 0, 0, 0, 0, 0, 3},
         {7, 1, 1, 7, 7, 3, 1, 1, 9, 61},
+        {48, 29, 31, 48, 48, 3, 2, 1, 1, 3},
+        {600, 5, 30, 600, 600, 3, 1, 1, 0, 1},
         {9, 2, 3, 9, 9, 2, 1 << 30, 1 << 30, 1 << 30, 2},
         {9, 2, 3, 5, 1, 2, 1 << 30, 1 << 30, 1 << 30, 2},
     };
@@ -235,6 +237,36 @@ static void test_large_layers(void) {
             add_node(&b, (rdl_node){.op = RDL_OP_ADD}, add_node(&b, node, x, -1), y);
         check(&b, add_node(&b, (rdl_node){.op = RDL_OP_RELU}, sum, -1), cases[i].batch, "layer", i);
     }
+}
+
+/* Weights of the largest size and one sign, by inputs that are mostly near the zero point. So some
+ * of their products fit in 16 bits, and others do not. */
+static void test_extreme_weights(int number) {
+    builder b = start_graph((uint64_t)number + 2000000, false);
+    const int64_t groups = draw(&b, 1, 3), inputs = draw(&b, 1, 70), window = draw(&b, 1, 3);
+    const int64_t channels = groups * draw(&b, 1, 40), depth = inputs * window * window;
+    float *weights = malloc((size_t)(channels * (depth + 1)) * sizeof *weights);
+    EXPECT(weights != NULL);
+    float *scales = weights + channels * depth;
+    for (int64_t c = 0; c < channels; c++) {
+        scales[c] = 1 / (127 * (float)depth);
+        for (int64_t i = 0; i < depth; i++)
+            weights[c * depth + i] = c % 2 ? -1e6F : 1e6F;
+    }
+    const int32_t zero = (int32_t[]){0, 128, 20, 200}[number % 4];
+    const rdl_grid grid = {2 / draw_real(&b, 30, 200), zero, 0, 255};
+    const int32_t x = add_node(&b, (rdl_node){.op = RDL_OP_FAKE_QUANTIZE, .grid = grid},
+                               add_input(&b, groups * inputs, draw(&b, 3, 6), 5), -1);
+    const int64_t pad = draw(&b, 0, 1);
+    const rdl_node node = {.op = RDL_OP_CONVOLUTION,
+                           .window = {window, window},
+                           .pad_before = {pad, pad},
+                           .channels = channels,
+                           .groups = groups,
+                           .weights = weights,
+                           .weight_scales = scales};
+    check(&b, add_node(&b, node, x, -1), draw(&b, 1, 3), "extreme weights", number);
+    free(weights);
 }
 
 /* Tensors large enough that every step is shared between threads. */
@@ -355,6 +387,8 @@ int main(int argc, char **argv) {
     for (int i = 0; i < graphs / 20; i++)
         test_large_tensors(i);
     test_large_layers();
+    for (int i = 0; i < graphs / 20; i++)
+        test_extreme_weights(i);
 
     set_case("what the graphs covered");
     for (rdl_operator op = 0; rdl_operator_name(op); op++) {

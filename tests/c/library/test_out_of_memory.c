@@ -288,6 +288,11 @@ static void use_graph(bool floats) {
     SURVIVES(rdl_graph_save(converted, bytes, sizeof bytes, &size));
     watch_handle(&loaded);
     SURVIVES(rdl_graph_load(bytes, size, &loaded));
+    for (int32_t i = 0; i < size_of(loaded); i++) {
+        rdl_node node = {.struct_size = sizeof node};
+        watch_handle(&node.weight_codes);
+        SURVIVES(rdl_graph_node(loaded, i, &node));
+    }
     watch_handle(&runner);
     SURVIVES(rdl_runner_create(context, loaded, &runner));
     const rdl_run run = {sizeof run, 1, (const float *[]){input}, .outputs = (float *[]){result}};

@@ -150,7 +150,7 @@ void rdl_transfer_weights(rdl_stream *s, const rdl_graph *graph, rdl_node *node)
     }
     node->weight_scales = rdl_stream_array(s, node->weight_scales, channels, sizeof(float));
     node->bias_codes = rdl_stream_array(s, node->bias_codes, channels, sizeof(int32_t));
-    node->weight_codes = rdl_stream_array(s, node->weight_codes, count, 1);
+    node->weight_codes = rdl_stream_weight_codes(s, count);
 }
 
 rdl_status rdl_complete_weights(const rdl_graph *graph, rdl_node *node, rdl_heap *heap) {
