@@ -55,7 +55,7 @@ def _build(network: str, setting: Setting) -> Workload:
 
 
 def _case(network: str, title: str) -> Case:
-    rivals = ((U8U8,), 1), ((U8S8,), None), (FLOAT32, 1), ((ORT_FLOAT32,), None)
+    rivals = ((U8U8, U8S8), 1.25), (FLOAT32, 1), ((ORT_FLOAT32,), None)
     targets = [
         Target("speed-up", names, bound, threads=threads)
         for threads in (1, 2)
