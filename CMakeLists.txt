@@ -54,8 +54,10 @@ instruction_set(avx512 RDL_TARGET_X86_64 "-mavx512f;-mavx512bw;-mavx512dq;-mavx5
 instruction_set(neon RDL_TARGET_AARCH64 "")
 kernel_flags(avx2_matmul_dot -mavxvnni)
 kernel_flags(avx512_matmul_dot -mavx512vnni)
+kernel_flags(avx512_bfloat16 -mavx512bf16)
 # On Arm, gcc orders instructions before it allocates registers, and then spills a tile's sums.
 set(unscheduled -fno-schedule-insns -Wno-ignored-optimization-argument)
+kernel_flags(neon_floats "${unscheduled}")
 kernel_flags(neon_matmul "${unscheduled}")
 kernel_flags(neon_matmul_dot "-march=armv8.2-a+dotprod;${unscheduled}")
 kernel_flags(neon_matmul_i8mm "-march=armv8.2-a+dotprod+i8mm;${unscheduled}")

@@ -16,7 +16,7 @@ typedef enum rdl_backend {
 typedef enum rdl_feature {
     RDL_FEATURE_DOT = 1 << 0,  /* VNNI, or Arm's dot products. */
     RDL_FEATURE_I8MM = 1 << 1, /* Arm's products of 8-bit matrices. */
-    RDL_FEATURE_BF16 = 1 << 2, /* AVX512-BF16. */
+    RDL_FEATURE_BF16 = 1 << 2, /* AVX512-BF16, where it is faster than float32. */
 } rdl_feature;
 
 typedef unsigned rdl_features; /* A mask of them. */

@@ -47,11 +47,23 @@ static rdl_features avx2_features(void) {
     return later_extensions() & AVX_VNNI ? RDL_FEATURE_DOT : 0;
 }
 
+static bool is_amd(void) {
+    static _Atomic unsigned vendor; /* A virtual machine takes microseconds to answer. */
+    if (vendor == 0) {
+        unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+        __get_cpuid(0, &eax, &ebx, &ecx, &edx);
+        vendor = ebx;
+    }
+    return vendor == signature_AMD_ebx;
+}
+
+/* AMD's processors issue as many dot products of bfloat16 as multiply-adds of float32, and so do
+ * twice the work. Intel's take longer over one than over the two that it replaces. */
 static rdl_features avx512_features(void) {
     unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
     __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx);
     return (ecx & bit_AVX512VNNI ? RDL_FEATURE_DOT : 0U) |
-           (later_extensions() & AVX512_BF16 ? RDL_FEATURE_BF16 : 0U);
+           (later_extensions() & AVX512_BF16 && is_amd() ? RDL_FEATURE_BF16 : 0U);
 }
 #endif
 
@@ -104,13 +116,7 @@ rdl_features rdl_cpu_features(rdl_backend backend) {
 
 bool rdl_cpu_is_slow_on_subnormals(void) {
 #ifdef RDL_HAVE_AVX2
-    static _Atomic unsigned vendor; /* A virtual machine takes microseconds to answer. */
-    if (vendor == 0) {
-        unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-        __get_cpuid(0, &eax, &ebx, &ecx, &edx);
-        vendor = ebx;
-    }
-    return vendor != signature_AMD_ebx;
+    return !is_amd();
 #else
     return false;
 #endif

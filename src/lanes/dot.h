@@ -6,9 +6,9 @@
  *   v_sum_fours(v[4])          the sum of each four neighbouring lanes, in order
  *   v_permute(x, index)        x[index] in each lane
  *   v_nibble_value(table, x)   table[x % 16] in each lane. A header may instead define
- *                              LANES_OWN_SHUFFLES, and its own v_load_shorts,
- *                              v_nibbles_of_lanes, v_nibbles_in_order, v_transpose
+ *                              LANES_OWN_SHUFFLES, and its own form of what that guards
  *   v_nibble_bytes(table, x)  table[x] in each byte, which is below 16
+ *   v_split_halves(x)          the low 16 bits of each lane, then the high ones
  *   v_store_bytes(p, x)        each lane, which is below 256, as a byte
  *   v_dot(sum, w, x)      adds the products of the integers in each lane, which have DOT_SIZE
  *                              bytes. `x` is signed; `w` is unsigned if DOT_BIAS is 0, and
@@ -19,7 +19,10 @@
  *
  * With LANES_DOT_SQUARES, v_dot_square(sum, w, x) adds to lane 2i + j the products of the eight
  * bytes in half i of `w` by those in half j of `x`. v_load_two reads such halves, and v_zip_low and
- * v_zip_high undo v_even and v_odd. */
+ * v_zip_high undo v_even and v_odd.
+ *
+ * With LANES_DOT_BFLOAT16, v_dot_bfloat16(sum, w, x) adds the two products of bfloat16 in each
+ * lane, rounding after each. It takes subnormals for zeros, and gives none. */
 #ifndef RDL_LANES_DOT_H
 #define RDL_LANES_DOT_H
 
@@ -49,6 +52,9 @@ LANE_INLINE vbits v_dot_small(vbits sum, const vbits w[2], const vbits x[2]) {
 
 #ifndef LANES_OWN_SHUFFLES
 
+/* Whether a table has a faster way to be looked up. */
+LANE_INLINE bool v_is_short_table(const nibble_table *table) { return (void)table, false; }
+
 /* Half a vector of bytes, each in 16 bits. */
 LANE_INLINE vbits v_load_shorts(const uint8_t *bytes) {
     const vbits pairs = v_load_narrow(bytes, 2);
@@ -58,6 +64,16 @@ LANE_INLINE vbits v_load_shorts(const uint8_t *bytes) {
 /* out[i] has the value of nibble i of each lane. */
 LANE_INLINE void v_nibbles_of_lanes(const nibble_table *table, vbits codes, vreal out[8]) {
     UNROLLED for (int i = 0; i < 8; i++) out[i] = v_nibble_value(table->items, codes >> (4 * i));
+}
+
+/* After v_arrange_nibbles(), v_nibble_of_four() gives the value of one nibble of each lane of each
+ * vector. */
+LANE_INLINE void v_arrange_nibbles(const nibble_table *table, vbits v[4]) { (void)table, (void)v; }
+
+LANE_INLINE void v_nibble_of_four(const nibble_table *table, const vbits v[4], int nibble,
+                                  vreal out[4]) {
+    UNROLLED for (int i = 0; i < 4; i++) out[i] =
+        v_nibble_value(table->items, v[i] >> (4 * nibble));
 }
 
 /* The values of the chunk at `column` in a row of codes. It may read the chunk beside it too. */
@@ -71,6 +87,9 @@ LANE_INLINE void v_nibbles_in_order(const nibble_table *table, const uint8_t *co
         out[k] = v_nibble_value(table->items, own >> (4 * ((place + half % 8) % 8)));
     }
 }
+
+/* Whether any byte has its top bit set. */
+LANE_INLINE bool v_any_byte(vbits x) { return v_any(V_MASK((x & 0x80808080U) != 0)); }
 
 LANE_INLINE void v_transpose(vbits v[LANES]) {
     UNROLLED for (int width = 1; width < LANES; width *= 2) {

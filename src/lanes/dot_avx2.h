@@ -28,6 +28,16 @@ LANE_INLINE vbits v_sum_fours(const vbits v[4]) {
     return (vbits)_mm256_permutevar8x32_epi32(sums, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
+/* In each half: the low 16 bits of its lanes, then the high ones. */
+LANE_INLINE vbits avx2_halves_order(void) {
+    const vbits lane = v_lane_index();
+    return (lane % 2 * 8 + (lane & 2)) * 0x01010101 + 0x05040100;
+}
+
+LANE_INLINE vbits v_split_halves(vbits x) {
+    return (vbits)avx2_join_halves(_mm256_shuffle_epi8((__m256i)x, (__m256i)avx2_halves_order()));
+}
+
 LANE_INLINE void v_store_bytes(uint8_t *target, vbits x) {
     const __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128((__m256i)x),
                                             _mm256_extracti128_si256((__m256i)x, 1));
@@ -59,15 +69,62 @@ LANE_INLINE void v_transpose(vbits v[LANES]) {
     }
 }
 
+LANE_INLINE bool v_any_byte(vbits x) { return _mm256_movemask_epi8((__m256i)x) != 0; }
+
 LANE_INLINE vbits v_load_shorts(const uint8_t *bytes) {
     return (vbits)_mm256_cvtepu8_epi16(avx2_load_low(bytes, 16));
 }
 
+LANE_INLINE bool v_is_short_table(const nibble_table *table) { return table->two_planes; }
+
+/* Two planes give bfloat16, and of two such values in a lane one needs no shuffle. In each half,
+ * out[k] has the values of every other byte from 8 (k / 2) + k % 2. */
+LANE_INLINE void avx2_look_up_pairs(const nibble_table *table, vbits nibbles, vreal *out,
+                                    int64_t step) {
+    const __m256i index = (__m256i)(nibbles & 0x0F0F0F0F);
+    const __m256i c = _mm256_shuffle_epi8(table->planes[2], index);
+    const __m256i d = _mm256_shuffle_epi8(table->planes[3], index);
+    const vbits pairs[2] = {(vbits)_mm256_unpacklo_epi8(c, d), (vbits)_mm256_unpackhi_epi8(c, d)};
+    UNROLLED for (int64_t k = 0; k < 4; k++) out[k * step] =
+        v_real(k % 2 ? pairs[k / 2] & 0xFFFF0000U : pairs[k / 2] << 16);
+}
+
+LANE_INLINE void avx2_look_up(const nibble_table *table, vbits nibbles, vreal *out, int64_t step) {
+    if (table->two_planes) avx2_look_up_pairs(table, nibbles, out, step);
+    if (!table->two_planes) avx2_look_up_planes(table, nibbles, out, step);
+}
+
+/* Orders bytes so that avx2_look_up() gives the values of byte k ^ turn of each lane in out[k]. */
+LANE_INLINE __m256i avx2_order_bytes(const nibble_table *table, vbits codes, word turn) {
+    const vbits order =
+        table->two_planes ? avx2_halves_order() : v_lane_index() % 4 * 0x01010101 + 0x0C080400;
+    return _mm256_shuffle_epi8((__m256i)codes, (__m256i)(order ^ turn * 0x01010101));
+}
+
 LANE_INLINE void v_nibbles_of_lanes(const nibble_table *table, vbits codes, vreal out[8]) {
-    const vbits order = v_lane_index() % 4 * 0x01010101 + 0x0C080400;
-    const vbits bytes = (vbits)_mm256_shuffle_epi8((__m256i)codes, (__m256i)order);
-    avx2_look_up_planes(table, bytes, out, 2);
-    avx2_look_up_planes(table, bytes >> 4, out + 1, 2);
+    const vbits bytes = (vbits)avx2_order_bytes(table, codes, 0);
+    avx2_look_up(table, bytes, out, 2);
+    avx2_look_up(table, bytes >> 4, out + 1, 2);
+}
+
+/* Vector j gets byte j of every lane of all four, so that one look-up serves them all. Those of
+ * vector i come out in place i ^ j, which needs only blends. */
+LANE_INLINE void v_arrange_nibbles(const nibble_table *table, vbits v[4]) {
+    __m256i x[4];
+    UNROLLED for (word i = 0; i < 4; i++) x[i] = avx2_order_bytes(table, v[i], i);
+    UNROLLED for (int i = 0; i < 4; i += 2) {
+        const __m256i a = x[i], b = x[i + 1], odd = (a ^ b) & (__m256i)v_splat_bits(0xFF00FF00U);
+        x[i] = table->two_planes ? _mm256_xor_si256(a, odd) : _mm256_blend_epi32(a, b, 0xAA);
+        x[i + 1] = table->two_planes ? _mm256_xor_si256(b, odd) : _mm256_blend_epi32(b, a, 0xAA);
+    }
+    UNROLLED for (int j = 0; j < 4; j++) v[j] = (vbits)_mm256_blend_epi32(x[j], x[j ^ 2], 0xCC);
+}
+
+LANE_INLINE void v_nibble_of_four(const nibble_table *table, const vbits v[4], int nibble,
+                                  vreal out[4]) {
+    vreal values[4];
+    avx2_look_up(table, v[nibble / 2] >> nibble % 2 * 4, values, 1);
+    UNROLLED for (int i = 0; i < 4; i++) out[i] = values[i ^ nibble / 2];
 }
 
 LANE_INLINE void v_nibbles_in_order(const nibble_table *table, const uint8_t *codes, int64_t column,

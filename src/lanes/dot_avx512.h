@@ -1,4 +1,5 @@
-/* What matmuls need beyond lanes/avx512.h; see lanes/dot.h. LANES_DOT asks for VNNI. */
+/* What matmuls need beyond lanes/avx512.h; see lanes/dot.h. LANES_DOT asks for VNNI, and
+ * LANES_DOT_BFLOAT16 for AVX512-BF16. */
 #ifndef RDL_LANES_DOT_AVX512_H
 #define RDL_LANES_DOT_AVX512_H
 
@@ -23,6 +24,11 @@ LANE_INLINE vbits v_sum_fours(const vbits v[4]) {
     return v_even(a, b) + v_odd(a, b);
 }
 
+LANE_INLINE vbits v_split_halves(vbits x) {
+    const vbits lane = v_lane_index(), order = (lane % 8 * 4 + lane / 8) * 0x00010001 + 0x00020000;
+    return (vbits)_mm512_permutexvar_epi16((__m512i)order, (__m512i)x);
+}
+
 LANE_INLINE void v_store_bytes(uint8_t *target, vbits x) {
     _mm_storeu_si128((void *)target, _mm512_cvtepi32_epi8((__m512i)x));
 }
@@ -39,6 +45,12 @@ LANE_INLINE vbits v_nibble_bytes(const uint8_t *table, vbits nibbles) {
     const __m512i items = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
     return (vbits)_mm512_shuffle_epi8(items, (__m512i)nibbles);
 }
+
+#ifdef LANES_DOT_BFLOAT16
+LANE_INLINE vreal v_dot_bfloat16(vreal sum, vbits w, vbits x) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)w, (__m512bh)x);
+}
+#endif
 
 #ifdef LANES_DOT
 

@@ -41,6 +41,11 @@ LANE_INLINE uint8x16_t neon_bytes_of(vbits index) {
     return (uint8x16_t)(index * 0x04040404 + 0x03020100);
 }
 
+LANE_INLINE vbits v_split_halves(vbits x) {
+    const uint8x16_t order = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+    return (vbits)vqtbl1q_u8((uint8x16_t)x, order);
+}
+
 LANE_INLINE void v_store_bytes(uint8_t *target, vbits x) {
     const uint8x8_t bytes = vmovn_u16(neon_low_halves(x, x));
     memcpy(target, &bytes, LANES);

@@ -26,6 +26,7 @@ LANE_INLINE vreal v_fma(vreal a, vreal b, vreal c) {
 LANE_INLINE vbits v_even(vbits a, vbits b) { return (void)b, a; }
 LANE_INLINE vbits v_odd(vbits a, vbits b) { return (void)a, b; }
 LANE_INLINE vbits v_sum_fours(const vbits v[4]) { return v[0] + v[1] + v[2] + v[3]; }
+LANE_INLINE vbits v_split_halves(vbits x) { return x; }
 LANE_INLINE void v_store_bytes(uint8_t *target, vbits x) { *target = (uint8_t)x; }
 
 LANE_INLINE vbits v_permute(vbits x, vbits index) { return (void)index, x; }

@@ -108,19 +108,14 @@ static void record_rows(const rdl_matmul_job *job, rdl_matmul_workspace *workspa
     int64_t row = opened.first;
     for (int64_t i = 0; i < count; i++, row++) {
         char *record = records + i * job->record_size;
-        const rdl_rows rows =
-            operand ? rdl_operand_rows(operand, row, 1, &workspace->x) : (rdl_rows){0};
-        if (operand && job->kind != RDL_MATMUL_FLOATS) {
-            record_integers(job, &rows, record, &job->row_terms[first + i]);
-            continue;
-        }
         if (operand) {
-            job->kernels->pack_floats(&rows, 0, rdl_round_up(job->k, 64), record, 0);
+            const rdl_rows rows = rdl_operand_rows(operand, row, 1, &workspace->x);
+            record_integers(job, &rows, record, &job->row_terms[first + i]);
         } else {
             rdl_read_floats(job->kernels, &job->x, row * job->k, job->k, workspace->staging,
                             (float *)record);
+            clear_padding(job, record, sizeof(float));
         }
-        clear_padding(job, record, sizeof(float));
     }
 }
 

@@ -1,6 +1,7 @@
 /* The matmul driver. It packs up to MOST_PACKED_ROWS rows of activations, and each worker then
  * takes blocks of weight rows. For a few rows of activations the GEMV kernel reads the weights
- * where they are; for more, they are packed for GEMM. No sum depends on who computes it. */
+ * where they are; for more, they are packed for GEMM. No sum depends on who computes it. Of float
+ * matmuls, it takes only those with one row. */
 #include "matmul/driver.h"
 
 #include <string.h>
@@ -130,12 +131,8 @@ static void pack_block(const matmul_block *block, int64_t column, int64_t count)
     const rdl_rows *weights = &block->weights;
     rdl_gemm_row *packed = block->workspace->block;
     count = rdl_round_up(count, 64);
-    if (job->kind == RDL_MATMUL_FLOATS) {
-        kernels->pack_floats(weights, column, count, packed, sizeof *packed);
-    } else {
-        kernels->pack_integers(weights, column, count, kernels->bias, kernels->integer_size, packed,
-                               sizeof *packed);
-    }
+    kernels->pack_integers(weights, column, count, kernels->bias, kernels->integer_size, packed,
+                           sizeof *packed);
     if (job->kind == RDL_MATMUL_SEGMENTS) kernels->pack_scales(weights, column, count, packed);
 }
 
@@ -237,16 +234,20 @@ static void take_workspace(const rdl_matmul_job *job, rdl_arena *arena,
 
 void rdl_matmul_plan(rdl_matmul_job *job) {
     static const rdl_matmul_driver driver = {take_workspace, rdl_pack_activations, multiply};
-    if (job->weights.decoder.setup.codes->kind == RDL_PLANE_PANELS &&
-        rdl_prepared_kernel_takes(job)) {
+    const bool prepared = job->weights.decoder.setup.codes->kind == RDL_PLANE_PANELS;
+    /* GEMV sums floats in an order of its own, which quantized activations do not allow. */
+    if (job->kind == RDL_MATMUL_FLOATS &&
+        (job->m > 1 || (prepared && job->weight_form.format.form != RDL_FORM_FLOATS) ||
+         job->given.quantized_x || job->given.activations)) {
+        rdl_matmul_plan_floats(job);
+        return;
+    }
+    if (prepared && rdl_prepared_kernel_takes(job)) {
         rdl_matmul_plan_prepared(job);
         return;
     }
     const int64_t lanes = job->kernels->lanes;
-    /* Only the GEMM kernel sums floats in an order that every backend shares. */
-    const bool ordered =
-        job->kind == RDL_MATMUL_FLOATS && (job->given.quantized_x || job->given.activations);
-    job->uses_gemv = job->wide || (!ordered && job->m <= (lanes + 1) / 2);
+    job->uses_gemv = job->wide || job->m <= (lanes + 1) / 2;
     job->value_size = job->kind == RDL_MATMUL_FLOATS ? 4
                       : job->uses_gemv               ? 1
                                                      : job->kernels->integer_size;

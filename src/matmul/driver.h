@@ -1,6 +1,7 @@
 /* A matmul whose arguments have been checked. It has three parts: packing the activations
- * (activations.c), multiplying (driver.c, or prepared.c for prepared weights) and writing the
- * results (output.c). run.c takes one or more matmuls through them. */
+ * (activations.c), multiplying (driver.c, floats.c for floats, or prepared.c for integers on
+ * prepared weights) and writing the results (output.c). run.c takes one or more matmuls through
+ * them. */
 #ifndef RDL_MATMUL_DRIVER_H
 #define RDL_MATMUL_DRIVER_H
 
@@ -24,6 +25,11 @@ typedef struct rdl_matmul_workspace {
     rdl_gemm_row *block;
     uint32_t *sums, *results;
     float *terms;
+    struct {
+        uint8_t *cells;
+        float *scales, *zeros;
+        char *decoded;
+    } strip;
     char *ones; /* A record to sum the weights with, if `x` has a zero point. */
     uint32_t zeros[RDL_BLOCK_ROWS + RDL_PADDING], centered_sums[RDL_BLOCK_ROWS + RDL_PADDING];
     float scales[RDL_BLOCK_ROWS + RDL_PADDING];
@@ -58,6 +64,15 @@ typedef struct rdl_prepared_plan {
     uint8_t table[16];
 } rdl_prepared_plan;
 
+typedef struct rdl_float_plan {
+    const rdl_strip_kernels *kernels;
+    bool prepared, fused;
+    rdl_row_format format; /* Of prepared codes. */
+    int64_t depth;         /* The columns that a kernel takes at once. */
+    int64_t token_stride;
+    uintptr_t scale_step; /* Bytes of a strip's stored scales for each word of a row. */
+} rdl_float_plan;
+
 struct rdl_matmul_job {
     rdl_product given; /* `activations` is left set only if they are quantized panel by panel. */
     rdl_team team;
@@ -76,6 +91,7 @@ struct rdl_matmul_job {
      * then each segment's sum, then each segment's scale. */
     int64_t padded_k, value_size, record_size;
     rdl_prepared_plan prepared;
+    rdl_float_plan floats;
 
     const rdl_matmul_driver *driver;
     rdl_packing packing;
@@ -111,9 +127,10 @@ void rdl_matmul_classify(rdl_matmul_job *job);
 /* Whether the kernel for prepared weights computes this kind of matmul. */
 bool rdl_prepared_kernel_takes(const rdl_matmul_job *job);
 
-/* Each sets `driver` and `packing`. The first chooses, and may call the second. */
+/* Each sets `driver` and `packing`. The first chooses, and may call another. */
 void rdl_matmul_plan(rdl_matmul_job *job);
 void rdl_matmul_plan_prepared(rdl_matmul_job *job);
+void rdl_matmul_plan_floats(rdl_matmul_job *job);
 
 /* Runs matmuls that have one team. Their operands are open, no output is empty, and the
  * floating-point environment is the default one. */

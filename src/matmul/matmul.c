@@ -286,7 +286,8 @@ bool rdl_is_worth_preparing(const rdl_quantized *weights, const rdl_scheme *acti
     rdl_operand_describe(&job.team, activations, (rdl_shape){2, row}, job.k, &job.x_form);
     rdl_float_env_leave(&saved);
     rdl_matmul_classify(&job);
-    return rdl_prepared_kernel_takes(&job);
+    return job.kind == RDL_MATMUL_FLOATS ? job.weight_form.format.form != RDL_FORM_FLOATS
+                                         : rdl_prepared_kernel_takes(&job);
 }
 
 rdl_status rdl_grouped_matmul(rdl_context *context, const rdl_product *const *products,

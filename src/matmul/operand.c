@@ -211,29 +211,27 @@ static int64_t load_scales(const rdl_operand *operand, int64_t first, int64_t co
     return shared ? 0 : per_row * form->repeat;
 }
 
-rdl_rows rdl_operand_rows(const rdl_operand *operand, int64_t first, int64_t most,
+static rdl_rows read_rows(const rdl_operand *operand, int64_t first, int64_t count, bool in_place,
                           const rdl_operand_workspace *workspace) {
     const rdl_operand_form *form = operand->form;
-    const int64_t safe = operand->rows_in_place - first;
-    const int64_t in_place = safe >= most ? most : safe - safe % RDL_TILE_ROWS;
     rdl_rows rows = {.format = &form->format,
                      .codes = workspace->codes,
                      .stride = operand->row_size,
-                     .count = in_place > 0 ? in_place : most,
+                     .count = count,
                      .depth = form->depth,
                      .scales = workspace->scales,
                      .zeros = workspace->zeros,
                      .shift = form->shift};
-    if (in_place > 0) {
+    if (in_place) {
         rows.codes = operand->decoder.setup.codes->bytes + first * rows.stride;
     } else {
         if (form->format.form == RDL_FORM_FLOATS) {
-            rdl_decoder_values(&operand->decoder, first * rows.depth, (first + most) * rows.depth,
+            rdl_decoder_values(&operand->decoder, first * rows.depth, (first + count) * rows.depth,
                                workspace->codes);
         } else {
-            copy_codes(operand, first, most, workspace->codes);
+            copy_codes(operand, first, count, workspace->codes);
         }
-        memset(workspace->codes + most * rows.stride, 0, (size_t)row_size_of(form, RDL_ROW_GRAIN));
+        memset(workspace->codes + count * rows.stride, 0, (size_t)row_size_of(form, RDL_ROW_GRAIN));
     }
     if (form->format.form != RDL_FORM_FLOATS)
         rows.scale_stride = load_scales(operand, first, rows.count, workspace);
@@ -243,4 +241,25 @@ rdl_rows rdl_operand_rows(const rdl_operand *operand, int64_t first, int64_t mos
         rows.next_scale_size = form->per_row * scales->bits / 8;
     }
     return rows;
+}
+
+rdl_rows rdl_operand_rows(const rdl_operand *operand, int64_t first, int64_t most,
+                          const rdl_operand_workspace *workspace) {
+    const int64_t safe = operand->rows_in_place - first;
+    const int64_t in_place = safe >= most ? most : safe - safe % RDL_TILE_ROWS;
+    return read_rows(operand, first, in_place > 0 ? in_place : most, in_place > 0, workspace);
+}
+
+rdl_rows rdl_operand_strip(const rdl_operand *operand, int64_t first, int64_t count,
+                           const rdl_operand_workspace *workspace) {
+    const rdl_operand_form *form = operand->form;
+    const int64_t present = rdl_min(count, form->rows - first);
+    if (present < count) {
+        const size_t entries = (size_t)(count * form->per_row * form->repeat + RDL_PADDING);
+        memset(workspace->codes, 0,
+               (size_t)(count * operand->row_size + row_size_of(form, RDL_ROW_GRAIN)));
+        memset(workspace->scales, 0, entries * sizeof(float));
+        if (workspace->zeros) memset(workspace->zeros, 0, entries * sizeof(float));
+    }
+    return read_rows(operand, first, present, first + count <= operand->rows_in_place, workspace);
 }

@@ -56,4 +56,8 @@ rdl_operand_workspace rdl_operand_workspace_take(rdl_arena *arena, const rdl_ope
 rdl_rows rdl_operand_rows(const rdl_operand *operand, int64_t first, int64_t most,
                           const rdl_operand_workspace *workspace);
 
+/* `count` rows from `first`. Any past the end of the matrix are zeros, and are not counted. */
+rdl_rows rdl_operand_strip(const rdl_operand *operand, int64_t first, int64_t count,
+                           const rdl_operand_workspace *workspace);
+
 #endif

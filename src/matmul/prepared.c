@@ -16,8 +16,7 @@ enum {
 bool rdl_prepared_kernel_takes(const rdl_matmul_job *job) {
     const rdl_operand_form *w = &job->weight_form;
     const bool fits = w->format.form == RDL_FORM_BYTES || w->reach <= RDL_NIBBLE_REACH;
-    return job->kind != RDL_MATMUL_FLOATS && fits && !job->wide &&
-           !rdl_has_signed_zero(&job->x_form);
+    return job->kind != RDL_MATMUL_FLOATS && fits && !job->wide;
 }
 
 static int tile_size(const rdl_matmul_job *job, int64_t left) {
@@ -50,6 +49,23 @@ static void split_into_shorts(const char *restrict values, char *restrict out) {
     memcpy(out, shorts, sizeof shorts);
 }
 
+/* Returns the sum of the values. */
+RDL_INLINE int32_t pack_segment(const rdl_matmul_job *job, const char *values, float scale,
+                                char *out) {
+    const int32_t origin = job->prepared.first.origin - job->prepared.layout.bias;
+    rdl_token_segment *segment = (rdl_token_segment *)(void *)out;
+    int32_t sums[2];
+    sum_pairs(values, sums);
+    const int32_t sum = sums[0] + sums[1];
+    const uint32_t low = (uint16_t)(-origin * sums[0]), high = (uint16_t)(-origin * sums[1]);
+    segment->start = job->prepared.layout.pairs ? low | high << 16 : (uint32_t)(-origin * sum);
+    segment->sum = (float)sum;
+    segment->scale = scale;
+    if (job->prepared.layout.shorts) split_into_shorts(values, segment->values);
+    if (!job->prepared.layout.shorts) memcpy(segment->values, values, RDL_SEGMENT);
+    return sum;
+}
+
 /* Writes a token's segments `stride` bytes apart. */
 static rdl_row_terms pack_token(const rdl_matmul_job *job, const rdl_rows *row, char *bytes,
                                 char *out, int64_t stride) {
@@ -59,21 +75,11 @@ static rdl_row_terms pack_token(const rdl_matmul_job *job, const rdl_rows *row, 
                                     rdl_activation_offset(&job->x_form), 1, bytes, 0);
         values = bytes;
     }
-    const int32_t origin = job->prepared.first.origin - job->prepared.layout.bias;
-    rdl_row_terms terms = {.scale = row->scales[0]};
-    for (int64_t column = 0; column < job->k; column += RDL_SEGMENT, out += stride) {
-        rdl_token_segment *segment = (rdl_token_segment *)(void *)out;
-        int32_t sums[2];
-        sum_pairs(values + column, sums);
-        const int32_t sum = sums[0] + sums[1];
-        const uint32_t low = (uint16_t)(-origin * sums[0]), high = (uint16_t)(-origin * sums[1]);
-        segment->start = job->prepared.layout.pairs ? low | high << 16 : (uint32_t)(-origin * sum);
-        segment->sum = (float)sum;
-        segment->scale = row->scales[column >> row->shift];
-        terms.sum += sum;
-        if (job->prepared.layout.shorts) split_into_shorts(values + column, segment->values);
-        if (!job->prepared.layout.shorts) memcpy(segment->values, values + column, RDL_SEGMENT);
-    }
+    rdl_row_terms terms = {.zero = row->format->origin - rdl_activation_offset(&job->x_form),
+                           .scale = row->scales[0]};
+    if (row->zeros) terms.zero += (int64_t)row->zeros[0];
+    for (int64_t column = 0; column < job->k; column += RDL_SEGMENT, out += stride)
+        terms.sum += pack_segment(job, values + column, row->scales[column >> row->shift], out);
     return terms;
 }
 
@@ -110,6 +116,20 @@ static void describe_whole_rows(const rdl_matmul_job *job, int64_t column, int64
     epilogue->scales = job->given.sums32 || job->given.sums64 ? NULL : workspace->scales;
 }
 
+/* A token of ones gives each row's sum, by which the activations' zero points are taken out. */
+static void sum_weights(const rdl_matmul_job *job, rdl_prepared_tile tile,
+                        rdl_matmul_workspace *workspace, rdl_epilogue *epilogue) {
+    tile.tokens = workspace->ones;
+    tile.count = 1;
+    tile.results = workspace->centered_sums;
+    tile.ahead = (uintptr_t)tile.codes + LOOKAHEAD;
+    tile.step = (uintptr_t)4 * RDL_PANEL_ROWS;
+    job->kernels->prepared(&tile);
+    for (int64_t i = 0; i < epilogue->columns; i++)
+        workspace->centered_sums[i] -= (uint32_t)job->k * workspace->zeros[i];
+    epilogue->centered_sums = workspace->centered_sums;
+}
+
 static void multiply_block(rdl_matmul_job *job, rdl_matmul_workspace *workspace, int64_t panel,
                            int64_t panels) {
     const int64_t column = panel * RDL_PANEL_ROWS, row_size = job->weights.row_size;
@@ -126,13 +146,16 @@ static void multiply_block(rdl_matmul_job *job, rdl_matmul_workspace *workspace,
     tile.panels = panels;
     tile.results = workspace->results;
     tile.result_stride = RESULT_STRIDE;
+    if (workspace->ones) sum_weights(job, tile, workspace, &epilogue);
 
     /* The first few tiles each fetch their share of the next block. */
     const int64_t size = panels * RDL_PANEL_ROWS * row_size;
     const int64_t tiles = rdl_ceil_div(job->count, job->packing.tile);
     const int64_t fetchers = tiles >= 8 ? 8 : tiles >= 4 ? 4 : tiles >= 2 ? 2 : 1;
     tile.ahead = (uintptr_t)tile.codes +
-                 (uintptr_t)(tiles == 1 && job->kernels->lanes < RDL_PANEL_ROWS ? LOOKAHEAD : size);
+                 (uintptr_t)(tiles == 1 && !workspace->ones && job->kernels->lanes < RDL_PANEL_ROWS
+                                 ? LOOKAHEAD
+                                 : size);
     for (int64_t first = 0, number = 0; first < job->count; first += tile.count, number++) {
         tile.count = tile_size(job, job->count - first);
         tile.tokens = job->packed + first * job->packing.row_size;
@@ -165,6 +188,13 @@ static void take_workspace(const rdl_matmul_job *job, rdl_arena *arena,
     rdl_activation_workspace_take(job, arena, tile, workspace);
     workspace->records = rdl_arena_take(arena, rdl_round_up(job->k, 64), 1);
     workspace->results = rdl_arena_take(arena, tile, sizeof(float[RESULT_STRIDE]));
+    if (!rdl_has_signed_zero(&job->x_form)) return;
+    workspace->ones = rdl_arena_take(arena, 1, job->packing.row_size);
+    char ones[RDL_SEGMENT];
+    memset(ones, 1, sizeof ones);
+    const int64_t size = rdl_token_segment_size(job->prepared.layout.shorts);
+    for (int64_t i = 0; workspace->ones && i < job->packing.row_size; i += size)
+        pack_segment(job, ones, 1, workspace->ones + i);
 }
 
 void rdl_matmul_plan_prepared(rdl_matmul_job *job) {

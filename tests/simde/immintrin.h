@@ -66,6 +66,27 @@ LANEWISE(plain_gather, (__m512i index, const void *table, int scale), __m512i, w
 LANEWISE(plain_fused16, (__m512 a, __m512 b, __m512 c), __m512, __m512, fmaf(a[i], b[i], c[i]))
 LANEWISE(plain_fused8, (__m256 a, __m256 b, __m256 c), __m256, __m256, fmaf(a[i], b[i], c[i]))
 
+static inline float plain_flushed(float x) {
+    return fpclassify(x) == FP_SUBNORMAL ? copysignf(0, x) : x;
+}
+
+static inline float plain_brain_value(uint32_t high_bits) {
+    float x;
+    memcpy(&x, &high_bits, sizeof x);
+    return plain_flushed(x);
+}
+
+/* As Intel's manual defines vdpbf16ps: the high pair, then the low one, with no subnormals. */
+static inline float plain_pair_sum(float sum, uint32_t a, uint32_t b) {
+    sum = fmaf(plain_brain_value(a & 0xFFFF0000), plain_brain_value(b & 0xFFFF0000),
+               plain_flushed(sum));
+    return plain_flushed(
+        fmaf(plain_brain_value(a << 16), plain_brain_value(b << 16), plain_flushed(sum)));
+}
+
+LANEWISE(plain_dot_pairs, (__m512 sum, words16 a, words16 b), __m512, __m512,
+         plain_pair_sum(sum[i], a[i], b[i]))
+
 static inline void emulated_stream(void *target, __m512i x) {
     if ((uintptr_t)target % sizeof x != 0) abort();
     memcpy(target, &x, sizeof x);
@@ -103,5 +124,7 @@ static inline void emulated_stream(void *target, __m512i x) {
 #define _mm512_madd_epi16(...) (REACH(AVX512BW), simde_mm512_madd_epi16(__VA_ARGS__))
 #define _mm512_dpbusd_epi32(...) (REACH(AVX512_VNNI), simde_mm512_dpbusd_epi32(__VA_ARGS__))
 #define _mm256_dpbusd_avx_epi32(...) (REACH(AVX_VNNI), simde_mm256_dpbusd_epi32(__VA_ARGS__))
+#define __m512bh words16
+#define _mm512_dpbf16_ps(...) (REACH(AVX512_BF16), plain_dot_pairs(__VA_ARGS__))
 
 #endif

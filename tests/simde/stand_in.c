@@ -1,16 +1,17 @@
-/* A processor with AVX-512 and both kinds of VNNI. The tables that SIMDe does not emulate here,
- * which are AVX2's, are the scalar ones. */
+/* A processor with AVX-512, its BF16 and both kinds of VNNI. The tables that SIMDe does not emulate
+ * here, which are AVX2's, are the scalar ones. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "kernels/matmul/matmul.h"
+#include "kernels/matmul/strips.h"
 #include "reached.h"
 
 extern const rdl_kernels32 rdl_kernels32_scalar, emulated_kernels32_avx512;
 extern const rdl_kernels64 rdl_kernels64_scalar;
 extern const rdl_matmul_kernels rdl_matmul_scalar, emulated_matmul_avx512,
     emulated_matmul_avx512_dot, emulated_matmul_avx2_dot;
+extern const rdl_strip_kernels rdl_floats_scalar, emulated_floats_avx512, emulated_bfloat16_avx512;
 
 atomic_bool reached[REACHED_COUNT];
 
@@ -18,7 +19,7 @@ atomic_bool reached[REACHED_COUNT];
 bool __wrap_rdl_cpu_supports(rdl_backend backend) { return backend != RDL_BACKEND_NEON; }
 
 rdl_features __wrap_rdl_cpu_features(rdl_backend backend) {
-    return backend == RDL_BACKEND_SCALAR ? 0 : RDL_FEATURE_DOT;
+    return backend == RDL_BACKEND_SCALAR ? 0 : RDL_FEATURE_DOT | RDL_FEATURE_BF16;
 }
 
 rdl_kernels __wrap_rdl_kernels_for(rdl_backend backend) {
@@ -27,18 +28,27 @@ rdl_kernels __wrap_rdl_kernels_for(rdl_backend backend) {
                          &rdl_kernels64_scalar};
 }
 
-const rdl_matmul_kernels *__wrap_rdl_matmul_kernels_for(rdl_backend backend,
-                                                        rdl_features features) {
-    const bool dot_products = features & RDL_FEATURE_DOT;
-    if (backend == RDL_BACKEND_AVX512)
-        return dot_products ? &emulated_matmul_avx512_dot : &emulated_matmul_avx512;
-    return backend == RDL_BACKEND_AVX2 && dot_products ? &emulated_matmul_avx2_dot
-                                                       : &rdl_matmul_scalar;
+const rdl_kernel_set *__wrap_rdl_kernel_set_for(rdl_backend backend, rdl_features features) {
+    static const rdl_kernel_set scalar = {.matmul = &rdl_matmul_scalar,
+                                          .floats = &rdl_floats_scalar},
+                                avx2_dot = {.matmul = &emulated_matmul_avx2_dot,
+                                            .floats = &rdl_floats_scalar},
+                                avx512 = {.matmul = &emulated_matmul_avx512,
+                                          .floats = &emulated_floats_avx512},
+                                avx512_dot = {.matmul = &emulated_matmul_avx512_dot,
+                                              .floats = &emulated_floats_avx512},
+                                avx512_bf16 = {.matmul = &emulated_matmul_avx512_dot,
+                                               .floats = &emulated_floats_avx512,
+                                               .bfloat16 = &emulated_bfloat16_avx512};
+    if (backend != RDL_BACKEND_AVX512)
+        return backend == RDL_BACKEND_AVX2 && features ? &avx2_dot : &scalar;
+    return features & RDL_FEATURE_BF16 ? &avx512_bf16 : features ? &avx512_dot : &avx512;
 }
 /* NOLINTEND(bugprone-reserved-identifier) */
 
 __attribute__((destructor)) static void check_reached(void) {
-    static const char *const names[] = {"avx512", "avx512bw", "avx512_vnni", "avx_vnni"};
+    static const char *const names[] = {"avx512", "avx512bw", "avx512_vnni", "avx_vnni",
+                                        "avx512_bf16"};
     char found[64] = "";
     for (int set = 0; set < REACHED_COUNT; set++) {
         const size_t used = strlen(found);

@@ -1,5 +1,5 @@
 #include "core/cpu.h"
-#include "kernels/matmul/matmul.h"
+#include "kernels/matmul/strips.h"
 
 extern const rdl_kernels32 rdl_kernels32_scalar, rdl_kernels32_avx2, rdl_kernels32_avx512,
     rdl_kernels32_neon;
@@ -7,6 +7,8 @@ extern const rdl_kernels64 rdl_kernels64_scalar, rdl_kernels64_avx2, rdl_kernels
 extern const rdl_matmul_kernels rdl_matmul_scalar, rdl_matmul_avx2, rdl_matmul_avx2_dot,
     rdl_matmul_avx512, rdl_matmul_avx512_dot, rdl_matmul_neon, rdl_matmul_neon_dot,
     rdl_matmul_neon_i8mm;
+extern const rdl_strip_kernels rdl_floats_scalar, rdl_floats_avx2, rdl_floats_avx512,
+    rdl_floats_neon, rdl_bfloat16_avx512;
 
 /* A row for each backend that rdl_cpu_supports() can accept. */
 static const rdl_kernels backends[] = {
@@ -24,19 +26,23 @@ static const rdl_kernels backends[] = {
 
 /* Each backend's first needs nothing, and its best is last. */
 static const rdl_kernel_set sets[] = {
-    {"scalar", RDL_BACKEND_SCALAR, 0, &rdl_matmul_scalar},
+    {"scalar", RDL_BACKEND_SCALAR, 0, &rdl_matmul_scalar, &rdl_floats_scalar, NULL},
 #ifdef RDL_HAVE_AVX2
-    {"avx2", RDL_BACKEND_AVX2, 0, &rdl_matmul_avx2},
-    {"avx2+dot", RDL_BACKEND_AVX2, RDL_FEATURE_DOT, &rdl_matmul_avx2_dot},
+    {"avx2", RDL_BACKEND_AVX2, 0, &rdl_matmul_avx2, &rdl_floats_avx2, NULL},
+    {"avx2+dot", RDL_BACKEND_AVX2, RDL_FEATURE_DOT, &rdl_matmul_avx2_dot, &rdl_floats_avx2, NULL},
 #endif
 #ifdef RDL_HAVE_AVX512
-    {"avx512", RDL_BACKEND_AVX512, 0, &rdl_matmul_avx512},
-    {"avx512+dot", RDL_BACKEND_AVX512, RDL_FEATURE_DOT, &rdl_matmul_avx512_dot},
+    {"avx512", RDL_BACKEND_AVX512, 0, &rdl_matmul_avx512, &rdl_floats_avx512, NULL},
+    {"avx512+dot", RDL_BACKEND_AVX512, RDL_FEATURE_DOT, &rdl_matmul_avx512_dot, &rdl_floats_avx512,
+     NULL},
+    {"avx512+bf16", RDL_BACKEND_AVX512, RDL_FEATURE_DOT | RDL_FEATURE_BF16, &rdl_matmul_avx512_dot,
+     &rdl_floats_avx512, &rdl_bfloat16_avx512},
 #endif
 #ifdef RDL_HAVE_NEON
-    {"neon", RDL_BACKEND_NEON, 0, &rdl_matmul_neon},
-    {"neon+dot", RDL_BACKEND_NEON, RDL_FEATURE_DOT, &rdl_matmul_neon_dot},
-    {"neon+i8mm", RDL_BACKEND_NEON, RDL_FEATURE_DOT | RDL_FEATURE_I8MM, &rdl_matmul_neon_i8mm},
+    {"neon", RDL_BACKEND_NEON, 0, &rdl_matmul_neon, &rdl_floats_neon, NULL},
+    {"neon+dot", RDL_BACKEND_NEON, RDL_FEATURE_DOT, &rdl_matmul_neon_dot, &rdl_floats_neon, NULL},
+    {"neon+i8mm", RDL_BACKEND_NEON, RDL_FEATURE_DOT | RDL_FEATURE_I8MM, &rdl_matmul_neon_i8mm,
+     &rdl_floats_neon, NULL},
 #endif
 };
 
@@ -53,11 +59,11 @@ const rdl_kernel_set *rdl_kernel_set_at(size_t index) {
     return NULL;
 }
 
-const rdl_matmul_kernels *rdl_matmul_kernels_for(rdl_backend backend, rdl_features features) {
+const rdl_kernel_set *rdl_kernel_set_for(rdl_backend backend, rdl_features features) {
     const rdl_kernel_set *set = sets + SET_COUNT - 1;
     while (set > sets && (set->backend != backend || set->needs & ~features))
         set--;
-    return set->matmul;
+    return set;
 }
 
 bool rdl_fits_narrow_lanes(const rdl_scheme *scheme, bool codes) {

@@ -1,5 +1,6 @@
-/* The GEMM microkernel, and the epilogue. The rows of a panel lie across the lanes, and each word
- * of the block is broadcast, so the block is never transposed and every sum runs in order. */
+/* The GEMM microkernel for integers, and the epilogue. The rows of a panel lie across the lanes,
+ * and each word of the block is broadcast, so the block is never transposed and every sum runs in
+ * order. */
 #ifndef RDL_KERNELS_MATMUL_GEMM_H
 #define RDL_KERNELS_MATMUL_GEMM_H
 
@@ -18,12 +19,6 @@ typedef struct tile_part {
     uint32_t *sums;
 } tile_part;
 
-/* Two arrays, as gcc spills a sum that changes its type in each step. */
-typedef struct tile_sums {
-    vbits integers[HELD];
-    vreal reals[HELD];
-} tile_sums;
-
 typedef struct tile_prefetch {
     uintptr_t address, step;
 } tile_prefetch;
@@ -37,7 +32,7 @@ LANE_INLINE tile_cursor tile_start(const rdl_gemm *gemm, tile_part part) {
 }
 
 LANE_INLINE void tile_step(const rdl_gemm *gemm, tile_part part, tile_cursor *at,
-                           tile_prefetch *ahead, tile_sums *sums) {
+                           tile_prefetch *ahead, vbits *sums) {
     /* Left to itself, gcc gives each row a pointer of its own and runs out of registers. */
     __asm__("" : "+r"(at->words), "+r"(at->panels));
     vbits x[WIDE];
@@ -52,11 +47,7 @@ LANE_INLINE void tile_step(const rdl_gemm *gemm, tile_part part, tile_cursor *at
         const vbits w = v_splat_bits(given);
         UNROLLED for (int s = 0; s < part.panels; s++) {
             const int64_t i = r * part.panels + s;
-            if (part.kind == RDL_MATMUL_FLOATS) {
-                sums->reals[i] = v_fma(v_real(w), v_real(x[s]), sums->reals[i]);
-            } else {
-                sums->integers[i] = v_dot(sums->integers[i], w, x[s]);
-            }
+            sums[i] = v_dot(sums[i], w, x[s]);
         }
     }
     at->words += sizeof(word);
@@ -69,7 +60,7 @@ LANE_INLINE uint32_t *tile_sum(const rdl_gemm *gemm, tile_part part, int64_t i) 
 
 /* The totals stay in memory, as the integer sums fill the registers. */
 LANE_INLINE void tile_segments(const rdl_gemm *gemm, tile_part part, tile_prefetch *ahead,
-                               tile_sums *sums) {
+                               vbits *sums) {
     enum { STEPS = RDL_SEGMENT * DOT_SIZE / 4 };
     _Alignas(64) float totals[HELD * LANES];
     UNROLLED for (int64_t i = 0; i < part.rows * part.panels; i++) {
@@ -77,7 +68,7 @@ LANE_INLINE void tile_segments(const rdl_gemm *gemm, tile_part part, tile_prefet
     }
     tile_cursor cursor = tile_start(gemm, part);
     for (int64_t segment = 0; segment * STEPS < gemm->steps; segment++) {
-        UNROLLED for (int i = 0; i < HELD; i++) sums->integers[i] = v_splat_bits(0);
+        UNROLLED for (int i = 0; i < HELD; i++) sums[i] = v_splat_bits(0);
         _Pragma("GCC unroll 1") for (int64_t step = 0; step < STEPS; step++) {
             tile_step(gemm, part, &cursor, ahead, sums);
         }
@@ -87,9 +78,8 @@ LANE_INLINE void tile_segments(const rdl_gemm *gemm, tile_part part, tile_prefet
             UNROLLED for (int64_t s = 0; s < part.panels; s++) {
                 const int64_t i = r * part.panels + s;
                 const int64_t at = part.panel_offset + s * gemm->panel_stride + segment * VECTOR;
-                const vreal term =
-                    matmul_term(sums->integers[i], zero, v_load(gemm->segment_sums + at), scale,
-                                v_load(gemm->segment_scales + at));
+                const vreal term = matmul_term(sums[i], zero, v_load(gemm->segment_sums + at),
+                                               scale, v_load(gemm->segment_scales + at));
                 v_store(totals + i * LANES, v_load(totals + i * LANES) + term);
             }
         }
@@ -100,24 +90,18 @@ LANE_INLINE void tile_segments(const rdl_gemm *gemm, tile_part part, tile_prefet
 }
 
 LANE_INLINE void tile_multiply(const rdl_gemm *gemm, tile_part part, tile_prefetch *ahead) {
-    const bool integers = part.kind == RDL_MATMUL_INTEGERS;
-    tile_sums sums;
+    vbits sums[HELD];
     if (part.kind == RDL_MATMUL_SEGMENTS) {
-        tile_segments(gemm, part, ahead, &sums);
+        tile_segments(gemm, part, ahead, sums);
         return;
     }
-    UNROLLED for (int i = 0; i < part.rows * part.panels; i++) {
-        const uint32_t *sum = tile_sum(gemm, part, i);
-        if (integers) sums.integers[i] = gemm->first ? v_splat_bits(0) : v_load_bits(sum);
-        if (!integers) sums.reals[i] = gemm->first ? v_splat(0) : v_load(sum);
-    }
+    UNROLLED for (int i = 0; i < part.rows * part.panels; i++) sums[i] =
+        gemm->first ? v_splat_bits(0) : v_load_bits(tile_sum(gemm, part, i));
     tile_cursor cursor = tile_start(gemm, part);
     for (int64_t left = gemm->steps; left > 0; left--)
-        tile_step(gemm, part, &cursor, ahead, &sums);
-    UNROLLED for (int i = 0; i < part.rows * part.panels; i++) {
-        if (integers) v_store_bits(tile_sum(gemm, part, i), sums.integers[i]);
-        if (!integers) v_store(tile_sum(gemm, part, i), sums.reals[i]);
-    }
+        tile_step(gemm, part, &cursor, ahead, sums);
+    UNROLLED for (int i = 0; i < part.rows * part.panels; i++)
+        v_store_bits(tile_sum(gemm, part, i), sums[i]);
 }
 
 LANE_INLINE void tile_column(const rdl_gemm *gemm, tile_part part, int64_t panel,
@@ -147,7 +131,6 @@ LANE_INLINE void gemm_by(rdl_gemm gemm, rdl_matmul_kind kind) {
 }
 
 static void kernel_gemm(const rdl_gemm *gemm) {
-    if (gemm->kind == RDL_MATMUL_FLOATS) gemm_by(*gemm, RDL_MATMUL_FLOATS);
     if (gemm->kind == RDL_MATMUL_INTEGERS) gemm_by(*gemm, RDL_MATMUL_INTEGERS);
     if (gemm->kind == RDL_MATMUL_SEGMENTS) gemm_by(*gemm, RDL_MATMUL_SEGMENTS);
 }

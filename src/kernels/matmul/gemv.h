@@ -44,43 +44,73 @@ LANE_INLINE vbits inside_row(int64_t column, int width, int64_t depth) {
 }
 
 /* A lane's 8 values share a scale, which multiplies their sum. */
-LANE_INLINE vreal dot_nibble_vector(const format_constants *c, const row_reader *row, bool zeros,
+LANE_INLINE vreal dot_nibble_vector(const format_constants *c, const row_reader *row,
                                     const float *x, int64_t column) {
     prefetch((const char *)row->codes + column / 2, ROW_LOOKAHEAD, 1);
     const vbits codes = v_load_bits(row->codes + column / 2);
-    const vreal zero = zeros ? spread_entries(row, row->zeros, column, 3) : v_splat(0);
+    const vreal zero = row->zeros ? spread_entries(row, row->zeros, column, 3) : v_splat(0);
     vreal sums[2], w[8];
     v_nibbles_of_lanes(&c->nibbles, codes, w);
     UNROLLED for (int64_t i = 0; i < 8; i++) {
-        if (zeros) w[i] -= zero;
+        if (row->zeros) w[i] -= zero;
         const vreal values = v_load(x + column + i * LANES);
         sums[i % 2] = i < 2 ? w[i] * values : v_exact_mul_add(w[i], values, sums[i % 2]);
     }
     return sums[0] + sums[1];
 }
 
-LANE_INLINE vreal dot_nibble_floats(const format_constants *c, const row_reader *row, bool zeros,
-                                    const float *x, int64_t depth) {
+LANE_INLINE vreal dot_nibbles_by(const format_constants *c, const row_reader *row, const float *x,
+                                 int64_t depth) {
     vreal total = v_splat(0);
     int64_t i = 0;
     for (; i + NIBBLE_VALUES <= depth; i += NIBBLE_VALUES) {
-        total = v_exact_mul_add(dot_nibble_vector(c, row, zeros, x, i),
+        total = v_exact_mul_add(dot_nibble_vector(c, row, x, i),
                                 spread_entries(row, row->scales, i, 3), total);
     }
     if (i == depth) return total;
-    const vreal rest =
-        dot_nibble_vector(c, row, zeros, x, i) * spread_entries(row, row->scales, i, 3);
+    const vreal rest = dot_nibble_vector(c, row, x, i) * spread_entries(row, row->scales, i, 3);
     return total + v_keep(inside_row(i, 8, depth), rest);
+}
+
+/* The usual weights each get a loop of their own, without the tests that its condition settles. */
+LANE_INLINE vreal dot_nibble_floats(const format_constants *c, const row_reader *row,
+                                    const float *x, int64_t depth) {
+    const bool is_short = v_is_short_table(&c->nibbles);
+    const bool narrow = row->shift == RDL_SEGMENT_SHIFT,
+               wide = INT64_C(1) << row->shift >= NIBBLE_VALUES;
+    /* NOLINTBEGIN(bugprone-branch-clone) */
+    if (row->zeros) return dot_nibbles_by(c, row, x, depth);
+    if (is_short && narrow) return dot_nibbles_by(c, row, x, depth);
+    if (is_short && wide) return dot_nibbles_by(c, row, x, depth);
+    if (wide) return dot_nibbles_by(c, row, x, depth);
+    /* NOLINTEND(bugprone-branch-clone) */
+    return dot_nibbles_by(c, row, x, depth);
+}
+
+/* Adds whole chunks of bytes whose values share a scale, which multiplies their sum. */
+LANE_INLINE int64_t dot_chunks(const format_constants *c, rdl_row_form form, const row_reader *row,
+                               const float *x, int64_t depth, vreal *total) {
+    int64_t i = 0;
+    for (; i + CHUNK <= depth; i += CHUNK) {
+        prefetch((const char *)row->codes + i, ROW_LOOKAHEAD, 1);
+        vreal w[UNROLL];
+        read_elements(w, c, form, row, i);
+        vreal sum = w[0] * v_load(x + i);
+        UNROLLED for (int64_t k = 1; k < UNROLL; k++) sum =
+            v_exact_mul_add(w[k], v_load(x + i + k * LANES), sum);
+        if (form == RDL_FORM_FLOAT8) sum *= c->half_unit;
+        *total = v_exact_mul_add(sum, v_splat(row->scales[i >> row->shift]), *total);
+    }
+    return i;
 }
 
 LANE_INLINE vreal dot_floats(const format_constants *c, rdl_row_form form, const row_reader *row,
                              const float *x, int64_t depth) {
-    if (form == RDL_FORM_NIBBLES) {
-        return row->zeros ? dot_nibble_floats(c, row, true, x, depth)
-                          : dot_nibble_floats(c, row, false, x, depth);
-    }
+    if (form == RDL_FORM_NIBBLES) return dot_nibble_floats(c, row, x, depth);
     vreal sums[UNROLL] = {0}, w[UNROLL];
-    for (int64_t i = 0; i < depth; i += CHUNK) {
+    const bool by_chunks = form != RDL_FORM_FLOATS && INT64_C(1) << row->shift >= CHUNK;
+    for (int64_t i = by_chunks ? dot_chunks(c, form, row, x, depth, sums) : 0; i < depth;
+         i += CHUNK) {
         if (form != RDL_FORM_FLOATS) prefetch((const char *)row->codes + i, ROW_LOOKAHEAD, 1);
         read_values(w, c, form, row, i);
         if (__builtin_expect(i + CHUNK > depth, 0)) {

@@ -35,7 +35,7 @@ typedef struct rdl_row_format {
     rdl_row_form form;
     const rdl_element *element;
     int origin;
-    uint8_t flip;               /* BYTES: the exclusive or that makes a code unsigned. */
+    uint8_t flip;               /* The exclusive or that makes an integer's code unsigned. */
     bool high_first;            /* NIBBLES, like the next two. */
     float values[16];           /* Before the zero point and the scale. */
     uint8_t unsigned_codes[16]; /* If the values are whole. They are below 64. */
@@ -76,7 +76,7 @@ typedef enum rdl_matmul_kind {
 
 /* One call of GEMM: every row of a block by every row of some panels. */
 typedef struct rdl_gemm {
-    rdl_matmul_kind kind;
+    rdl_matmul_kind kind; /* Not FLOATS, for which see strips.h. */
     const rdl_gemm_row *block;
     int64_t rows, steps; /* A step is one word. SEGMENTS takes whole segments. */
     const char *panels;
@@ -160,18 +160,26 @@ typedef struct rdl_matmul_kernels {
     rdl_layer_kernels layers;
 } rdl_matmul_kernels;
 
+typedef struct rdl_strip_kernels rdl_strip_kernels; /* In strips.h. */
+
 /* The matmul kernels as compiled for a backend and some of its features. */
 typedef struct rdl_kernel_set {
     const char *name; /* Such as "avx2+dot". */
     rdl_backend backend;
     rdl_features needs;
     const rdl_matmul_kernels *matmul;
+    const rdl_strip_kernels *floats, *bfloat16; /* The second may be NULL. */
 } rdl_kernel_set;
 
 /* Those that this machine can run, from the scalar one to the best; NULL past the end. */
 const rdl_kernel_set *rdl_kernel_set_at(size_t index);
 
 /* The best of the backend's that need no more than `features`. */
-const rdl_matmul_kernels *rdl_matmul_kernels_for(rdl_backend backend, rdl_features features);
+const rdl_kernel_set *rdl_kernel_set_for(rdl_backend backend, rdl_features features);
+
+static inline const rdl_matmul_kernels *rdl_matmul_kernels_for(rdl_backend backend,
+                                                               rdl_features features) {
+    return rdl_kernel_set_for(backend, features)->matmul;
+}
 
 #endif

@@ -2,17 +2,7 @@
 #ifndef RDL_KERNELS_MATMUL_WEIGHTS_H
 #define RDL_KERNELS_MATMUL_WEIGHTS_H
 
-#include "kernels/matmul/matmul.h"
-#include "math/dtype.h"
-#include "math/float_element.h"
-
-enum { VECTOR = sizeof(vbits) };
-
-typedef uint8_t vbytes __attribute__((vector_size(VECTOR)));
-typedef int16_t vshorts __attribute__((vector_size(VECTOR)));
-
-#define EVERY_BYTE 0x01010101U
-#define NIBBLES 0x0F0F0F0FU
+#include "kernels/matmul/elements.h"
 
 LANE_INLINE vreal widen_vector(const char *values, int64_t index, int type) {
     if (type != RDL_EXPONENT_BYTES) return load_values(values, index, (rdl_dtype)type);
@@ -73,15 +63,6 @@ typedef struct row_reader {
     int shift;
 } row_reader;
 
-typedef struct format_constants {
-    rdl_row_format format;
-    nibble_table nibbles;
-    /* FLOAT8. Adding `headroom` to a magnitude sets its top bit if the code is special. */
-    word headroom;
-    int16_t half_step, half_mask;
-    float half_unit;
-} format_constants;
-
 LANE_INLINE row_reader row_at(const rdl_rows *rows, int64_t row) {
     const int64_t first = row * rows->scale_stride;
     return (row_reader){rows->codes + row * rows->stride, rows->scales + first,
@@ -95,6 +76,10 @@ LANE_INLINE vreal spread_entries(const row_reader *row, const float *entries, in
     if (INT64_C(1) << row->shift >= (int64_t)LANES << shift)
         return v_splat(entries[column >> row->shift]);
     const vbits index = v_lane_index() >> (word)(row->shift - shift);
+    if (LANES == 8 && row->shift == shift + 2) {
+        const float *two = entries + (column >> row->shift);
+        return v_select(V_MASK(index == 0), v_splat(two[0]), v_splat(two[1]));
+    }
     return v_real(v_permute(v_load_bits(entries + (column >> row->shift)), index));
 }
 
@@ -104,50 +89,18 @@ LANE_INLINE void prefetch_scales(const rdl_rows *rows, int64_t row) {
         prefetch(rows->next_scales, row * rows->next_scale_size + i, 1);
 }
 
-LANE_INLINE format_constants format_prepare(const rdl_row_format *format, rdl_row_form form) {
-    format_constants c = {.format = *format};
-    if (form == RDL_FORM_NIBBLES) c.nibbles = v_nibble_table(format->values);
-    if (form == RDL_FORM_FLOAT8) {
-        const rdl_element *element = format->element;
-        c.half_step = (int16_t)(1 << (10 - element->man));
-        c.half_mask = (int16_t)(INT16_MIN | 0x7F * c.half_step);
-        c.half_unit = (float)(element->min_normal * 0x1p14);
-        c.headroom = (word)(0x7F - element->max_code) * EVERY_BYTE;
-    }
-    return c;
-}
-
-static __attribute__((noinline)) vreal decode_special(const rdl_element *element, vbits codes) {
-    float_constants constants;
-    float_prepare(&constants, &(rdl_cast){.element = *element});
-    return float_decode(&constants, codes);
-}
-
-/* A code's fields, moved to their places in a float16, give its value but for the bias. */
 LANE_INLINE void read_float8(vreal x[UNROLL], const format_constants *c, const uint8_t *codes) {
-    const vbits magnitudes = v_load_bits(codes) & (0x7F * EVERY_BYTE);
-    if (__builtin_expect(v_any(V_MASK(((magnitudes + c->headroom) & (0x80 * EVERY_BYTE)) != 0)),
-                         0)) {
-        UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
-            x[k] = decode_special(c->format.element, v_load_narrow(codes + k * LANES, 1));
-        }
-        return;
-    }
+    const vbits given = v_load_bits(codes);
     uint16_t halves[CHUNK];
-    UNROLLED for (int64_t i = 0; i < CHUNK; i += CHUNK / 2) {
-        const vbits bytes = v_load_shorts(codes + i);
-        vshorts fields;
-        memcpy(&fields, &bytes, VECTOR);
-        fields = ((fields ^ 0x80) - 0x80) * c->half_step & c->half_mask;
-        memcpy(halves + i, &fields, VECTOR);
-    }
-    __asm__("" : "+m"(halves)); /* Converting from memory is cheaper than extracting. */
-    UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
-        x[k] = load_values((const char *)halves, k * LANES, RDL_FLOAT16) * c->half_unit;
-    }
+    UNROLLED for (int64_t i = 0; i < CHUNK; i += CHUNK / 2)
+        store_halves(c, v_load_shorts(codes + i) << 8, halves + i);
+    finish_halves(c, &given, 1, halves);
+    UNROLLED for (int64_t k = 0; k < UNROLL; k++) x[k] =
+        load_values((const char *)halves, k * LANES, RDL_FLOAT16);
 }
 
-/* The chunk's elements less their zeros. `column` is a multiple of CHUNK. */
+/* The chunk's elements less their zeros, or for FLOAT8 over `half_unit`. `column` is a multiple of
+ * CHUNK. */
 LANE_INLINE void read_elements(vreal x[UNROLL], const format_constants *c, rdl_row_form form,
                                const row_reader *row, int64_t column) {
     const rdl_row_format *format = &c->format;
@@ -174,6 +127,7 @@ LANE_INLINE void read_values(vreal x[UNROLL], const format_constants *c, rdl_row
                              const row_reader *row, int64_t column) {
     read_elements(x, c, form, row, column);
     if (form == RDL_FORM_FLOATS) return;
+    UNROLLED for (int k = 0; form == RDL_FORM_FLOAT8 && k < UNROLL; k++) x[k] *= c->half_unit;
     if (INT64_C(1) << row->shift >= CHUNK) {
         const vreal scale = v_splat(row->scales[column >> row->shift]);
         UNROLLED for (int k = 0; k < UNROLL; k++) x[k] *= scale;

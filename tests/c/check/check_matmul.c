@@ -301,7 +301,7 @@ static void draw_gemm_operands(const rdl_matmul_kernels *kernels, int64_t segmen
 static void trial_gemm(const check_target *target, int64_t count) {
     static uint32_t before[MOST_BYTES / 4];
     const rdl_matmul_kernels *kernels = target->matmul;
-    rdl_gemm gemm = {(rdl_matmul_kind)draw_between(RDL_MATMUL_FLOATS, RDL_MATMUL_SEGMENTS),
+    rdl_gemm gemm = {(rdl_matmul_kind)draw_between(RDL_MATMUL_INTEGERS, RDL_MATMUL_SEGMENTS),
                      .steps = draw_one_in(50) ? RDL_GEMM_BYTES / 4 : 1 + count % 40};
     gemm.rows = draw_between(1, 2 * RDL_TILE_ROWS);
     gemm.panel_count = draw_between(1, draw_one_in(3) ? 9 : 3);

@@ -15,6 +15,7 @@ typedef struct check_target {
     const rdl_value_kernels *values;
     rdl_kernels kernels;
     const rdl_matmul_kernels *matmul;
+    const rdl_strip_kernels *floats, *bfloat16; /* The second may be NULL. */
     const char *features; /* That `matmul` needs, such as "+dot". May be NULL. */
 } check_target;
 
@@ -32,7 +33,7 @@ typedef struct check_kernel {
 extern const check_kernel check_cast[], check_measure[], check_scale[], check_offsets[],
     check_pack[], check_random[], check_compare[], check_accumulate[], check_update[];
 /* These run for each kernel set of a backend. */
-extern const check_kernel check_matmul[], check_prepared[], check_layers[];
+extern const check_kernel check_matmul[], check_prepared[], check_strips[], check_layers[];
 
 /* report.c */
 

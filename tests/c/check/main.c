@@ -11,7 +11,8 @@ static const check_kernel *const families[] = {check_cast,    check_measure,    
                                                check_offsets, check_pack,       check_random,
                                                check_compare, check_accumulate, check_update};
 
-static const check_kernel *const matmul_families[] = {check_matmul, check_prepared, check_layers};
+static const check_kernel *const matmul_families[] = {check_matmul, check_prepared, check_strips,
+                                                      check_layers};
 
 static const char usage[] =
     "usage: roundel_check [--seed N] [--repeat N] [--bench] [FILTER]\n"
@@ -119,7 +120,10 @@ static void add_name(char *list, size_t size, const char *name) {
 static void run_matmuls(const options *chosen, check_target target, const rdl_kernel_set *set,
                         totals *total) {
     const int before = total->kernels;
-    target.matmul = rdl_matmul_kernels_for(set->backend, set->needs);
+    const rdl_kernel_set *found = rdl_kernel_set_for(set->backend, set->needs);
+    target.matmul = found->matmul;
+    target.floats = found->floats;
+    target.bfloat16 = found->bfloat16;
     target.features = strchr(set->name, '+');
     for (size_t i = 0; i < sizeof matmul_families / sizeof matmul_families[0]; i++) {
         for (const check_kernel *kernel = matmul_families[i]; kernel->name; kernel++)

@@ -97,13 +97,6 @@ uint32_t reference_gemm(const rdl_matmul_kernels *layout, const rdl_gemm *gemm, 
         return before + (uint32_t)integer_steps(layout, gemm, row, column, 0, gemm->steps);
     const rdl_gemm_row *w = &gemm->block[row];
     float sum = float_at(&before, 0);
-    if (gemm->kind == RDL_MATMUL_FLOATS) {
-        for (int64_t step = 0; step < gemm->steps; step++) {
-            const char *x = panel_word(layout, gemm, gemm->panels, column, step);
-            sum = fmaf(float_at(w->bytes, step), float_at(x, 0), sum);
-        }
-        return bits_of(sum);
-    }
     const int64_t steps = RDL_SEGMENT * layout->integer_size / 4;
     for (int64_t i = 0; i < gemm->steps / steps; i++) {
         sum += segment_term(integer_steps(layout, gemm, row, column, i * steps, steps), w->zeros[i],

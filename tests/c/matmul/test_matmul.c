@@ -103,6 +103,8 @@ typedef struct matmul_case {
     int64_t m, n, k;
     range_end extreme; /* Of every weight's code. The activations then have their lowest. */
     bool large;        /* Has work for several threads, and only a sample meets the reference. */
+    /* Unless 0, the activations are bfloat16 of about this size, and the weights of its inverse. */
+    float brain_size;
 
     int64_t x_shape[2], w_shape[2], out_shape[2];
     rdl_scheme *weight_scheme, *activation_scheme, *out_scheme;
@@ -162,12 +164,12 @@ static float *read_floats(const rdl_tensor *x) {
 }
 
 /* Neighbouring groups get unlike scales, and some are all zeros. */
-static void fill(const rdl_tensor *x, bool with_nan) {
+static void fill(const rdl_tensor *x, bool with_nan, float factor) {
     const size_t count = count_of(x);
     float *values = allocate_fenced(4 * count, 0), size = 1;
     for (size_t i = 0; i < count; i++) {
         if (i % 40 == 0) size = (float)below(12) * 0x1p-25F;
-        values[i] = ((float)below(1 << 24) - 0x1p23F) * size;
+        values[i] = ((float)below(1 << 24) - 0x1p23F) * size * factor;
     }
     if (with_nan) values[below(count)] = NAN;
     write_floats(values, x);
@@ -229,7 +231,8 @@ static rdl_quantized quantize(const rdl_tensor *x, const rdl_scheme *scheme) {
 
 static void make_weights(matmul_case *c) {
     const rdl_tensor w = any_tensor(RDL_FLOAT32, 2, c->w_shape);
-    fill(&w, c->n > 1 && below(4) == 0 && holds_nan(c->weight_scheme));
+    fill(&w, c->n > 1 && below(4) == 0 && holds_nan(c->weight_scheme),
+         c->brain_size != 0 ? fminf(1 / c->brain_size, 0x1p100F) : 1);
     const rdl_quantized native = quantize(&w, c->weight_scheme);
     if (c->extreme || below(2)) scramble(&native, c->extreme);
     c->weights = in_any_layout(&native);
@@ -238,8 +241,9 @@ static void make_weights(matmul_case *c) {
 }
 
 static void make_activations(matmul_case *c) {
-    c->x = any_tensor(any_dtype(), 2, c->x_shape);
-    fill(&c->x, c->m > 1 && below(6) == 0 && holds_nan(c->activation_scheme));
+    c->x = any_tensor(c->brain_size != 0 ? RDL_BFLOAT16 : any_dtype(), 2, c->x_shape);
+    fill(&c->x, c->m > 1 && below(6) == 0 && holds_nan(c->activation_scheme),
+         c->brain_size != 0 ? c->brain_size : 1);
     c->product.x = &c->x;
     if (!c->activation_scheme) return;
     const rdl_quantized native = quantize(&c->x, c->activation_scheme);
@@ -379,7 +383,7 @@ static void check(matmul_case c) {
     c.activation_scheme = c.activation_text ? parse_scheme(c.activation_text) : NULL;
     make_activations(&c);
     c.bias = any_tensor(any_dtype(), 1, c.w_shape);
-    fill(&c.bias, false);
+    fill(&c.bias, false, 1);
     c.plain_bias = read_floats(&c.bias);
     check_on_runners(&c);
     free_fenced();
@@ -444,6 +448,9 @@ static void check_prepared(size_t step) {
                                            {"uint8:group=32", "mxfp4"},
                                            {"int8:group=row", "int8:group=row"},
                                            {"uint8:group=row", "int8"},
+                                           {"int8:group=row", "uint8:group=row"},
+                                           {"uint8:group=row", "int8:scale=0.02,zero_point=5"},
+                                           {"uint4:group=row", "uint8:scale=0.01"},
                                            {"uint4:group=row", "int8:group=row"},
                                            {"e2m1:group=row", "int8:group=row"}};
     prepared = true;
@@ -459,6 +466,36 @@ static void check_prepared(size_t step) {
     prepared = false;
 }
 
+/* Every tile of tokens, whole strips and part of one, and more columns than are decoded at once. */
+static void check_strips(size_t step) {
+    static const char *const pairs[][2] = {{"nf4", "e4m3:group=row"},   {"q4_0", NULL},
+                                           {"uint4:group=96", "nf4"},   {"int8:group=row", NULL},
+                                           {"uint8:group=32", NULL},    {"mxfp8", "mxfp8"},
+                                           {"mxfp4", "uint8:group=32"}, {"dynamic8", NULL}};
+    for (size_t i = 0; i < 2 * COUNT(pairs); i += step) {
+        prepared = i % 2;
+        const char *w = pairs[i / 2][0], *x = pairs[i / 2][1];
+        for (int64_t m = 1; m < 15; m += m < 3 ? 1 : 1 + (int64_t)below(5))
+            check((matmul_case){w, x, m, 64 + (int64_t)below(20), m < 4 ? 1152 : 192,
+                                .large = false});
+    }
+    prepared = false;
+    check((matmul_case){"nf4", NULL, 515, 19, 1100, .large = true});
+}
+
+/* Dot products of bfloat16 would flush the smallest of these, and overflow on the largest. */
+static void check_bfloat16(void) {
+    static const char *const texts[] = {"int8:group=row", "uint4:group=96", "nvfp4",
+                                        "e5m2:group=32", "nf4"};
+    static const float sizes[] = {1, 0x1p-126F, 0x1p124F};
+    for (size_t i = 0; i < COUNT(texts) * COUNT(sizes); i++) {
+        prepared = below(2);
+        check((matmul_case){texts[i / COUNT(sizes)], NULL, 3 + (int64_t)below(6), 65,
+                            i % COUNT(sizes) ? 96 : 576, .brain_size = sizes[i % COUNT(sizes)]});
+    }
+    prepared = false;
+}
+
 static void check_all(long rounds) {
     for (; rounds > 0; rounds--)
         check_pairs(1);
@@ -466,12 +503,16 @@ static void check_all(long rounds) {
     check_extremes(HIGHEST);
     check_large();
     check_prepared(1);
+    check_strips(1);
+    check_bfloat16();
 }
 
 /* For emulated instructions, which are slow. */
 static void check_sample(void) {
     check_pairs(5);
     check_prepared(5);
+    check_strips(7);
+    check_bfloat16();
     check((matmul_case){"uint8:group=row", "int8:group=row", 2, 2, 70001, .extreme = LOWEST});
     check((matmul_case){"uint8:group=row", "uint8:group=row", 17, 7, 300, .extreme = HIGHEST});
     check((matmul_case){"q4_0", "q8_0", 531, 3, 64, .large = false});

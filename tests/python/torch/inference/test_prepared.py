@@ -53,8 +53,9 @@ def is_prepared(model):
         ("uint4:group=32", ACTIVATIONS, True),
         ("int8:group=row", "int8:group=row", True),
         ("q4_0", None, False),
-        ("nf4", ACTIVATIONS, False),
-        ("int8:group=row", "uint8:group=row", False),
+        ("nf4", ACTIVATIONS, True),
+        ("dynamic8:group=32", ACTIVATIONS, False),
+        ("int8:group=row", "uint8:group=row", True),
     ],
 )
 def test_only_what_gains_is_prepared(scheme, activations, prepared):
