@@ -76,7 +76,7 @@ def _sections(results: list[Result]) -> list[Section]:
             1,
             "warm",
         )
-        if shown and (lead := _lead(result)):
+        if shown and result.heading and (lead := _lead(result)):
             rows = suites.setdefault(result.heading, {})
             rows.setdefault(result.case, _Row(result.title, [])).leads.append(lead)
     return [(_heading(text, [*rows.values()]), [*rows.values()]) for text, rows in suites.items()]

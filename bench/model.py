@@ -63,6 +63,8 @@ class Target:
     threads: int = 1
     size: str | None = None
     """The only size that it is for, if not for all."""
+    or_reading: float | None = None
+    """A "speed-up" is also met at this fraction of the speed of `READ`."""
 
     @property
     def is_ceiling(self) -> bool:
@@ -100,8 +102,9 @@ class Suite:
     cases: tuple[Case, ...]
     only: tuple[int, Memory] | None = None
     """The one thread count and kind of memory that it runs with, if not with all."""
+    warm_only: bool = False
     heading: str = ""
-    """For the chart, if the suite has peers. `{size}` stands for the size."""
+    """For the chart, which leaves out a suite without one. `{size}` stands for the size."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Tables for the terminal."""
 
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -81,7 +82,7 @@ def _targets_table(verdicts: Sequence[Verdict]) -> Table:
     sizes = _group(verdicts, lambda verdict: verdict.size)
     table = _table(f"{verdicts[0].suite}: targets", ["Case", "Ratio"], ["Target", *sizes])
     for case, of_case in _group(verdicts, lambda verdict: verdict.case).items():
-        for row, (target, judged) in enumerate(_group(of_case, lambda v: v.target).items()):
+        for row, (target, judged) in enumerate(_group(of_case, _ratio_of).items()):
             shown = {
                 each.size: f"{_MARKS.get(each.status, '')} {each.ratio:.2f}" for each in judged
             }
@@ -89,6 +90,11 @@ def _targets_table(verdicts: Sequence[Verdict]) -> Table:
             table.add_row("" if row else case, _ratio_name(target), _bound(target), *cells)
         table.add_section()
     return table
+
+
+def _ratio_of(verdict: Verdict) -> Target:
+    """Targets that differ only in their size share a row."""
+    return dataclasses.replace(verdict.target, size=None)
 
 
 def _misses_table(misses: Sequence[Verdict]) -> Table:
@@ -128,4 +134,5 @@ def _ratio_name(target: Target) -> str:
 def _bound(target: Target) -> str:
     if target.bound is None:
         return ""
-    return f"{'<=' if target.is_ceiling else '>='} {target.bound:g}"
+    other = "" if target.or_reading is None else f", or {target.or_reading:g} of reading"
+    return f"{'<=' if target.is_ceiling else '>='} {target.bound:g}{other}"

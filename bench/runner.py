@@ -86,7 +86,7 @@ def _plan(selection: Selection, threads: int, memory: Memory) -> list[tuple[str,
     return [
         (name, case.name, setting)
         for name, suite in loaded.items()
-        if suite.only in (None, (threads, memory))
+        if suite.only in (None, (threads, memory)) and (memory == "warm" or not suite.warm_only)
         for size in (suite.target_sizes if selection.targets_only else suite.sizes)
         if not selection.sizes or size in selection.sizes
         for case in suite.cases
@@ -128,7 +128,7 @@ def _measure(name: str, case_name: str, setting: Setting) -> Result:
             scratch = scratch_bytes(workload.calls[ROUNDEL])
     return Result(
         suite=name,
-        heading=suite.heading or name,
+        heading=suite.heading,
         case=case.name,
         title=case.title,
         setting=setting,

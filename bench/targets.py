@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from bench.model import ROUNDEL, Measured, Result, Target, Timing
+from bench.model import READ, ROUNDEL, Measured, Result, Target, Timing
 
 # A ratio of times that include page faults is "faulted": neither met nor missed.
 Status: TypeAlias = Literal["met", "missed", "faulted", "reported"]
@@ -42,7 +42,15 @@ def judge(results: Sequence[Result]) -> Iterator[Verdict]:
             else:
                 continue
             status = _status(target, ratio, faulted) if result.targets_apply else "reported"
+            if status == "missed" and _reads_fast_enough(target, result):
+                status = "met"
             yield Verdict(suite, case, size, target, ratio, status)
+
+
+def _reads_fast_enough(target: Target, result: Result) -> bool:
+    if target.or_reading is None:
+        return False
+    return result.timings[READ].seconds / result.timings[ROUNDEL].seconds >= target.or_reading
 
 
 def _judge_slowdowns(results: Sequence[Result]) -> Iterator[Verdict]:

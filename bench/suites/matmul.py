@@ -1,4 +1,4 @@
-"""Matmuls with packed N x K weights, where N = K is the size, from float32 to float32.
+"""Matmuls with packed N x K weights, from float32 to float32. Here N = K is the size.
 
 Every side may repack its weights beforehand. It quantizes its own activations, allocates its
 result, and is called from Python once for each matmul, except that ggml keeps its result's memory.
@@ -35,6 +35,7 @@ from bench.peers import matmul as peers
 from bench.peers.matmul import Maker
 
 Peers: TypeAlias = Callable[[roundel.Quantized], Iterator[tuple[str, Maker]]]
+Shape: TypeAlias = tuple[int, int]
 
 TORCH, NUMPY = FLOAT32 = ("torch float32", "NumPy float32")
 U8U8, U8S8, FBGEMM, ONEDNN = INT8_PEERS = ("ort u8u8", "ort u8s8", "fbgemm", "onednn")
@@ -91,18 +92,19 @@ def _nf4_peers(w: roundel.Quantized) -> Iterator[tuple[str, Maker]]:
 
 
 @functools.lru_cache(maxsize=1)
-def _full_range(size: int) -> tuple[Array, Maker, dict[str, Maker]]:
-    codes = np.random.default_rng(2).integers(-128, 128, (size, size), np.int8)
-    ones = np.ones(size, np.float32)
+def _full_range(shape: Shape) -> tuple[Array, Maker, dict[str, Maker]]:
+    codes = np.random.default_rng(2).integers(-128, 128, shape, np.int8)
+    ones = np.ones(shape[0], np.float32)
     w = roundel.Quantized.from_parts("int8:group=row", codes.shape, codes=codes, scales=ones)
     return codes, _ours(w, "int8:group=row"), dict(_int8_peers(w))
 
 
-def _inexact_peers(rows: int, size: int) -> set[str]:
+@functools.cache
+def _inexact_peers(rows: int, shape: Shape) -> set[str]:
     """Those that get a sum wrong on whole numbers of the full range, where every scale is 1."""
-    codes, ours, others = _full_range(size)
+    codes, ours, others = _full_range(shape)
     weights = codes.astype(np.float64).T
-    x = np.random.default_rng(3).integers(-128, 128, (rows, size)).astype(np.float32)
+    x = np.random.default_rng(3).integers(-128, 128, (rows, shape[1])).astype(np.float32)
     x[:, :2] = -128, 127
 
     def is_exact(make: Maker, x: Array) -> bool:
@@ -134,37 +136,38 @@ def _cycling(make: Maker, x: Array, weight_bytes: int) -> Call:
 
 
 @functools.lru_cache(maxsize=2 * len(ROWS))
-def _float32(make: Callable[[Array], Maker], rows: int, size: int) -> Call:
+def _float32(make: Callable[[Array], Maker], rows: int, shape: Shape) -> Call:
     """Its time does not depend on the weights, so every kind shares it."""
-    values = _normal(1, size, size)
-    return _cycling(make(values), _normal(0, rows, size), values.nbytes)
+    values = _normal(1, *shape)
+    return _cycling(make(values), _normal(0, rows, shape[1]), values.nbytes)
 
 
-@functools.lru_cache(maxsize=1)
-def _prepared(kind: "_Kind", size: int, with_peers: bool) -> tuple[int, Array, dict[str, Maker]]:
+@functools.lru_cache(maxsize=6)  # A sweep comes back to every kind that has peers.
+def _prepared(kind: "Kind", shape: Shape, with_peers: bool) -> tuple[int, Array, dict[str, Maker]]:
     """The weights' bytes, their values and each side's matmuls, for any number of rows."""
-    w = roundel.quantize(_normal(1, size, size), kind.weights)
+    w = roundel.quantize(_normal(1, *shape), kind.weights)
     others = dict(kind.peers(w)) if with_peers and kind.peers else {}
     return w.nbytes, w.dequantize(), {ROUNDEL: _ours(w, kind.activations), **others}
 
 
 @dataclass(frozen=True)
-class _Kind:
+class Kind:
     name: str
     weights: str
     activations: str | None = None
     peers: Peers | None = None
 
-    def build(self, rows: int, setting: Setting) -> Workload:
-        size = int(setting.size)
-        x, (nbytes, values, makers) = _normal(0, rows, size), _prepared(self, size, setting.peers)
+    def build(self, rows: int, shape: Shape, setting: Setting, with_floats: bool) -> Workload:
+        x = _normal(0, rows, shape[1])
+        nbytes, values, makers = _prepared(self, shape, setting.peers)
         if setting.peers and self.peers is _int8_peers:
-            inexact = _inexact_peers(rows, size)
+            inexact = _inexact_peers(rows, shape)
             makers = {name + " (inexact)" * (name in inexact): m for name, m in makers.items()}
         calls = {name: _cycling(make, x, nbytes) for name, make in makers.items()}
-        calls[TORCH] = _float32(peers.torch_float32, rows, size)
-        if setting.peers:  # torch's BLAS is slow on some processors.
-            calls[NUMPY] = _float32(peers.numpy_float32, rows, size)
+        if with_floats:
+            calls[TORCH] = _float32(peers.torch_float32, rows, shape)
+        if with_floats and setting.peers:  # torch's BLAS is slow on some processors.
+            calls[NUMPY] = _float32(peers.numpy_float32, rows, shape)
 
         expected = x @ values.T
         for name in makers:
@@ -173,46 +176,58 @@ class _Kind:
                 raise BenchError(f"{name} is off by {error:.2g}, but must be within {TOLERANCE}")
         if rows == 1:
             calls[READ] = _cycling(_reader(nbytes), x, nbytes)
-        return Workload(2 * rows * size * size, calls)
+        return Workload(2 * rows * math.prod(shape), calls)
 
-    def targets(self, rows: int) -> Iterator[Target]:
-        # At M = 1, reaching 90% of the speed of reading the bytes is as good.
-        lead = 1.3 if rows == 1 else 1.1
+    def lead(self, rows: int, threads: int = 1, size: str | None = None) -> Target:
         rivals: dict[Peers | None, tuple[str, ...]] = {
             _int8_peers: INT8_PEERS,  # An inexact peer runs under another name, and so drops out.
             _nf4_peers: (BITSANDBYTES, BITSANDBYTES_BF16),
             _w4a8_peers: (NBITS, *ggml.NAMES),
             _q4_0_peers: (NBITS,),
         }
+        against = rivals.get(self.peers, ggml.NAMES)
+        bound, reading = (1.3, 0.9) if rows == 1 else (1.1, None)
+        return Target("speed-up", against, bound, threads=threads, size=size, or_reading=reading)
+
+    def targets(self, rows: int) -> Iterator[Target]:
         for threads in (1, 2) if self.peers else ():
-            yield Target("speed-up", rivals.get(self.peers, ggml.NAMES), lead, threads=threads)
+            yield self.lead(rows, threads)
         yield Target("speed-up", FLOAT32, 0.85 if rows == 512 and not self.activations else None)
-        yield Target("speed-up", (READ,), 0.9 if self.peers and self.activations else None)
+        yield Target("speed-up", (READ,))
         yield Target("threads")
 
+    def title(self, rows: int | None = None) -> str:
+        return f"{self.weights} by {self.activations or 'float32'}" + (
+            f", M = {rows}" if rows else ""
+        )
+
     def case(self, rows: int) -> Case:
-        title = f"{self.weights} by {self.activations or 'float32'}, M = {rows}"
-        build = functools.partial(self.build, rows)
-        return Case(f"{self.name}-m{rows}", title, build, tuple(self.targets(rows)))
+        def build(setting: Setting) -> Workload:
+            return self.build(rows, (int(setting.size),) * 2, setting, with_floats=True)
+
+        return Case(f"{self.name}-m{rows}", self.title(rows), build, tuple(self.targets(rows)))
 
 
 _KINDS = (
-    _Kind("w8a8", "int8:group=row", "int8:group=row", _int8_peers),
-    _Kind("w4a8", "q4_0", "int8:group=32", _w4a8_peers),
-    _Kind("q8_0-a8", "q8_0", "int8:group=32", functools.partial(_ggml_peers, "q8_0")),
-    _Kind("mxfp4-a8", "mxfp4", "int8:group=32", functools.partial(_ggml_peers, "mxfp4")),
-    _Kind("nf4", "nf4", None, _nf4_peers),
-    _Kind("q4_0", "q4_0", None, _q4_0_peers),
-    _Kind("int4", "int4:group=128"),
-    _Kind("mxfp4", "mxfp4"),
-    _Kind("int8", "int8:group=row"),
-    _Kind("q8_0", "q8_0"),
-    _Kind("e4m3", "e4m3:group=row"),
+    Kind("w8a8", "int8:group=row", "int8:group=row", _int8_peers),
+    Kind("w4a8", "q4_0", "int8:group=32", _w4a8_peers),
+    Kind("q8_0-a8", "q8_0", "int8:group=32", functools.partial(_ggml_peers, "q8_0")),
+    Kind("mxfp4-a8", "mxfp4", "int8:group=32", functools.partial(_ggml_peers, "mxfp4")),
+    Kind("nf4", "nf4", None, _nf4_peers),
+    Kind("q4_0", "q4_0", None, _q4_0_peers),
+    Kind("int4", "int4:group=128"),
+    Kind("mxfp4", "mxfp4"),
+    Kind("int8", "int8:group=row"),
+    Kind("q8_0", "q8_0"),
+    Kind("e4m3", "e4m3:group=row"),
 )
+KINDS_WITH_PEERS = tuple(kind for kind in _KINDS if kind.peers)
+UNIT = Unit("GOP/s", 1e9, rate=True)
 
 SUITE = Suite(
     heading="Matmuls, weights by activations, N = K = {size}",
-    unit=Unit("GOP/s", 1e9, rate=True),
+    unit=UNIT,
+    warm_only=True,
     sizes=("768", "4096"),
     target_sizes=("768", "4096"),
     cases=tuple(kind.case(rows) for kind in _KINDS for rows in ROWS),

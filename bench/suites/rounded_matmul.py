@@ -69,6 +69,7 @@ def _case(name: str, title: str, builder: _Builder) -> Case:
 
 
 SUITE = Suite(
+    heading="Low-precision accumulation",
     unit=Unit("GOP/s", 1e9, rate=True),
     sizes=SIZES,
     target_sizes=(),
