@@ -6,6 +6,7 @@ add_library(roundel_python MODULE
   ext/context.c
   ext/cuda.c
   ext/direct.c
+  ext/experts.c
   ext/graph.c
   ext/matmul.c
   ext/module.c
@@ -20,7 +21,8 @@ add_library(roundel_python MODULE
   ext/selftest.c
   ext/signals.c
   ext/tensor.c
-  ext/torch.c)
+  ext/torch.c
+  ext/transformer.c)
 target_compile_definitions(roundel_python PRIVATE Py_LIMITED_API=0x030B0000)
 target_link_libraries(roundel_python PRIVATE roundel_static Python::Module ${CMAKE_DL_LIBS})
 set_target_properties(roundel_python PROPERTIES

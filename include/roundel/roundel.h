@@ -25,5 +25,6 @@
 #include <roundel/selftest.h>
 #include <roundel/status.h>
 #include <roundel/tensor.h>
+#include <roundel/transformer.h>
 
 #endif

@@ -32,6 +32,12 @@ core_function core_buffer_sizes, core_quantize, core_dequantize, core_dequantize
 /* direct.c */
 core_function core_try_round, core_try_quantize, core_try_dequantize, core_try_linear;
 
+/* experts.c */
+core_function core_try_grouped_linear;
+
+/* transformer.c */
+core_function core_try_transformer_layer;
+
 /* cuda.c */
 core_function core_cuda_device_count, core_cuda_prepare, core_cuda_workspace_size, core_can_refuse,
     core_cuda_round, core_cuda_quantize, core_cuda_dequantize;

@@ -37,6 +37,8 @@ static PyMethodDef functions[] = {
     FUNCTION(try_quantize),
     FUNCTION(try_dequantize),
     FUNCTION(try_linear),
+    FUNCTION(try_grouped_linear),
+    FUNCTION(try_transformer_layer),
     FUNCTION(cuda_device_count),
     FUNCTION(cuda_prepare),
     FUNCTION(cuda_workspace_size),

@@ -197,7 +197,8 @@ static long long ask(PyObject *function, PyObject *object) {
 }
 
 bool check_holds_values(PyObject *object, const rdl_tensor *view, Py_ssize_t item_size) {
-    const long long negated = ask(torch.is_neg, object);
+    /* Only floats and complex numbers are ever negated lazily. */
+    const long long negated = item_size > 1 ? ask(torch.is_neg, object) : 0;
     if (negated) return negated > 0 && decline("is lazily negated: clone it");
     /* No tensor has 16 TiB before it in its storage, and most real addresses are that high. */
     const uint64_t address = (uintptr_t)view->data;

@@ -69,6 +69,16 @@ def try_linear(
     dtype: DType | None,
     /,
 ) -> Tensor | None: ...
+def try_grouped_linear(
+    weights: Packed[Any],
+    sizes: tuple[int, ...],
+    x: Tensor,
+    ends: list[int],
+    activations: Scheme | None,
+    out: Tensor,
+    /,
+) -> Tensor | None: ...
+def try_transformer_layer(layer: tuple[Any, ...], step: tuple[Any, ...], /) -> Tensor | None: ...
 def round(
     scheme: _Handle,
     x: _Floats,

@@ -53,6 +53,9 @@ def matmul(
         raise TypeError(f"w must be a Quantized, not {type(w).__name__}: see roundel.quantize")
     if function is not None and not (isinstance(function, str) and function in FUNCTIONS):
         raise ValueError(f"function must be None, 'relu' or 'relu6', not {function!r:.60}")
+    is_usual = type(x) is np.ndarray and bias is dtype is out is function is None
+    if is_usual and (result := _multiply_array(x, w, activations)) is not None:
+        return result
     gives_tensors = x._device is not None if isinstance(x, Quantized) else is_tensor(x)
     if gives_tensors and not isinstance(out, Quantized):
         return _interop.adapter.matmul(x, w, activations, bias, dtype, out, function)
@@ -87,6 +90,16 @@ def matmul(
     _core.matmul(*inputs, target, RESULT_CODES[chosen])
     if not direct:
         out[...] = target
+    return out
+
+
+def _multiply_array(x: Any, w: Quantized, activations: str | Scheme | None) -> Any:
+    """None unless `x` is plain floats. The general path takes as long as a small matmul."""
+    if (code := DTYPE_CODES.get(x.dtype)) is None:
+        return None
+    out = np.empty(result_shape(x.shape, w._shape), x.dtype)
+    handle = None if activations is None else resolve(activations, None)._handle
+    _core.matmul(w._packed(), x, code, handle, None, None, 0, out, code)
     return out
 
 

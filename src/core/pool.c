@@ -15,7 +15,8 @@ enum {
     MAX_WORKERS = RDL_MAX_THREADS - 1,
     MIN_STACK_SIZE = 1 << 20,
     /* About what it costs to sleep and be woken, so polling this long at most doubles that cost. */
-    POLL_NANOSECONDS = 50000
+    POLL_NANOSECONDS = 50000,
+    SERIES_NANOSECONDS = 3 * POLL_NANOSECONDS /* With the earlier call's own time. */
 };
 
 /* One call. It lives on its caller's stack, and is in the queue while it has unclaimed tasks. */
@@ -165,6 +166,12 @@ void rdl_pool_run(void *user, int count, rdl_task task, void *argument) {
         run_next_task(&own);
     unlock_pool();
     wait_until_finished(&own);
+}
+
+bool rdl_pool_note_call(void) {
+    static _Atomic int64_t before;
+    const int64_t now = rdl_nanoseconds();
+    return now - atomic_exchange_explicit(&before, now, memory_order_relaxed) < SERIES_NANOSECONDS;
 }
 
 /* Only the forking thread exists in the child: the workers and the other callers are gone. */

@@ -9,4 +9,8 @@
  * thread can be started. */
 void rdl_pool_run(void *user, int count, rdl_task task, void *argument);
 
+/* Notes that a short call begins, and says whether the one before it began so lately that a worker
+ * would have stayed awake. */
+bool rdl_pool_note_call(void);
+
 #endif

@@ -26,6 +26,8 @@ rdl_status rdl_team_make(const rdl_context *context, int64_t count, int64_t stag
     team->watch = NULL;
     team->kernels = rdl_kernels_for(team->executor.backend);
     team->workers = rdl_workers_for(&team->executor, count, false);
+    const int awake = rdl_workers_for(&team->executor, count, true);
+    if (awake > team->workers && rdl_pool_note_call()) team->workers = awake;
     team->staging_size = rdl_min(count, RDL_STAGED) * staged_bytes;
     void *staging = NULL;
     if (team->staging_size > 0) status = rdl_allocate(team->workers, team->staging_size, &staging);

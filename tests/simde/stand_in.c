@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "kernels/matmul/strips.h"
+#include "kernels/transformer/transformer.h"
 #include "reached.h"
 
 extern const rdl_kernels32 rdl_kernels32_scalar, emulated_kernels32_avx512;
@@ -12,6 +13,7 @@ extern const rdl_kernels64 rdl_kernels64_scalar;
 extern const rdl_matmul_kernels rdl_matmul_scalar, emulated_matmul_avx512,
     emulated_matmul_avx512_dot, emulated_matmul_avx2_dot;
 extern const rdl_strip_kernels rdl_floats_scalar, emulated_floats_avx512, emulated_bfloat16_avx512;
+extern const rdl_transformer_kernels rdl_transformer_scalar, emulated_transformer_avx512;
 
 atomic_bool reached[REACHED_COUNT];
 
@@ -43,6 +45,10 @@ const rdl_kernel_set *__wrap_rdl_kernel_set_for(rdl_backend backend, rdl_feature
     if (backend != RDL_BACKEND_AVX512)
         return backend == RDL_BACKEND_AVX2 && features ? &avx2_dot : &scalar;
     return features & RDL_FEATURE_BF16 ? &avx512_bf16 : features ? &avx512_dot : &avx512;
+}
+
+const rdl_transformer_kernels *__wrap_rdl_transformer_kernels_for(rdl_backend backend) {
+    return backend == RDL_BACKEND_AVX512 ? &emulated_transformer_avx512 : &rdl_transformer_scalar;
 }
 /* NOLINTEND(bugprone-reserved-identifier) */
 

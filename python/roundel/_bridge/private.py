@@ -13,7 +13,7 @@ read, and the names that torch reads from us or writes into keys, such as `_appl
 import functools
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
 
 import torch
@@ -38,6 +38,7 @@ pop_function_mode: Annotated[_Any, "torch.overrides._pop_mode_temporarily"]
 without_dispatch_modes: Annotated[_Any, "torch.utils._python_dispatch._disable_current_modes"]
 without_functorch: Annotated[_Any, "torch._C._DisableFuncTorch"]
 dynamo_context: Annotated[_Any, "torch._guards.CompileContext.try_get"]
+dynamo_frame: Annotated[_Any, "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx"]
 DeviceContext: Annotated[type, "torch.utils._device.DeviceContext"]
 
 # Tensors.
@@ -192,6 +193,29 @@ def forward_pre_hooks(module: torch.nn.Module) -> dict[int, _Any]:
     """By the id of each one's handle."""
     hooks: dict[int, _Any] = _member(module, "_forward_pre_hooks")
     return hooks
+
+
+def intercepts_forward(modules: Iterable[Any], harmless: str = "") -> bool:
+    """Whether calling one of these, with no gradient, does more than its class's `forward`.
+
+    Forward hooks that the Python module named `harmless` defines do not count.
+    """
+    everywhere: Any = torch.nn.modules.module
+    if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
+        return True
+    for module in modules:
+        if module._forward_pre_hooks or "forward" in module.__dict__:
+            return True
+        if (hooks := module._forward_hooks) and any(
+            getattr(hook, "__module__", None) != harmless for hook in hooks.values()
+        ):
+            return True
+    return False
+
+
+def is_traced(container: object) -> bool:
+    """While Dynamo traces: whether the code has so far read or changed this dictionary."""
+    return container in _member(_look_up("dynamo_frame")().output, "side_effects")
 
 
 def remove_forward_pre_hook(module: torch.nn.Module, key: int) -> None:

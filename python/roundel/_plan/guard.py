@@ -7,6 +7,7 @@ from roundel._compare import Difference, compare, mean
 from roundel._quantized import Quantized
 from roundel._round import quantize, round
 from roundel._scheme import Scheme
+from roundel._storage import buffer_shapes
 from roundel._text import abridged
 
 # Even int2 with one scale a row, the coarsest in use, loses under 80% of a weight's energy.
@@ -47,3 +48,14 @@ def _may_be_ruined(weight: Any, scheme: Scheme) -> bool:
 
 def _is_lost(found: Difference) -> bool:
     return found.noise > _MOST_NOISE * found.signal
+
+
+def activation_scheme(activations: str | Scheme | None, width: int) -> Scheme | None:
+    """Refuse now what every call of the layer would."""
+    if activations is None:
+        return None
+    scheme = Scheme(activations)
+    if scheme._stochastic:
+        raise ValueError(f"activations is {scheme}, but must not round stochastically")
+    buffer_shapes(scheme, (1, width))
+    return scheme

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from roundel._fold import Fold
 from roundel._patterns import Patterns, covers, hint
+from roundel._plan import roles
+from roundel._plan.guard import activation_scheme
 from roundel._plan.roles import Role
 from roundel._plan.rules import Rule
 from roundel._scheme import Scheme
@@ -58,6 +60,14 @@ class Choice:
     def nbytes(self) -> int:
         """The bytes that it will take."""
         return self.member.nbytes if self.scheme is None else self.member.bytes_under(self.scheme)
+
+    def activations(self, asked: str | Scheme | None) -> Scheme | None:
+        """`asked`, if the packed kernels multiply by this weight and so can quantize its inputs."""
+        role, fold = self.member.role, self.member.fold
+        is_matrix = len(self.member.shape) == 2 and role not in (roles.EMBEDDING, roles.POSITIONS)
+        if fold is None or not (is_matrix or role is roles.EXPERTS):
+            return None
+        return activation_scheme(asked, fold.matrix[1])
 
 
 class Plan(Mapping[str, Choice]):

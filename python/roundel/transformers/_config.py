@@ -1,7 +1,7 @@
 """The `quantization_config` of a model."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from transformers.quantizers.auto import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -15,7 +15,10 @@ from roundel.io import own_config
 class RoundelConfig(QuantizationConfigMixin):
     """Has `from_pretrained` quantize each weight as it loads it.
 
-    The arguments are those of `roundel.torch.quantize_model`, and give the same model.
+    The arguments are those of `roundel.torch.quantize_model`, and give the same model, with one
+    exception. On the CPU, a Llama model whose linear layers all get 4-bit integers or `mxfp4` has
+    "int8:group=32" activations by default, which is faster and adds 2% or less to its KL
+    divergence. `activations=False` keeps them in floats.
     """
 
     __module__ = "roundel.transformers"  # Pickles name the public path.
@@ -23,7 +26,7 @@ class RoundelConfig(QuantizationConfigMixin):
     def __init__(
         self,
         weights: str | Scheme | Mapping[str, str | Scheme | None],
-        activations: str | Scheme | None = None,
+        activations: str | Scheme | Literal[False] | None = None,
         skip: str | Iterable[str] = (),
     ) -> None:
         if isinstance(skip, Iterable):
@@ -35,7 +38,8 @@ class RoundelConfig(QuantizationConfigMixin):
             if isinstance(weights, Mapping)
             else str(weights)
         )
-        self.activations = None if activations is None else str(Scheme(activations))
+        is_scheme = activations is not None and activations is not False
+        self.activations: Any = str(Scheme(activations)) if is_scheme else activations  # type: ignore[arg-type]
         self.skip = skip
 
     def __eq__(self, other: object) -> bool:

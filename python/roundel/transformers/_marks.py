@@ -8,6 +8,7 @@ from torch import nn
 from roundel.io import own_config
 from roundel.torch._inference.tensor import QuantizedTensor
 from roundel.torch._survey import is_pretrained
+from roundel.transformers import _fused
 
 
 def is_marked(model: nn.Module) -> bool:
@@ -41,6 +42,7 @@ def mark(root: nn.Module, quantizer: Any) -> None:
             if model not in inner:
                 declare(model, quantizer.quantization_config)
                 inner.update(model.modules())
+                _fused.fuse(model)
 
 
 def declare(model: Any, settings: Any) -> None:
@@ -58,6 +60,7 @@ def unmark(root: nn.Module) -> None:
         if is_marked(model):
             for name in _attributes(None):
                 vars(model).pop(name, None)
+            _fused.unfuse(model)
             settings = vars(model.config)
             settings.pop(own_config.KEY, None)
             settings.pop("_is_quantized", None)

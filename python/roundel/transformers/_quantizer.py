@@ -15,6 +15,7 @@ from transformers.quantizers.base import HfQuantizer
 
 from roundel._bridge.tensors import to_array
 from roundel._plan import roles, rules
+from roundel._plan.guard import activation_scheme
 from roundel._plan.plan import Choice, Plan, plan_weights
 from roundel._storage import PARTS
 from roundel._text import naming
@@ -25,10 +26,9 @@ from roundel.io.formats import checksums, container, native
 from roundel.io.formats.notes import Notes
 from roundel.io.reading import open_files
 from roundel.torch._inference import entries, hosts, placing, saving
-from roundel.torch._inference.layers import activation_scheme
 from roundel.torch._inference.tensor import QuantizedTensor, view_of
 from roundel.torch._survey import slots_of, survey
-from roundel.transformers import _conversion, _marks, _offload
+from roundel.transformers import _conversion, _defaults, _marks, _offload
 from roundel.transformers._config import RoundelConfig
 
 # glibc would keep the pages of most of the floats that pass through, between the packed weights.
@@ -42,7 +42,7 @@ class _Loading:
     def __init__(self, model: Any, files: list[str] | None, settings: RoundelConfig | None) -> None:
         """Without `settings`, the model is loaded as its files have it."""
         self.model = model
-        self.activations = None if settings is None else settings.activations
+        self.activations = None if settings is None else settings.activations or None
         self.device_map: object = None
         self.refusal: ValueError | None = None
         self.homes: dict[str, tuple[str | None, QuantizedTensor]] = {}
@@ -220,10 +220,17 @@ class RoundelQuantizer(HfQuantizer):
         self._loading = _Loading(model, kwargs.get("checkpoint_files"), asked)
         self._loading.device_map = kwargs.get("device_map")
         self.pre_quantized = self._loading.is_packed
+        if asked is not None and asked.activations is None:
+            self._choose_activations(model)
         computed = {rf"{re.escape(slot.name)}$" for slot in slots_of(model) if slot.is_optional}
         if self._loading.notes is not None:  # save_model stores these too.
             known = model._keys_to_ignore_on_load_unexpected or ()
             model._keys_to_ignore_on_load_unexpected = {*known, *computed}
+
+    def _choose_activations(self, model: Any) -> None:
+        loading, asked = self._loading, self.quantization_config
+        loading.activations = _defaults.activations(model, loading.plan, loading.device_map)
+        self.quantization_config = RoundelConfig(asked.weights, loading.activations, asked.skip)
 
     def update_weight_conversions(self, weight_conversions: Any, *_: Any) -> Any:
         if self._loading is None or not self.pre_quantized:

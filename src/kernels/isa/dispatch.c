@@ -1,5 +1,6 @@
 #include "core/cpu.h"
 #include "kernels/matmul/strips.h"
+#include "kernels/transformer/transformer.h"
 
 extern const rdl_kernels32 rdl_kernels32_scalar, rdl_kernels32_avx2, rdl_kernels32_avx512,
     rdl_kernels32_neon;
@@ -9,18 +10,24 @@ extern const rdl_matmul_kernels rdl_matmul_scalar, rdl_matmul_avx2, rdl_matmul_a
     rdl_matmul_neon_i8mm;
 extern const rdl_strip_kernels rdl_floats_scalar, rdl_floats_avx2, rdl_floats_avx512,
     rdl_floats_neon, rdl_bfloat16_avx512;
+extern const rdl_transformer_kernels rdl_transformer_scalar, rdl_transformer_avx2,
+    rdl_transformer_avx512, rdl_transformer_neon;
 
 /* A row for each backend that rdl_cpu_supports() can accept. */
-static const rdl_kernels backends[] = {
-    [RDL_BACKEND_SCALAR] = {&rdl_kernels32_scalar, &rdl_kernels64_scalar},
+static const struct {
+    rdl_kernels values;
+    const rdl_transformer_kernels *transformer;
+} backends[] = {
+    [RDL_BACKEND_SCALAR] = {{&rdl_kernels32_scalar, &rdl_kernels64_scalar},
+                            &rdl_transformer_scalar},
 #ifdef RDL_HAVE_AVX2
-    [RDL_BACKEND_AVX2] = {&rdl_kernels32_avx2, &rdl_kernels64_avx2},
+    [RDL_BACKEND_AVX2] = {{&rdl_kernels32_avx2, &rdl_kernels64_avx2}, &rdl_transformer_avx2},
 #endif
 #ifdef RDL_HAVE_AVX512
-    [RDL_BACKEND_AVX512] = {&rdl_kernels32_avx512, &rdl_kernels64_avx2},
+    [RDL_BACKEND_AVX512] = {{&rdl_kernels32_avx512, &rdl_kernels64_avx2}, &rdl_transformer_avx512},
 #endif
 #ifdef RDL_HAVE_NEON
-    [RDL_BACKEND_NEON] = {&rdl_kernels32_neon, &rdl_kernels64_neon},
+    [RDL_BACKEND_NEON] = {{&rdl_kernels32_neon, &rdl_kernels64_neon}, &rdl_transformer_neon},
 #endif
 };
 
@@ -48,7 +55,11 @@ static const rdl_kernel_set sets[] = {
 
 enum { SET_COUNT = sizeof sets / sizeof *sets };
 
-rdl_kernels rdl_kernels_for(rdl_backend backend) { return backends[backend]; }
+rdl_kernels rdl_kernels_for(rdl_backend backend) { return backends[backend].values; }
+
+const rdl_transformer_kernels *rdl_transformer_kernels_for(rdl_backend backend) {
+    return backends[backend].transformer;
+}
 
 const rdl_kernel_set *rdl_kernel_set_at(size_t index) {
     for (const rdl_kernel_set *set = sets; set < sets + SET_COUNT; set++) {

@@ -6,10 +6,11 @@
 #include <string.h>
 
 #include "harness.h"
+#include "kernels/transformer/transformer.h"
 
-static const check_kernel *const families[] = {check_cast,    check_measure,    check_scale,
-                                               check_offsets, check_pack,       check_random,
-                                               check_compare, check_accumulate, check_update};
+static const check_kernel *const families[] = {
+    check_cast,   check_measure, check_scale,      check_offsets, check_pack,
+    check_random, check_compare, check_accumulate, check_update,  check_transformer};
 
 static const check_kernel *const matmul_families[] = {check_matmul, check_prepared, check_strips,
                                                       check_layers};
@@ -134,8 +135,13 @@ static void run_matmuls(const options *chosen, check_target target, const rdl_ke
 
 static void run_backend(const options *chosen, const char *backend, totals *total) {
     const rdl_kernels kernels = rdl_kernels_for(backend_named(backend));
-    const check_target narrow = {backend, NARROW, RDL_FLOAT32, &kernels.narrow->values,
-                                 .kernels = kernels};
+    const check_target narrow = {backend,
+                                 NARROW,
+                                 RDL_FLOAT32,
+                                 &kernels.narrow->values,
+                                 .kernels = kernels,
+                                 .transformer =
+                                     rdl_transformer_kernels_for(backend_named(backend))};
     const check_target wide = {backend, WIDE, RDL_FLOAT64, &kernels.wide->values,
                                .kernels = kernels};
     for (size_t i = 0; i < sizeof families / sizeof families[0]; i++) {

@@ -14,7 +14,7 @@ tensor
 storage
 quantize
 matmul optimizer statistics
-cuda graph
+cuda graph transformer
 graph/passes graph/run
 graph/ops/shared
 graph/ops kernels/isa selftest

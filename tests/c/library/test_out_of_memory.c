@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "graph_building.h"
-#include "packed.h"
+#include "sample_layer.h"
 #include "scarce.h"
 
 /* Enough values for two tasks. */
@@ -166,6 +166,14 @@ static void use_matmuls(void) {
     rdl_scheme_free(narrow);
 }
 
+static sample_layer sample;
+
+/* Only `out` is watched: a failure may come after the cache has been written. */
+static void use_layer(void) {
+    watch(sample.out.data, sizeof(float[2][3][32]));
+    SURVIVES(rdl_transformer_layer_run(context, &sample.layer, &sample.step));
+}
+
 static void use_optimizer(void) {
     const int64_t shape[] = {ROWS, FEW}, count = ROWS * FEW;
     static float zeros[ROWS * FEW];
@@ -325,6 +333,9 @@ int main(int argc, char **argv) {
     run_in_scarcity("handles", use_handles);
     run_in_scarcity("tensors", use_tensors);
     run_in_scarcity("matmuls", use_matmuls);
+    open_layer((layer_sizes){2, 3, 32, 2, 1, 16, 64}, "q4_0", "int8:group=32", true, &sample);
+    run_in_scarcity("layer", use_layer);
+    close_layer(&sample);
     run_in_scarcity("optimizer", use_optimizer);
     run_in_scarcity("observers", use_observers);
     run_in_scarcity("graphs", use_graphs);

@@ -30,14 +30,14 @@ static void draw_member(uint64_t *state, const member *before, float *out, membe
     own->x = (rdl_tensor){values, RDL_FLOAT32, 2, own->x_shape, NULL};
     own->out = (rdl_tensor){out, RDL_FLOAT32, 2, own->out_shape, NULL};
     const rdl_tensor w = {values + next_random(state) % K, RDL_FLOAT32, 2, own->w_shape, NULL};
-    const rdl_scheme *scheme = weight_schemes[next_random(state) % COUNT(weight_schemes)];
+    const rdl_scheme *scheme = weight_schemes[next_random(state) % COUNT(weight_texts)];
     own->weights = allocate_packed(scheme, &w, RDL_LAYOUT_NATIVE);
     EXPECT_OK(rdl_quantize(NULL, &w, &own->weights, NULL));
     own->product = (rdl_product){sizeof own->product, &own->weights,
                                  shares ? before->product.x : &own->x, .out = &own->out};
     own->product.activations = shares && next_random(state) % 4
                                    ? before->product.activations
-                                   : schemes[next_random(state) % COUNT(schemes)];
+                                   : schemes[next_random(state) % (COUNT(activation_texts) + 1)];
     if (next_random(state) % 3 && rdl_is_worth_preparing(&own->weights, own->product.activations)) {
         const rdl_quantized prepared = allocate_packed(scheme, &w, RDL_LAYOUT_PREPARED);
         EXPECT_OK(rdl_convert_layout(NULL, &own->weights, &prepared));
@@ -97,9 +97,9 @@ int main(void) {
         check_group(context, &state);
     check_refusals();
     rdl_context_free(context);
-    for (size_t i = 0; i < COUNT(weight_schemes); i++)
+    for (size_t i = 0; i < COUNT(weight_texts); i++)
         rdl_scheme_free(weight_schemes[i]);
-    for (size_t i = 0; i < COUNT(schemes); i++)
+    for (size_t i = 0; i < COUNT(activation_texts); i++)
         rdl_scheme_free(schemes[i]);
     return 0;
 }

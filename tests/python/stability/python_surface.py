@@ -163,7 +163,7 @@ def describe():
     lines["roundel.__version__"] = type(roundel.__version__).__name__
     for name, cls in _RESULTS.items():
         lines.update(list(_class(name, cls, "roundel"))[1:])
-    schemas = [s for s in torch._C._jit_get_all_schemas() if s.name.startswith("roundel::")]
+    schemas = [s for s in torch._C._jit_get_all_schemas() if re.match("roundel::[^_]", s.name)]
     for name, arguments in sorted(str(schema).split("(", 1) for schema in schemas):
         lines["torch.ops." + name.replace("::", ".")] = f"operator ({arguments}"
     return lines

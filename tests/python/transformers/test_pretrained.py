@@ -47,6 +47,11 @@ def logits(model):
     return model(TOKENS).logits
 
 
+def unfused_logits(model):
+    """With gradients every layer runs transformers' own code, as an offloaded one always does."""
+    return model(TOKENS).logits.detach()
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral"])
 def test_a_round_trip_keeps_every_bit(name, dtype):
@@ -116,7 +121,7 @@ def test_offloading_to_the_disk(source, embedding, head, tied):
     options = asked if source == "float" else {}
     model = Causal.from_pretrained(source, device_map=places, offload_folder="off", **options)
     for _ in range(2):
-        assert same(logits(model), logits(whole))
+        assert same(unfused_logits(model), unfused_logits(whole))
         assert model.model.layers[0].mlp.up_proj.weight.is_meta
     model.save_pretrained("again")
     assert same(logits(Causal.from_pretrained("again")), logits(whole))
@@ -141,7 +146,7 @@ def test_an_automatic_device_map_counts_packed_bytes():
 @pytest.mark.parametrize("way", ["cpu_offload", "disk_offload"])
 def test_accelerate_offloads_a_quantized_model(name, way):
     model = quantize_model(ARCHITECTURES[name].build(), "nf4")
-    expected = logits(model)
+    expected = unfused_logits(model)
     folder = ["off"] if way == "disk_offload" else []
     getattr(accelerate, way)(model, *folder, execution_device="cpu")
     assert all(parameter.is_meta for parameter in model.parameters())
@@ -322,3 +327,42 @@ def test_a_quantized_directory_is_dequantized_before_another_scheme(capsys):
     assert main(["dequantize", "packed", "--dtype", "bfloat16", "-o", "floats"]) == 0
     assert Causal.from_pretrained("floats").dtype == torch.bfloat16
     assert main(["quantize", "floats", "-s", "nf4", "-o", "again"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "asked", "expected"),
+    [
+        ("llama", "q4_0", None, "int8:group=32"),
+        ("llama", "mxfp4", None, "int8:group=32"),
+        ("llama", "q4_0", False, None),
+        ("llama", "q4_0", "int8:group=row", "int8:group=row"),
+        ("llama", "q8_0", None, None),
+        ("llama", "nf4", None, None),
+        ("llama", "q4_1", None, None),
+        ("llama", {"*.down_proj": "q8_0", "*": "q4_0"}, None, None),
+        ("gpt2", "q4_0", None, None),
+    ],
+)
+def test_activations_are_int8_by_default_only_where_that_costs_little(
+    name, weights, asked, expected
+):
+    ARCHITECTURES[name].build().save_pretrained("float")
+    settings = RoundelConfig(weights, asked)
+    model = Causal.from_pretrained("float", quantization_config=settings)
+    assert settings == RoundelConfig(weights, asked)
+    assert (model.config.quantization_config.activations or None) == expected
+    wanted = logits(quantize_model(Causal.from_pretrained("float"), weights, expected))
+    model.save_pretrained("packed")
+    assert same(logits(model), wanted)
+    assert same(logits(Causal.from_pretrained("packed")), wanted)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral"])
+def test_the_command_records_activations_for_both_loaders(name):
+    ARCHITECTURES[name].build().save_pretrained("float")
+    command = ["quantize", "float", "-s", "q4_0", "--activations", "int8:group=32", "-o"]
+    assert main([*command, "packed"]) == 0
+    wanted = logits(quantize_model(Causal.from_pretrained("float"), "q4_0", "int8:group=32"))
+    assert same(logits(Causal.from_pretrained("packed")), wanted)
+    assert same(logits(load_model("packed")), wanted)
+    assert main([*command, "other", "--layout", "compressed-tensors"]) == 2

@@ -35,6 +35,7 @@ def register(commands: arguments.Commands) -> None:
         examples=[
             "model.safetensors -s mxfp4 -o small.safetensors",
             "my-model -s int4:group=32 --exclude '*embed*' -o my-int4",
+            "my-model -s q4_0 --activations int8:group=32 -o my-fast",
             "my-model -s nf4 --layout bitsandbytes -o my-nf4",
             "model-f16.gguf -s q4_0 -o model-q4_0.gguf",
         ],
@@ -46,6 +47,12 @@ def register(commands: arguments.Commands) -> None:
         required=True,
         action="append",
         help="the scheme for the weights, such as int8:group=row",
+    )
+    parser.add_argument(
+        "--activations",
+        metavar="SCHEME",
+        help="a scheme that the inputs of linear layers are quantized to when the model runs, such "
+        "as int8:group=32; for the native layout",
     )
     arguments.add_output(parser, required=False)
     parser.add_argument(
@@ -82,6 +89,8 @@ def _run(options: Namespace) -> None:
 def _plan(options: Namespace) -> planning.Planned:
     text, output = options.scheme[0], Path(options.output or "")
     scheme = rules.for_models(text)
+    if options.activations and (options.layout not in (None, "native") or gguf.is_named(output)):
+        raise UsageError("--activations is for the native layout; other runtimes choose their own")
     model = jobs.open_source(options)
     patterns = options.include, options.exclude
     if options.layout == "gguf" or gguf.is_named(output):
@@ -97,7 +106,7 @@ def _plan(options: Namespace) -> planning.Planned:
         if writing.names_file(output):
             raise ValueError(f"the {layout.NAME} layout is a directory, not {options.output}")
         return layout_planning.for_layout(model, text, *patterns, layout)
-    return planning.for_roundel(model, text, *patterns)
+    return planning.for_roundel(model, text, *patterns, options.activations)
 
 
 def _job(options: Namespace) -> jobs.Job:
@@ -119,7 +128,7 @@ def _job(options: Namespace) -> jobs.Job:
         *(f"  {line}" for line in plan.summary()),
     ]
     forms = [(entry.scheme and entry.scheme.expansion, str(entry.fold)) for entry in changed]
-    settings = forms, options.seed, layout and layout.NAME
+    settings = forms, options.seed, layout and layout.NAME, options.activations
     return jobs.Job("Quantizing", model, changed, summary, planned.bytes_before, settings, encode)
 
 

@@ -11,6 +11,7 @@ from roundel._fold import Fold
 from roundel._plan import roles
 from roundel._plan.plan import Member, Plan, make_plan
 from roundel._plan.rules import Rule
+from roundel._scheme import Scheme
 from roundel.cli.selection import DEQUANTIZE_FIRST, check_patterns, floats_of
 from roundel.io import directory, own_config
 from roundel.io.entries import Entry, Model, total_bytes
@@ -29,20 +30,32 @@ class Planned:
     encode: Callable[[Model], Model] | None = None  # Into another tool's layout, once quantized.
 
 
-def for_roundel(source: Model, text: str, include: list[str], exclude: list[str]) -> Planned:
+def for_roundel(
+    source: Model, text: str, include: list[str], exclude: list[str], activations: str | None
+) -> Planned:
     """For Roundel's own layout."""
     model = _as_floats(source)
     module, remarks = _build(model)
     if module is None:
         members = _members_by_name(model)
     else:
-        model, members = _members_of(module, model)
+        model, members = _members_of(module, model, renames=activations is not None)
     plan = _plan(model, members, text, include, exclude)
+    if activations is not None:
+        model, activations = _with_activations(model, plan, activations), str(Scheme(activations))
     if (config := directory.config_of(model)).keys() & {"architectures", "model_type"}:
         weights = [[pattern, text] for pattern in include] or text
-        asked = own_config.settings(weights, None, exclude)
+        asked = own_config.settings(weights, activations, exclude)
         model = replace(model, config=own_config.quantized(config, asked))
     return Planned(model, plan, total_bytes(source.entries), remarks)
+
+
+def _with_activations(model: Model, plan: Plan, asked: str) -> Model:
+    notes = Notes.of(model) or Notes()
+    for choice in plan.quantized:
+        if (scheme := choice.activations(asked)) is not None:
+            notes.activations[Notes.layer_of(choice.name)] = scheme.expansion
+    return with_notes(model, notes)
 
 
 def by_names(
@@ -135,14 +148,14 @@ def _member(entry: Entry, role: roles.Role, fold: Fold | None, names: Sequence[s
     return Member((entry.name,), shape, entry.nbytes, role, fold, tuple(names), None, is_float)
 
 
-def _members_of(module: Any, model: Model) -> tuple[Model, list[Member]]:
-    """A checkpoint keeps its names, unless transformers rebuilds some of its tensors."""
+def _members_of(module: Any, model: Model, renames: bool) -> tuple[Model, list[Member]]:
+    """A checkpoint keeps its names, unless told, or transformers rebuilds some of its tensors."""
     from roundel.torch._survey import survey
     from roundel.transformers import _conversion
 
     transforms = [] if Notes.of(model) else _conversion.transforms_of(module)
     made = _conversion.to_model(module, model.entries, transforms)
-    is_rebuilt = any(each.is_rebuilt for each in made)
+    is_rebuilt = (renames and not Notes.of(model)) or any(each.is_rebuilt for each in made)
     own = {name: member for member, _ in survey(module) for name in member.names}
     in_file = {each.entry.name: each.sources for each in made}
     members = []

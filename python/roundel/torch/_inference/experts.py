@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from roundel import _core
 from roundel._bridge.tensors import is_eager, is_float_dtype
+from roundel._scheme import Scheme
 from roundel._storage import bytes_of_rows
 from roundel.torch._inference.matmuls import matmul
 from roundel.torch._inference.storage import cut
@@ -31,10 +33,13 @@ def _fake(x: Tensor, *arguments: Any) -> Tensor:
 def _kernel(x: Tensor, *arguments: Any) -> Tensor:
     weights, (ends, activations) = packed.unflatten(arguments, 2)
     out = _fake(x, *arguments).zero_()
-    for expert, tokens in _busy(ends):
-        if (own := cut(weights, expert * out.shape[1], out.shape[1])) is None:
-            raise ValueError(f"experts of {out.shape[1]} rows share bytes in {weights.scheme}")
-        out[tokens] = packed.linear(x[tokens], own, None, activations, x.dtype)
+    height, scheme = out.shape[1], activations and Scheme(activations)
+    if (sizes := bytes_of_rows(weights.scheme, weights.layout, height, weights.shape[1])) is None:
+        raise ValueError(f"experts of {height} rows share bytes in {weights.scheme}")
+    if _core.try_grouped_linear(weights, sizes, x, ends.tolist(), scheme, out) is None:
+        for expert, tokens in _busy(ends):  # On another device.
+            own: Any = cut(weights, expert * height, height)
+            out[tokens] = packed.linear(x[tokens], own, None, scheme, x.dtype)
     return out
 
 

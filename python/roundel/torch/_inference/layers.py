@@ -9,23 +9,12 @@ from torch.compiler import is_compiling
 
 from roundel._arrays import float_dtype
 from roundel._bridge.tensors import check_floats, is_eager, refuse_script, torch_dtype
+from roundel._plan.guard import activation_scheme
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme
-from roundel._storage import buffer_shapes
 from roundel.torch._inference import hosts, old_pickles, state
 from roundel.torch._inference.tensor import QuantizedTensor
 from roundel.torch._operators.packed import embedding, linear, linear_directly
-
-
-def activation_scheme(activations: str | Scheme | None, width: int) -> Scheme | None:
-    """Refuse now what every call of the layer would."""
-    if activations is None:
-        return None
-    scheme = Scheme(activations)
-    if scheme._stochastic:
-        raise ValueError(f"activations is {scheme}, but must not round stochastically")
-    buffer_shapes(scheme, (1, width))
-    return scheme
 
 
 def multiply(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:

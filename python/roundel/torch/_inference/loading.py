@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from roundel._plan import roles
+from roundel._plan.guard import activation_scheme
 from roundel._scheme import Scheme
 from roundel._text import naming
 from roundel.io import directory, hub, own_config
@@ -22,7 +23,6 @@ from roundel.io.foreign import readers
 from roundel.io.formats.notes import Notes
 from roundel.io.reading import open_path
 from roundel.torch._inference import entries, placing, transformers_plugin
-from roundel.torch._inference.layers import activation_scheme
 from roundel.torch._inference.saving import unwrap, without_wrappers
 from roundel.torch._inference.tensor import QuantizedTensor
 from roundel.torch._survey import Slot, check_module, is_pretrained, slots_of, use_of

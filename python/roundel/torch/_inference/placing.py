@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from roundel._bridge import private
-from roundel._plan import roles
 from roundel._plan.guard import quantize_weight
 from roundel._plan.plan import Choice
 from roundel._scheme import Scheme
@@ -16,7 +15,6 @@ from roundel.torch._inference.layers import (
     PackedLayer,
     QuantizedEmbedding,
     QuantizedLinear,
-    activation_scheme,
 )
 from roundel.torch._inference.storage import empty_weights, weights_of
 from roundel.torch._inference.tensor import QuantizedTensor, as_weight
@@ -34,19 +32,12 @@ def pack(weight: Tensor, choice: Choice, activations: str | Scheme | None) -> Qu
     with naming(f"layer {choice.name.removesuffix('.weight')!r}"):
         if tuple(weight.shape) != fold.shape:
             raise ValueError(f"it has shape {tuple(weight.shape)}, but must have {fold.shape}")
-        inputs = activation_scheme(activations if takes_inputs(choice) else None, fold.matrix[1])
+        inputs = choice.activations(activations)
         if weight.is_meta:
             weights = empty_weights(scheme, fold.matrix)
         else:
             weights = weights_of(quantize_weight(fold.to_matrix(weight.detach()), scheme))
     return as_weight(weights, weight.dtype, fold, inputs)
-
-
-def takes_inputs(choice: Choice) -> bool:
-    """Whether the weight is multiplied by the packed kernels, which can quantize its inputs."""
-    role = choice.member.role
-    is_matrix = len(choice.member.shape) == 2 and role not in (roles.EMBEDDING, roles.POSITIONS)
-    return is_matrix or role is roles.EXPERTS
 
 
 def adopt(model: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """Repacking a matrix for the matmul kernel, and back."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,7 +10,8 @@ from torch import Tensor
 from roundel import _core
 from roundel._bridge import private
 from roundel._scheme import Scheme
-from roundel._storage import Packed, buffer_shapes, new_buffer
+from roundel._storage import Packed, buffer_shapes
+from roundel.torch._inference.pages import new_bytes
 
 
 @contextmanager
@@ -32,7 +34,9 @@ def convert(weights: Packed[Tensor], layout: str) -> Packed[Tensor]:
     """A copy in `layout`."""
     shapes = buffer_shapes(weights.scheme, weights.shape, layout)
     with _unwatched():
-        parts = {name: torch.from_numpy(new_buffer(size).ravel()) for name, size in shapes.items()}
+        parts = {
+            name: torch.from_numpy(new_bytes(math.prod(size))) for name, size in shapes.items()
+        }
     result = Packed(weights.scheme, layout, weights.shape, **parts)
     _core.convert_layout(weights, result)
     return result

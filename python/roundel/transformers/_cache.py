@@ -1,0 +1,99 @@
+"""Room in a cache of transformers, for a layer that writes its own keys and values."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import functional
+from transformers.cache_utils import Cache, DynamicLayer, StaticLayer
+
+from roundel._bridge import private
+from roundel.transformers._families import Place, is_like
+
+# Only the newest view of a buffer has this, and loses it when it is extended. So copies of a cache
+# never write over each other's tokens, and no tensor that a user holds ever changes.
+_MAY_GROW = "_roundel_may_grow"
+_LEAST_SPARE = 64
+
+Room: TypeAlias = tuple[Tensor, Tensor, Any]
+"""Keys and values that can take some tokens, and the position of the first."""
+
+
+def find_layer(cache: Any, index: int, dtype: torch.dtype) -> Any:
+    """The cache's own part for layer `index`, or None if it does more than store that dtype."""
+    if cache is None:
+        return DynamicLayer()  # type: ignore[no-untyped-call]
+    if getattr(type(cache), "update", None) is not Cache.update or cache.offloading:
+        return None
+    while len(cache.layers) <= index and cache.layer_class_to_replicate is DynamicLayer:
+        cache.layers.append(DynamicLayer())  # type: ignore[no-untyped-call]
+    layer: Any = cache.layers[index] if index < len(cache.layers) else None
+    if type(layer) not in (DynamicLayer, StaticLayer):
+        return None
+    for held in (layer.keys, layer.values) if layer.is_initialized else ():
+        if not is_like(held, dtype) or held.requires_grad or held.stride(-1) != 1:
+            return None
+    return layer
+
+
+def make_room(layers: list[Any], places: list[Place], x: Tensor, is_kept: bool) -> list[Room]:
+    """For the tokens of `x` in each layer. Where nothing is kept, layers share one."""
+    if not (is_kept or is_compiling()) and all(place[1:] == places[0][1:] for place in places):
+        return [_room_in(layers[0], x, *places[0][1:])] * len(layers)
+    return [_room_in(layer, x, *place[1:]) for layer, place in zip(layers, places, strict=True)]
+
+
+def _room_in(layer: Any, x: Tensor, heads: int, width: int) -> Room:
+    batch, tokens, _ = x.shape
+    if not layer.is_initialized:
+        nothing = x.new_empty(batch, heads, 0, width)
+        layer.lazy_initialization(nothing, nothing)
+    if layer.is_compileable:  # The static one.
+        return layer.keys, layer.values, layer.cumulative_length
+    if not layer.keys.numel():
+        shape = batch, heads, tokens, width
+        return x.new_empty(shape), x.new_empty(shape), 0
+    return _extend(layer, "keys", tokens), _extend(layer, "values", tokens), layer.keys.shape[2]
+
+
+def _extend(layer: Any, name: str, tokens: int) -> Tensor:
+    """transformers would copy the whole cache for every token."""
+    held: Tensor = getattr(layer, name)
+    batch, heads, length, width = held.shape
+    if is_compiling():
+        return functional.pad(held, (0, 0, 0, tokens)).contiguous()
+    if vars(held).pop(_MAY_GROW, None) != id(held) or held.stride(1) < (length + tokens) * width:
+        spare = max(_LEAST_SPARE, length // 8)
+        held = functional.pad(held.contiguous(), (0, 0, 0, tokens + spare))
+        setattr(layer, name, held[:, :, :length])  # Which frees the old buffer.
+    longer = held.as_strided((batch, heads, length + tokens, width), held.stride())
+    vars(longer)[_MAY_GROW] = id(longer)
+    return longer
+
+
+def commit(layers: list[Any], rooms: list[Room], tokens: int) -> None:
+    """Once the tokens have been written."""
+    for layer, (keys, values, _) in zip(layers, rooms, strict=True):
+        if type(layer) is DynamicLayer:
+            layer.keys, layer.values = keys, values
+            continue
+        layer.cumulative_length.add_(tokens)
+        if not is_compiling():
+            private.increment_version([keys, values])
+
+
+class Filling(NamedTuple):
+    """Has a stock attention layer write into the room that `make_room` gave."""
+
+    keys: Tensor
+    values: Tensor
+    position: int
+
+    def update(
+        self, keys: Tensor, values: Tensor, *_: object, **__: object
+    ) -> tuple[Tensor, Tensor]:
+        """As `Cache.update`."""
+        self.keys.narrow(2, self.position, keys.shape[2]).copy_(keys)
+        self.values.narrow(2, self.position, keys.shape[2]).copy_(values)
+        return self.keys, self.values

@@ -1,0 +1,126 @@
+"""Consecutive fused layers on one input: directly, or as one operator of a compiled graph."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from roundel import _core
+from roundel._bridge import private
+from roundel._bridge.tensors import is_eager
+from roundel.torch._operators.registry import LIBRARY, register
+from roundel.transformers import _cache, _families
+from roundel.transformers._families import is_like
+
+_DTYPES = torch.float32, torch.bfloat16, torch.float16
+# Any other might change what attention does.
+_KNOWN_ARGUMENTS = frozenset(
+    (
+        *("attention_mask", "cache", "position_embeddings", "position_ids", "use_cache"),
+        *("num_items_in_batch", "output_attentions", "output_hidden_states", "return_dict"),
+    )
+)
+
+_layers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def enroll(module: nn.Module) -> None:
+    """Give a layer the handle by which a compiled graph finds it."""
+    _layers[id(module)] = module
+    with torch.inference_mode(False):
+        module._handle = torch.tensor(id(module), device="cpu")
+
+
+def _is_plain(x: Tensor, arguments: dict[str, Any]) -> bool:
+    if torch.is_grad_enabled() or not arguments.keys() <= _KNOWN_ARGUMENTS:
+        return False
+    if private.is_exporting() if is_dynamo_compiling() else not is_eager(x):
+        return False
+    if x.dtype not in _DTYPES or x.ndim != 3 or not x.is_cpu or x.numel() == 0:
+        return False
+    cos, sin = arguments.get("position_embeddings") or (None, None)
+    return is_like(cos, x.dtype) and is_like(sin, x.dtype) and not torch.is_autocast_enabled("cpu")
+
+
+def run(modules: list[Any], x: Tensor, args: Any, arguments: dict[str, Any]) -> Tensor | None:
+    """What calling each in turn would give, or None if the stock code must do it."""
+    if args or not _is_plain(x, arguments):
+        return None
+    is_traced, dtype, cache = is_dynamo_compiling(), x.dtype, arguments.get("cache")
+    layers, stores, places = [], [], []
+    for module in modules:
+        found = _place(module._handle, dtype) if is_traced else _families.read(module, dtype)
+        if found is None or (store := _cache.find_layer(cache, found[1][0], dtype)) is None:
+            return None
+        layers.append(found[0])
+        places.append(found[1])
+        stores.append(store)
+    if len({place[0] for place in places}) < len(places):  # Two share a part of the cache.
+        return None
+    rooms = _cache.make_room(stores, places, x, is_kept=cache is not None)
+    if (mask := arguments.get("attention_mask")) is not None:
+        (batch, tokens, _), length = x.shape, rooms[0][0].shape[2]
+        shapes = (1, 1, tokens, length), (batch, 1, tokens, length)
+        if not (is_like(mask, torch.bool) and mask.shape in shapes):
+            return None
+        mask = mask.contiguous()
+    shared = *arguments["position_embeddings"], mask
+    if is_traced:
+        keys, values, starts = map(list, zip(*rooms, strict=True))
+        starts = [at if isinstance(at, Tensor) else torch.full((), at) for at in starts]
+        out = _operator([module._handle for module in modules], x, *shared, keys, values, starts)
+    else:
+        out = _run_all(modules, layers, x, shared, rooms)
+    _cache.commit(stores, rooms, x.shape[1])
+    return out
+
+
+def _run_all(
+    modules: Sequence[Any], layers: Sequence[Any], x: Tensor, shared: Any, rooms: Any
+) -> Tensor:
+    cos, sin, mask = shared
+    steps = [(cos, sin, keys, values, int(position), mask) for keys, values, position in rooms]
+    for module, layer, step in zip(modules, layers, steps, strict=True):
+        out = layer and _core.try_transformer_layer(layer, (x, *step))
+        if out is None:  # As when the layer has been hooked or changed since it was compiled.
+            arguments = {"attention_mask": mask, "cache": _cache.Filling(*step[2:5])}
+            with torch.no_grad():
+                out = module._family.layer.forward(
+                    module, x, position_embeddings=(cos, sin), **arguments
+                )
+            out = out.to(x.dtype).contiguous()
+        x = out
+    return x
+
+
+# A compiled graph holds handles of the layers and not their weights, whose guards would cost more
+# than all that compiling saves. torch.export never records this operator, so no file holds it.
+_define: Callable[..., str] = LIBRARY.define
+_define(
+    "_transformer_layers(Tensor[] handles, Tensor x, Tensor cos, Tensor sin, Tensor? mask, "
+    "Tensor(a!)[] keys, Tensor(b!)[] values, Tensor[] positions) -> Tensor",
+    tags=torch.Tag.pt2_compliant_tag,
+)
+_operator: Callable[..., Tensor] = torch.ops.roundel._transformer_layers.default
+
+
+@private.constant_result
+def _place(handle: Tensor, dtype: torch.dtype) -> tuple[None, _families.Place] | None:
+    """None also if the traced code has met a parameter: functional_call swaps them only there."""
+    module = _layers[int(handle)]
+    found = _families.read(module, dtype)
+    if found is None or any(private.is_traced(part._parameters) for part in module.modules()):
+        return None
+    return None, found[1]
+
+
+def _kernel(handles: list[Tensor], x: Tensor, *rest: Any) -> Tensor:
+    modules = [_layers[int(handle)] for handle in handles]
+    layers = [(found := _families.read(module, x.dtype)) and found[0] for module in modules]
+    return _run_all(modules, layers, x, rest[:3], zip(*rest[3:], strict=True))
+
+
+register("_transformer_layers", _kernel, lambda _, x, *__: x.new_empty(x.shape), None)
