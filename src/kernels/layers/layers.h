@@ -71,7 +71,7 @@ typedef struct rdl_window {
     /* [tap][weight_stride], each a word that holds one integer of the kernels' `integer_size`. */
     const uint32_t *weights;
     int64_t weight_stride;
-    int32_t offset; /* SUM and MAX: these two serve every channel. */
+    int32_t offset; /* SUM and MAX, which take no residual and make codes: these two serve all. */
     float multiplier;
 } rdl_window;
 

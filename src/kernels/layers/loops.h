@@ -13,6 +13,13 @@ typedef struct channel_vector {
     int64_t channel;
 } channel_vector;
 
+/* Spares a loop the tests for what it has not got. */
+LANE_INLINE rdl_requantizer only_codes(rdl_requantizer out) {
+    out.residual = NULL;
+    out.floats = NULL;
+    return out;
+}
+
 LANE_INLINE void finish_row(const rdl_requantizer *out, const channel_vector *c, int64_t row,
                             vbits sum) {
     finish_vector(out, &c->clamp, row, c->channel, rescale(sum + c->offset, c->multiplier));
@@ -30,7 +37,7 @@ LANE_INLINE vbits weigh_tap(vbits sum, const uint8_t *codes, vbits weights) {
     return v_dot(sum, v_load_narrow(codes, 1) ^ DOT_BIAS, weights);
 }
 
-static void window_of_usual_taps(rdl_window window, rdl_requantizer out) {
+LANE_INLINE void window_of_usual_taps(rdl_window window, rdl_requantizer out) {
     const uint8_t *taps[USUAL_TAPS];
     memcpy((void *)taps, (const void *)window.taps, sizeof taps);
     for (int64_t channel = last_vector(&out); channel >= 0; channel -= LANES) {
@@ -48,6 +55,24 @@ static void window_of_usual_taps(rdl_window window, rdl_requantizer out) {
     }
 }
 
+LANE_INLINE void window_rows(const rdl_window *window, rdl_window_kind kind,
+                             const rdl_requantizer *out, const channel_vector *c, int64_t row,
+                             int rows) {
+    vbits sums[UNROLL];
+    UNROLLED for (int r = 0; r < rows; r++) sums[r] = v_splat_bits(0);
+    for (int64_t t = 0; t < window->tap_count; t++) {
+        UNROLLED for (int r = 0; r < rows; r++) {
+            const uint8_t *codes = window->taps[t] + (row + r) * window->step + c->channel;
+            if (kind == RDL_WINDOW_MAX) sums[r] = v_max_bits(sums[r], v_load_narrow(codes, 1));
+            if (kind == RDL_WINDOW_SUM) sums[r] += v_load_narrow(codes, 1);
+            if (kind != RDL_WINDOW_WEIGHTS) continue;
+            const uint32_t *weights = window->weights + t * window->weight_stride + c->channel;
+            sums[r] = weigh_tap(sums[r], codes, v_load_bits(weights));
+        }
+    }
+    UNROLLED for (int r = 0; r < rows; r++) finish_row(out, c, row + r, sums[r]);
+}
+
 LANE_INLINE void window_by(rdl_window window, rdl_window_kind kind, rdl_requantizer out) {
     for (int64_t channel = last_vector(&out); channel >= 0; channel -= LANES) {
         const channel_vector c =
@@ -55,28 +80,21 @@ LANE_INLINE void window_by(rdl_window window, rdl_window_kind kind, rdl_requanti
                 ? channels_at(&out, channel)
                 : (channel_vector){clamp_prepare(out.clamp), v_splat_bits((word)window.offset),
                                    v_splat(window.multiplier), channel};
-        for (int64_t row = 0; row < out.rows; row++) {
-            vbits sum = v_splat_bits(0);
-            for (int64_t t = 0; t < window.tap_count; t++) {
-                const uint8_t *codes = window.taps[t] + row * window.step + channel;
-                if (kind == RDL_WINDOW_MAX) sum = v_max_bits(sum, v_load_narrow(codes, 1));
-                if (kind == RDL_WINDOW_SUM) sum += v_load_narrow(codes, 1);
-                if (kind != RDL_WINDOW_WEIGHTS) continue;
-                sum = weigh_tap(sum, codes,
-                                v_load_bits(window.weights + t * window.weight_stride + channel));
-            }
-            finish_row(&out, &c, row, sum);
-        }
+        int64_t row = 0;
+        for (; row + UNROLL <= out.rows; row += UNROLL)
+            window_rows(&window, kind, &out, &c, row, UNROLL);
+        for (; row < out.rows; row++)
+            window_rows(&window, kind, &out, &c, row, 1);
     }
 }
 
 static void kernel_window(const rdl_window *window, const rdl_requantizer *out) {
     if (window->kind == RDL_WINDOW_MAX) {
-        window_by(*window, RDL_WINDOW_MAX, *out);
+        window_by(*window, RDL_WINDOW_MAX, only_codes(*out));
     } else if (window->kind == RDL_WINDOW_SUM) {
-        window_by(*window, RDL_WINDOW_SUM, *out);
-    } else if (window->tap_count == USUAL_TAPS) {
-        window_of_usual_taps(*window, *out);
+        window_by(*window, RDL_WINDOW_SUM, only_codes(*out));
+    } else if (window->tap_count == USUAL_TAPS && !out->residual && !out->floats) {
+        window_of_usual_taps(*window, only_codes(*out));
     } else {
         window_by(*window, RDL_WINDOW_WEIGHTS, *out);
     }

@@ -3,7 +3,7 @@
 
 #include "harness.h"
 
-enum { MOST_ROWS = 5, MOST_TAPS = 12, MOST_CHANNELS = 300 };
+enum { MOST_ROWS = 9, MOST_TAPS = 12, MOST_CHANNELS = 300 };
 
 static rdl_clamp draw_clamp(void) {
     const int zero = draw_one_in(2) ? 128 : draw_between(0, 255);
@@ -218,6 +218,8 @@ static void trial_window(const check_target *target, int64_t count) {
         window.multiplier = draw_multiplier(128.0 * terms);
         out.offsets = NULL;
         out.multipliers = NULL;
+        out.residual = NULL;
+        out.floats = NULL;
     }
 
     target->matmul->layers.window(&window, &out);
