@@ -108,7 +108,8 @@ LANE_INLINE void add_widened(const patch_cursor *at, patch_shape shape, int64_t 
 }
 
 LANE_INLINE int64_t first_column(uint64_t steps) {
-    return (int64_t)((uint32_t)__builtin_ctzll(steps) * (uint32_t)RDL_PATCH_STEP);
+    const uint32_t column = (uint32_t)__builtin_ctzll(steps) * RDL_PATCH_STEP;
+    return column;
 }
 
 LANE_INLINE void add_patches(const rdl_patches *p, int64_t row, patch_cursor *at, patch_shape shape,
