@@ -15,7 +15,8 @@
  *                              signed if it is 128
  *
  * Where DOT_SIZE is 2 (LANES_SUM_PAIRS), v_pair_products adds the products of two bytes into 16
- * bits with saturation, and v_add_halves adds 16-bit numbers.
+ * bits with saturation, and v_add_halves adds 16-bit numbers. v_top_bits has a bit for
+ * each lane.
  *
  * With LANES_DOT_SQUARES, v_dot_square(sum, w, x) adds to lane 2i + j the products of the eight
  * bytes in half i of `w` by those in half j of `x`. v_load_two reads such halves, and v_zip_low and

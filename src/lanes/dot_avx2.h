@@ -164,6 +164,8 @@ LANE_INLINE vbits v_pair_products(vbits w, vbits x) {
     return (vbits)_mm256_maddubs_epi16((__m256i)w, (__m256i)x);
 }
 
+LANE_INLINE unsigned v_top_bits(vbits x) { return (unsigned)_mm256_movemask_ps((__m256)x); }
+
 LANE_INLINE vbits v_add_halves(vbits a, vbits b) {
     return (vbits)_mm256_add_epi16((__m256i)a, (__m256i)b);
 }

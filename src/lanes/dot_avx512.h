@@ -74,6 +74,8 @@ LANE_INLINE vbits v_pair_products(vbits w, vbits x) {
     return (vbits)_mm512_maddubs_epi16((__m512i)w, (__m512i)x);
 }
 
+LANE_INLINE unsigned v_top_bits(vbits x) { return _mm512_movepi32_mask((__m512i)x); }
+
 LANE_INLINE vbits v_add_halves(vbits a, vbits b) {
     return (vbits)_mm512_add_epi16((__m512i)a, (__m512i)b);
 }

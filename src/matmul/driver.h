@@ -61,6 +61,7 @@ typedef struct rdl_share {
 typedef struct rdl_prepared_plan {
     rdl_prepared_tile first; /* With the first panel, and no tokens. */
     rdl_token_layout layout;
+    bool splits; /* Tiles whose tokens allow it are split. */
     uint8_t table[16];
 } rdl_prepared_plan;
 
@@ -161,6 +162,9 @@ void rdl_activation_rows_open(const rdl_matmul_job *job, rdl_matmul_workspace *w
 
 /* The `pack` of driver.c. */
 void rdl_pack_activations(const rdl_matmul_job *job, int worker, int64_t first, int64_t last);
+
+/* Fetches the memory that `count` results of a row will go to. */
+void rdl_matmul_expect(const rdl_matmul_job *job, int64_t row, int64_t column, int64_t count);
 
 /* Writes `count` results of a row from a padded array: floats, or int32 sums. */
 void rdl_matmul_write(rdl_matmul_job *job, int64_t row, int64_t column, int64_t count,

@@ -9,6 +9,7 @@
 
 enum {
     MOST_TOKENS = 512,
+    ROWS_AHEAD = 4, /* Of the output, that are fetched. */
     RESULT_STRIDE = RDL_BLOCK_ROWS + RDL_PADDING + RDL_MAX_LANES, /* An odd number of lines. */
     FUSED_WORDS = 128, /* Of a row, that are transposed at once. */
 };
@@ -188,6 +189,8 @@ static void multiply_block(rdl_matmul_job *job, const rdl_matmul_workspace *work
                                    .function = job->given.function};
     job->kernels->finish(&epilogue);
     for (int64_t token = first; token < last; token++) {
+        if (token + ROWS_AHEAD < last)
+            rdl_matmul_expect(job, job->first + token + ROWS_AHEAD, column, epilogue.columns);
         rdl_matmul_write(job, job->first + token, column, epilogue.columns,
                          workspace->results + (token - first) * RESULT_STRIDE);
     }

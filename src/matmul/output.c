@@ -34,6 +34,14 @@ static void write_values(const rdl_matmul_job *job, int64_t index, int64_t count
     rdl_view_write(view, index, index + count, values);
 }
 
+void rdl_matmul_expect(const rdl_matmul_job *job, int64_t row, int64_t column, int64_t count) {
+    const rdl_view *view = &job->output.view;
+    if (!job->given.out || !view->dense) return;
+    const char *first = view->data + (row * job->n + column) * view->size;
+    for (int64_t i = 0; i < count * view->size; i += 64)
+        __builtin_prefetch(first + i, 1);
+}
+
 void rdl_matmul_write(rdl_matmul_job *job, int64_t row, int64_t column, int64_t count,
                       const uint32_t *results) {
     const rdl_product *given = &job->given;

@@ -66,36 +66,50 @@ RDL_INLINE int32_t pack_segment(const rdl_matmul_job *job, const char *values, f
     return sum;
 }
 
-/* Writes a token's segments `stride` bytes apart. */
-static rdl_row_terms pack_token(const rdl_matmul_job *job, const rdl_rows *row, char *bytes,
-                                char *out, int64_t stride) {
-    const char *values = (const char *)row->codes;
-    if (job->x_form.format.form != RDL_FORM_BYTES || job->x_form.format.origin != 128) {
-        job->kernels->pack_integers(row, 0, rdl_round_up(job->k, 64),
-                                    rdl_activation_offset(&job->x_form), 1, bytes, 0);
-        values = bytes;
+/* The signed bytes of a token, and its terms but for their sum. */
+static const char *read_token(const rdl_matmul_job *job, const rdl_rows *row, char *bytes,
+                              rdl_row_terms *terms) {
+    const int offset = rdl_activation_offset(&job->x_form);
+    *terms = (rdl_row_terms){.zero = row->format->origin - offset, .scale = row->scales[0]};
+    if (row->zeros) terms->zero += (int64_t)row->zeros[0];
+    if (row->format->form == RDL_FORM_BYTES && row->format->origin == 128)
+        return (const char *)row->codes;
+    job->kernels->pack_integers(row, 0, rdl_round_up(job->k, 64), offset, 1, bytes, 0);
+    return bytes;
+}
+
+/* Returns false if a token cannot be split as asked. */
+static bool pack_tile(const rdl_matmul_job *job, rdl_matmul_workspace *workspace,
+                      const rdl_activation_rows *rows, int64_t first, int count, rdl_split split) {
+    const int64_t size = rdl_token_segment_size(job->prepared.layout.shorts);
+    char *tile = job->packed + first * job->packing.row_size;
+    for (int i = 0; i < count; i++) {
+        const rdl_rows row = rdl_operand_rows(rows->operand, rows->first + i, 1, &workspace->x);
+        rdl_row_terms *terms = &job->row_terms[first + i];
+        const char *values = read_token(job, &row, workspace->records, terms);
+        if (split != RDL_UNSPLIT) {
+            rdl_split_token *token = (void *)(tile + i * job->packing.row_size);
+            if (!job->kernels->split(values, job->k, split, token)) return false;
+            terms->sum = token->sum;
+            terms->split = split;
+            continue;
+        }
+        char *out = tile + i * size;
+        for (int64_t column = 0; column < job->k; column += RDL_SEGMENT, out += count * size)
+            terms->sum += pack_segment(job, values + column, row.scales[column >> row.shift], out);
     }
-    rdl_row_terms terms = {.zero = row->format->origin - rdl_activation_offset(&job->x_form),
-                           .scale = row->scales[0]};
-    if (row->zeros) terms.zero += (int64_t)row->zeros[0];
-    for (int64_t column = 0; column < job->k; column += RDL_SEGMENT, out += stride)
-        terms.sum += pack_segment(job, values + column, row->scales[column >> row->shift], out);
-    return terms;
+    return true;
 }
 
 static void pack(const rdl_matmul_job *job, int worker, int64_t first, int64_t last) {
     rdl_matmul_workspace *workspace = &job->workspaces[worker];
-    const int64_t size = rdl_token_segment_size(job->prepared.layout.shorts);
     while (first < last) {
         const int count = tile_size(job, last - first);
         rdl_activation_rows rows;
         rdl_activation_rows_open(job, workspace, job->first + first, count, &rows);
-        for (int i = 0; i < count; i++) {
-            const rdl_rows row = rdl_operand_rows(rows.operand, rows.first + i, 1, &workspace->x);
-            job->row_terms[first + i] =
-                pack_token(job, &row, workspace->records,
-                           job->packed + first * job->packing.row_size + i * size, count * size);
-        }
+        rdl_split split = job->prepared.splits ? RDL_SPLIT_FOURS : RDL_UNSPLIT;
+        while (!pack_tile(job, workspace, &rows, first, count, split))
+            split = split == RDL_SPLIT_FOURS ? RDL_SPLIT_TWOS : RDL_UNSPLIT;
         first += count;
     }
 }
@@ -160,7 +174,14 @@ static void multiply_block(rdl_matmul_job *job, rdl_matmul_workspace *workspace,
         tile.count = tile_size(job, job->count - first);
         tile.tokens = job->packed + first * job->packing.row_size;
         tile.step = number < fetchers ? (uintptr_t)(4 * RDL_PANEL_ROWS / fetchers) : 0;
-        job->kernels->prepared(&tile);
+        /* A smaller output is in the cache already. */
+        for (int64_t i = 0; tiles > 8 && i < tile.count; i++)
+            rdl_matmul_expect(job, job->first + first + i, column, epilogue.columns);
+        if (job->row_terms[first].split != RDL_UNSPLIT) {
+            job->kernels->prepared_split(&tile, job->row_terms[first].split, job->packing.row_size);
+        } else {
+            job->kernels->prepared(&tile);
+        }
         if (number < fetchers) tile.ahead += (uintptr_t)(size / fetchers);
         epilogue.rows = tile.count;
         epilogue.row_terms = tile.scaled ? NULL : job->row_terms + first;
@@ -223,11 +244,15 @@ void rdl_matmul_plan_prepared(rdl_matmul_job *job) {
                             .unit = form->unit};
     const rdl_token_layout layout = plan->layout =
         job->kernels->token_layout(plan->first.form, plan->first.scaled);
+    /* A split token is smaller than a widened one. Codes around a zero point are seldom small. */
+    plan->splits = job->kernels->split && layout.shorts && !plan->first.scaled &&
+                   !rdl_has_signed_zero(&job->x_form);
     job->driver = &driver;
     job->packing =
-        (rdl_packing){.variant = 2 * (int64_t)(plan->first.origin - layout.bias) + layout.pairs,
+        (rdl_packing){.variant = 4 * (int64_t)(plan->first.origin - layout.bias) +
+                                 2 * (int64_t)plan->splits + layout.pairs,
                       .most = MOST_TOKENS,
-                      .tile = layout.most,
+                      .tile = plan->splits ? RDL_SMALL_TILE : layout.most,
                       .grain = 1,
                       .row_size = plan->first.segments * rdl_token_segment_size(layout.shorts)};
 }

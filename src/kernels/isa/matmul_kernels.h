@@ -5,7 +5,7 @@
 #include "kernels/layers/loops.h"
 #include "kernels/matmul/gemm.h"
 #include "kernels/matmul/gemv.h"
-#include "kernels/matmul/prepared_loops.h"
+#include "kernels/matmul/split_loops.h"
 
 #define MATMUL_KERNELS                                                                             \
     {                                                                                              \
@@ -14,7 +14,7 @@
         .pack_integers = kernel_pack_integers, .pack_scales = kernel_pack_scales,                  \
         .sum_segments = kernel_sum_segments, .gemm = kernel_gemm, .arrange = kernel_arrange,       \
         .gemv = kernel_gemv, .prepared = kernel_prepared, .token_layout = kernel_token_layout,     \
-        .finish = kernel_finish, .layers = LAYER_KERNELS                                           \
+        SPLIT_KERNELS, .finish = kernel_finish, .layers = LAYER_KERNELS                            \
     }
 
 #endif

@@ -17,6 +17,7 @@
 
 #include "kernels/layers/layers.h"
 #include "kernels/matmul/prepared.h"
+#include "kernels/matmul/split.h"
 
 enum {
     RDL_MAX_LANES = 16,
@@ -101,6 +102,7 @@ typedef struct rdl_gemv_input {
 typedef struct rdl_row_terms {
     int64_t sum, zero;
     float scale;
+    rdl_split split; /* How it is packed for prepared weights. */
 } rdl_row_terms;
 
 /* Turns rows of sums, one for each row of activations, into results in place. */
@@ -154,6 +156,11 @@ typedef struct rdl_matmul_kernels {
 
     void (*prepared)(const rdl_prepared_tile *tile);
     rdl_token_layout (*token_layout)(rdl_prepared_form form, bool scaled);
+    /* Both are NULL if bytes need no widening. The first takes a multiple of RDL_SEGMENT values,
+     * padded to 64, and returns false if the token has too many strays. The second takes a tile of
+     * BYTES that is not `scaled`, with up to RDL_SMALL_TILE such tokens `stride` bytes apart. */
+    bool (*split)(const char *values, int64_t depth, rdl_split split, rdl_split_token *token);
+    void (*prepared_split)(const rdl_prepared_tile *tile, rdl_split split, int64_t stride);
 
     void (*finish)(const rdl_epilogue *epilogue);
 

@@ -5,7 +5,7 @@
 
 #include "harness.h"
 
-enum { MOST_ROWS = 3 * RDL_PANEL_ROWS, MOST_DEPTH = 6 * RDL_SEGMENT, MOST_TOKENS = 16 };
+enum { MOST_ROWS = 3 * RDL_PANEL_ROWS, MOST_DEPTH = 10 * RDL_SEGMENT, MOST_TOKENS = 16 };
 
 /* A tile as plain numbers. */
 typedef struct prepared_case {
@@ -160,7 +160,59 @@ static void trial_prepared(const check_target *target, int64_t count) {
         expect_result(&test, (int)(i / test.rows), i % test.rows);
 }
 
+/* Returns whether the token could be split. A few of its steps of eight are at or just past the
+ * limits of 16 bits, and the others are well within them. */
+static bool split_token(const rdl_matmul_kernels *kernels, prepared_case *test, int token,
+                        rdl_split split, int8_t *values, rdl_split_token *out) {
+    static const int reaches[] = {32, 33, 64, 65, 128};
+    int reach = 0, sign = 0, sum = 0, most = 0;
+    for (int64_t k = 0; k < test->depth; k++) {
+        if (k % 8 == 0) reach = draw_one_in(8) ? reaches[draw_between(0, 4)] : 32;
+        if (k % 2 == 0 && !draw_one_in(2)) sign = draw_between(-1, 1);
+        values[k] = (int8_t)rdl_min(127, sign ? sign * reach : draw_between(-reach, reach));
+        sum += test->values[token][k] = (int)values[k];
+        most = (int)rdl_max(most, reach);
+    }
+    const bool done = kernels->split((const char *)values, test->depth, split, out);
+    if (!done && most <= (split == RDL_SPLIT_FOURS ? 32 : 64))
+        report_failure("a token with no strays was not split");
+    if (done) expect_bits("sum", token, (uint32_t)out->sum, (uint32_t)sum);
+    return done;
+}
+
+static void trial_split(const check_target *target, int64_t count) {
+    static prepared_case test;
+    const rdl_matmul_kernels *kernels = target->matmul;
+    if (!kernels->split) return;
+    rdl_prepared_tile *tile = &test.tile;
+    *tile = (rdl_prepared_tile){
+        .form = RDL_PREPARED_BYTES, .groups = 1, .count = 1 + (int)count % RDL_SMALL_TILE};
+    const rdl_split split = draw_one_in(2) ? RDL_SPLIT_FOURS : RDL_SPLIT_TWOS;
+    test.extreme = draw_one_in(2);
+    tile->panels = draw_between(1, 3);
+    tile->repeat = tile->segments = draw_between(1, MOST_DEPTH / RDL_SEGMENT);
+    test.rows = tile->panels * RDL_PANEL_ROWS;
+    test.depth = tile->segments * RDL_SEGMENT;
+    draw_codes(&test);
+    const int64_t size = rdl_split_token_size(test.depth);
+    char *tokens = buffer_new("tokens", BUFFER_ALIGNED, NULL, tile->count * size / 4, 4);
+    int8_t *values = buffer_new("values", BUFFER_UNALIGNED, NULL, (test.depth + 63) / 64 * 64, 1);
+    for (int token = 0; token < tile->count && !report_failed();) {
+        token += split_token(kernels, &test, token, split, values, (void *)(tokens + token * size));
+    }
+    if (report_failed()) return;
+    tile->tokens = buffer_freeze(tokens);
+    tile->result_stride = test.rows + RDL_PADDING;
+    tile->results =
+        buffer_new("results", BUFFER_ALIGNED, NULL, tile->count * tile->result_stride, 4);
+
+    kernels->prepared_split(tile, split, size);
+    for (int64_t i = 0; i < tile->count * test.rows && !report_failed(); i++)
+        expect_result(&test, (int)(i / test.rows), i % test.rows);
+}
+
 const check_kernel check_prepared[] = {
     {"matmul.prepared", NARROW, 340, trial_prepared, NULL},
+    {"matmul.split", NARROW, 340, trial_split, NULL},
     {0},
 };

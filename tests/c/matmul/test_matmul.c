@@ -105,6 +105,7 @@ typedef struct matmul_case {
     bool large;        /* Has work for several threads, and only a sample meets the reference. */
     /* Unless 0, the activations are bfloat16 of about this size, and the weights of its inverse. */
     float brain_size;
+    int outliers; /* Unless 0, all activations are small but one in this many. */
 
     int64_t x_shape[2], w_shape[2], out_shape[2];
     rdl_scheme *weight_scheme, *activation_scheme, *out_scheme;
@@ -240,10 +241,18 @@ static void make_weights(matmul_case *c) {
     c->product.weights = &c->weights;
 }
 
+static void shrink_most(const rdl_tensor *x, int outliers) {
+    float *values = read_floats(x);
+    for (size_t i = 0; i < count_of(x); i++)
+        values[i] *= below((size_t)outliers) ? 0.125F : 1;
+    write_floats(values, x);
+}
+
 static void make_activations(matmul_case *c) {
     c->x = any_tensor(c->brain_size != 0 ? RDL_BFLOAT16 : any_dtype(), 2, c->x_shape);
     fill(&c->x, c->m > 1 && below(6) == 0 && holds_nan(c->activation_scheme),
          c->brain_size != 0 ? c->brain_size : 1);
+    if (c->outliers) shrink_most(&c->x, c->outliers);
     c->product.x = &c->x;
     if (!c->activation_scheme) return;
     const rdl_quantized native = quantize(&c->x, c->activation_scheme);
@@ -461,6 +470,10 @@ static void check_prepared(size_t step) {
         check((matmul_case){pairs[i][0], pairs[i][1], 3, 17, 128,
                             .extreme = below(2) ? LOWEST : HIGHEST});
     }
+    /* Tokens that are split in fours, in twos, and not at all. */
+    for (int outliers = 2; outliers <= 128; outliers *= 2)
+        check(
+            (matmul_case){"uint8:group=row", "int8:group=row", 11, 35, 576, .outliers = outliers});
     check((matmul_case){"q4_0", "q8_0", 487, 83, 1024, .large = true});
     check((matmul_case){"int8:group=row", "int8:group=row", 27, 301, 1024, .large = true});
     prepared = false;
