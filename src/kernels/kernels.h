@@ -118,9 +118,9 @@ typedef struct rdl_value_kernels {
     /* Ends a series of streaming spans. */
     void (*fence)(void);
 
-    /* The extremes of each run. */
+    /* The extremes of each run. `from_memory` is a hint that the values are part of a long read. */
     void (*measure)(rdl_scale_rule rule, const void *values, rdl_dtype dtype, rdl_runs runs,
-                    rdl_extremes out);
+                    bool from_memory, rdl_extremes out);
     /* Folds in extremes of later values. Neither side needs padding. */
     void (*merge)(rdl_scale_rule rule, rdl_extremes into, rdl_extremes from, int64_t count);
     /* Repeats each run's real once for every 2^shift of its values, into a padded array. All runs
@@ -207,8 +207,6 @@ typedef struct rdl_update_span {
     bool directions; /* Write nothing but the directions, to a float32 `target`. */
 } rdl_update_span;
 
-enum { RDL_FUSED_MOMENTS = 2 };
-
 /* A saturating 8-bit element with a float32 scale. Either that is absmax and divides, and the
  * element reaches 1; or it is pow2_ceil, the element reaches 4, and scale_min is a normal power of
  * two up to 1. */
@@ -217,20 +215,21 @@ typedef struct rdl_fused_moment {
     uint8_t *codes, *scales;
 } rdl_fused_moment;
 
-/* Adam's step on packed moments, from the start of a group. Their schemes have the same groups and
- * rule, and both round to nearest or stochastically with 16 bits. */
+/* A step on packed moments, of at most RDL_MAX_STATE_GROUP values from the start of a group. Their
+ * schemes have the same groups, and all round to nearest or all stochastically with 16 bits. */
 typedef struct rdl_fused_span {
-    rdl_update_span values; /* Without `moments`. */
-    rdl_fused_moment moments[RDL_FUSED_MOMENTS];
-    const uint32_t *random;
+    rdl_update_span values;                /* Its `moments` are workspace for `count` values. */
+    rdl_fused_moment moments[RDL_MOMENTS]; /* With a NULL scheme where the rule keeps none. */
+    const uint32_t *random;                /* NULL to round to nearest. */
 } rdl_fused_span;
 
 /* Always on 32-bit lanes. */
 typedef struct rdl_narrow_kernels {
     /* R for `count` values from `index`. Writes whole blocks to `buffer`, which has room for
-     * count + 2 * RDL_RANDOM_BLOCK entries, and returns where in it the first value's R is. */
+     * count + 2 * RDL_RANDOM_BLOCK entries, and returns where in it the first value's R is.
+     * Meanwhile it prefetches two bytes for each value from `fetch`, unless that is NULL. */
     const uint32_t *(*random)(uint64_t seed, uint64_t stream, uint64_t index, int64_t count,
-                              int bits, uint32_t *buffer);
+                              int bits, uint32_t *buffer, const void *fetch);
     /* Adds `shift` to each R, modulo 2^bits. Both arrays are padded. */
     void (*shift_random)(const uint32_t *random, int64_t count, uint32_t shift, int bits,
                          uint32_t *out);

@@ -101,11 +101,15 @@ LANE_INLINE void v_store_narrow(char *target, const vbits v[UNROLL], int size, b
     }
 }
 
+#define LANES_REORDER_PRODUCTS
+
+LANE_INLINE vbits v_product_order(vbits x) { return (vbits)_mm256_shuffle_epi32((__m256i)x, 0xD8); }
+
 /* `b` holds one value in every lane. */
 LANE_INLINE vbits v_mul_high(vbits a, vbits b) {
     const __m256i even = _mm256_mul_epu32((__m256i)a, (__m256i)b);
     const __m256i odd = _mm256_mul_epu32(_mm256_shuffle_epi32((__m256i)a, 0xF5), (__m256i)b);
-    return (vbits)_mm256_blend_epi32(_mm256_shuffle_epi32(even, 0xF5), odd, 0xAA);
+    return (vbits)_mm256_shuffle_ps((__m256)even, (__m256)odd, 0xDD);
 }
 
 LANE_INLINE vreal v_sqrt(vreal x) { return _mm256_sqrt_ps(x); }
@@ -119,30 +123,31 @@ LANE_INLINE vbits avx2_gather(const word *table, const int64_t places[LANES]) {
                                      _mm256_blend_epi32(x[4], x[6], 0xCC), 0xF0);
 }
 
-LANE_INLINE vbits avx2_gather_stored(const word *table, const int32_t stored[LANES]) {
+#define LANES_GATHER_STORED
+
+/* Loads set the pace, so each fetches two indices. */
+LANE_INLINE vbits v_gather_stored(const word *table, const vbits *index) {
     int64_t places[LANES];
-    UNROLLED for (int i = 0; i < LANES; i++) places[i] = stored[i];
+    UNROLLED for (int64_t i = 0; i < LANES; i += 2) {
+        int64_t pair;
+        memcpy(&pair, (const char *)index + 4 * i, sizeof pair);
+        places[i] = (int32_t)pair;
+        places[i + 1] = pair >> 32;
+    }
     return avx2_gather(table, places);
 }
 
 LANE_INLINE vbits v_gather(const word *table, vbits index) {
-    int32_t stored[LANES];
-    v_store_bits(stored, index);
-    __asm__("" : "+m"(stored)); /* Loading the lanes again is cheaper than extracting them. */
-    return avx2_gather_stored(table, stored);
-}
-
-#define LANES_GATHER_CHUNK
-
-LANE_INLINE void v_gather_chunk(const word *table, vbits v[UNROLL]) {
-    int32_t stored[UNROLL][LANES];
-    UNROLLED for (int k = 0; k < UNROLL; k++) v_store_bits(stored[k], v[k]);
-    __asm__("" : "+m"(stored));
-    UNROLLED for (int k = 0; k < UNROLL; k++) v[k] = avx2_gather_stored(table, stored[k]);
+    __asm__("" : "+m"(index)); /* Loading the lanes again is cheaper than extracting them. */
+    return v_gather_stored(table, &index);
 }
 
 LANE_INLINE vbits v_lookup(const word *table, vbits index, int size) {
     if (size > 16) return v_gather(table, index);
+    if (size <= 4) { /* On Zen, a permute within the halves takes a third of the time. */
+        const __m256i items = _mm256_broadcastsi128_si256(avx2_load_low(table, 16));
+        return v_bits(_mm256_permutevar_ps((__m256)items, (__m256i)index));
+    }
     const vreal low = _mm256_permutevar8x32_ps(v_load(table), (__m256i)index);
     if (size <= 8) return v_bits(low);
     const vreal high = _mm256_permutevar8x32_ps(v_load(table + 8), (__m256i)index);
@@ -233,6 +238,15 @@ LANE_INLINE void v_store_narrow(char *target, const vbits v[UNROLL], int size, b
     } else {
         const __m128i upper = _mm256_extracti128_si256(pairs, 1);
         avx2_put_half(target, _mm_packus_epi16(_mm256_castsi256_si128(pairs), upper), stream);
+    }
+}
+
+#define LANES_STORE_LOW_BYTES
+
+LANE_INLINE void v_store_low_bytes(char *target, const vbits v[UNROLL]) {
+    UNROLLED for (int64_t k = 0; k < UNROLL; k += 2) {
+        const __m256i bytes = _mm256_packus_epi16((__m256i)v[k], (__m256i)v[k + 1]);
+        v_store_bits(target + 16 * k, (vbits)avx2_join_halves(bytes));
     }
 }
 

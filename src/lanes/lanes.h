@@ -133,9 +133,11 @@ LANE_INLINE vreal v_with_sign(vreal magnitude, vreal sign) {
  *   v_fence()                orders such stores before later ones
  *
  * For 32-bit lanes: v_sqrt, and v_mul_high(a, b), the upper half of the unsigned product.
+ * With LANES_REORDER_PRODUCTS, its lanes come as v_product_order(x) moves them, which is a swap.
  * With LANES_CONVERT_HALF, also v_load_half(p) and v_store_half(p, v[UNROLL], stream). With
- * LANES_GATHER_CHUNK, v_gather_chunk(table, v[UNROLL]), which replaces each index with its item.
+ * LANES_GATHER_STORED, v_gather_stored(table, p), for an index that lies in memory.
  *
- * For 64-bit lanes: v_fma, and v_load_single, v_store_single, v_round_single for float32. */
+ * For 64-bit lanes: v_fma, and v_load_single, v_store_single, v_round_single for float32. With
+ * LANES_STORE_LOW_BYTES, v_store_low_bytes(p, v[UNROLL]), which narrows 16-bit numbers to bytes. */
 
 #endif

@@ -51,31 +51,31 @@ LANE_INLINE void codebook_search_tree(const word *tree, const vreal *x, vbits *r
     }
 }
 
-#if LANE_BITS == 32
+/* The steps of a search by rdl_codebook_index, which is right only on 32-bit lanes. */
+typedef struct codebook_keys {
+    vbits floor, ceiling, shift;
+    const void *buckets;
+} codebook_keys;
 
-#ifndef LANES_GATHER_CHUNK
-LANE_INLINE void v_gather_chunk(const word *table, vbits v[UNROLL]) {
-    UNROLLED for (int k = 0; k < UNROLL; k++) v[k] = v_gather(table, v[k]);
-}
-#endif
-
-/* All the keys come first, so that no gather waits for its own. */
-LANE_INLINE void codebook_search_index(const rdl_codebook_index *index, const vreal x[UNROLL],
-                                       vbits ranks[UNROLL]) {
-    const vbits shift = v_splat_bits((word)index->shift);
-    vbits keys[UNROLL];
-    UNROLLED for (int k = 0; k < UNROLL; k++) {
-        const vbits magnitude = v_bits(v_abs(x[k]));
-        const vbits raised = v_max_bits(magnitude - (word)index->floor, v_splat_bits(1));
-        const vbits most = v_min_bits(magnitude, v_splat_bits((word)index->ceiling));
-        keys[k] = v_min_bits(raised, most) ^ (vbits)((vsigned)v_bits(x[k]) >> 31);
-        ranks[k] = (vbits)((vsigned)keys[k] >> (vsigned)shift);
-    }
-    v_gather_chunk(index->buckets + RDL_BUCKETS / 2, ranks);
-    UNROLLED for (int k = 0; k < UNROLL; k++) ranks[k] = (keys[k] + ranks[k]) >> shift;
+LANE_INLINE codebook_keys codebook_keys_of(const rdl_codebook_index *index) {
+    return (codebook_keys){v_splat_bits((word)index->floor), v_splat_bits((word)index->ceiling),
+                           v_splat_bits((word)index->shift), index->buckets + RDL_BUCKETS / 2};
 }
 
-#endif
+LANE_INLINE vbits codebook_key(const codebook_keys *c, vreal x) {
+    const vbits magnitude = v_bits(v_abs(x));
+    const vbits raised = v_max_bits(magnitude - c->floor, v_splat_bits(1));
+    return v_min_bits(raised, v_min_bits(magnitude, c->ceiling)) ^
+           (vbits)((vsigned)v_bits(x) >> 31);
+}
+
+LANE_INLINE vbits codebook_bucket(const codebook_keys *c, vbits key) {
+    return (vbits)((vsigned)key >> (vsigned)c->shift);
+}
+
+LANE_INLINE vbits codebook_rank(const codebook_keys *c, vbits key, vbits item) {
+    return (key + item) >> c->shift;
+}
 
 /* Stochastic rounding: `rank` is that of the lower neighbour, and may rise by one. */
 LANE_INLINE vbits codebook_draw(const rdl_codebook *book, const rounding_constants *c, vbits rank,

@@ -14,13 +14,15 @@ LANE_INLINE void prefetch(const char *source, int64_t ahead, int64_t size) {
     }
 }
 
-/* For a reader of every line in turn: asks for the four pages after its own four, a line of each at
- * a time. Memory serves several pages at once faster than one. */
-LANE_INLINE void prefetch_across_pages(const char *source) {
+/* For a reader that goes on in steps of at most `size` bytes, a power of two: asks for the four
+ * pages after its own four, a piece of each at a time. Memory serves several pages at once faster
+ * than one. */
+LANE_INLINE void prefetch_across_pages(const char *source, uintptr_t size) {
     enum { LINE = 64, PAGE = 4096, PAGES = 4, WINDOW = PAGES * PAGE };
-    const uintptr_t address = (uintptr_t)source, line = address % WINDOW / LINE;
-    const uintptr_t place = line % PAGES * PAGE + line / PAGES * LINE;
-    prefetch(source, (int64_t)(WINDOW - address % WINDOW + place), 1);
+    if (size < LINE) size = LINE;
+    const uintptr_t address = (uintptr_t)source, piece = address % WINDOW / size;
+    const uintptr_t place = piece % PAGES * PAGE + piece / PAGES * size;
+    prefetch(source, (int64_t)(WINDOW - address % WINDOW + place), (int64_t)size);
 }
 
 /* The bits of a 16-bit IEEE format with `man` mantissa bits, rounded to nearest. */

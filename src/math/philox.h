@@ -39,6 +39,8 @@ LANE_INLINE vbits philox_field(philox_state state, int field, int bits, bool hal
     return field % 2 ? both >> (32 - bits) : (both & 0xFFFF) >> (16 - bits);
 }
 
+/* Where v_mul_high() swaps lanes, a low half stays as it is: the next round's high half, which it
+ * meets, has been swapped twice. The first round's are the same in every lane. */
 LANE_INLINE philox_state philox_round(const philox_key *key, int round, philox_state state) {
     const vbits first = v_splat_bits(0xD2511F53U);
     const vbits second = v_splat_bits(0xCD9E8D57U);
@@ -46,6 +48,15 @@ LANE_INLINE philox_state philox_round(const philox_key *key, int round, philox_s
     return (philox_state){
         {v_mul_high(words[2], second) ^ (words[1] ^ key->low[round]), words[2] * second,
          v_mul_high(words[0], first) ^ (words[3] ^ key->high[round]), words[0] * first}};
+}
+
+/* After the last round, puts every word's lanes in order. */
+LANE_INLINE philox_state philox_finish(philox_state state) {
+#ifdef LANES_REORDER_PRODUCTS
+    state.words[1] = v_product_order(state.words[1]);
+    state.words[3] = v_product_order(state.words[3]);
+#endif
+    return state;
 }
 
 #endif

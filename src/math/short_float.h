@@ -62,6 +62,35 @@ LANE_INLINE vbits short_encode(const short_constants *c, short_shape shape, int 
     return is_signed ? code | ((v_bits(x) >> c->sign_shift) & c->sign_code) : code;
 }
 
+/* The offset for short_encode_scaled() under a scale that is a power of two. `least` is that times
+ * the element's least normal value, and is normal too. */
+LANE_INLINE vbits short_scaled_offset(const short_constants *c, vreal least) {
+    const vbits half = v_splat_bits(1) << (c->man_shift - (SHORT_RANDOM_BITS + 1));
+    return half - (v_bits(least) - (v_bits(c->min_normal) - c->origin));
+}
+
+/* A stochastic short_encode() of `x` over that scale, on the bits of `x` itself. Its magnitude is
+ * within the element's top binade, and under SHORT_SIGNED at least `least`. A tie in keeping 16
+ * bits matters only if they and R then add up to a whole step, and there R's parity gives theirs.
+ */
+LANE_INLINE vbits short_encode_scaled(const short_constants *c, short_shape shape, vbits offset,
+                                      vreal x, vbits random) {
+    const vbits draw = (random << (c->man_shift - SHORT_RANDOM_BITS)) - (random & 1);
+    const vbits sum = (v_bits(x) + offset) + draw;
+    if (shape != SHORT_SIGNED) return v_max_bits(sum, v_splat_bits(0)) >> c->man_shift;
+    return ((sum << (c->sign_shift - c->man_shift)) | (sum & SIGN_BIT)) >> c->sign_shift;
+}
+
+/* The value of a stochastic short_encode(), for SHORT_SIGNED. */
+LANE_INLINE vreal short_round(const short_constants *c, vreal x, vbits random) {
+    const vreal magnitude = v_min(c->max, v_abs(x));
+    const vreal binade =
+        v_real(v_max_bits(v_bits(c->min_normal), v_bits(magnitude) & EXPONENT_BITS));
+    const vbits lifted = v_bits(v_exact_mul_add(binade, c->lift, magnitude)) + random;
+    const vreal whole = v_real(lifted & ~(word)((1 << SHORT_RANDOM_BITS) - 1));
+    return v_with_sign(v_exact_mul_add(-binade, c->lift, whole), x);
+}
+
 LANE_INLINE vbits short_magnitude(const short_constants *c, short_shape shape, vbits code) {
     return shape == SHORT_SIGNED ? code & c->magnitude_mask : code;
 }
@@ -74,6 +103,18 @@ LANE_INLINE vreal short_decode(const short_constants *c, short_shape shape, vbit
     /* Read as a subnormal, a code is smaller only if it is one. */
     const vreal subnormal = v_exact_mul_add(normal, v_splat(2), -c->min_normal);
     return v_real(v_bits(v_min(normal, subnormal)) | ((code ^ magnitude) << c->sign_shift));
+}
+
+/* A SHORT_SIGNED code's fields in the same places of a real. Times short_raw_factor(), that is its
+ * value; a subnormal code gives a subnormal. */
+LANE_INLINE vreal short_decode_raw(const short_constants *c, vbits code) {
+    const vsigned spread =
+        (vsigned)(code << c->sign_shift) >> (vsigned)(c->sign_shift - c->man_shift);
+    return v_real((vbits)spread & (SIGN_BIT | ((c->sign_code - 1) << c->man_shift)));
+}
+
+LANE_INLINE double short_raw_factor(const rdl_element *element) {
+    return element->min_normal / FLT_MIN;
 }
 
 /* `x` is within the range of bfloat16, which drops just as many bits as are drawn. */

@@ -85,10 +85,19 @@ LANE_INLINE vreal update_direction(const update_constants *c, update_recipe reci
     return recipe.nesterov ? g + c->look_ahead * m : m;
 }
 
+LANE_INLINE vreal update_gradient(const update_constants *c, update_recipe recipe, vreal weight,
+                                  vreal g) {
+    if (recipe.maximize) g = -g;
+    return recipe.coupled ? g + c->weight_decay * weight : g;
+}
+
+LANE_INLINE vreal update_weight(const update_constants *c, vreal weight, vreal direction) {
+    return weight * c->decay - c->rate * direction;
+}
+
 LANE_INLINE update_values update_step(const update_constants *c, update_recipe recipe,
                                       const update_values *old, vreal g) {
-    if (recipe.maximize) g = -g;
-    if (recipe.coupled) g += c->weight_decay * old->weight;
+    g = update_gradient(c, recipe, old->weight, g);
     if (recipe.rule == RDL_UPDATE_LARS) g *= c->gradient_scale;
     update_values next;
     UNROLLED for (int i = 0; i < RDL_MOMENTS; i++) {
@@ -96,7 +105,7 @@ LANE_INLINE update_values update_step(const update_constants *c, update_recipe r
             update_keeps(recipe, i) ? update_average(c, i, old->moments[i], g) : v_splat(0);
     }
     next.direction = update_direction(c, recipe, old, g, &next);
-    next.weight = old->weight * c->decay - c->rate * next.direction;
+    next.weight = update_weight(c, old->weight, next.direction);
     return next;
 }
 

@@ -80,7 +80,7 @@ static void draw_random(const accumulation_job *job, int64_t panel, int64_t top,
                 RDL_SUM_COLUMNS * (line * (uint64_t)block->depth + (uint64_t)first);
             block->random[role][row] = job->team.kernels.narrow->only.random(
                 job->options.seed, job->options.stream, index, count * RDL_SUM_COLUMNS, bits,
-                space->random[role][row]);
+                space->random[role][row], NULL);
         }
     }
 }

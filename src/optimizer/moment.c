@@ -93,10 +93,17 @@ static bool fuses(const rdl_scheme *scheme) {
            (cast->rounding == RDL_ROUND_NEAREST || cast->random_bits == 16);
 }
 
-bool rdl_moments_fuse(const rdl_stored_moment moments[RDL_FUSED_MOMENTS]) {
-    const rdl_scheme *first = &moments[0].scheme, *second = &moments[1].scheme;
-    return fuses(first) && fuses(second) && first->group.length == second->group.length &&
-           first->scale == second->scale && first->cast.rounding == second->cast.rounding;
+bool rdl_moments_fuse(const rdl_stored_moment moments[RDL_MOMENTS], const bool kept[RDL_MOMENTS]) {
+    const rdl_scheme *first = NULL;
+    for (int i = 0; i < RDL_MOMENTS; i++) {
+        if (!kept[i]) continue;
+        const rdl_scheme *scheme = &moments[i].scheme;
+        if (!first) first = scheme;
+        if (!fuses(scheme) || scheme->group.length != first->group.length ||
+            scheme->cast.rounding != first->cast.rounding)
+            return false;
+    }
+    return first != NULL;
 }
 
 rdl_fused_moment rdl_moment_fused_at(const rdl_stored_moment *stored, int64_t begin) {
@@ -126,7 +133,8 @@ static rdl_scaling scale_span(const rdl_setup *setup, int64_t begin, int64_t cou
     if (values) {
         batch.extremes = (rdl_extremes){workspace->arrays[0], workspace->arrays[1]};
         setup->values->measure(scheme->scale, values, RDL_FLOAT32,
-                               (rdl_runs){count, length, count, length, count}, batch.extremes);
+                               (rdl_runs){count, length, count, length, count}, false,
+                               batch.extremes);
         table.scaling.ordinary = rdl_scales_compute(setup, batch, table.first);
     } else {
         table.scaling.ordinary = rdl_scales_decode(setup, batch, table.first);

@@ -30,8 +30,8 @@ rdl_status rdl_moment_open(const rdl_team *team, rdl_moment moment, const rdl_qu
 /* Whether the scheme can hold the moment; see docs/reference/update-rules.md. */
 rdl_status rdl_moment_check_scheme(rdl_moment moment, const rdl_scheme *scheme);
 
-/* Whether a momentum and a second moment are as rdl_fused_span asks. */
-bool rdl_moments_fuse(const rdl_stored_moment moments[RDL_FUSED_MOMENTS]);
+/* Whether the moments that are kept are as rdl_fused_span asks. */
+bool rdl_moments_fuse(const rdl_stored_moment moments[RDL_MOMENTS], const bool kept[RDL_MOMENTS]);
 rdl_fused_moment rdl_moment_fused_at(const rdl_stored_moment *stored, int64_t begin);
 
 /* Values [begin, begin + count), where `begin` is a multiple of RDL_SPAN and `count` at most that.

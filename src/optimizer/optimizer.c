@@ -81,12 +81,16 @@ static void measure_span(step_task *task, int64_t begin, rdl_update_span span) {
 }
 
 static bool update_fused(step_task *task, int64_t begin, const rdl_update_span *span) {
-    const rdl_stored_moment *moments = task->parameter.moments;
-    if (task->update.rule != RDL_UPDATE_ADAM || !rdl_moments_fuse(moments)) return false;
-    const int64_t skipped = task->job->team.kernels.narrow->only.update_fused(&(rdl_fused_span){
-        *span,
-        {rdl_moment_fused_at(&moments[0], begin), rdl_moment_fused_at(&moments[1], begin)},
-        draw(task, &moments[0].scheme, begin, span->count)});
+    const rdl_open_parameter *parameter = &task->parameter;
+    if (!rdl_moments_fuse(parameter->moments, parameter->kept)) return false;
+    rdl_fused_span fused = {.values = *span};
+    for (int i = 0; i < RDL_MOMENTS; i++) {
+        if (!parameter->kept[i]) continue;
+        fused.values.moments[i] = task->workspace->moments[i];
+        fused.moments[i] = rdl_moment_fused_at(&parameter->moments[i], begin);
+        fused.random = draw(task, fused.moments[i].scheme, begin, span->count);
+    }
+    const int64_t skipped = task->job->team.kernels.narrow->only.update_fused(&fused);
     task->skipped += rdl_max(0, skipped);
     return skipped >= 0;
 }

@@ -16,7 +16,7 @@ static uint32_t draw_for_row(rdl_step_random *random, uint64_t row) {
     const uint64_t index = RDL_SPAN + row, block = index / RDL_RANDOM_BLOCK;
     if (block != random->row_block) {
         random->kernels->random(random->seed, random->stream, block * RDL_RANDOM_BLOCK,
-                                RDL_RANDOM_BLOCK, random->bits, random->rows);
+                                RDL_RANDOM_BLOCK, random->bits, random->rows, NULL);
         random->row_block = block;
     }
     return random->rows[index % RDL_RANDOM_BLOCK];
@@ -27,7 +27,7 @@ const uint32_t *rdl_step_random_at(rdl_step_random *random, int bits, int64_t be
     if (bits == 0) return NULL;
     if (bits != random->bits) {
         random->kernels->random(random->seed, random->stream, 0, random->place_count, bits,
-                                random->places);
+                                random->places, NULL);
         random->bits = bits;
         random->row_block = NO_BLOCK;
     } else if (begin == random->begin) {

@@ -59,6 +59,7 @@ static const rdl_view *in_any_order(const rdl_view *x, rdl_view *dense) {
 typedef struct measure_task {
     const rdl_setup *setup;
     rdl_extremes table;
+    bool from_memory;
 } measure_task;
 
 static void measure_slice(const void *argument, const rdl_slice *slice) {
@@ -71,7 +72,7 @@ static void measure_slice(const void *argument, const rdl_slice *slice) {
     for (int64_t begin = slice->begin; begin < slice->end;) {
         rdl_cursor cursor = rdl_cursor_at(&setup->grouping, begin, slice->end);
         const int64_t groups = rdl_cursor_limit(&setup->grouping, begin, &cursor, RDL_BATCH);
-        setup->values->measure(rule, values, setup->dtype, cursor.runs, found);
+        setup->values->measure(rule, values, setup->dtype, cursor.runs, task->from_memory, found);
         setup->values->merge(rule, rdl_extremes_from(setup, task->table, cursor.group), found,
                              groups);
         values += cursor.runs.count * rdl_dtype_size(setup->dtype);
@@ -81,7 +82,7 @@ static void measure_slice(const void *argument, const rdl_slice *slice) {
 
 static void measure_worker(void *argument, int worker) {
     const measure_job *job = argument;
-    const measure_task task = {job->setup, table_of(job, worker)};
+    const measure_task task = {job->setup, table_of(job, worker), rdl_view_is_long(job->x)};
     const rdl_walk walk = {job->setup, job->x,
                            .in_order =
                                rdl_rule_has(job->setup->scheme->scale, RDL_RULE_FIRST_LARGEST),

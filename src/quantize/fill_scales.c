@@ -224,9 +224,9 @@ static double largest_raw(const table_job *job) {
     double largest[1 + RDL_PADDING], raw[1 + RDL_PADDING];
     rdl_scale_batch batch = rdl_scale_batch_of(setup, job->table, 0, 1, NULL, NULL);
     batch.extremes.above = largest;
-    setup->values->measure(RDL_SCALE_ABSMAX, job->extremes.above,
-                           batch.real_size == 4 ? RDL_FLOAT32 : RDL_FLOAT64,
-                           (rdl_runs){groups, groups, groups, groups, groups}, batch.extremes);
+    setup->values->measure(
+        RDL_SCALE_ABSMAX, job->extremes.above, batch.real_size == 4 ? RDL_FLOAT32 : RDL_FLOAT64,
+        (rdl_runs){groups, groups, groups, groups, groups}, false, batch.extremes);
     setup->wide->raw_scales(&batch, raw);
     return raw[0];
 }

@@ -92,7 +92,7 @@ static __attribute__((noinline)) void draw_tile(const rdl_setup *setup,
                     options->offset + (uint64_t)(tile.begin + (top + row) * tile.step + left);
                 setup->team->kernels.narrow->only.random(
                     options->seed, options->stream, index, columns, bits,
-                    strip[row] + RDL_RANDOM_BLOCK - index % block);
+                    strip[row] + RDL_RANDOM_BLOCK - index % block, NULL);
             }
             const rdl_block copy = {.strided = (char *)(staging + left * tile.rows + top),
                                     .dense = (char *)(strip[0] + RDL_RANDOM_BLOCK),

@@ -11,10 +11,9 @@
 #include "quantize/reorder.h"
 
 enum {
-    FUSED_VALUES = 2048, /* In a batch of short groups. */
+    FUSED_VALUES = 4096, /* In a batch of short groups. */
     LOOKAHEAD = 4096,    /* Bytes. */
     ALIASING_BYTES = 512,
-    STREAM_BYTES = 16 << 20, /* A larger output would only flush the cache. */
 };
 
 typedef struct transform_job {
@@ -38,9 +37,11 @@ static void run_span(const transform_job *job, const rdl_slice *slice, int64_t i
     _Alignas(64) uint32_t random[RDL_SPAN + 2 * RDL_RANDOM_BLOCK + RDL_PADDING];
     if (slice->random) span.random = slice->random + (index - slice->begin);
     if (draws_by_span(job, slice)) {
+        /* The last span fetched this one's values as far as its lookahead. */
+        const int64_t fetched = rdl_min(span.lookahead, (slice->end - index) * job->x->size);
         span.random = setup->team->kernels.narrow->only.random(
             options->seed, options->stream, options->offset + (uint64_t)index, span.count,
-            setup->scheme->cast.random_bits, random);
+            setup->scheme->cast.random_bits, random, slice->source + offset + fetched);
     }
     if (options->clipped) {
         span.source = slice->source + offset;
@@ -156,7 +157,8 @@ static void run_fused_batch(const transform_job *job, const rdl_slice *slice, in
         const char *values = slice->source + (begin - slice->begin) * job->x->size;
         batch.extremes = rdl_extremes_over(table.scaling);
         setup->values->measure(setup->scheme->scale, values, setup->dtype,
-                               rdl_cursor_at(&setup->grouping, begin, end).runs, batch.extremes);
+                               rdl_cursor_at(&setup->grouping, begin, end).runs, false,
+                               batch.extremes);
         table.scaling.ordinary = rdl_scales_compute(setup, batch, first);
     } else {
         table.scaling.ordinary = rdl_scales_decode(setup, batch, first);
@@ -201,12 +203,13 @@ static bool can_fuse(const rdl_setup *setup) {
            grouping->groups >= setup->team->workers;
 }
 
+/* A long output would only flush the cache. */
 static bool should_stream(const rdl_setup *setup, const rdl_view *x, const rdl_view *out) {
     if (out) {
         const bool in_place = x && x->data == out->data;
-        return out->dense && !in_place && out->count * out->size >= STREAM_BYTES;
+        return !in_place && rdl_view_is_long(out);
     }
-    return rdl_plane_size(setup->codes) >= STREAM_BYTES && rdl_plane_is_direct(setup->codes);
+    return rdl_plane_size(setup->codes) >= RDL_UNCACHED_BYTES && rdl_plane_is_direct(setup->codes);
 }
 
 rdl_status rdl_transform(const rdl_setup *setup, const rdl_view *x, const rdl_view *out,

@@ -75,7 +75,7 @@ static share measure(const rdl_kernels *kernels, const char *values, rdl_dtype d
     const rdl_runs run = {
         .count = count, .length = count, .width = count, .run_left = count, .row_left = count};
     (wide ? &kernels->wide->values : &kernels->narrow->values)
-        ->measure(RDL_SCALE_MINMAX, values, dtype, run, (rdl_extremes){&above, &below});
+        ->measure(RDL_SCALE_MINMAX, values, dtype, run, false, (rdl_extremes){&above, &below});
     share found = {.below = wide ? (float)below.wide[0] : below.narrow[0],
                    .above = wide ? (float)above.wide[0] : above.narrow[0]};
     found.refused = !isfinite(found.below) || !isfinite(found.above);

@@ -10,6 +10,8 @@
 /* The values in a staging buffer. */
 enum { RDL_STAGED = 65536 };
 
+enum { RDL_UNCACHED_BYTES = 16 << 20 };
+
 /* The addresses [begin, end). */
 typedef struct rdl_extent {
     uintptr_t begin, end;
@@ -68,5 +70,10 @@ void rdl_view_copy(const rdl_view *view, rdl_slices slices, char *staging, bool 
 
 /* Whether memory runs down the columns of the view's matrices. */
 bool rdl_view_is_transposed(const rdl_view *view);
+
+/* Whether it is dense, and too large for a cache to hold. */
+static inline bool rdl_view_is_long(const rdl_view *view) {
+    return view->dense && view->count * view->size >= RDL_UNCACHED_BYTES;
+}
 
 #endif

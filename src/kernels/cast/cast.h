@@ -4,14 +4,11 @@
 #define RDL_KERNELS_CAST_CAST_H
 
 #include "kernels/cast/chunk.h"
+#include "kernels/cast/search.h"
 #include "lanes/nibbles.h"
-
-/* One or more whole chunks that stand at `first` in the span. */
-typedef struct span_part {
-    const char *source;
-    char *target;
-    int64_t first, count;
-} span_part;
+#if LANE_BITS == 32
+#include "math/short_float.h"
+#endif
 
 LANE_INLINE void span_loop(const span_state *shared, span_action action, cast_recipe recipe,
                            span_part part) {
@@ -23,7 +20,7 @@ LANE_INLINE void span_loop(const span_state *shared, span_action action, cast_re
     part.target += start * state.target_size;
     const int64_t last = part.first + part.count - CHUNK - start;
     for (int64_t place = part.first + start;; place += step) {
-        prefetch(part.source, state.lookahead, UNROLL * sizeof(vreal));
+        prefetch_chunk(&state, part.source);
         if (action == SPAN_DECODE && recipe.kind == RDL_ELEMENT_CODEBOOK) {
             decode_codebook_chunk(&state, recipe, part.source, part.target, place);
         } else if (action == SPAN_DECODE) {
@@ -117,7 +114,9 @@ LANE_INLINE void span_dispatch(const span_state *state, span_action action, span
 LANE_INLINE void span_dispatch_codebook(const span_state *state, span_action action,
                                         span_part part) {
     cast_recipe recipe = {.kind = RDL_ELEMENT_CODEBOOK, .rounding = state->scheme->cast.rounding};
-    if (action != SPAN_CLIPS && state->codebook->small) {
+    if (action == SPAN_ROUND || action == SPAN_ENCODE) {
+        search_dispatch(state, action, recipe, part);
+    } else if (action == SPAN_DECODE && state->codebook->small) {
         recipe.plain = true;
         span_loop(state, action, recipe, part);
     } else {
@@ -144,6 +143,10 @@ SPAN_LOOPS clips_part(const span_state *state, const span_part *part) {
 }
 
 SPAN_LOOPS codebook_part(const span_state *state, span_action action, const span_part *part) {
+    if (action == SPAN_ENCODE && search_is_usual(state)) {
+        search_usual(state, part);
+        return;
+    }
     switch (action) {
     case SPAN_ROUND: span_dispatch_codebook(state, SPAN_ROUND, *part); break;
     case SPAN_ENCODE: span_dispatch_codebook(state, SPAN_ENCODE, *part); break;
@@ -172,11 +175,44 @@ SPAN_LOOPS decode_nibbles_part(const span_state *shared, const span_part *given)
         store_products(x, &state, part.target + i * state.target_size, part.first + i);
     }
 }
+
+/* A chunk that holds a NaN, or a value that overflows to more than a clamp, takes the general loop.
+ */
+SPAN_LOOPS round_short_part(const span_state *shared, const span_part *given) {
+    span_state state = *shared;
+    state.flags &= ~(unsigned)(state.flags & SCALED ? SUBNORMALS : SUBNORMALS | GUARD_VALUES);
+    const span_part part = *given;
+    const rdl_cast *cast = &state.scheme->cast;
+    const short_constants c = short_prepare(&cast->element, SHORT_RANDOM_BITS);
+    const vreal limit = cast->overflow == RDL_OVERFLOW_SATURATE ? v_splat(INFINITY) : c.max;
+    for (int64_t i = 0; i < part.count; i += CHUNK) {
+        const span_part chunk = {part.source + i * state.source_size,
+                                 part.target + i * state.target_size, part.first + i, CHUNK};
+        vreal x[UNROLL];
+        prefetch_chunk(&state, chunk.source);
+        load_chunk(x, chunk.source, 0, state.dtype);
+        if (state.flags & SCALED) take_quotients(x, &state, chunk.first);
+        if (RARELY(!all_within(x, limit))) {
+            round_part(shared, &(span_part){chunk.source, chunk.target, chunk.first, CHUNK});
+            continue;
+        }
+        UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
+            x[k] = short_round(&c, x[k], v_load_bits(state.random + chunk.first + k * LANES));
+        }
+        store_products(x, &state, chunk.target, chunk.first);
+    }
+}
 #endif
 
 LANE_INLINE void run_part(const span_state *state, span_action action, const span_part *part) {
 #if LANE_BITS == 32
-    if (action == SPAN_DECODE && state->scheme->cast.element.bits <= 4 &&
+    const rdl_cast *cast = &state->scheme->cast;
+    if (action == SPAN_ROUND && cast->random_bits == SHORT_RANDOM_BITS &&
+        short_shape_of(&cast->element) == SHORT_SIGNED && !avoids_subnormals(state)) {
+        round_short_part(state, part);
+        return;
+    }
+    if (action == SPAN_DECODE && cast->element.bits <= 4 &&
         !(state->flags & (ZERO_POINTS | OFFSETS))) {
         decode_nibbles_part(state, part);
         return;

@@ -51,10 +51,10 @@ LANE_INLINE bool all_within(const vreal x[UNROLL], vreal limit) {
     return !v_any(v_less_bits(v_bits(limit), largest));
 }
 
-/* One chunk, which stands at `place` in the span. */
-LANE_INLINE void cast_chunk(const span_state *state, span_action action, cast_recipe recipe,
-                            const char *source, char *target, int64_t place) {
-    vreal input[UNROLL], x[UNROLL];
+/* Reads the chunk that stands at `place` in the span, and takes its quotients `x`. */
+LANE_INLINE void start_chunk(vreal x[UNROLL], vreal input[UNROLL], const span_state *state,
+                             span_action action, cast_recipe recipe, const char *source,
+                             int64_t place) {
     load_chunk(input, source, 0, state->dtype);
     UNROLLED for (int k = 0; k < UNROLL; k++) x[k] = input[k];
     if (has_offsets(state, recipe)) add_offsets(x, state, place);
@@ -65,6 +65,12 @@ LANE_INLINE void cast_chunk(const span_state *state, span_action action, cast_re
             x[k] = v_select(V_MASK(input[k] > 0), raised, x[k]);
         }
     }
+}
+
+LANE_INLINE void cast_chunk(const span_state *state, span_action action, cast_recipe recipe,
+                            const char *source, char *target, int64_t place) {
+    vreal input[UNROLL], x[UNROLL];
+    start_chunk(x, input, state, action, recipe, source, place);
     if (recipe.kind == RDL_ELEMENT_CODEBOOK) {
         finish_codebook_chunk(x, state, action, recipe, target, place);
         return;

@@ -9,7 +9,12 @@ LANE_INLINE void search_chunk(vbits ranks[UNROLL], const vreal x[UNROLL], const 
                               bool small) {
 #if LANE_BITS == 32
     if (!small && !RARELY(book->index.shift == 0)) {
-        codebook_search_index(&book->index, x, ranks);
+        const codebook_keys c = codebook_keys_of(&book->index);
+        UNROLLED for (int k = 0; k < UNROLL; k++) {
+            const vbits key = codebook_key(&c, x[k]);
+            ranks[k] =
+                codebook_rank(&c, key, v_gather((const word *)c.buckets, codebook_bucket(&c, key)));
+        }
         return;
     }
 #endif
@@ -35,7 +40,7 @@ LANE_INLINE void store_entries(vreal x[UNROLL], const vbits ranks[UNROLL], const
 LANE_INLINE void store_codes(const vreal x[UNROLL], vbits codes[UNROLL], const span_state *state,
                              bool small, char *target) {
     const rdl_codebook *book = state->codebook;
-    if (!book->ascending) {
+    if (!(state->flags & ASCENDING) && !book->ascending) {
         UNROLLED for (int k = 0; k < UNROLL; k++) {
             codes[k] = codebook_code(book, codes[k], x[k], small);
         }
@@ -46,6 +51,24 @@ LANE_INLINE void store_codes(const vreal x[UNROLL], vbits codes[UNROLL], const s
         }
     }
     v_store_narrow(target, codes, 1, state->flags & STREAM);
+}
+
+/* Writes the quotients `x`, once a search has given their `ranks`. */
+LANE_INLINE void finish_ranks(vreal x[UNROLL], vbits ranks[UNROLL], const span_state *state,
+                              span_action action, cast_recipe recipe, char *target, int64_t place) {
+    if (recipe.rounding == RDL_ROUND_STOCHASTIC) {
+        const cast_constants *cast = &state->constants->cast;
+        UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
+            const vbits random = v_load_narrow(state->random + place + k * LANES, 4);
+            ranks[k] = codebook_draw(state->codebook, &cast->rounding, ranks[k], x[k], random,
+                                     recipe.plain);
+        }
+    }
+    if (action == SPAN_ROUND) {
+        store_entries(x, ranks, state, recipe.plain, target, place);
+    } else {
+        store_codes(x, ranks, state, recipe.plain, target);
+    }
 }
 
 /* Rounds and writes the quotients `x`. */
@@ -61,18 +84,7 @@ LANE_INLINE void finish_codebook_chunk(vreal x[UNROLL], const span_state *state,
         return;
     }
     search_chunk(ranks, x, state->codebook, recipe.plain);
-    if (recipe.rounding == RDL_ROUND_STOCHASTIC) {
-        UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
-            const vbits random = v_load_narrow(state->random + place + k * LANES, 4);
-            ranks[k] = codebook_draw(state->codebook, &cast->rounding, ranks[k], x[k], random,
-                                     recipe.plain);
-        }
-    }
-    if (action == SPAN_ROUND) {
-        store_entries(x, ranks, state, recipe.plain, target, place);
-    } else {
-        store_codes(x, ranks, state, recipe.plain, target);
-    }
+    finish_ranks(x, ranks, state, action, recipe, target, place);
 }
 
 LANE_INLINE void decode_codebook_chunk(const span_state *state, cast_recipe recipe,

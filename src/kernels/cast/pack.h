@@ -4,7 +4,9 @@
 #define RDL_KERNELS_CAST_PACK_H
 
 #include "kernels/kernels.h"
-#include "math/common.h"
+#include "math/dtype.h"
+
+enum { PACK_LOOKAHEAD = 1024 }; /* Bytes */
 
 /* In each slot of 2 * `slot` bits, the lowest `bits`. */
 LANE_INLINE uint64_t low_of_pairs(int slot, int bits) {
@@ -42,6 +44,17 @@ LANE_INLINE void spread_out_all(char *words, int64_t count, int code_bits, int b
     }
 }
 
+#ifndef LANES_STORE_LOW_BYTES
+LANE_INLINE void v_store_low_bytes(char *target, const vbits v[UNROLL]) {
+    vbits x[UNROLL];
+    UNROLLED for (int k = 0; k < UNROLL; k++) {
+        x[k] = (v[k] | v[k] >> 8) & low_of_pairs(16, 16);
+        x[k] = (x[k] | x[k] >> 16) & low_of_pairs(32, 32);
+    }
+    v_store_narrow(target, x, 4, false);
+}
+#endif
+
 /* A field of 4-bit codes is half a word, which lanes can store themselves. These two do whole
  * chunks, and return how many codes that was. */
 LANE_INLINE int64_t pack_nibbles(const char *codes, int64_t count, uint8_t *bytes,
@@ -49,13 +62,12 @@ LANE_INLINE int64_t pack_nibbles(const char *codes, int64_t count, uint8_t *byte
     int64_t i = 0;
     for (; i + 8 * (int64_t)CHUNK <= count; i += 8 * (int64_t)CHUNK) {
         vbits x[UNROLL];
+        prefetch((const char *)bytes + (i >> 1), PACK_LOOKAHEAD, sizeof x / 2);
         UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
             x[k] = v_load_bits(codes + i + 8 * k * LANES);
             x[k] = (high_first ? x[k] << 4 | x[k] >> 8 : x[k] | x[k] >> 4) & low_of_pairs(8, 8);
-            x[k] = (x[k] | x[k] >> 8) & low_of_pairs(16, 16);
-            x[k] = (x[k] | x[k] >> 16) & low_of_pairs(32, 32);
         }
-        v_store_narrow((char *)bytes + (i >> 1), x, 4, false);
+        v_store_low_bytes((char *)bytes + (i >> 1), x);
     }
     return i;
 }

@@ -3,6 +3,7 @@
 #define RDL_KERNELS_CAST_RANDOM_H
 
 #include "kernels/kernels.h"
+#include "math/dtype.h"
 #include "math/philox.h"
 
 /* Two vectors of counters at once hide the multiplier's latency. */
@@ -29,13 +30,13 @@ LANE_INLINE void random_block(const philox_key *key, uint64_t counter, uint64_t 
             }
         }
         UNROLLED for (int64_t i = 0; i < RANDOM_CHAINS; i++) {
-            random_store(state[i], bits, halves, out + lane + i * LANES);
+            random_store(philox_finish(state[i]), bits, halves, out + lane + i * LANES);
         }
     }
 }
 
 static const uint32_t *kernel_random(uint64_t seed, uint64_t stream, uint64_t index, int64_t count,
-                                     int bits, uint32_t *buffer) {
+                                     int bits, uint32_t *buffer, const void *fetch) {
     const bool halves = bits <= 16;
     const int block_shift = philox_block_shift(halves);
     const uint64_t block = (uint64_t)1 << block_shift;
@@ -44,6 +45,7 @@ static const uint32_t *kernel_random(uint64_t seed, uint64_t stream, uint64_t in
     philox_prepare(&key, seed);
     for (uint64_t done = 0; done < skipped + (uint64_t)count; done += block) {
         const uint64_t counter = ((index + done) >> block_shift) * PHILOX_COUNTERS;
+        if (fetch) prefetch(fetch, 2 * (int64_t)done, 2 * RDL_RANDOM_BLOCK);
         random_block(&key, counter, stream, bits, halves, buffer + done);
     }
     return buffer + skipped;

@@ -1,4 +1,4 @@
-/* Shortcuts for encoding float32 to short floats and back, which is most of an optimizer's step.
+/* Shortcuts for encoding to short floats and back, which is most of an optimizer's step.
  * Each looks out for what it cannot do, and then leaves the whole span to the general loop. */
 #ifndef RDL_KERNELS_CAST_SHORT_FLOAT_H
 #define RDL_KERNELS_CAST_SHORT_FLOAT_H
@@ -6,13 +6,16 @@
 #include "kernels/cast/cast.h"
 #include "math/short_float.h"
 
-static short_shape shortcut_for(const rdl_span *span) {
+static short_shape shortcut_for(const rdl_span *span, span_action action) {
     const rdl_scheme *scheme = span->scheme;
-    if (span->dtype != RDL_FLOAT32 || span->count % CHUNK != 0 || span->stream) return SHORT_NONE;
     const short_shape shape = short_shape_of(&scheme->cast.element);
+    const bool any_form = action == SPAN_ENCODE && shape != SHORT_BFLOAT16;
+    if (span->count % CHUNK != 0 || (!any_form && (span->dtype != RDL_FLOAT32 || span->stream)))
+        return SHORT_NONE;
     if (shape == SHORT_BFLOAT16) return scheme->scale == RDL_SCALE_NONE ? shape : SHORT_NONE;
     const bool scaled = rdl_scale_is_computed(scheme) && span->scaling.ordinary &&
-                        !span->subnormals && INT64_C(1) << span->scaling.shift >= CHUNK;
+                        !span->subnormals &&
+                        (any_form || INT64_C(1) << span->scaling.shift >= CHUNK);
     return scaled ? shape : SHORT_NONE;
 }
 
@@ -22,26 +25,24 @@ LANE_INLINE vbits short_random(const uint32_t *random, int kept, int64_t index) 
 
 LANE_INLINE bool encode_bytes(rdl_span span, short_shape shape, int kept) {
     const short_constants c = short_prepare(&span.scheme->cast.element, kept);
-    const bool reciprocal = span.scheme->reciprocal;
+    const span_state state = {.flags = span_flags(&span, SPAN_ENCODE) & ~(unsigned)SUBNORMALS,
+                              .scaling = span.scaling,
+                              .lookahead = span.lookahead};
+    const int64_t size = rdl_dtype_size(span.dtype);
     vbits signs = v_splat_bits(0);
     for (int64_t i = 0; i < span.count; i += CHUNK) {
-        const vreal divisor =
-            v_splat(((const real *)span.scaling.divisor)[i >> span.scaling.shift]);
+        const char *source = (const char *)span.source + size * i;
         vreal x[UNROLL];
         vbits codes[UNROLL];
-        prefetch((const char *)span.source + 4 * i, span.lookahead, sizeof x);
-        load_chunk_of(x, span.source, i, RDL_FLOAT32);
-        if (reciprocal) {
-            UNROLLED for (int k = 0; k < UNROLL; k++) x[k] *= divisor;
-        } else {
-            UNROLLED for (int k = 0; k < UNROLL; k++) x[k] /= divisor;
-        }
+        prefetch_chunk(&state, source);
+        load_chunk(x, source, 0, span.dtype);
+        take_quotients(x, &state, i);
         UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
             signs |= v_bits(x[k]);
             codes[k] =
                 short_encode(&c, shape, kept, x[k], short_random(span.random, kept, i + k * LANES));
         }
-        v_store_narrow((char *)span.target + i, codes, 1, false);
+        v_store_narrow((char *)span.target + i, codes, 1, state.flags & STREAM);
     }
     return shape == SHORT_SIGNED || !v_any(v_less_bits(signs, v_splat_bits(0)));
 }
@@ -78,7 +79,7 @@ LANE_INLINE bool encode_short(const rdl_span *span, short_shape shape, int kept)
 
 static void kernel_encode_or_shortcut(const rdl_span *span) {
     const rdl_cast *cast = &span->scheme->cast;
-    const short_shape shape = shortcut_for(span);
+    const short_shape shape = shortcut_for(span, SPAN_ENCODE);
     if (shape != SHORT_NONE) {
         if (cast->random_bits == SHORT_RANDOM_BITS && encode_short(span, shape, SHORT_RANDOM_BITS))
             return;
@@ -114,7 +115,7 @@ LANE_INLINE bool decode_short(rdl_span span, short_shape shape) {
 }
 
 static void kernel_decode_or_shortcut(const rdl_span *span) {
-    const short_shape shape = shortcut_for(span);
+    const short_shape shape = shortcut_for(span, SPAN_DECODE);
     if (shape == SHORT_SIGNED && decode_short(*span, SHORT_SIGNED)) return;
     if (shape == SHORT_UNSIGNED && decode_short(*span, SHORT_UNSIGNED)) return;
     if (shape == SHORT_BFLOAT16 && decode_short(*span, SHORT_BFLOAT16)) return;

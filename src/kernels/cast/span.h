@@ -25,6 +25,7 @@ enum {
     KEEP_POSITIVE = 2048,
     SUBNORMALS = 4096,
     OFFSETS = 8192,
+    ASCENDING = 16384, /* A loop knows this of the codebook, and need not ask. */
 };
 
 typedef struct span_constants {
@@ -44,6 +45,13 @@ typedef struct span_state {
     const uint32_t *random;
     int64_t source_size, target_size, lookahead;
 } span_state;
+
+/* One or more whole chunks that stand at `first` in the span. */
+typedef struct span_part {
+    const char *source;
+    char *target;
+    int64_t first, count;
+} span_part;
 
 LANE_INLINE unsigned span_flags(const rdl_span *span, span_action action) {
     const rdl_scheme *scheme = span->scheme;
@@ -96,6 +104,10 @@ LANE_INLINE span_state span_prepare(span_constants *constants, const rdl_span *s
 
 LANE_INLINE bool avoids_subnormals(const span_state *state) {
     return LANES_AVOID_SUBNORMALS && RARELY(state->flags & SUBNORMALS);
+}
+
+LANE_INLINE void prefetch_chunk(const span_state *state, const char *source) {
+    prefetch(source, state->lookahead, sizeof(vreal[UNROLL]));
 }
 
 /* The entries of a scaling array for the chunk at `index`. */

@@ -19,7 +19,7 @@
 #include "kernels/accumulate/narrow.h"
 #include "kernels/cast/random.h"
 #include "kernels/cast/short_float.h"
-#include "kernels/optimizer/fused_adam.h"
+#include "kernels/optimizer/fused.h"
 #include "kernels/scale/short_scale.h"
 
 #define ALL_KERNELS                                                                                \

@@ -127,7 +127,7 @@ LANE_INLINE vreal dot_floats(const format_constants *c, rdl_row_form form, const
 
 /* Bytes are bound by memory. Nibbles are bound by arithmetic, and can spare none for addresses. */
 LANE_INLINE void prefetch_codes(rdl_row_form form, const uint8_t *codes) {
-    if (form == RDL_FORM_BYTES) prefetch_across_pages((const char *)codes);
+    if (form == RDL_FORM_BYTES) prefetch_across_pages((const char *)codes, 64);
     if (form == RDL_FORM_NIBBLES) prefetch((const char *)codes, ROW_LOOKAHEAD, 1);
 }
 

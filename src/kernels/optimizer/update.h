@@ -64,13 +64,20 @@ LANE_INLINE int64_t update_loop(const rdl_update_span *shared, const update_cons
                                 update_recipe recipe, rdl_dtype dtype, int64_t count) {
     rdl_update_span span = *shared;
     if (dtype == RDL_FLOAT32) span.weight_dtype = span.gradient_dtype = span.target_dtype = dtype;
+    update_recipe rest = recipe; /* After update_gradient(), which is tested for once a chunk. */
+    rest.maximize = rest.coupled = false;
     int64_t skipped = 0;
     for (int64_t index = 0; index < count; index += CHUNK) {
         update_values old[UNROLL], next[UNROLL];
         vreal gradient[UNROLL], probe[UNROLL];
         update_load(&span, recipe, index, old, gradient);
+        if (RARELY(recipe.maximize | recipe.coupled)) {
+            UNROLLED for (int k = 0; k < UNROLL; k++) {
+                gradient[k] = update_gradient(constants, recipe, old[k].weight, gradient[k]);
+            }
+        }
         UNROLLED for (int k = 0; k < UNROLL; k++) {
-            next[k] = update_step(constants, recipe, &old[k], gradient[k]);
+            next[k] = update_step(constants, rest, &old[k], gradient[k]);
             probe[k] = update_probe(recipe, &next[k]);
         }
         if (RARELY(may_hold_special(probe))) {
@@ -87,8 +94,11 @@ LANE_INLINE int64_t update_by(const rdl_update_span *span, const update_constant
     update_recipe recipe = update_recipe_of(span->update);
     recipe.rule = rule;
     const bool single = span->weight_dtype == RDL_FLOAT32 && span->gradient_dtype == RDL_FLOAT32;
-    if (rule == RDL_UPDATE_ADAM && single && !recipe.coupled && !recipe.maximize) {
-        return update_loop(span, constants, (update_recipe){.rule = rule}, RDL_FLOAT32, count);
+    const bool usual_momentum = rule != RDL_UPDATE_RMSPROP;
+    if (single && !recipe.nesterov && update_keeps(recipe, RDL_MOMENTUM) == usual_momentum) {
+        recipe.momentum = usual_momentum; /* Now constants to the compiler. */
+        recipe.nesterov = false;
+        return update_loop(span, constants, recipe, RDL_FLOAT32, count);
     }
     return update_loop(span, constants, recipe, RDL_BFLOAT16, count);
 }

@@ -18,6 +18,7 @@ typedef struct measure_source {
     const char *values;
     int64_t count;
     word keep, flip;
+    bool from_memory;
 } measure_source;
 
 LANE_INLINE vbits measure_key(measure_source source, vreal x) {
@@ -49,6 +50,8 @@ LANE_INLINE vbits measure_run(measure_source source, rdl_dtype dtype, int64_t in
     const int64_t last = index + length - LANES;
     for (; index + CHUNK <= last + LANES; index += CHUNK) {
         vreal x[UNROLL];
+        if (source.from_memory)
+            prefetch_across_pages(source.values + index * rdl_dtype_size(dtype), sizeof x);
         load_chunk_of(x, source.values, index, dtype);
         const vbits low = v_max_bits(measure_key(source, x[0]), measure_key(source, x[1]));
         const vbits high = v_max_bits(measure_key(source, x[2]), measure_key(source, x[3]));
@@ -93,6 +96,10 @@ LANE_INLINE void measure_even(measure_source source, rdl_dtype dtype, int64_t le
         const int64_t run = rdl_min(next, runs - LANES);
         const int64_t index = run == 0 ? 0 : run * length - spare;
         const vbits inside = spare == 0 ? ~v_splat_bits(0) : run == 0 ? first_lanes : last_lanes;
+        for (int64_t i = 0; source.from_memory && i < LANES * length; i += CHUNK) {
+            prefetch_across_pages(source.values + (index + i) * rdl_dtype_size(dtype),
+                                  sizeof(vreal[UNROLL]));
+        }
         v_store_bits(out + run, measure_block(source, dtype, index, length, inside));
     }
 }
@@ -156,8 +163,10 @@ LANE_INLINE void measure_any(measure_source source, rdl_dtype dtype, rdl_runs ru
     }
 }
 
-static void measure_side(const char *values, rdl_dtype dtype, rdl_runs runs, word flip, real *out) {
-    measure_any((measure_source){values, runs.count, ~(word)0, flip}, dtype, runs, out);
+static void measure_side(const char *values, rdl_dtype dtype, rdl_runs runs, bool from_memory,
+                         word flip, real *out) {
+    measure_any((measure_source){values, runs.count, ~(word)0, flip, from_memory}, dtype, runs,
+                out);
 }
 
 LANE_INLINE word word_at(const void *reals, int64_t index) {
@@ -213,17 +222,18 @@ static void measure_keep_first(const char *values, rdl_dtype dtype, rdl_runs run
 }
 
 static void kernel_measure(rdl_scale_rule rule, const void *values, rdl_dtype dtype, rdl_runs runs,
-                           rdl_extremes out) {
+                           bool from_memory, rdl_extremes out) {
     if (rdl_rule_has(rule, RDL_RULE_OFFSETS)) {
         measure_range(values, dtype, runs, out);
         return;
     }
     if (!rdl_rule_has(rule, RDL_RULE_SIGNS)) {
-        measure_any((measure_source){values, runs.count, ~SIGN_BIT, 0}, dtype, runs, out.above);
+        measure_any((measure_source){values, runs.count, ~SIGN_BIT, 0, from_memory}, dtype, runs,
+                    out.above);
         return;
     }
-    measure_side(values, dtype, runs, 0, out.above);
-    measure_side(values, dtype, runs, SIGN_BIT, out.below);
+    measure_side(values, dtype, runs, from_memory, 0, out.above);
+    measure_side(values, dtype, runs, false, SIGN_BIT, out.below);
     if (rdl_rule_has(rule, RDL_RULE_FIRST_LARGEST)) measure_keep_first(values, dtype, runs, out);
 }
 

@@ -1,11 +1,13 @@
 /* Shortcuts for the usual scales: float32 under absmax, powers of two with float32's exponent, and
- * float16 under absmax, range or signed_max. With groups of a few values the general chain is most
- * of a call. Each gives up on a batch with a scale that is zero or anywhere near a limit. */
+ * float16 under absmax, range or signed_max, and short floats under absmax and one outer scale.
+ * With groups of a few values the general chain is most of a call. Each gives up on a batch with a
+ * scale that is zero or anywhere near a limit. */
 #ifndef RDL_KERNELS_SCALE_SHORT_SCALE_H
 #define RDL_KERNELS_SCALE_SHORT_SCALE_H
 
 #include "kernels/kernels.h"
 #include "math/dtype.h"
+#include "math/short_float.h"
 
 /* A code is a float16, or the bits of a float32 without the lowest `shift`. */
 typedef struct short_scale {
@@ -108,11 +110,66 @@ LANE_INLINE bool half_scale_compute(const rdl_scale_batch *given, const short_sc
     return true;
 }
 
+/* Within these bounds no product or quotient of the scales is near a limit of float32. */
+LANE_INLINE bool nested_scale_suits(const rdl_scale_batch *batch) {
+    const rdl_scheme *scheme = batch->scheme;
+    const rdl_cast *format = &scheme->scale_format->cast;
+    const double reach = scheme->cast.element.reach;
+    if (batch->real_size != sizeof(real) || batch->outer.shift != RDL_ONE_SCALE ||
+        scheme->scale != RDL_SCALE_ABSMAX || scheme->exact_scale || (real)reach != reach ||
+        reach < 0x1p-20 || reach > 0x1p20 || format->rounding != RDL_ROUND_NEAREST ||
+        short_shape_of(&format->element) != SHORT_SIGNED ||
+        format->element.min_positive < 0x1p-30 || format->element.max > 0x1p30)
+        return false;
+    const double outer = *(const double *)batch->outer.scale;
+    return outer >= 0x1p-60 && outer <= 0x1p60 && (real)outer == outer;
+}
+
+LANE_INLINE bool nested_scale_compute(const rdl_scale_batch *given) {
+    const rdl_scale_batch batch = *given;
+    const rdl_scheme *scheme = batch.scheme;
+    const rdl_element *format = &scheme->scale_format->cast.element;
+    const short_constants c = short_prepare(format, 0);
+    const vreal reach = v_constant(scheme->cast.element.reach);
+    const vreal outer = v_constant(*(const double *)batch.outer.scale), inverse = 1 / outer;
+    const vreal least = v_max(v_constant(format->min_positive), v_splat(scheme->scale_min));
+    /* Rounding at most doubles a scale, and `least` raises one no further than this. */
+    const vreal most = v_constant(rdl_dtype_max(batch.dtype) / 4);
+    if (v_any(V_MASK(least * outer * reach > most))) return false;
+    const real *magnitudes = batch.extremes.above;
+    char *codes = batch.codes;
+    for (int64_t first = 0; first < batch.count; first += CHUNK) {
+        vbits chunk[UNROLL], misses = v_splat_bits(0);
+        UNROLLED for (int64_t k = 0; k < UNROLL; k++) {
+            const int64_t i = first + k * LANES;
+            const vreal magnitude = i < batch.count ? v_select(short_scale_inside(batch.count - i),
+                                                               v_load(magnitudes + i), reach)
+                                                    : reach;
+            misses |= ~(V_MASK(magnitude > 0) & V_MASK(magnitude <= most));
+            chunk[k] = short_encode(&c, SHORT_SIGNED, 0, v_max(least, magnitude / reach / outer),
+                                    v_splat_bits(0));
+        }
+        if (v_any(misses)) return false;
+        v_store_narrow(codes + first, chunk, 1, false);
+    }
+    const bool reciprocal = scheme->reciprocal;
+    for (int64_t i = 0; i < batch.count; i += LANES) {
+        const vreal inner = short_decode(&c, SHORT_SIGNED, v_load_narrow(codes + i, 1));
+        if (batch.scaling.scale) v_store((real *)batch.scaling.scale + i, inner * outer);
+        if (batch.scaling.divisor)
+            v_store((real *)batch.scaling.divisor + i,
+                    reciprocal ? inverse / inner : inner * outer);
+    }
+    return true;
+}
+
 /* One float32 division rounds as the general chain's two steps do, since 53 >= 2 * 24 + 2. */
 static bool kernel_short_compute(const rdl_scale_batch *batch) {
     const rdl_scheme *scheme = batch->scheme;
     const double reach = scheme->cast.element.reach;
     const bool pow2 = scheme->scale == RDL_SCALE_POW2;
+    if (rdl_scale_is_nested(scheme))
+        return nested_scale_suits(batch) && nested_scale_compute(batch);
     short_scale c;
     if (!short_scale_prepare(batch, &c)) return false;
     if (c.half) return half_scale_compute(batch, &c);

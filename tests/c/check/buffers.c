@@ -6,7 +6,7 @@
 #include "harness.h"
 
 /* A slot's memory is a whole number of pages, whichever size they have. */
-enum { SLOTS = 12, CAPACITY = 65536, GUARD = 128 };
+enum { SLOTS = 16, CAPACITY = 65536, GUARD = 128 };
 
 typedef struct slot {
     const char *name;

@@ -72,7 +72,7 @@ static void trial_measure(const check_target *target, int64_t count) {
         expected[groups] = reference_measure(rule, dtype, run, length);
     }
     const rdl_extremes out = room_for_extremes(rule, groups, target->real);
-    target->values->measure(rule, source_of(dtype, count), dtype, runs, out);
+    target->values->measure(rule, source_of(dtype, count), dtype, runs, draw_one_in(2), out);
     expect_extremes(rule, out, target->real, expected, groups);
 }
 
@@ -94,7 +94,7 @@ static void bench_measure(const check_target *target) {
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         const rdl_runs runs = even_runs(cases[i].length);
         for (timer t = timer_start(cases[i].label); timer_continues(&t);) {
-            target->values->measure(cases[i].rule, source, target->real, runs, out);
+            target->values->measure(cases[i].rule, source, target->real, runs, false, out);
         }
     }
 }

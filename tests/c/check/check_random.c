@@ -20,8 +20,8 @@ static void trial_random(const check_target *target, int64_t count) {
     report_describe(", seed 0x%" PRIx64 ", stream 0x%" PRIx64 ", index 0x%" PRIx64 ", %d bits",
                     seed, stream, index, bits);
 
-    const uint32_t *first =
-        target->kernels.narrow->only.random(seed, stream, index, count, bits, buffer);
+    const uint32_t *first = target->kernels.narrow->only.random(
+        seed, stream, index, count, bits, buffer, draw_one_in(2) ? buffer : NULL);
     /* A span reads it as a padded array. */
     if (first < buffer || first + count + RDL_PADDING > buffer + room) {
         report_failure("the result and its padding are not within the buffer");
@@ -36,7 +36,7 @@ static void bench_random(const check_target *target) {
     uint32_t *buffer = buffer_new("buffer", BUFFER_ALIGNED, NULL, room, sizeof *buffer);
     for (int bits = 16; bits <= 32; bits += 16) {
         for (timer t = timer_start(bits == 16 ? "16 bits" : "32 bits"); timer_continues(&t);) {
-            target->kernels.narrow->only.random(1, 0, 0, MAX_COUNT, bits, buffer);
+            target->kernels.narrow->only.random(1, 0, 0, MAX_COUNT, bits, buffer, NULL);
         }
     }
 }

@@ -304,6 +304,33 @@ static scale_case *draw_short_case(const check_target *target, int64_t count, bo
     return test;
 }
 
+/* Short floats under one outer scale, whose groups may lie far below the largest. */
+static scale_case *draw_nested_case(const check_target *target, int64_t count, bool *owed) {
+    static const char *const usual[] = {"nvfp4", "int4:scale_format=(e5m2:group=tensor)",
+                                        "nf4:scale_format=(e3m2:group=tensor),scale_min=0.3"};
+    scale_case *test = &storage;
+    test->scheme = scheme_named(usual[draw_between(0, (int)(sizeof usual / sizeof *usual) - 1)]);
+    test->dtype = draw_dtype(target);
+    test->real = RDL_FLOAT32;
+    test->count = count;
+    test->outer_shift = RDL_ONE_SCALE;
+    const draw_mood mood = draw_one_in(4) ? draw_any_mood() : DRAW_TAME;
+    const int lowered = draw_between(0, 1) * 40;
+    *owed = mood == DRAW_TAME && lowered == 0 && count > 0;
+    for (int64_t i = 0; i < count; i++) {
+        test->extremes[i] = draw_group(test, mood);
+        if (test->dtype == RDL_FLOAT16 || mood != DRAW_TAME) continue;
+        test->extremes[i].above = ldexp(test->extremes[i].above, -draw_between(0, lowered));
+    }
+    test->outer[0] = reference_outer(test->scheme, test->extremes, count);
+    for (int64_t i = 0; i < count; i++) {
+        test->groups[i] =
+            reference_scale(test->scheme, test->dtype, test->extremes[i], test->outer[0]);
+    }
+    report_describe(", %s, %s", test->scheme->text, dtype_name(test->dtype));
+    return test;
+}
+
 static void expect_short(const scale_case *test, const rdl_scale_batch *batch) {
     for (int64_t i = 0; i < test->count && !report_failed(); i++) {
         const reference_group group = test->groups[i];
@@ -316,7 +343,8 @@ static void expect_short(const scale_case *test, const rdl_scale_batch *batch) {
 
 static void trial_short_compute(const check_target *target, int64_t count) {
     bool owed;
-    const scale_case *test = draw_short_case(target, count, &owed);
+    const scale_case *test =
+        (draw_one_in(4) ? draw_nested_case : draw_short_case)(target, count, &owed);
     rdl_scale_batch batch = full_batch_of(test);
     if (draw_one_in(2)) batch.scaling.divisor = batch.extremes.above;
     const bool signs = test->scheme->scale == RDL_SCALE_SIGNED_MAX;

@@ -1,4 +1,5 @@
 #include <math.h>
+#include <stdio.h>
 
 #include "harness.h"
 
@@ -60,13 +61,17 @@ static void draw_buffers(rdl_update_span *span, draw_mood mood, bool in_place) {
     }
 }
 
-/* Returns whether the value is skipped. */
-static bool expect_value(const rdl_update_span *span, int64_t i) {
+static reference_step_result step_value(const rdl_update_span *span, int64_t i) {
     reference_state old = {.weight = (float)reference_value(span->weight_dtype, weights[i])};
     for (int moment = 0; moment < RDL_MOMENTS; moment++)
         old.moments[moment] = (float)reference_value(RDL_FLOAT32, moments[moment][i]);
-    const float gradient = (float)reference_value(span->gradient_dtype, gradients[i]);
-    const reference_step_result next = reference_update(span->update, old, gradient);
+    return reference_update(span->update, old,
+                            (float)reference_value(span->gradient_dtype, gradients[i]));
+}
+
+/* Returns whether the value is skipped. */
+static bool expect_value(const rdl_update_span *span, int64_t i) {
+    const reference_step_result next = step_value(span, i);
     if (span->directions) {
         expect_real("direction", i, buffer_real(span->target, i, RDL_FLOAT32), next.direction);
         return false;
@@ -78,7 +83,11 @@ static bool expect_value(const rdl_update_span *span, int64_t i) {
         expect_real("moment", i, buffer_real(span->moments[moment], i, RDL_FLOAT32),
                     next.state.moments[moment]);
     }
-    if (report_failed()) report_failure("from weight %a, gradient %a", old.weight, gradient);
+    if (report_failed()) {
+        report_failure("from weight %a, gradient %a",
+                       reference_value(span->weight_dtype, weights[i]),
+                       reference_value(span->gradient_dtype, gradients[i]));
+    }
     return next.skipped;
 }
 
@@ -103,6 +112,144 @@ static void trial_update(const check_target *target, int64_t count) {
     for (int64_t i = 0; i < count && !report_failed(); i++)
         expected += expect_value(&span, i);
     if (!report_failed()) expect_bits("skipped", 0, (uint64_t)skipped, expected);
+}
+
+/* A stored moment as the reference sees it. */
+typedef struct packed_case {
+    rdl_scheme *scheme;
+    uint64_t codes[MAX_COUNT], scales[MAX_COUNT];
+} packed_case;
+
+static rdl_scheme *parse_state(rdl_moment moment, int format, int length, bool stochastic) {
+    static const char *const formats[][2] = {
+        {"float:exp=6,man=1,specials=fn,scale=pow2_ceil,scale_min=2^-90,quotient=reciprocal",
+         "float:exp=7,man=1,specials=fnu,scale=pow2_ceil,scale_min=2^-60,quotient=reciprocal"},
+        {"e5m2:scale=pow2_ceil,scale_min=2^-100",
+         "float:exp=6,man=2,specials=fnu,scale=pow2_ceil,scale_min=2^-90"},
+        {"e3m4:scale=pow2_ceil,scale_min=2^-126",
+         "float:exp=3,man=5,specials=fnu,scale=pow2_ceil,scale_min=2^-126"},
+        {"e4m3:scale=absmax", "float:exp=5,man=3,specials=fnu,scale=absmax,scale_min=2^-100"}};
+    char text[256];
+    snprintf(text, sizeof text, "%s,group=flat%d,overflow=saturate,rounding=%s",
+             formats[format][moment == RDL_SECOND_MOMENT], length,
+             stochastic ? "stochastic" : "nearest");
+    rdl_scheme *scheme = NULL;
+    if (rdl_scheme_parse(text, &scheme) != RDL_OK) report_failure("%s", rdl_last_error());
+    return scheme;
+}
+
+/* Fills in `moments` too. Zeros, subnormals and large scales each change the kernel's path. */
+static void draw_packed(packed_case *packed, rdl_moment moment, int64_t count) {
+    const rdl_element *element = &packed->scheme->cast.element;
+    const int64_t length = packed->scheme->group.length;
+    const int lowest = draw_one_in(4) ? 0 : (int)element->max_code - (6 << element->man);
+    const int exponent = draw_one_in(6) ? draw_between(-60, 50) : -ilogb(element->max);
+    for (int64_t i = 0; i < count; i++) {
+        const double scale = ldexp(1 + draw_fraction(), exponent + draw_between(-1, 1));
+        if (i % length == 0) packed->scales[i / length] = reference_bits(RDL_FLOAT32, scale);
+        packed->codes[i] = (uint64_t)draw_between(lowest, (int)element->max_code);
+        if (element->is_signed) packed->codes[i] |= draw_bits(1) << 7;
+        moments[moment][i] = reference_bits(
+            RDL_FLOAT32, reference_decode(element, packed->codes[i]) *
+                             reference_value(RDL_FLOAT32, packed->scales[i / length]));
+    }
+}
+
+static reference_scaling packed_scaling(const rdl_scheme *scheme, rdl_moment moment, int64_t i) {
+    const int64_t length = scheme->group.length;
+    const reference_extremes extremes = reference_measure(
+        scheme->scale, RDL_FLOAT32, moments[moment] + i / length * length, length);
+    return reference_scale(scheme, RDL_FLOAT32, extremes, 1).scaling;
+}
+
+/* Puts the draws on either side of the thresholds of one moment's new values. */
+static void aim_random(const rdl_scheme *scheme, rdl_moment moment, int64_t count,
+                       uint64_t *random) {
+    reference_scaling scaling = {0};
+    for (int64_t i = 0; i < count; i++) {
+        if (i % scheme->group.length == 0) scaling = packed_scaling(scheme, moment, i);
+        const double x = reference_value(RDL_FLOAT32, moments[moment][i]);
+        const double t = reference_quotient(scheme, RDL_FLOAT32, x, scaling);
+        const double close = reference_threshold(&scheme->cast, t) - draw_between(0, 1);
+        random[i] = close >= 0 && close < 65536 ? (uint64_t)close : draw_bits(16);
+    }
+}
+
+static void expect_packed(const rdl_fused_moment *stored, rdl_moment moment, int64_t count,
+                          const uint64_t *random) {
+    const rdl_scheme *scheme = stored->scheme;
+    reference_scaling scaling = {0};
+    for (int64_t i = 0; i < count && !report_failed(); i++) {
+        if (i % scheme->group.length == 0) {
+            const int64_t group = i / scheme->group.length;
+            scaling = packed_scaling(scheme, moment, i);
+            expect_real("scale", group, buffer_real(stored->scales, group, RDL_FLOAT32),
+                        scaling.scale);
+        }
+        const double x = reference_value(RDL_FLOAT32, moments[moment][i]);
+        const double q = reference_element(scheme, RDL_FLOAT32, x, scaling, (uint32_t)random[i]);
+        const int64_t code = reference_encode(&scheme->cast.element, q, x);
+        if (!expect_bits("code", i, stored->codes[i], (uint64_t)code))
+            report_failure("of %s, from %a, R %d", scheme->text, x, (int)random[i]);
+    }
+}
+
+/* Leaves the new weights and moments in place of the old, and returns how many it skipped. */
+static uint64_t step_reference(const rdl_update_span *span) {
+    uint64_t skipped = 0;
+    for (int64_t i = 0; i < span->count; i++) {
+        const reference_step_result next = step_value(span, i);
+        weights[i] = reference_bits(span->target_dtype, next.state.weight);
+        for (int moment = 0; moment < RDL_MOMENTS; moment++)
+            moments[moment][i] = reference_bits(RDL_FLOAT32, next.state.moments[moment]);
+        skipped += next.skipped;
+    }
+    return skipped;
+}
+
+static void trial_fused(const check_target *target, int64_t count) {
+    static packed_case packed[RDL_MOMENTS];
+    static uint64_t random[MAX_COUNT];
+    const int length = 64 << (draw_one_in(8) ? draw_between(2, 5) : draw_between(0, 1));
+    const int format = draw_between(0, 3);
+    const bool stochastic = !draw_one_in(4);
+    count =
+        length * (int64_t)draw_between(1, draw_one_in(8) || length > 128 ? MAX_COUNT / length : 3);
+    rdl_update update = draw_update();
+    update.momentum |= update.rule == RDL_UPDATE_SGD || update.rule == RDL_UPDATE_LARS;
+    rdl_fused_span span = {.values = {.update = &update, .count = count}};
+    rdl_update_span *values = &span.values;
+    values->weight_dtype = values->gradient_dtype = draw_dtype(target);
+    values->target_dtype = draw_one_in(4) ? RDL_FLOAT32 : values->weight_dtype;
+    draw_buffers(values, draw_one_in(2) ? DRAW_TAME : draw_any_mood(),
+                 values->target_dtype == values->weight_dtype);
+    report_describe(", but %d, rule %d, %s", (int)count, (int)update.rule,
+                    dtype_name(values->weight_dtype));
+    rdl_moment aimed = RDL_MOMENTS;
+    for (rdl_moment i = 0; i < RDL_MOMENTS; i++) {
+        packed[i].scheme = values->moments[i] ? parse_state(i, format, length, stochastic) : NULL;
+        if (!packed[i].scheme) continue;
+        draw_packed(&packed[i], i, count);
+        span.moments[i] = (rdl_fused_moment){
+            packed[i].scheme, buffer_new("codes", BUFFER_UNALIGNED, packed[i].codes, count, 1),
+            buffer_of("scales", packed[i].scales, RDL_FLOAT32, count / length)};
+        if (aimed == RDL_MOMENTS || draw_one_in(2)) aimed = i;
+    }
+    const uint64_t expected = step_reference(values);
+    if (stochastic && !report_failed()) {
+        aim_random(packed[aimed].scheme, aimed, count, random);
+        span.random = buffer_freeze(buffer_new("random", BUFFER_PADDED, random, count, 4));
+    }
+
+    const int64_t skipped = target->kernels.narrow->only.update_fused(&span);
+    expect_bits("skipped", 0, (uint64_t)skipped, expected);
+    const int64_t size = rdl_dtype_size(values->target_dtype);
+    for (int64_t i = 0; i < count && !report_failed(); i++)
+        expect_bits("weight", i, buffer_entry(values->target, i, size), weights[i]);
+    for (rdl_moment i = 0; i < RDL_MOMENTS; i++) {
+        if (packed[i].scheme) expect_packed(&span.moments[i], i, count, random);
+        rdl_scheme_free(packed[i].scheme);
+    }
 }
 
 static void bench_update(const check_target *target) {
@@ -139,6 +286,7 @@ static void bench_squares(const check_target *target) {
 
 const check_kernel check_update[] = {
     {"update.update", NARROW, 2000, trial_update, bench_update},
+    {"update.fused", NARROW, 800, trial_fused, NULL},
     {"update.squares", WIDE, 510, trial_squares, bench_squares},
     {0},
 };
