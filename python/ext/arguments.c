@@ -84,11 +84,24 @@ bool read_shape(PyObject *sizes, int *rank, int64_t *shape) {
     return true;
 }
 
+PyObject *new_shape(int rank, const int64_t *shape) {
+    PyObject *sizes = PyTuple_New(rank);
+    for (int axis = 0; sizes && axis < rank; axis++) {
+        PyObject *size = PyLong_FromLongLong(shape[axis]);
+        if (!size || PyTuple_SetItem(sizes, axis, size)) Py_CLEAR(sizes);
+    }
+    return sizes;
+}
+
+bool read_key(PyObject *object, const char *name, uint64_t *key) {
+    return read_integer(object, name, 0, UINT64_MAX, key);
+}
+
 bool read_round_options(PyObject *const *arguments, rdl_round_options *options) {
     *options = (rdl_round_options){.struct_size = sizeof *options};
-    return read_integer(arguments[0], "seed", 0, UINT64_MAX, &options->seed) &&
-           read_integer(arguments[1], "stream", 0, UINT64_MAX, &options->stream) &&
-           read_integer(arguments[2], "offset", 0, UINT64_MAX, &options->offset);
+    return read_key(arguments[0], "seed", &options->seed) &&
+           read_key(arguments[1], "stream", &options->stream) &&
+           read_key(arguments[2], "offset", &options->offset);
 }
 
 /* Written and read with the interpreter's lock held. */

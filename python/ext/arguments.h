@@ -22,6 +22,8 @@ bool read_scheme_of(PyObject *object, const rdl_scheme **scheme);
 
 /* A tuple of sizes. `shape` has room for RDL_MAX_RANK. */
 bool read_shape(PyObject *sizes, int *rank, int64_t *shape);
+PyObject *new_shape(int rank, const int64_t *shape);
+bool read_key(PyObject *object, const char *name, uint64_t *key); /* A seed, stream or offset. */
 
 /* Three consecutive arguments: seed, stream and offset. */
 bool read_round_options(PyObject *const *arguments, rdl_round_options *options);

@@ -20,21 +20,25 @@ static PyObject *out_or_none(PyObject *out, bool done) {
     return none_if_declined();
 }
 
-/* Takes a scheme, `x`, `out` or None for a new tensor, and the three keys. Returns `out`. */
+/* Takes a scheme, `x`, `out` or None for a new tensor, and the three keys. A seed of None is drawn
+ * once nothing else can be declined. Returns `out`. */
 PyObject *core_try_round(PyObject *Py_UNUSED(module), PyObject *const *arguments,
                          Py_ssize_t count) {
     const rdl_scheme *scheme = NULL;
-    rdl_round_options options;
+    rdl_round_options options = {.struct_size = sizeof options};
     borrowed_tensor x, out;
     /* The keys come last, since to read a seed that is on a GPU would wait for it. */
     if (!expect_count(count, 6) || !read_scheme(arguments[0], &scheme) ||
         !try_borrow_torch(arguments[1], READ_ONLY, &x) ||
-        !read_round_options(arguments + 3, &options))
+        (arguments[3] != Py_None && !read_key(arguments[3], "seed", &options.seed)) ||
+        !read_key(arguments[4], "stream", &options.stream) ||
+        !read_key(arguments[5], "offset", &options.offset))
         return none_if_declined();
     const bool fresh = arguments[2] == Py_None;
-    PyObject *result = fresh ? torch_empty_like(arguments[1]) : Py_NewRef(arguments[2]);
+    PyObject *result = fresh ? torch_empty_like(arguments[1], &x.view) : Py_NewRef(arguments[2]);
     if (!result || !try_borrow_torch(result, fresh ? FRESH : WRITABLE, &out) ||
-        !have_shape(&out.view, x.view.rank, x.shape) || out.view.dtype != x.view.dtype)
+        !have_shape(&out.view, x.view.rank, x.shape) || out.view.dtype != x.view.dtype ||
+        (arguments[3] == Py_None && !torch_draw_seed(&options.seed)))
         return out_or_none(result, false);
     rdl_context *context = torch_context();
     PyThreadState *state = release_interpreter(x.bytes);

@@ -21,6 +21,7 @@ core_function core_describe_tensor;
 
 /* torch.c */
 core_function core_attach_torch;
+core_function core_try_draw;
 
 /* round.c */
 core_function core_round, core_compare, core_mean;

@@ -33,6 +33,7 @@ static PyMethodDef functions[] = {
     FUNCTION(pack),
     FUNCTION(attach_torch),
     FUNCTION(describe_tensor),
+    FUNCTION(try_draw),
     FUNCTION(try_round),
     FUNCTION(try_quantize),
     FUNCTION(try_dequantize),

@@ -136,10 +136,5 @@ PyObject *core_scale_shape(PyObject *Py_UNUSED(module), PyObject *const *argumen
         !read_shape(arguments[1], &rank, shape) ||
         !succeeded(rdl_scale_shape(scheme, rank, shape, &scale_rank, scale_shape)))
         return NULL;
-    PyObject *sizes = PyTuple_New(scale_rank);
-    for (int axis = 0; sizes && axis < scale_rank; axis++) {
-        PyObject *size = PyLong_FromLongLong(scale_shape[axis]);
-        if (!size || PyTuple_SetItem(sizes, axis, size)) Py_CLEAR(sizes);
-    }
-    return sizes;
+    return new_shape(scale_rank, scale_shape);
 }

@@ -12,6 +12,8 @@ enum { LEAST_BYTES_FOR_HUGE_PAGES = 4 << 20 };
 static const Py_ssize_t ITEM_SIZES[] = {
     [RDL_FLOAT32] = 4, [RDL_FLOAT64] = 8, [RDL_FLOAT16] = 2, [RDL_BFLOAT16] = 2};
 
+Py_ssize_t item_size_of(rdl_dtype dtype) { return ITEM_SIZES[dtype]; }
+
 /* A refusal only costs speed, so it is not reported. */
 static void advise_huge_pages(const borrowed_tensor *tensor) {
     if (tensor->bytes < LEAST_BYTES_FOR_HUGE_PAGES) return;
@@ -84,10 +86,6 @@ PyObject *core_describe_tensor(PyObject *Py_UNUSED(module), PyObject *const *arg
     borrowed_tensor tensor;
     if (!expect_count(count, 1)) return NULL;
     if (!try_borrow_torch(arguments[0], READ_ONLY, &tensor)) return none_if_declined();
-    PyObject *shape = PyTuple_New(tensor.view.rank);
-    for (int axis = 0; shape && axis < tensor.view.rank; axis++) {
-        PyObject *size = PyLong_FromLongLong(tensor.shape[axis]);
-        if (!size || PyTuple_SetItem(shape, axis, size)) Py_CLEAR(shape);
-    }
+    PyObject *shape = new_shape(tensor.view.rank, tensor.shape);
     return shape ? Py_BuildValue("Ni", shape, (int)tensor.view.dtype) : NULL;
 }

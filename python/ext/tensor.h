@@ -29,4 +29,6 @@ bool try_borrow_torch(PyObject *object, access_mode access, borrowed_tensor *ten
 
 void release_tensor(borrowed_tensor *tensor);
 
+Py_ssize_t item_size_of(rdl_dtype dtype);
+
 #endif

@@ -6,22 +6,34 @@
 #include "functions.h"
 #include "signals.h"
 
-/* From torch's stable C ABI. Both return 0 on success. */
+/* From torch's stable C ABI. Each returns 0 on success, but for the codes of a dtype or device. */
 typedef void (*range_function)(int64_t begin, int64_t end, void *argument);
 typedef int32_t (*parallel_for_function)(int64_t begin, int64_t end, int64_t grain,
                                          range_function function, void *argument);
 typedef int32_t (*thread_count_function)(uint32_t *count);
+typedef int32_t (*code_function)(void);
+typedef int32_t (*from_blob_function)(void *data, int64_t rank, const int64_t *shape,
+                                      const int64_t *strides, int64_t offset, int32_t dtype,
+                                      int32_t device_type, int32_t device_index, void **tensor);
+typedef int32_t (*randint_function)(void *out, int64_t low, int64_t high, const int64_t *shape,
+                                    int64_t rank);
+
+static const int64_t SEED_LIMIT = INT64_C(1) << 62; /* As in _bridge/tensors.py. */
 
 /* Written with the interpreter's lock held, and kept for the life of the process, as torch is. */
 static struct {
     PyObject *tensor_type;
     PyObject *is_neg, *storage_offset; /* Functions of a tensor. */
     PyObject *empty_like, *new_empty;
+    PyObject *empty_strided, *dtypes; /* Or None, and a tuple in the order of rdl_dtype. */
     PyObject *to_dlpack;
     dlpack_describe describe;
     parallel_for_function parallel_for;
     thread_count_function thread_count;
     rdl_context *context; /* NULL, the default one, if torch does not lend its threads. */
+    randint_function randint;
+    void *seed_tensor; /* A view of `seed`, or NULL. */
+    int64_t seed;
 } torch;
 
 typedef struct bound_task {
@@ -41,13 +53,27 @@ static void run_on_torch_threads(void *Py_UNUSED(user), int count, rdl_task task
     torch.parallel_for(0, count, 1, run_range, &bound);
 }
 
+/* ISO C has no cast from an object pointer to a function pointer; this is POSIX's way. */
+#define FIND(library, function, name) (*(void **)&(function) = dlsym(library, name))
+
+static void find_generator(void *library) {
+    code_function int64, host;
+    from_blob_function from_blob;
+    const int64_t no_axes = 0;
+    if (!torch.seed_tensor && FIND(library, int64, "aoti_torch_dtype_int64") &&
+        FIND(library, host, "aoti_torch_device_type_cpu") &&
+        FIND(library, from_blob, "aoti_torch_create_tensor_from_blob") &&
+        FIND(library, torch.randint, "aoti_torch_cpu_randint_low_out"))
+        from_blob(&torch.seed, 0, &no_axes, &no_axes, 0, int64(), host(), 0, &torch.seed_tensor);
+}
+
 /* `path` names a loaded library that depends on the one with torch's C ABI. */
-static bool find_threads(const char *path) {
+static bool find_abi(const char *path) {
     void *library = torch.context ? NULL : dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
     if (!library) return true;
-    /* ISO C has no cast from an object pointer to a function pointer; this is POSIX's way. */
-    *(void **)&torch.parallel_for = dlsym(library, "torch_parallel_for");
-    *(void **)&torch.thread_count = dlsym(library, "torch_get_num_threads");
+    FIND(library, torch.parallel_for, "torch_parallel_for");
+    FIND(library, torch.thread_count, "torch_get_num_threads");
+    find_generator(library);
     dlclose(library);
     if (!torch.parallel_for || !torch.thread_count) return true;
     const rdl_context_options options = {
@@ -82,27 +108,62 @@ static void keep(PyObject **place, PyObject *object) {
 PyObject *core_attach_torch(PyObject *Py_UNUSED(module), PyObject *const *arguments,
                             Py_ssize_t count) {
     PyObject *is_neg = NULL, *storage_offset = NULL, *empty_like = NULL, *new_empty = NULL;
+    PyObject *empty_strided = NULL, *dtypes = NULL;
     if (!expect_count(count, 5) ||
-        !PyArg_ParseTuple(arguments[1], "OOOO", &is_neg, &storage_offset, &empty_like, &new_empty))
+        !PyArg_ParseTuple(arguments[1], "OOOOOO", &is_neg, &storage_offset, &empty_like, &new_empty,
+                          &empty_strided, &dtypes))
         return NULL;
     const char *path = PyBytes_AsString(arguments[4]);
-    if (!path || !find_threads(path)) return NULL;
+    if (!path || !find_abi(path)) return NULL;
     keep(&torch.tensor_type, arguments[0]);
     keep(&torch.is_neg, is_neg);
     keep(&torch.storage_offset, storage_offset);
     keep(&torch.empty_like, empty_like);
     keep(&torch.new_empty, new_empty);
+    keep(&torch.empty_strided, empty_strided);
+    keep(&torch.dtypes, dtypes);
     keep(&torch.to_dlpack, arguments[2]);
     torch.describe = find_describe(arguments[3]);
     return PyBool_FromLong(torch.context != NULL);
+}
+
+/* No mode or transform may be watching: one would run Python, and let another thread at `seed`. */
+bool torch_draw_seed(uint64_t *seed) {
+    const int64_t no_axes = 0;
+    if (!torch.seed_tensor || torch.randint(torch.seed_tensor, 0, SEED_LIMIT, &no_axes, 0))
+        return decline("needs a seed that torch's C ABI does not give");
+    *seed = (uint64_t)torch.seed;
+    return true;
+}
+
+PyObject *core_try_draw(PyObject *Py_UNUSED(module), PyObject *const *Py_UNUSED(arguments),
+                        Py_ssize_t count) {
+    uint64_t seed = 0;
+    if (!expect_count(count, 0) || !torch_draw_seed(&seed)) return none_if_declined();
+    return PyLong_FromUnsignedLongLong(seed);
 }
 
 bool is_torch_tensor(PyObject *object) {
     return torch.tensor_type && PyObject_TypeCheck(object, (PyTypeObject *)torch.tensor_type);
 }
 
-PyObject *torch_empty_like(PyObject *like) {
-    return PyObject_CallFunctionObjArgs(torch.empty_like, like, NULL);
+PyObject *torch_empty_like(PyObject *like, const rdl_tensor *view) {
+    /* With more axes, even the stride of an axis of one value says what the memory format is. */
+    const bool plain = torch.empty_strided != Py_None && view->rank <= 3 && view->data &&
+                       is_dense(view, item_size_of(view->dtype));
+    if (!plain) return PyObject_CallFunctionObjArgs(torch.empty_like, like, NULL);
+    int64_t steps[3], step = 1;
+    for (int axis = view->rank - 1; axis >= 0; step *= view->shape[axis--])
+        steps[axis] = step;
+    PyObject *shape = new_shape(view->rank, view->shape);
+    PyObject *strides = shape ? new_shape(view->rank, steps) : NULL;
+    PyObject *dtype = strides ? PyTuple_GetItem(torch.dtypes, view->dtype) : NULL;
+    PyObject *result =
+        dtype ? PyObject_CallFunctionObjArgs(torch.empty_strided, shape, strides, dtype, NULL)
+              : NULL;
+    Py_XDECREF(shape);
+    Py_XDECREF(strides);
+    return result;
 }
 
 PyObject *torch_new_empty(PyObject *like, int rank, const int64_t *shape, PyObject *dtype) {

@@ -13,8 +13,12 @@ bool is_torch_tensor(PyObject *object);
 /* Runs work on as many of torch's threads as it uses now. NULL if torch does not lend them. */
 rdl_context *torch_context(void);
 
-/* torch.empty_like(like), and like.new_empty(*shape, dtype=dtype) for a rank of 1 or more. */
-PyObject *torch_empty_like(PyObject *like);
+/* What torch.randint(2**62, ()) gives, for an eager call. It may decline. */
+bool torch_draw_seed(uint64_t *seed);
+
+/* torch.empty_like(like) of the tensor that `view` views, and like.new_empty(*shape, dtype=dtype)
+ * for a rank of 1 or more. */
+PyObject *torch_empty_like(PyObject *like, const rdl_tensor *view);
 PyObject *torch_new_empty(PyObject *like, int rank, const int64_t *shape, PyObject *dtype);
 
 /* DLPack cannot say that a tensor is lazily negated, or is a view of a storage that is lazily zero

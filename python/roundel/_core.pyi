@@ -43,11 +43,12 @@ def attach_torch(
 def describe_tensor(tensor: object, /) -> tuple[tuple[int, ...], int] | None: ...
 
 # Each of these four gives None, and writes nothing, if a tensor cannot be used as it is.
+def try_draw() -> int | None: ...
 def try_round(
     scheme: _Handle,
     x: Tensor,
     out: Tensor | None,
-    seed: SupportsIndex,
+    seed: SupportsIndex | None,
     stream: SupportsIndex,
     offset: SupportsIndex,
     /,

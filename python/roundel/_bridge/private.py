@@ -55,6 +55,7 @@ make_wrapper_subclass: Annotated[_Any, "torch.Tensor._make_wrapper_subclass"]
 swap_tensor_impl: Annotated[_Any, "torch._C._swap_tensor_impl"]
 can_share_data: Annotated[_Flag, "torch._has_compatible_shallow_copy_type"]
 parse_to: Annotated[_Any, "torch._C._nn._parse_to"]
+empty_strided_cpu: Annotated[_Any, "torch._C._dynamo.guards._empty_strided_cpu"]
 foreach_mul_: Annotated[_Any, "torch._foreach_mul_"]
 foreach_div_: Annotated[_Any, "torch._foreach_div_"]
 

@@ -41,8 +41,18 @@ def attach(exchange_table: object) -> bool:
     """Show the extension where torch is, and say whether it will run on torch's threads."""
     library = os.fsencode(private.extension.__file__)
     to_dlpack = torch.utils.dlpack.to_dlpack  # type: ignore[attr-defined]
-    functions = Tensor.is_neg, Tensor.storage_offset, torch.empty_like, Tensor.new_empty
-    return _core.attach_torch(Tensor, functions, to_dlpack, exchange_table, library)
+    # It takes half the time of empty_like, but would drop the names that old tensors may have.
+    quick = private.has("empty_strided_cpu") and not hasattr(Tensor, "has_names")
+    functions = (
+        Tensor.is_neg,
+        Tensor.storage_offset,
+        torch.empty_like,
+        Tensor.new_empty,
+        private.empty_strided_cpu if quick else None,
+        (torch.float32, torch.float64, torch.float16, torch.bfloat16),
+    )
+    with torch.inference_mode(False):  # It makes the tensor into which `try_draw` draws.
+        return _core.attach_torch(Tensor, functions, to_dlpack, exchange_table, library)
 
 
 attach(private.exchange_table())

@@ -48,13 +48,21 @@ def round_by_operator(
     return round_operator(x, text, seed_tensor(seed, x) if needed else None, *keys)
 
 
+def draw_eager_seed(x: Tensor) -> Seed:
+    """`draw_seed` for an eager tensor, in half the time."""
+    seed = _core.try_draw() if x.is_cpu else None
+    return draw_seed(x) if seed is None else seed
+
+
 def round_directly(x: Tensor, scheme: Scheme, seed: Any, stream: Any, offset: Any) -> Tensor:
-    """Round an eager tensor whose gradient is not being recorded."""
+    """Round an eager tensor whose gradient is not being recorded. A seed of None is drawn."""
     out = _core.try_round(scheme._handle, x, None, seed, stream, offset)
     return _round_declined(x, scheme, seed, stream, offset) if out is None else out
 
 
 def _round_declined(x: Tensor, scheme: Scheme, seed: Any, stream: Any, offset: Any) -> Tensor:
+    if seed is None:
+        seed = draw_seed(x)
     if cuda.takes(x):
         return cuda.round_into(x, empty_like(x), scheme, seed, stream, offset)
     return round_by_operator(x, scheme, None, seed, stream, offset)
@@ -100,8 +108,8 @@ def round_tensor(
     """`roundel.round` for a tensor."""
     if out is None and is_eager(x):
         scheme = resolve(scheme, rounding)
-        if seed is None:
-            seed = draw_seed(x) if scheme._stochastic else 0
+        if seed is None and not scheme._stochastic:
+            seed = 0
         if x.requires_grad and is_grad_enabled():
             return _straight_through(x, (scheme, seed, stream, offset))
         new = _core.try_round(scheme._handle, x, None, seed, stream, offset)
@@ -140,7 +148,7 @@ def _round_into(
     if is_eager(x) and is_eager(out):
         parsed = resolve(scheme, rounding)
         if seed is None:
-            seed = draw_seed(x) if parsed._stochastic else 0
+            seed = draw_eager_seed(x) if parsed._stochastic else 0
         if _fill(x, parsed, seed, stream, offset, out):
             return out
     return out.copy_(round_by_operator(x, scheme, rounding, seed, stream, offset))

@@ -8,9 +8,7 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from roundel._bridge import private
-from roundel._bridge.cuda import Seed, draw_seed
 from roundel._bridge.tensors import check_floats, is_eager, refuse_script
-from roundel._round import round
 from roundel._scheme import Scheme
 from roundel.torch import _grad_scaler_patch, _loss_scale
 from roundel.torch._operators.registry import (
@@ -22,8 +20,10 @@ from roundel.torch._operators.registry import (
 )
 from roundel.torch._operators.rounding import (
     Observer,
+    draw_eager_seed,
     round_by_operator,
     round_directly,
+    round_tensor,
     round_with_mask,
 )
 
@@ -89,29 +89,12 @@ class Quantizer(torch.nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """Round `x`, a float tensor on any device."""
         if is_eager(x):
-            return self._call_directly(x)
+            if x.requires_grad and is_grad_enabled():
+                return _record(x, self)
+            return _Direct.forward(None, x, self)
         if self._observers is not None and is_dynamo_compiling() and not private.is_exporting():
             return _call_outside_graph(self, x)
         return self._call_operator(x)
-
-    def _call_directly(self, x: Tensor) -> Tensor:
-        forward, backward = self.forward_scheme, self.backward_scheme
-        stochastic = (forward is not None and forward._stochastic) or (
-            backward is not None and backward._stochastic
-        )
-        seed = draw_seed(x) if stochastic else 0
-        if x.requires_grad and is_grad_enabled():
-            return _record(x, self, seed)
-        return self._round_forward(x, seed, False)[0]
-
-    def _round_forward(self, x: Tensor, seed: Seed, masked: bool) -> tuple[Tensor, Tensor | None]:
-        scheme = self.forward_scheme
-        if scheme is None:
-            return x.clone(), None
-        observer = None if self._observers is None else self._observers.get("forward")
-        if masked or observer is not None:
-            return round_with_mask(x, scheme, seed, FORWARD_STREAM, observer)
-        return round_directly(x, scheme, seed, FORWARD_STREAM, 0), None
 
     def _call_operator(self, x: Tensor) -> Tensor:
         schemes = self.forward_scheme, self.backward_scheme
@@ -177,17 +160,30 @@ class _Direct(torch.autograd.Function):
     """An eager call. Its gradient follows the settings that the quantizer had at the time."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, quantizer: Quantizer, seed: Seed) -> Tensor:
-        masked = quantizer.zero_clipped_gradient and quantizer.forward_scheme is not None
-        rounded, clipped = quantizer._round_forward(x, seed, masked)
+    def forward(ctx: Any, x: Tensor, quantizer: Quantizer) -> Tensor:
+        """`ctx` is None if no gradient is being recorded."""
+        forward, backward = quantizer.forward_scheme, quantizer.backward_scheme
+        observers = quantizer._observers
+        stochastic = (forward is not None and forward._stochastic) or (
+            backward is not None and backward._stochastic
+        )
+        seed = draw_eager_seed(x) if stochastic else 0
+        masked = False
+        if ctx is not None:
+            masked = quantizer.zero_clipped_gradient and forward is not None
+            ctx.settings = tuple(quantizer.backward_hooks), backward, seed, masked, observers
+        if forward is None:
+            return x.clone()
+        observer = None if observers is None else observers.get("forward")
+        if not masked and observer is None:
+            return round_directly(x, forward, seed, FORWARD_STREAM, 0)
+        rounded, clipped = round_with_mask(x, forward, seed, FORWARD_STREAM, observer)
         if masked:
             ctx.save_for_backward(clipped)
-        hooks = tuple(quantizer.backward_hooks)
-        ctx.settings = hooks, quantizer.backward_scheme, seed, masked, quantizer._observers
         return rounded
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         hooks, scheme, seed, masked, observers = ctx.settings
         gradient = _run_hooks(hooks, gradients[0]) if hooks else gradients[0]
         if scheme is not None:
@@ -196,12 +192,12 @@ class _Direct(torch.autograd.Function):
             wanted = shows or observer is not None
             if wanted and is_eager(gradient) and private.has_storage(gradient):
                 overflowed = round_with_mask(gradient, scheme, seed, BACKWARD_STREAM, observer)[1]
-            gradient = round(gradient, scheme, seed=seed, stream=BACKWARD_STREAM)
+            gradient = round_tensor(gradient, scheme, None, seed, BACKWARD_STREAM, 0, None)
             if shows and overflowed is not None:
                 gradient = _loss_scale.show_overflow(gradient, overflowed)
         if masked:
             gradient = torch.where(ctx.saved_tensors[0], 0.0, gradient)
-        return gradient, None, None
+        return gradient, None
 
 
 _record: Callable[..., Tensor] = bare_apply(_Direct)

@@ -13,6 +13,8 @@ from support.children import NUMPY, python
 
 PACKAGE = Path(roundel.__file__).parent
 DECLARED = list(private.__annotations__)
+# Handed to the extension if this torch has it, and else done without.
+ALLOCATOR = [] if hasattr(torch.Tensor, "has_names") else ["empty_strided_cpu"]
 
 
 def is_private(path):
@@ -108,4 +110,4 @@ def test_an_import_looks_up_only_the_extension_itself():
         "from roundel._bridge import private\n"
         "print(*(name for name in private.__annotations__ if name in vars(private)))"
     )
-    assert python("-c", script, after=NUMPY).stdout.split() == ["extension"]
+    assert python("-c", script, after=NUMPY).stdout.split() == ["extension", *ALLOCATOR]

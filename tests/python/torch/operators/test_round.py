@@ -296,3 +296,17 @@ for call in (
 assert roundel.round(torch._efficientzerotensor(12)[{start}:], "e4m3").sum() == 0
 """
     run(code, after=TORCH)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (5,), (1, 5), (5, 1, 3), (0, 3), (2, 3, 1, 1)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])
+def test_a_new_result_is_an_ordinary_tensor_like_the_input(shape, dtype):
+    x = torch.ones(shape, dtype=dtype)
+    if x.ndim == 4:
+        x = x.to(memory_format=torch.channels_last)
+    y, like = roundel.round(x, "e4m3"), torch.empty_like(x)
+    assert (y.dtype, y.stride(), y.is_inference()) == (dtype, like.stride(), False)
+    assert torch.equal(y, x)
+    assert y.resize_(1000).shape == (1000,)
+    with torch.inference_mode():
+        assert roundel.round(x, "e4m3").is_inference()
