@@ -25,6 +25,12 @@ class Record:
     results: list[Result] = field(default_factory=list)
 
 
+def backend() -> str:
+    import roundel
+
+    return os.environ.get("ROUNDEL_BACKEND") or roundel.backends()[-1]
+
+
 def start() -> Record:
     """A record of this machine, with no results yet."""
     import torch
@@ -35,7 +41,7 @@ def start() -> Record:
     machine = {
         "processor": _processor(),
         "cores": str(os.cpu_count()),
-        "backend": os.environ.get("ROUNDEL_BACKEND") or roundel.backends()[-1],
+        "backend": backend(),
         # The best that the processor has, unless ATEN_CPU_CAPABILITY names other kernels.
         "torch kernels": torch.backends.cpu.get_cpu_capability(),
         "roundel": roundel.__version__,

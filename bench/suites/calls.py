@@ -85,9 +85,9 @@ def _check(x: Tensor, functions: dict[str, Any]) -> None:
 
 
 def _case(name: str, title: str, builder: _Builder, bound: float | None = None) -> Case:
-    return Case(
-        name, title, builder, (Target("time", (NEG,), bound), Target("speed-up", (QTORCH,)))
-    )
+    lead = 1 if builder.rounding == "stochastic" else None
+    speed_ups = (Target("speed-up", (QTORCH,), lead, threads=threads) for threads in (1, 2))
+    return Case(name, title, builder, (Target("time", (NEG,), bound), *speed_ups))
 
 
 SUITE = Suite(

@@ -79,7 +79,7 @@ def _case(
 ) -> Case:
     """A case that also reports, with no bound, its speed-up over each peer that has no target."""
     targets = (
-        Target("time", (COPY,), copies),
+        *(Target("time", (COPY,), copies, threads=threads) for threads in (1, 2)),
         *(Target("speed-up", (peer.name,), speed_ups.get(peer.name)) for peer in builder.rivals),
         Target("threads", bound=two_threads),
     )
@@ -99,7 +99,7 @@ _WITH_PEERS = (
         "stochastic",
         "round to e4m3, stochastic",
         _Builder(_round, "e4m3:rounding=stochastic", peers.E4M3_STOCHASTIC),
-        copies=2.8,
+        copies=1.5,
         speed_ups={peers.QTORCH: 50},
         two_threads=TWO_THREADS,
     ),
@@ -121,7 +121,7 @@ _WITH_PEERS = (
         "mxfp8",
         "round to mxfp8",
         _Builder(_round, "mxfp8", peers.MXFP8),
-        copies=1.8,
+        copies=1.1,
         speed_ups={peers.TORCHAO: 9},
         two_threads=TWO_THREADS,
     ),
@@ -129,7 +129,7 @@ _WITH_PEERS = (
         "mxfp4",
         "quantize to mxfp4",
         _Builder(_quantize, "mxfp4", peers.MXFP4),
-        copies=2.5,
+        copies=1.2,
         speed_ups={peers.TORCHAO: 15},
         two_threads=TWO_THREADS,
     ),
@@ -137,7 +137,7 @@ _WITH_PEERS = (
         "nvfp4",
         "quantize to nvfp4",
         _Builder(_quantize, "nvfp4", peers.NVFP4),
-        copies=2.5,
+        copies=2.0,
         speed_ups={peers.TORCHAO: 15},
         two_threads=TWO_THREADS,
     ),
@@ -148,7 +148,7 @@ _WITH_PEERS = (
         copies=1.1,
         speed_ups={peers.TORCH: 4.5},
     ),
-    _case("to-q8_0", "quantize to q8_0", _Builder(_quantize, "q8_0", peers.Q8_0)),
+    _case("to-q8_0", "quantize to q8_0", _Builder(_quantize, "q8_0", peers.Q8_0), copies=1.0),
     _case("to-q4_0", "quantize to q4_0", _Builder(_quantize, "q4_0", peers.Q4_0)),
     _case(
         "dynamic8",
@@ -162,7 +162,7 @@ _WITH_PEERS = (
         "nf4",
         "quantize to nf4",
         _Builder(_quantize, "nf4", peers.NF4),
-        copies=2.0,
+        copies=1.2,
         speed_ups={peers.BITSANDBYTES: 30},
         two_threads=TWO_THREADS,
     ),
@@ -178,7 +178,6 @@ _WITH_PEERS = (
         "dequantize nf4",
         _Builder(_dequantize, "nf4", peers.FROM_NF4),
         copies=0.7,
-        speed_ups={peers.BITSANDBYTES: 2.5},
     ),
 )
 

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from bench import record
 from bench.model import ROUNDEL, BenchError, Call, Case, Setting, Suite, Target, Unit, Workload
 from bench.state_formats import FOUR_BITS
 from roundel.torch import optim
@@ -31,6 +32,9 @@ FLOAT32, BFLOAT16, BITS_8, BITS_4 = 1e-4, 2**-8, 2**-4, 2**-2
 DEFAULT_STATE = 2**-3
 # Lion takes a sign, so the one value in a few hundred that 8 bits carry over zero is off by 2.
 SIGNS = 2**-2
+
+# Memory bounds torch's fused Adam and arithmetic bounds Roundel's, so the target follows the lanes.
+OVER_FUSED = {"avx512": 1.2, "avx2": 0.7}
 
 
 @dataclass(frozen=True)
@@ -110,10 +114,16 @@ def _case(
     *,
     tolerance: float = DEFAULT_STATE,
     two_threads: float | None = None,
+    also_on_two: _Side | None = None,
     shapes: Shapes = ONE_TENSOR,
 ) -> Case:
     targets = (
         *(Target("speed-up", (peer.name,), bound) for peer, bound in speed_ups.items()),
+        *(
+            Target("speed-up", (peer.name,), bound, threads=2)
+            for peer, bound in speed_ups.items()
+            if peer is also_on_two
+        ),
         Target("threads", bound=two_threads),
         Target("scratch", bound=1),
     )
@@ -129,6 +139,7 @@ def _with_momentum(make: Maker, lr: float) -> Maker:
     return functools.partial(make, lr=lr, momentum=0.9)
 
 
+_TORCH_SGD = _Side(TORCH.name, _with_momentum(torch.optim.SGD, 1e-3))
 _REPORTED: dict[_Side, float | None] = {TORCH: None, FUSED: None}
 
 _ADAM = (
@@ -136,8 +147,9 @@ _ADAM = (
         "adam",
         "Adam, default state",
         optim.Adam,
-        {BITSANDBYTES: None, TORCH: 1, FUSED: 1},
+        {BITSANDBYTES: None, TORCH: 1, FUSED: OVER_FUSED.get(record.backend(), 1)},
         two_threads=1.7,
+        also_on_two=FUSED,
     ),
     _case(
         "adam-dynamic8-nearest",
@@ -171,7 +183,8 @@ _OTHER_RULES = (
         "sgd",
         "SGD with momentum",
         _with_momentum(optim.SGD, 1e-3),
-        {_Side(TORCH.name, _with_momentum(torch.optim.SGD, 1e-3)): None},
+        {_TORCH_SGD: 1},
+        also_on_two=_TORCH_SGD,
     ),
     _case("rmsprop", "RMSprop", optim.RMSprop, {_Side(TORCH.name, torch.optim.RMSprop): None}),
     _case("adagrad", "Adagrad", optim.Adagrad, {_Side(TORCH.name, torch.optim.Adagrad): None}),
