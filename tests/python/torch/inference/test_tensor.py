@@ -148,6 +148,19 @@ def test_experts_stay_packed(product, transposed, no_decoding):
     assert torch.equal(*(torch.autograd.grad(y, x, upstream)[0] for y in (found, expected)))
 
 
+@pytest.mark.parametrize("activations", [None, "int8:group=32"])
+def test_more_experts_are_busy_than_one_grouped_matmul_takes(activations, no_decoding):
+    counts = torch.tensor([1, 0, 3, 1, 2, 0, 0, 14, 1, 1, 2] * 2 + [1, 0])  # 17 are not 0.
+    values, x = sample(len(counts), 16, 64), sample(int(counts.sum()), 64, seed=1)
+    stack = quantize_model(Experts(values.clone()), "q4_0", activations).stack
+    found = torch._grouped_mm(x, stack.mT, counts.cumsum(0, dtype=torch.int32))
+    for weight, rows, own in zip(
+        values, *(t.split(counts.tolist()) for t in (x, found)), strict=True
+    ):
+        alone = roundel.quantize(weight, "q4_0")
+        assert same(own, roundel.matmul(rows, alone, activations=activations))
+
+
 @pytest.mark.parametrize(
     "scheme",
     [
