@@ -5,6 +5,7 @@ Generation reads every weight for each token, and is about 5% faster with fewer 
 
 import contextlib
 import mmap
+import os
 import threading
 import weakref
 
@@ -21,6 +22,10 @@ class _Slabs:
     """Buffers are cut from a mapping in turn, and each gives its pages back when it dies."""
 
     def __init__(self) -> None:
+        self._start()
+        os.register_at_fork(after_in_child=self._start)  # Another thread may have held the lock.
+
+    def _start(self) -> None:
         self._lock = threading.Lock()
         self._slab: mmap.mmap | None = None
         self._used = 0
