@@ -9,27 +9,38 @@ from torch.nn import functional
 from transformers.cache_utils import Cache, DynamicLayer, StaticLayer
 
 from roundel._bridge import private
-from roundel.transformers._families import Place, is_like
+from roundel.transformers._families import Place, if_stock, is_like
 
 # Only the newest view of a buffer has this, and loses it when it is extended. So copies of a cache
 # never write over each other's tokens, and no tensor that a user holds ever changes.
 _MAY_GROW = "_roundel_may_grow"
 _LEAST_SPARE = 64
+_CACHE_UPDATE = if_stock(Cache.update)
+_LAYER_UPDATES: dict[type, object] = {
+    kind: if_stock(kind.update) for kind in (DynamicLayer, StaticLayer)
+}
 
 Room: TypeAlias = tuple[Tensor, Tensor, Any]
 """Keys and values that can take some tokens, and the position of the first."""
+
+
+def only_stores(cache: Any) -> bool:
+    """Whether it just hands keys and values to its layers, if there is one."""
+    if cache is None:
+        return True
+    is_stock = isinstance(cache, Cache) and type(cache).update is _CACHE_UPDATE
+    return is_stock and "update" not in cache.__dict__ and not cache.offloading
 
 
 def find_layer(cache: Any, index: int, dtype: torch.dtype) -> Any:
     """The cache's own part for layer `index`, or None if it does more than store that dtype."""
     if cache is None:
         return DynamicLayer()  # type: ignore[no-untyped-call]
-    if getattr(type(cache), "update", None) is not Cache.update or cache.offloading:
-        return None
     while len(cache.layers) <= index and cache.layer_class_to_replicate is DynamicLayer:
         cache.layers.append(DynamicLayer())  # type: ignore[no-untyped-call]
     layer: Any = cache.layers[index] if index < len(cache.layers) else None
-    if type(layer) not in (DynamicLayer, StaticLayer):
+    update = _LAYER_UPDATES.get(type(layer))
+    if update is None or type(layer).update is not update or "update" in layer.__dict__:
         return None
     for held in (layer.keys, layer.values) if layer.is_initialized else ():
         if not is_like(held, dtype) or held.requires_grad or held.stride(-1) != 1:

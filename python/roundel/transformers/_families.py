@@ -49,14 +49,14 @@ def describe(layer: type) -> Family:
         getattr(source, name + part) for part in ("Attention", "MLP", "RMSNorm")
     )
     places: list[tuple[object, str]] = [(kind, "forward") for kind in (layer, attention, mlp, norm)]
-    places.append((source, "apply_rotary_pos_emb"))
-    functions = tuple((*place, _if_stock(getattr(*place))) for place in places)
+    places += (source, "apply_rotary_pos_emb"), (source, "rotate_half")
+    functions = tuple((*place, if_stock(getattr(*place))) for place in places)
     return Family(
-        layer, attention, mlp, norm, functions, _if_stock(getattr(source, f"{name}Model").forward)
+        layer, attention, mlp, norm, functions, if_stock(getattr(source, f"{name}Model").forward)
     )
 
 
-def _if_stock(function: Any) -> Any:
+def if_stock(function: Any) -> Any:
     """None if a program has replaced or wrapped one of transformers' functions."""
 
     def is_foreign(link: Any) -> bool:
@@ -75,19 +75,20 @@ def is_like(tensor: Any, dtype: torch.dtype) -> bool:
 
 def read(module: Any, dtype: torch.dtype) -> tuple[tuple[Any, ...], Place] | None:
     """The layer as the extension takes it, or None if a part is hooked, patched or not packed."""
-    family, parts = (
-        module._family,
-        module._modules,
-    )  # Module.__getattr__ would cost as much as all the rest.
-    attention, mlp = parts["self_attn"], parts["mlp"]
-    if type(attention) is not family.attention or type(mlp) is not family.mlp:
+    family = module._family
+    parts = module._modules  # Module.__getattr__ would cost as much as all the rest.
+    try:
+        attention, mlp = parts["self_attn"], parts["mlp"]
+        if type(attention) is not family.attention or type(mlp) is not family.mlp:
+            return None
+        a, m = attention._modules, mlp._modules
+        linears = [a["q_proj"], a["k_proj"], a["v_proj"], a["o_proj"]]
+        linears += m["gate_proj"], m["up_proj"], m["down_proj"]
+        norms = [parts["input_layernorm"], parts["post_attention_layernorm"]]
+        if "q_norm" in a:
+            norms += a["q_norm"], a["k_norm"]
+    except KeyError:  # A patched `forward` may do without a part.
         return None
-    a, m = attention._modules, mlp._modules
-    linears = [a["q_proj"], a["k_proj"], a["v_proj"], a["o_proj"]]
-    linears += m["gate_proj"], m["up_proj"], m["down_proj"]
-    norms = [parts["input_layernorm"], parts["post_attention_layernorm"]]
-    if "q_norm" in a:
-        norms += a["q_norm"], a["k_norm"]
     if (
         type(activation := m.get("act_fn")) not in (SiLUActivation, nn.SiLU)
         or private.intercepts_forward((mlp, activation, *linears, *norms))
@@ -107,11 +108,15 @@ def read(module: Any, dtype: torch.dtype) -> tuple[tuple[Any, ...], Place] | Non
     (keys, hidden), inner, head = matmuls[0][1].shape, matmuls[0][-1].shape[1], attention.head_dim
     if (hidden | inner | head) % _GRAIN:
         return None
-    return (*matmuls, factors, epsilons, attention.scaling), (
-        attention.layer_idx,
-        keys // head,
-        head,
-    )
+    place = attention.layer_idx, keys // head, head
+    return (*matmuls, factors, epsilons, attention.scaling), place
+
+
+def declared_place(module: Any) -> Place:
+    """For a layer that `read` takes. This touches no parameter."""
+    attention = module._modules["self_attn"]
+    keys, head = attention._modules["k_proj"].out_features, attention.head_dim
+    return attention.layer_idx, keys // head, head
 
 
 def _is_stock_attention(attention: Any) -> bool:

@@ -16,6 +16,8 @@ from roundel.transformers import _families, _running
 
 _STACK = "roundel_stack"
 
+_forwards: dict[type, object] = {}  # Of each fused class, before any program could patch it.
+
 
 def fuse(root: nn.Module) -> None:
     """Give each layer of a known family a subclass. It keeps its identity and its name."""
@@ -45,7 +47,9 @@ def _own_hooks(module: nn.Module) -> list[int]:
 @functools.cache
 def _fused_class(stock: Any) -> Any:
     members = {"__module__": __name__, "_family": _families.describe(stock)}
-    return type(stock.__name__, (_Fused, stock), members)
+    kind: Any = type(stock.__name__, (_Fused, stock), members)
+    _forwards[kind] = kind.forward
+    return kind
 
 
 def _rebuild_fused_layer(stock: Any) -> Any:
@@ -60,7 +64,11 @@ def _offer_stack(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not layers or private.intercepts_forward(layers) or "forward" in model.__dict__:
         return None
     for layer in layers:
-        if not isinstance(layer, _Fused) or type(model).forward is not layer._family.model_forward:
+        kind = type(layer)
+        if (
+            kind.forward is not _forwards.get(kind)
+            or type(model).forward is not layer._family.model_forward
+        ):
             return None
     return args, {**kwargs, _STACK: {"layers": layers}}
 
@@ -80,13 +88,14 @@ class _Fused(nn.Module):
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         stack = kwargs.pop(_STACK, {})
-        if "is_done" in stack:
+        # A flag would outlive this call, in arguments that a hook keeps and passes in again.
+        if "result" in stack and stack["result"] is hidden_states:
             return hidden_states
         out = None
         if layers := stack.pop("layers", None):
             out = _running.run(layers, hidden_states, args, kwargs)
             if out is not None:
-                stack["is_done"] = True
+                stack["result"] = out
         if out is None:
             out = _running.run([self], hidden_states, args, kwargs)
         if out is None:

@@ -41,18 +41,28 @@ def _is_plain(x: Tensor, arguments: dict[str, Any]) -> bool:
         return False
     if x.dtype not in _DTYPES or x.ndim != 3 or not x.is_cpu or x.numel() == 0:
         return False
-    cos, sin = arguments.get("position_embeddings") or (None, None)
-    return is_like(cos, x.dtype) and is_like(sin, x.dtype) and not torch.is_autocast_enabled("cpu")
+    angles: Any = arguments.get("position_embeddings") or (None, None)
+    cos, sin = angles
+    mask = arguments.get("attention_mask")
+    return (
+        is_like(cos, x.dtype)
+        and is_like(sin, x.dtype)
+        and cos.shape == sin.shape
+        and cos.shape[:-1] in ((1, x.shape[1]), x.shape[:2])
+        and (mask is None or is_like(mask, torch.bool))
+        and not torch.is_autocast_enabled("cpu")
+    )
 
 
 def run(modules: list[Any], x: Tensor, args: Any, arguments: dict[str, Any]) -> Tensor | None:
     """What calling each in turn would give, or None if the stock code must do it."""
-    if args or not _is_plain(x, arguments):
+    cache = arguments.get("cache")
+    if args or not _is_plain(x, arguments) or not _cache.only_stores(cache):
         return None
-    is_traced, dtype, cache = is_dynamo_compiling(), x.dtype, arguments.get("cache")
+    is_traced, dtype = is_dynamo_compiling(), x.dtype
     layers, stores, places = [], [], []
     for module in modules:
-        found = _place(module._handle, dtype) if is_traced else _families.read(module, dtype)
+        found = _read_traced(module, dtype) if is_traced else _families.read(module, dtype)
         if found is None or (store := _cache.find_layer(cache, found[1][0], dtype)) is None:
             return None
         layers.append(found[0])
@@ -64,7 +74,7 @@ def run(modules: list[Any], x: Tensor, args: Any, arguments: dict[str, Any]) -> 
     if (mask := arguments.get("attention_mask")) is not None:
         (batch, tokens, _), length = x.shape, rooms[0][0].shape[2]
         shapes = (1, 1, tokens, length), (batch, 1, tokens, length)
-        if not (is_like(mask, torch.bool) and mask.shape in shapes):
+        if mask.shape not in shapes:
             return None
         mask = mask.contiguous()
     shared = *arguments["position_embeddings"], mask
@@ -105,6 +115,12 @@ _define(
     tags=torch.Tag.pt2_compliant_tag,
 )
 _operator: Callable[..., Tensor] = torch.ops.roundel._transformer_layers.default
+
+
+def _read_traced(module: Any, dtype: torch.dtype) -> tuple[None, _families.Place] | None:
+    """Dynamo reuses a graph for other layers, and guards only what the traced code has read."""
+    found = _place(module._handle, dtype)
+    return found if found is not None and found[1] == _families.declared_place(module) else None
 
 
 @private.constant_result

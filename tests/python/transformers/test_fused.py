@@ -3,11 +3,12 @@
 import copy
 import io
 import pickle
+import types
 
 import pytest
 import torch
 import transformers
-from transformers import DynamicCache, StaticCache
+from transformers import Cache, DynamicCache, DynamicLayer, StaticCache
 from transformers.models.llama import modeling_llama
 
 from roundel import _core
@@ -150,6 +151,28 @@ def patch_class(model, patch):
     patch.setattr(modeling_llama.LlamaRMSNorm, "forward", lambda _, x: x)
 
 
+def patch_helper(model, patch):
+    patch.setattr(modeling_llama, "rotate_half", lambda x: x)
+
+
+def remove_a_part(model, patch):
+    mlp = model.model.layers[0].mlp
+    mlp.forward = torch.tanh
+    del mlp.up_proj
+
+
+def patch_cache(model, patch):
+    patch.setattr(Cache, "update", rounding_values(Cache.update))
+
+
+def patch_cache_layer(model, patch):
+    patch.setattr(DynamicLayer, "update", rounding_values(DynamicLayer.update))
+
+
+def rounding_values(update):
+    return lambda own, keys, values, *a, **k: update(own, keys, values.round(), *a, **k)
+
+
 def attend_both_ways(model, patch):
     model.config.is_causal = False
 
@@ -160,7 +183,10 @@ def drop_a_layer(model, patch):
 
 @pytest.mark.parametrize(
     "change",
-    [unfreeze, replace_activation, patch_function, patch_class, attend_both_ways, drop_a_layer],
+    [
+        *(unfreeze, replace_activation, remove_a_part, attend_both_ways, drop_a_layer),
+        *(patch_function, patch_helper, patch_class, patch_cache, patch_cache_layer),
+    ],
 )
 def test_a_change_to_the_model_is_followed(change, monkeypatch):
     model = build()
@@ -169,6 +195,41 @@ def test_a_change_to_the_model_is_followed(change, monkeypatch):
     after = model(TOKENS).logits
     assert not torch.allclose(after, before, atol=0.01)
     torch.testing.assert_close(after, stock(model)(TOKENS).logits, **CLOSE)
+
+
+def test_a_patch_of_the_layers_own_class_comes_after_each_layer(monkeypatch):
+    def steered(model):
+        kind = type(model.model.layers[0])
+        with monkeypatch.context() as patch:
+            patch.setattr(kind, "forward", lambda *a, run=kind.forward, **k: run(*a, **k) + 1)
+            return model(TOKENS).logits
+
+    model = build()
+    torch.testing.assert_close(steered(model), steered(stock(model)), **CLOSE)
+
+
+@pytest.mark.parametrize("part", [lambda cache: cache, lambda cache: cache.layers[1]])
+def test_a_patch_of_one_cache_is_called(part):
+    def patched(model):
+        owner = part(cache := DynamicCache(config=model.config))
+        owner.update = types.MethodType(rounding_values(type(owner).update), owner)
+        return model(TOKENS, cache=cache).logits
+
+    model = build()
+    torch.testing.assert_close(patched(model), patched(stock(model)), **CLOSE)
+
+
+def test_arguments_that_a_hook_has_kept_can_be_passed_in_again():
+    model, seen = build().model, []
+    model.register_forward_hook(lambda _, __, given, ___: seen.append(given), with_kwargs=True)
+    expected = model(input_ids=TOKENS).last_hidden_state
+    assert same(model.forward(**seen[0]).last_hidden_state, expected)
+
+
+def test_tokens_may_share_one_position():
+    model = build()
+    given = {"position_ids": torch.tensor([[3]]), "attention_mask": PADDED}
+    assert same(model(TOKENS, **given).logits, stock(model)(TOKENS, **given).logits)
 
 
 def test_gradients_autocast_eager_attention_and_odd_widths_are_left_to_transformers(calls):
@@ -260,6 +321,26 @@ def test_a_compiled_graph_extends_a_dynamic_cache(compiled, calls):
     steps = [forward(part, cache=cache).logits for part in TOKENS.split([4, 2], dim=1)]
     assert len(calls) == 2 * LAYERS
     torch.testing.assert_close(torch.cat(steps, dim=1), model(TOKENS).logits, **CLOSE)
+
+
+def test_layers_that_are_compiled_apart_each_fill_their_own_part_of_the_cache(compiled, calls):
+    model, tokens = build(), TOKENS[:, :1]
+    caches = [StaticCache(model.config, max_cache_len=4) for _ in range(2)]
+    for cache in caches:
+        cache.early_initialization(2, 2, 16, torch.float32, "cpu")
+    model(tokens, cache=caches[0])
+    model.model.layers = torch.nn.ModuleList(map(compiled, model.model.layers))
+    model(tokens, cache=caches[1])
+    assert len(calls) == 2 * LAYERS
+    for expected, found in zip(*(cache.layers for cache in caches), strict=True):
+        assert same(found.values, expected.values)
+
+
+def test_a_compiled_function_takes_models_with_other_heads(compiled):
+    call = compiled(lambda model: model(TOKENS, use_cache=False).logits)
+    for heads in (2, 3):
+        model = build(num_key_value_heads=heads, num_hidden_layers=1)
+        torch.testing.assert_close(call(model), model(TOKENS).logits, **CLOSE)
 
 
 def test_a_compiled_functional_call_uses_the_weights_that_it_is_given(compiled):
