@@ -92,7 +92,8 @@ class _Fused(nn.Module):
         if "result" in stack and stack["result"] is hidden_states:
             return hidden_states
         out = None
-        if layers := stack.pop("layers", None):
+        # transformers adds the hooks that collect hidden states after the stack is offered.
+        if (layers := stack.pop("layers", None)) and not private.intercepts_forward(layers):
             out = _running.run(layers, hidden_states, args, kwargs)
             if out is not None:
                 stack["result"] = out

@@ -21,6 +21,8 @@ _KNOWN_ARGUMENTS = frozenset(
     (
         *("attention_mask", "cache", "position_embeddings", "position_ids", "use_cache"),
         *("num_items_in_batch", "output_attentions", "output_hidden_states", "return_dict"),
+        *("cache_position", "shift_labels", "token_type_ids"),
+        *("cu_seq_lens_k", "cu_seq_lens_q", "max_length_k", "max_length_q", "seq_idx"),
     )
 )
 

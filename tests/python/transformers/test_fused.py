@@ -118,6 +118,28 @@ def test_with_int8_activations_a_token_has_the_same_bits_however_it_is_fed():
     assert same(torch.cat(steps, dim=1), model(TOKENS).logits[1:])
 
 
+@pytest.mark.parametrize("by_config", [False, True])
+def test_the_first_request_for_hidden_states_gets_each_layers_own(by_config):
+    model = build(output_hidden_states=by_config)
+    options = {} if by_config else {"output_hidden_states": True}
+    expected = stock(model)(TOKENS, **options).hidden_states
+    assert len(expected) == LAYERS + 1
+    torch.testing.assert_close(model(TOKENS, **options).hidden_states, expected, **CLOSE)
+
+
+def test_arguments_that_sdpa_ignores_keep_the_layers_in_c(calls):
+    model = build()
+    collate = transformers.DataCollatorWithFlattening(
+        return_flash_attn_kwargs=True, return_seq_idx=True
+    )
+    given = collate([{"input_ids": row} for row in TOKENS.tolist()])
+    given |= {"cache_position": torch.arange(12), "token_type_ids": torch.zeros(1, 12)}
+    given |= {"shift_labels": given["labels"].roll(-1), "use_cache": False}
+    found = model(**given).logits
+    assert len(calls) == LAYERS
+    torch.testing.assert_close(found, stock(model)(**given).logits, **CLOSE)
+
+
 def double_output(module, inputs, output):
     return (2 * output[0], *output[1:]) if isinstance(output, tuple) else 2 * output
 
