@@ -27,6 +27,7 @@ struct rdl_runner {
     int64_t series_work; /* Of one sample. */
     int workers;
     uint8_t *memory;
+    rdl_progress *progress; /* The workspaces follow in the same allocation. */
     char *workspaces;
 };
 
@@ -56,9 +57,11 @@ static rdl_status set_up(const rdl_graph *graph, rdl_runner *runner) {
     void *memory = NULL, *workspaces = NULL;
     status = allocate_cleared(runner->samples, schedule->memory_size, &memory);
     if (status == RDL_OK)
-        status = allocate_cleared(runner->workers, runner->workspace_size, &workspaces);
+        status = allocate_cleared(
+            runner->workers, (int64_t)sizeof(rdl_progress) + runner->workspace_size, &workspaces);
     runner->memory = memory;
-    runner->workspaces = workspaces;
+    runner->progress = workspaces;
+    if (workspaces) runner->workspaces = (char *)(runner->progress + runner->workers);
     return status;
 }
 
@@ -83,7 +86,7 @@ void rdl_runner_free(rdl_runner *runner) {
     if (!runner) return;
     rdl_schedule_free(&runner->schedule);
     free(runner->memory);
-    free(runner->workspaces);
+    free(runner->progress);
     free(runner);
 }
 
@@ -115,9 +118,14 @@ static void run_step(microbatch *part, const rdl_step *step) {
     (void)rdl_executor_get(runner->context, &executor);
     const bool in_series = runner->series_work * part->samples >= SERIES_WORK;
     const int workers = rdl_workers_for(&executor, step->work * part->samples, in_series);
-    part->task = (rdl_step_task){step, runner->kernels, part->samples,
+    part->task = (rdl_step_task){step,
+                                 runner->kernels,
+                                 part->samples,
                                  .output = address_of(runner, &step->output),
-                                 .workers = (int)rdl_min(workers, runner->workers)};
+                                 .workers = (int)rdl_min(workers, runner->workers),
+                                 .progress = runner->progress};
+    for (int i = 0; i < part->task.workers; i++)
+        atomic_store_explicit(&runner->progress[i].taken, 0, memory_order_relaxed);
     for (int i = 0; i < step->input_count; i++)
         part->task.inputs[i] = address_of(runner, &step->inputs[i]);
     if (step->port >= 0) {

@@ -6,6 +6,8 @@ enum {
     MOST_PIXELS = 5 * RDL_PATCH_GRAIN,
     PATCH_BYTES = 256 << 10, /* Of a block, which stays in the L2 cache. */
     WEIGHT_BYTES = 16 << 10, /* Of the panels in one call, which stay in the L1 cache. */
+    PART_CHANNELS = 64,      /* Whole tiles, and a cache line of codes. */
+    ITEMS_PER_WORKER = 8,
 };
 
 /* With an odd number of cache lines, rows start in different sets. */
@@ -67,43 +69,49 @@ static void join_pixels(rdl_geometry *g, int64_t pixels) {
     g->input[1] = g->output[1] = pixels;
 }
 
+static void multiply_part(const rdl_step_task *task, const rdl_patches *patches, int64_t group,
+                          int64_t pixel, int64_t first, int64_t end) {
+    const rdl_weight_panels *weights = task->step->weights;
+    const uint8_t *panels = weights->bytes + group * weights->group_size;
+    /* The widest tile, in whole panels. */
+    const int64_t unit = task->kernels->lanes == RDL_PANEL_ROWS ? PART_CHANNELS : RDL_PANEL_ROWS;
+    const int64_t step = unit * rdl_max(1, WEIGHT_BYTES / (unit * weights->width));
+    for (; first < end; first += step) {
+        const rdl_requantizer out = rdl_layer_output(
+            task, pixel, patches->count, group * weights->rows + first, rdl_min(step, end - first));
+        task->kernels->layers.multiply(patches, panels + first * weights->width, &out);
+        rdl_layer_finish(task, &out);
+    }
+}
+
+/* An item is a block of pixels, or if there are few of those, a part of its channels. */
 static void run(const rdl_step_task *task) {
     const rdl_layer *own = task->step->parameters;
     const rdl_weight_panels *weights = task->step->weights;
     rdl_patches patches = take_patches(&(rdl_arena){task->workspace, 0}, task->step, task->kernels);
     rdl_geometry g = own->geometry;
-    rdl_task_share pixels = {0, task->samples * g.output[0] * g.output[1]};
-    rdl_task_share channels = {0, weights->rows};
-    join_pixels(&g, pixels.end);
+    const int64_t pixels = task->samples * g.output[0] * g.output[1];
+    join_pixels(&g, pixels);
 
-    /* The widest tile, in whole panels. */
-    const int64_t unit =
-        task->kernels->lanes == RDL_PANEL_ROWS ? 4 * RDL_PANEL_ROWS : RDL_PANEL_ROWS;
-    /* Workers share out the pixels, unless there are few and each would read all the weights. */
-    if (pixels.end < (int64_t)MOST_PIXELS * task->workers &&
-        channels.end >= 4 * unit * task->workers) {
-        channels = rdl_share_of(task, channels.end, unit);
-    } else {
-        pixels = rdl_share_of(task, pixels.end,
-                              task->kernels->integer_size == 2 ? RDL_NOTED_ROWS : RDL_PATCH_GRAIN);
-    }
-    const int64_t step = unit * rdl_max(1, WEIGHT_BYTES / (unit * weights->width));
-    const int64_t most = block_pixels(weights);
-    for (int64_t pixel = pixels.begin; pixel < pixels.end; pixel += patches.count) {
-        const int64_t left = pixels.end - pixel,
-                      even = rdl_ceil_div(left, rdl_ceil_div(left, most));
-        patches.count = rdl_min(left, rdl_round_up(even, RDL_PATCH_GRAIN));
+    const int64_t wanted = task->workers > 1 ? (int64_t)ITEMS_PER_WORKER * task->workers : 1;
+    const int64_t grains = rdl_ceil_div(pixels, RDL_PATCH_GRAIN);
+    const int64_t lines = weights->groups > 1 ? 1 : rdl_ceil_div(weights->rows, PART_CHANNELS);
+    const int64_t blocks = rdl_max(rdl_ceil_div(pixels, block_pixels(weights)),
+                                   rdl_min(grains, rdl_ceil_div(wanted, 2 * lines)));
+    const int64_t parts = rdl_min(lines, rdl_ceil_div(wanted, blocks));
+    int turn = 0;
+    for (int64_t item, gathered = -1; (item = rdl_take_item(task, blocks * parts, &turn)) >= 0;) {
+        const int64_t block = item / parts, part = item % parts;
+        const int64_t pixel = block * grains / blocks * RDL_PATCH_GRAIN;
+        const int64_t first = part * lines / parts * PART_CHANNELS;
+        const int64_t end =
+            part + 1 < parts ? (part + 1) * lines / parts * PART_CHANNELS : weights->rows;
+        patches.count = rdl_min(pixels, (block + 1) * grains / blocks * RDL_PATCH_GRAIN) - pixel;
         for (int64_t group = 0; group < weights->groups; group++) {
-            const uint8_t *panels = weights->bytes + group * weights->group_size;
-            gather_windows(task, &g, group, pixel, &patches);
-            for (int64_t first = channels.begin; first < channels.end; first += step) {
-                const rdl_requantizer out =
-                    rdl_layer_output(task, pixel, patches.count, group * weights->rows + first,
-                                     rdl_min(step, channels.end - first));
-                task->kernels->layers.multiply(&patches, panels + first * weights->width, &out);
-                rdl_layer_finish(task, &out);
-            }
+            if (block != gathered) gather_windows(task, &g, group, pixel, &patches);
+            multiply_part(task, &patches, group, pixel, first, end);
         }
+        gathered = block;
     }
 }
 
