@@ -256,6 +256,7 @@ class RoundelQuantizer(HfQuantizer):
         self._loading.finish()
         self._loading = None
         placing.adopt(model)
+        _return_free_pages(0)  # Of the stored bytes that prepared weights have replaced.
         _marks.mark(model, self)
         if not _marks.is_packed(model):  # Its config.json was that of a quantized model.
             _marks.unmark(model)
