@@ -1,7 +1,7 @@
 """The matmuls of suite `matmul` on the feed-forward layers of real models. The size is N x K."""
 
 from bench.model import READ, Case, Setting, Suite, Target, Workload
-from bench.suites.matmul import KINDS_WITH_PEERS, ROWS, UNIT, Kind
+from bench.suites.matmul import KINDS_WITH_PEERS, UNIT, Kind
 
 SHAPES = {
     "1536x576": (1536, 576),  # SmolLM2-135M
@@ -10,6 +10,7 @@ SHAPES = {
     "3072x768": (3072, 768),  # BERT
     "768x3072": (768, 3072),
 }
+ROWS = (1, 16, 128)
 
 
 def _case(kind: Kind, rows: int) -> Case:
