@@ -1,6 +1,7 @@
 """How much memory a call takes. Needs Linux and glibc."""
 
 import ctypes
+import gc
 import re
 from pathlib import Path
 
@@ -33,6 +34,12 @@ def peak_bytes(call: Call) -> tuple[int, int]:
     before = _field_bytes("status", "VmRSS")
     call()
     return before, _field_bytes("status", "VmHWM")
+
+
+def resting_bytes() -> int:
+    """The process's resident memory, with mapped files, and with whatever the allocator keeps."""
+    gc.collect()
+    return _field_bytes("status", "VmRSS")
 
 
 def _resident_bytes() -> int:

@@ -74,7 +74,11 @@ def _extend(layer: Any, name: str, tokens: int) -> Tensor:
     batch, heads, length, width = held.shape
     if is_compiling():
         return functional.pad(held, (0, 0, 0, tokens)).contiguous()
-    if vars(held).pop(_MAY_GROW, None) != id(held) or held.stride(1) < (length + tokens) * width:
+    if (
+        vars(held).pop(_MAY_GROW, None) != id(held)
+        or held.stride(1) < (length + tokens) * width
+        or held.is_inference() != torch.is_inference_mode_enabled()
+    ):
         spare = max(_LEAST_SPARE, length // 8)
         held = functional.pad(held.contiguous(), (0, 0, 0, tokens + spare))
         setattr(layer, name, held[:, :, :length])  # Which frees the old buffer.

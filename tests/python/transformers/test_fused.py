@@ -297,6 +297,15 @@ def test_a_cache_grows_in_place_and_past_its_room():
     torch.testing.assert_close(last, model(tokens).logits[:, -1:], **CLOSE)
 
 
+def test_a_cache_that_leaves_inference_mode_can_be_edited():
+    model, cache = build(), DynamicCache()
+    with torch.inference_mode():
+        for part in TOKENS.split(3, dim=1):
+            model(part, cache=cache)
+    model(TOKENS, cache=cache)
+    assert not cache.layers[0].keys.zero_().any()
+
+
 def test_a_full_static_cache_is_refused_and_left_as_it_was():
     model = build()
     cache = StaticCache(model.config, max_cache_len=8)
