@@ -69,7 +69,7 @@ def _build(is_packed: bool, setting: Setting) -> Measured:
 SUITE = Suite(
     unit=Unit("seconds", 1),
     sizes=SIZES,
-    target_sizes=SIZES,
+    target_sizes=SIZES[1:],
     only=(1, "fresh"),
     cases=(
         Case("quantized", "quantized as it loads", partial(_build, False), TARGETS),

@@ -13,7 +13,7 @@ from transformers.integrations.accelerate import get_device, load_offloaded_para
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
-from roundel._bridge.tensors import to_array
+from roundel._bridge.tensors import PLAIN_TYPES, to_array
 from roundel._plan import roles, rules
 from roundel._plan.guard import activation_scheme
 from roundel._plan.plan import Choice, Plan, plan_weights
@@ -159,6 +159,10 @@ class _Loading:
             if alias in slots and first in slots and not slots[alias].tensor.is_meta:
                 setattr(slots[alias].module, slots[alias].key, slots[first].tensor)
         _offload.connect(self.model, self.homes)
+        # One view of a checkpoint, such as a norm's weight, would keep all that was read mapped.
+        for tensor in (*self.model.parameters(), *self.model.buffers()):
+            if type(tensor) in PLAIN_TYPES and tensor.is_cpu:
+                tensor.data = tensor.data.clone()
 
 
 class _Renaming(WeightRenaming):
