@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import math
+import os
 import resource
 import threading
 import time
@@ -17,7 +18,8 @@ BUDGET_SECONDS = 0.25
 LEAST_SAMPLES = 3
 MOST_SAMPLES = 20
 MOST_SAMPLES_FOR_FAULTS = 8
-SETTLE_SECONDS = 0.1
+SETTLE_SECONDS = 0.5  # OpenBLAS spins for over 0.1.
+SHORT_SECONDS = 0.02
 
 
 @dataclass
@@ -29,6 +31,11 @@ class _Entrant:
 
     def sample(self) -> None:
         _let_workers_sleep()
+        # Waking a pool, and the system's spreading it over the cores, would swamp a short sample.
+        if _has_pools() and self.samples and self.best().seconds < SHORT_SECONDS:
+            deadline = time.perf_counter() + SHORT_SECONDS
+            while time.perf_counter() < deadline:
+                self.call()
         faults = _page_faults()
         start = time.perf_counter()
         for _ in range(self.repeats):
@@ -65,6 +72,10 @@ def time_interleaved(calls: Mapping[str, Call], *, without_faults: bool) -> dict
 
 def _page_faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
+def _has_pools() -> bool:
+    return os.environ.get("OMP_NUM_THREADS") != "1"
 
 
 def _let_workers_sleep() -> None:
