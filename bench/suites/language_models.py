@@ -33,7 +33,7 @@ def _load(size: str, peers: bool) -> tuple[Any, llama_cpp.Model | None, list[int
     hub: Any = transformers
     hub.logging.disable_progress_bar()
     name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
-    config = RoundelConfig("q4_0", activations="int8:group=32")
+    config = RoundelConfig("q4_0")
     model = hub.AutoModelForCausalLM.from_pretrained(
         name, dtype=torch.float32, quantization_config=config
     )
