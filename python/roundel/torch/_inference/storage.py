@@ -35,8 +35,9 @@ class Storage:
 
     __slots__ = (
         "_activations",
-        "_compiled_at",
+        "_exports_before",
         "_flat",
+        "_is_compiled",
         "_lock",
         "_slices",
         "held",
@@ -51,13 +52,13 @@ class Storage:
     prepares: bool
     is_pending: bool  # Whether `settle` has work to do.
 
-    # A matrix counts as compiled until the next export of anything. torch does not say who is
-    # asking when a compiled graph runs or an exported one is decomposed, and exports see fakes.
+    # Tracers never see a matrix prepared once anything has been exported in its lifetime. torch
+    # does not say whether a compiled graph or an exported one is asking, and exports see fakes.
     _exports: ClassVar[int] = 0
 
     def __init__(self, weights: Packed[Tensor], activations: Scheme | None = None) -> None:
         self._activations, self.prepares = activations, weights.layout == PREPARED
-        self._compiled_at = -1
+        self._is_compiled, self._exports_before = False, Storage._exports
         self._lock = threading.RLock()  # A matmul in one thread must not undo a write in another.
         self.hold(weights)
 
@@ -97,7 +98,7 @@ class Storage:
     @property
     def shown(self) -> Packed[Tensor]:
         """What tracers get. Only a compiled graph, which is never saved, may be prepared."""
-        is_compiled = self._compiled_at == Storage._exports
+        is_compiled = self._is_compiled and self._exports_before == Storage._exports
         return self.held if is_compiled or type(self.held.codes) is not Tensor else self.weights
 
     def flatten(self) -> tuple[list[str], tuple[Any, ...]]:
@@ -105,8 +106,8 @@ class Storage:
         if is_compiling() and private.is_exporting():
             Storage._exports += 1
         elif private.dynamo_context() is not None:
-            self._compiled_at = Storage._exports
-        if self._compiled_at != Storage._exports:
+            self._is_compiled = True
+        if not self._is_compiled or self._exports_before != Storage._exports:
             return self.describe(self.shown)
         if self.is_pending:
             self.settle()
@@ -150,6 +151,7 @@ class Storage:
         """Another storage, with `change` applied to each buffer. It `stays` on the same device."""
         result = Storage((self.held if stays else self.weights).map(change), self._activations)
         result.layout, result.prepares = self.layout, self.prepares
+        result._exports_before = self._exports_before
         result._take(result.held)
         if self.undo is not None:
             result.undo = self.undo._replace(weights=self.undo.weights.map(change))

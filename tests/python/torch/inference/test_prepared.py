@@ -245,13 +245,17 @@ def test_gradients_and_compiling():
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")  # torch's own, from run_decompositions.
 @pytest.mark.filterwarnings("ignore:The given buffer is not writable")  # From torch 2.10's load.
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", ["never", "before", "after"])
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_holds_no_prepared_bytes(compiled, strict):
     model = packed()
-    if compiled:
+    torch.compiler.reset()
+    if compiled == "before":
         torch.compile(model, backend="aot_eager", fullgraph=True)(X)
-    program = torch.export.export(model, (X,), strict=strict).run_decompositions()
+    program = torch.export.export(model, (X,), strict=strict)
+    if compiled == "after":
+        torch.compile(model, backend="aot_eager", fullgraph=True)(X)
+    program = program.run_decompositions()
     assert "prepared" not in str(program.graph)
     torch.export.save(program, file := io.BytesIO())
     assert torch.equal(torch.export.load(file).module()(X), expected())
