@@ -54,10 +54,6 @@ typedef struct rdl_packing {
     int64_t row_size;
 } rdl_packing;
 
-typedef struct rdl_share {
-    _Alignas(64) _Atomic int64_t taken; /* Of one worker's rows of weights, by any worker. */
-} rdl_share;
-
 typedef struct rdl_prepared_plan {
     rdl_prepared_tile first; /* With the first panel, and no tokens. */
     rdl_token_layout layout;
@@ -101,7 +97,7 @@ struct rdl_matmul_job {
     char *packed;
     rdl_row_terms *row_terms;
     rdl_matmul_workspace *workspaces;
-    rdl_share *shares;
+    rdl_progress *progress;
 };
 
 static inline int64_t rdl_record_sums(const rdl_matmul_job *job) {
@@ -137,9 +133,7 @@ void rdl_matmul_plan_floats(rdl_matmul_job *job);
  * floating-point environment is the default one. */
 rdl_status rdl_matmul_run(rdl_matmul_job **jobs, int count);
 
-/* Gives a worker up to `step` of `total` units of weights at a time, as [first, first + result),
- * and at last 0. Its own share is one stream of memory. Then it helps with those of slower threads.
- * `turn` starts at 0. */
+/* rdl_take_items() for the job's `total` units of weights, or 0 once the call is interrupted. */
 int64_t rdl_matmul_claim(const rdl_matmul_job *job, int worker, int64_t total, int64_t step,
                          int *turn, int64_t *first);
 

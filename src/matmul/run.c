@@ -47,7 +47,7 @@ static void take_memory(const job_group *group, rdl_arena *arena) {
             job->packed = rdl_arena_take(arena, rows, job->packing.row_size);
             job->row_terms = rdl_arena_take(arena, rows, sizeof *job->row_terms);
         }
-        job->shares = rdl_arena_take(arena, job->team.workers, sizeof *job->shares);
+        job->progress = rdl_arena_take(arena, job->team.workers, sizeof *job->progress);
         job->workspaces = rdl_arena_take(arena, job->team.workers, sizeof *job->workspaces);
         for (int worker = 0; worker < job->team.workers; worker++) {
             rdl_matmul_workspace unplaced;
@@ -85,15 +85,8 @@ static void multiply_worker(void *argument, int worker) {
 
 int64_t rdl_matmul_claim(const rdl_matmul_job *job, int worker, int64_t total, int64_t step,
                          int *turn, int64_t *first) {
-    const int workers = job->team.workers;
-    for (; *turn < workers && !rdl_should_stop(job->team.watch); ++*turn) {
-        const int owner = (worker + *turn) % workers;
-        const int64_t last = rdl_share_start(total, 1, owner + 1, workers);
-        *first = rdl_share_start(total, 1, owner, workers) +
-                 atomic_fetch_add(&job->shares[owner].taken, step);
-        if (*first < last) return rdl_min(step, last - *first);
-    }
-    return 0;
+    if (rdl_should_stop(job->team.watch)) return 0;
+    return rdl_take_items(job->progress, worker, job->team.workers, total, step, turn, first);
 }
 
 /* Moves each matmul on to its next rows. Returns how many workers can pack them: 0 at the end. */
@@ -105,7 +98,7 @@ static int advance(const job_group *group, int64_t round) {
         job->count = rdl_min(job->packing.most, job->m - job->first);
         packers = (int)rdl_max(packers, packers_of(job));
         for (int worker = 0; worker < job->team.workers; worker++)
-            atomic_init(&job->shares[worker].taken, 0);
+            atomic_init(&job->progress[worker].taken, 0);
     }
     return packers;
 }

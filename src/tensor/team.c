@@ -1,6 +1,7 @@
 #include "tensor/team.h"
 
 #include <inttypes.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "core/pool.h"
@@ -42,6 +43,18 @@ int64_t rdl_share_start(int64_t count, int64_t unit, int worker, int workers) {
     if (worker == workers) return count;
     const int64_t units = rdl_ceil_div(count, unit);
     return rdl_min(count, (units / workers * worker + rdl_min(worker, units % workers)) * unit);
+}
+
+int64_t rdl_take_items(rdl_progress *progress, int worker, int workers, int64_t count, int64_t step,
+                       int *turn, int64_t *first) {
+    for (; *turn < workers; ++*turn) {
+        const int owner = (worker + *turn) % workers;
+        const int64_t last = rdl_share_start(count, 1, owner + 1, workers);
+        *first = rdl_share_start(count, 1, owner, workers) +
+                 atomic_fetch_add(&progress[owner].taken, step);
+        if (*first < last) return rdl_min(step, last - *first);
+    }
+    return 0;
 }
 
 rdl_status rdl_allocate(int64_t count, int64_t size, void **memory) {

@@ -30,6 +30,17 @@ static inline char *rdl_team_staging(const rdl_team *team, int worker) {
 /* Where share `worker` of `workers` begins in [0, count): a multiple of `unit`, or `count`. */
 int64_t rdl_share_start(int64_t count, int64_t unit, int worker, int workers);
 
+/* How many items of one worker's share have been taken, by any worker. It starts at 0. */
+typedef struct rdl_progress {
+    _Alignas(64) _Atomic int64_t taken;
+} rdl_progress;
+
+/* Gives a worker up to `step` of `count` items at a time, as [first, first + result), and at last
+ * 0: those of its own share, which is one stream of memory, and then what slower workers have left
+ * of theirs. `progress` has an entry for each worker, and `*turn` starts at 0. */
+int64_t rdl_take_items(rdl_progress *progress, int worker, int workers, int64_t count, int64_t step,
+                       int *turn, int64_t *first);
+
 /* `count` items of `size` bytes, aligned to a cache line. Release them with free(). */
 rdl_status rdl_allocate(int64_t count, int64_t size, void **memory);
 

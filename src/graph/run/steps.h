@@ -3,7 +3,6 @@
 #define RDL_GRAPH_RUN_STEPS_H
 
 #include <roundel/runner.h>
-#include <stdatomic.h>
 
 #include "graph/weight_panels.h"
 #include "kernels/matmul/matmul.h"
@@ -23,11 +22,6 @@ typedef struct rdl_array {
 } rdl_array;
 
 typedef struct rdl_step rdl_step;
-
-/* How many items of one worker's share have been taken, by any worker. */
-typedef struct rdl_progress {
-    _Alignas(64) _Atomic int64_t taken;
-} rdl_progress;
 
 /* One worker's share of a step, on `samples` samples. */
 typedef struct rdl_step_task {
@@ -94,18 +88,6 @@ typedef struct rdl_task_share {
 static inline rdl_task_share rdl_share_of(const rdl_step_task *task, int64_t count, int64_t unit) {
     return (rdl_task_share){rdl_share_start(count, unit, task->worker, task->workers),
                             rdl_share_start(count, unit, task->worker + 1, task->workers)};
-}
-
-/* The next of `count` items, or -1: those of the worker's own share, and then what slower workers
- * have left of theirs. `*turn` starts at 0. */
-static inline int64_t rdl_take_item(const rdl_step_task *task, int64_t count, int *turn) {
-    for (; *turn < task->workers; ++*turn) {
-        const int owner = (task->worker + *turn) % task->workers;
-        const int64_t item = rdl_share_start(count, 1, owner, task->workers) +
-                             atomic_fetch_add(&task->progress[owner].taken, 1);
-        if (item < rdl_share_start(count, 1, owner + 1, task->workers)) return item;
-    }
-    return -1;
 }
 
 /* Its share of the output's values. */

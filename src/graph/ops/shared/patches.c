@@ -100,7 +100,9 @@ static void run(const rdl_step_task *task) {
                                    rdl_min(grains, rdl_ceil_div(wanted, 2 * lines)));
     const int64_t parts = rdl_min(lines, rdl_ceil_div(wanted, blocks));
     int turn = 0;
-    for (int64_t item, gathered = -1; (item = rdl_take_item(task, blocks * parts, &turn)) >= 0;) {
+    int64_t item, gathered = -1;
+    while (rdl_take_items(task->progress, task->worker, task->workers, blocks * parts, 1, &turn,
+                          &item)) {
         const int64_t block = item / parts, part = item % parts;
         const int64_t pixel = block * grains / blocks * RDL_PATCH_GRAIN;
         const int64_t first = part * lines / parts * PART_CHANNELS;
