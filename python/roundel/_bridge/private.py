@@ -196,6 +196,11 @@ def forward_pre_hooks(module: torch.nn.Module) -> dict[int, _Any]:
     return hooks
 
 
+def pre_hook_keys(module: torch.nn.Module, hook: _Any) -> list[int]:
+    """The ids under which `hook` is among the module's forward pre-hooks."""
+    return [key for key, each in forward_pre_hooks(module).items() if each is hook]
+
+
 def intercepts_forward(modules: Iterable[Any], harmless: str = "") -> bool:
     """Whether calling one of these, with no gradient, does more than its class's `forward`.
 

@@ -16,8 +16,6 @@ from roundel.transformers import _families, _running
 
 _STACK = "roundel_stack"
 
-_forwards: dict[type, object] = {}  # Of each fused class, before any program could patch it.
-
 
 def fuse(root: nn.Module) -> None:
     """Give each layer of a known family a subclass. It keeps its identity and its name."""
@@ -26,30 +24,24 @@ def fuse(root: nn.Module) -> None:
         if _families.is_known(kind, "DecoderLayer"):
             module.__class__ = _fused_class(kind)
             _running.enroll(module)
-        elif _families.is_known(kind, "Model") and not _own_hooks(module):
+        elif _families.is_known(kind, "Model") and not private.pre_hook_keys(module, _offer_stack):
             module.register_forward_pre_hook(_offer_stack, with_kwargs=True)
 
 
 def unfuse(root: nn.Module) -> None:
     """Undo `fuse`."""
     for module in root.modules():
-        for key in _own_hooks(module):
+        for key in private.pre_hook_keys(module, _offer_stack):
             private.remove_forward_pre_hook(module, key)
         if isinstance(module, _Fused):
             module.__class__ = module._family.layer
             del module._handle
 
 
-def _own_hooks(module: nn.Module) -> list[int]:
-    return [key for key, hook in private.forward_pre_hooks(module).items() if hook is _offer_stack]
-
-
 @functools.cache
 def _fused_class(stock: Any) -> Any:
     members = {"__module__": __name__, "_family": _families.describe(stock)}
-    kind: Any = type(stock.__name__, (_Fused, stock), members)
-    _forwards[kind] = kind.forward
-    return kind
+    return type(stock.__name__, (_Fused, stock), members)
 
 
 def _rebuild_fused_layer(stock: Any) -> Any:
@@ -64,9 +56,8 @@ def _offer_stack(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not layers or private.intercepts_forward(layers) or "forward" in model.__dict__:
         return None
     for layer in layers:
-        kind = type(layer)
         if (
-            kind.forward is not _forwards.get(kind)
+            type(layer).forward is not _Fused.forward
             or type(model).forward is not layer._family.model_forward
         ):
             return None

@@ -48,7 +48,10 @@ def adopt(model: nn.Module) -> None:
             storage, count = slot.tensor._storage, len(slot.tensor) if slot.tensor.ndim == 3 else 1
             storage.prepare(pieces=count)
             _set_class(module := slot.module, _packed_class(module))
-            if not (isinstance(module, PackedLayer) or _offload_hooks(module)):
+            if not (
+                isinstance(module, PackedLayer)
+                or private.pre_hook_keys(module, hosts.before_forward)
+            ):
                 module.register_forward_pre_hook(hosts.before_forward)
     hosts.serve_peft()
     for module in model.modules():
@@ -70,18 +73,13 @@ def release(model: nn.Module) -> None:
             setattr(slot.module, slot.key, done[id(packed)][1])
     for module in model.modules():
         state.untrack(module)
-        for key in _offload_hooks(module):
+        for key in private.pre_hook_keys(module, hosts.before_forward):
             private.remove_forward_pre_hook(module, key)
         vars(module).update(vars(module).pop(_FUSED, {}))
         if isinstance(module, PackedLayer):
             _set_class(module, type(module).__bases__[-1])
         elif isinstance(module, nn.RNNBase):
             private.refresh_flat_weights(module)
-
-
-def _offload_hooks(module: nn.Module) -> list[int]:
-    hooks = private.forward_pre_hooks(module)
-    return [key for key, hook in hooks.items() if hook is hosts.before_forward]
 
 
 def _packed_class(module: nn.Module) -> type:
