@@ -95,7 +95,7 @@ def add_output(parser: Parser, *, required: bool = True) -> None:
         "--output",
         required=required,
         metavar="OUT",
-        help="a .safetensors file; a .gguf file, if MODEL is one; or, if MODEL is a directory or "
+        help="a .safetensors file; a .gguf file, for llama.cpp; or, if MODEL is a directory or "
         "a hub name, a directory, which also gets the configuration and tokenizer files",
     )
     add_force(parser)

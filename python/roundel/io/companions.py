@@ -32,6 +32,10 @@ _FILE = re.compile(
     )
 )
 _TEMPLATE = re.compile(rf"{directory.TEMPLATES_FOLDER}/[^./][^/]*\.jinja")
+_IN_GGUF = re.compile(
+    r"((|generation_|tokenizer_)config|tokenizer|special_tokens_map|added_tokens|vocab)\.json"
+    r"|merges\.txt|tokenizer\.model(\.v\w+)?|chat_template\.jinja"
+)
 _MODULES = "modules.json"
 _CLASS = re.compile(r"""["']([\w-]+)\.\w+["']""")  # As in an auto_map: module.Class.
 _IMPORT = re.compile(r"^\s*from\s+\.(\w*)\s+import\s+(\([^)]*\)|.*)", re.MULTILINE)
@@ -48,6 +52,11 @@ def find(names: Collection[str], fetch: Callable[[str], Path]) -> list[str]:
             waiting += (new := (code & present) - found)
             found |= new
     return sorted(found)
+
+
+def is_in_gguf(name: str) -> bool:
+    """Whether a GGUF file's metadata takes the place of this companion."""
+    return bool(_IN_GGUF.fullmatch(name) or _TEMPLATE.fullmatch(name))
 
 
 def _is_known(name: str) -> bool:

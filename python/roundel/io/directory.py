@@ -15,6 +15,7 @@ INDEX_SUFFIX = ".safetensors.index.json"
 USUAL_WEIGHTS = "model" + WEIGHTS_SUFFIX
 USUAL_INDEX = "model" + INDEX_SUFFIX
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 # Where tools keep their settings if config.json has none, and the method that each file implies.
 SETTINGS_FILES = {
     "quantize_config.json": "gptq",

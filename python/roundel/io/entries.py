@@ -160,6 +160,15 @@ class Model:
         return [entry for shard in self.shards for entry in shard.entries]
 
 
+def are_equal(one: Entry, other: Entry) -> bool:
+    """Whether two tensors hold the same values in the same form. It may read both."""
+    if one.read is other.read:
+        return True
+    if (one.scheme, one.shape, one.dtype) != (other.scheme, other.shape, other.dtype):
+        return False
+    return bool(np.all(one.read() == other.read()))
+
+
 def total_bytes(entries: Iterable[Entry]) -> int:
     """Return the bytes that `entries` take when stored."""
     return sum(entry.nbytes for entry in entries)

@@ -5,14 +5,18 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
+from typing import Any
 
 from roundel.io import companions as companion_files
 from roundel.io import directory
 from roundel.io.entries import naming
+from roundel.io.formats import model_json
+
+Check = Callable[[dict[str, Any]], object]
 
 _TIMEOUT_SECONDS = 5
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -42,8 +46,11 @@ def locate(name: str, *, companions: bool = False) -> Path:
     return find(name, companions=companions)[0]
 
 
-def find(name: str, *, companions: bool) -> tuple[Path, list[str]]:
-    """As `locate`, with the names of all the repository's files if the hub listed them."""
+def find(name: str, *, companions: bool, check: Check | None = None) -> tuple[Path, list[str]]:
+    """As `locate`, with the names of all the repository's files if the hub listed them.
+
+    `check` may refuse a model by its config.json, before its weights are downloaded.
+    """
     if not name:
         raise ValueError("the model's name is empty")
     path = Path(os.path.expanduser(name))  # Path's own method raises on an unknown user.
@@ -53,7 +60,7 @@ def find(name: str, *, companions: bool) -> tuple[Path, list[str]]:
     if is_file_name or not _REPOSITORY.fullmatch(name):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
     try:
-        return _fetch(name, companions)
+        return _fetch(name, companions, check)
     except HubError as error:
         # Where the parent directory exists, a mistyped path is the likelier story.
         if path.parent.is_dir():
@@ -61,7 +68,7 @@ def find(name: str, *, companions: bool) -> tuple[Path, list[str]]:
         raise
 
 
-def _fetch(repository: str, companions: bool) -> tuple[Path, list[str]]:
+def _fetch(repository: str, companions: bool, check: Check | None) -> tuple[Path, list[str]]:
     from huggingface_hub import HfApi, hf_hub_download, snapshot_download  # Slow to import.
 
     # Patterns cannot tell a model's weights from other copies of them, so the files are listed.
@@ -83,6 +90,8 @@ def _fetch(repository: str, companions: bool) -> tuple[Path, list[str]]:
             return Path(hf_hub_download(repository, name))
 
     with naming(repository):
+        if check is not None and directory.CONFIG in names:
+            check(model_json.read(fetch(directory.CONFIG)))
         index = directory.find_index(names)
         wanted = [index] if index else directory.find_weights(names)
     if index:

@@ -15,7 +15,7 @@ from roundel.io.text import open_text
 MAX_LAYERS = 10_000
 
 _LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
-_SETTINGS = (directory.CONFIG, "generation_config.json")
+_SETTINGS = (directory.CONFIG, directory.GENERATION_CONFIG)
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "spiece.model")
 
 

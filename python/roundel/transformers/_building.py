@@ -35,6 +35,23 @@ def build(stored: Model, *, buffers: bool) -> Any:
         ) from error
 
 
+def tokenizer(stored: Model) -> Any:
+    """The model's tokenizer."""
+    with transformers_view.view(stored.path, tokenizer=True) as readable:
+        try:
+            found = _library.AutoTokenizer.from_pretrained(
+                readable, local_files_only=True, trust_remote_code=False
+            )
+        except MemoryError:
+            raise
+        except Exception as error:  # Each tokenizer has its own ways to fail.
+            reason = " ".join(str(error).split())
+            raise ValueError(f"transformers cannot read its tokenizer: {reason:.300}") from error
+    if len(found) <= len(found.all_special_ids):
+        raise ValueError("it holds no tokenizer files")
+    return found
+
+
 def _from_config(path: Path, stored: Model, buffers: bool) -> Any:
     named = (directory.read_config(path) or {}).get("model_type")
     if not isinstance(named, str) or named not in _library.CONFIG_MAPPING:
@@ -51,7 +68,7 @@ def _from_config(path: Path, stored: Model, buffers: bool) -> Any:
     dtype = config.dtype or torch_dtype(next(floats, np.dtype(np.float32)))
     with _meta_parameters() if buffers else torch.device("meta"):
         model = getattr(_library, name)._from_config(config, dtype=dtype)
-    if buffers and model.can_generate() and (path / "generation_config.json").is_file():
+    if buffers and model.can_generate() and (path / directory.GENERATION_CONFIG).is_file():
         model.generation_config = _library.GenerationConfig.from_pretrained(path)
     return model.eval()
 

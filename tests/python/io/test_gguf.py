@@ -13,7 +13,7 @@ from gguf import GGMLQuantizationType as Type
 import roundel
 from oracle.bits import assert_same
 from roundel.cli import main
-from roundel.io.formats.gguf import _block_types
+from roundel.io.formats.gguf_types import block_types
 
 FLOATS = {
     "token_embd.weight": (Type.F16, (10, 64)),
@@ -89,8 +89,8 @@ def test_load():
 
 
 def test_every_block_type_has_a_file_type():
-    assert set(BLOCKS) <= set(_block_types())
-    assert {row.file_type for row in _block_types().values()} <= set(gguf.LlamaFileType.__members__)
+    assert set(BLOCKS) <= set(block_types())
+    assert {row.file_type for row in block_types().values()} <= set(gguf.LlamaFileType.__members__)
 
 
 @pytest.mark.parametrize("name", BLOCKS)
@@ -184,7 +184,7 @@ def test_inspect_and_compare(run):
         ("m.gguf -s nf4 -o out.gguf", "a GGUF file cannot hold nf4; use mxfp4, q8_0"),
         ("m.gguf -s q8_0 --include *norm* -o out.gguf", "matches no"),
         ("m.gguf -s q8_0 --force -o m.gguf", "is the input"),
-        ("m.npy -s q8_0 -o out.gguf", "m.npy is not a GGUF file"),
+        ("m.npy -s q8_0 -o out.gguf", "m.npy: is not a GGUF file"),
     ],
 )
 def test_refusals_write_nothing(run, tmp_path, line, message):

@@ -1,4 +1,4 @@
-"""`roundel convert`: an ONNX model as an int8 one."""
+"""`roundel convert`: an ONNX model as an int8 one, or a language model as a GGUF file."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -12,6 +12,7 @@ from roundel._int8.network import Network
 from roundel._text import byte_size, counted
 from roundel.cli import arguments
 from roundel.cli.failures import UsageError
+from roundel.cli.rewriting import gguf_planning, jobs
 from roundel.cli.terminal import say
 from roundel.io.output import replacing
 from roundel.io.reading import is_int8_model, open_path
@@ -25,21 +26,29 @@ def register(commands: arguments.Commands) -> None:
         commands,
         "convert",
         _run,
-        summary="convert an ONNX model to int8",
-        details="A float model needs --calibrate. A QDQ model has its own scales and zero points, "
-        "and needs --calibrate only for the tensors that it leaves in float. Tensors that would "
-        "lose too much accuracy in int8 stay in float. The result is checked against the float "
-        "model on the calibration data.",
-        examples=["float.onnx --calibrate images.npz -o model.rdl", "qdq.onnx -o qdq.rdl"],
+        summary="convert an ONNX model to int8, or a language model to GGUF",
+        details="A float ONNX model needs --calibrate. A QDQ model has its own scales and zero "
+        "points, and needs --calibrate only for the tensors that it leaves in float. Tensors that "
+        "would lose too much accuracy in int8 stay in float. The result is checked against the "
+        "float model on the calibration data. If OUT ends in .gguf, MODEL's weights, quantized or "
+        "not, are written as they are for llama.cpp, with its tokenizer and chat template.",
+        examples=[
+            "float.onnx --calibrate images.npz -o model.rdl",
+            "qdq.onnx -o qdq.rdl",
+            "my-model -o my-model.gguf",
+        ],
     )
-    parser.add_argument("model", metavar="MODEL", type=Path, help="an .onnx file")
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="an .onnx file; for GGUF, a model directory or a name on the Hugging Face hub",
+    )
     parser.add_argument(
         "-o",
         "--output",
         required=True,
         metavar="OUT",
-        type=Path,
-        help="the .rdl file to write, for 'roundel run'",
+        help="the file to write: .rdl, for 'roundel run', or .gguf",
     )
     parser.add_argument(
         "--calibrate",
@@ -74,7 +83,25 @@ def register(commands: arguments.Commands) -> None:
 
 
 def _run(options: Namespace) -> None:
-    out: Path = options.output
+    if not jobs.writes_gguf(options):
+        _to_int8(Path(options.model), Path(options.output), options)
+        return
+    for_onnx = options.calibrate, options.method, options.keep_grids, options.all_integer
+    if any(for_onnx) or options.min_sqnr != MIN_SQNR:
+        raise UsageError("a GGUF output takes no option but --force; see 'roundel quantize --help'")
+    jobs.run(_to_gguf, options)
+
+
+def _to_gguf(options: Namespace) -> jobs.Job:
+    planned = gguf_planning.for_gguf(jobs.open_source(options), jobs.name_of(options), None, [], [])
+    entries = planned.model.entries
+    packed = sum(entry.quantized for entry in entries)
+    count = f"Converted {counted(len(entries), 'tensor')}, {packed or 'none'} of them quantized."
+    summary, before = [*planned.remarks, count], planned.bytes_before
+    return jobs.Job("Converting", planned.model, [], summary, before, None, planned.encode)
+
+
+def _to_int8(source: Path, out: Path, options: Namespace) -> None:
     if options.method and options.calibrate is None:
         raise UsageError("--method needs --calibrate (see 'roundel convert --help')")
     if out.suffix.lower() == ".onnx":
@@ -83,11 +110,11 @@ def _run(options: Namespace) -> None:
         from roundel._int8.onnx import import_onnx
     except ModuleNotFoundError as error:
         raise ValueError(str(error)) from error
-    sources = filter(None, (options.model, options.calibrate))
+    sources = filter(None, (source, options.calibrate))
     with replacing.new_file(out, is_int8_model, force=options.force, inputs=sources) as file:
         data = None if options.calibrate is None else _samples(options.calibrate)
         model = import_onnx(
-            options.model,
+            source,
             data,
             method=options.method or "minmax",
             keep_grids=options.keep_grids,

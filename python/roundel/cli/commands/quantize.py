@@ -8,16 +8,15 @@ from pathlib import Path
 import roundel
 from roundel._plan import rules
 from roundel._plan.guard import quantize_weight
-from roundel._plan.plan import Choice
 from roundel._text import counted
 from roundel.cli import arguments
 from roundel.cli.failures import UsageError
-from roundel.cli.rewriting import jobs, layout_planning, planning
+from roundel.cli.rewriting import gguf_planning, jobs, layout_planning, planning
 from roundel.cli.selection import stream_of
 from roundel.cli.terminal import say
 from roundel.io.entries import Entry, naming, total_bytes, total_values
 from roundel.io.foreign import fused, writers
-from roundel.io.formats import gguf
+from roundel.io.formats import gguf, gguf_types
 from roundel.io.output import writing
 
 
@@ -37,6 +36,7 @@ def register(commands: arguments.Commands) -> None:
             "my-model -s int4:group=32 --exclude '*embed*' -o my-int4",
             "my-model -s q4_0 --activations int8:group=32 -o my-fast",
             "my-model -s nf4 --layout bitsandbytes -o my-nf4",
+            "my-model -s q4_0 -o my-model.gguf",
             "model-f16.gguf -s q4_0 -o model-q4_0.gguf",
         ],
     )
@@ -78,6 +78,8 @@ def _run(options: Namespace) -> None:
     if options.plan:
         planned = _plan(options)
         print(planned.plan)
+        if jobs.writes_gguf(options):
+            say(f"The GGUF file will take {gguf_planning.file_size(planned):,} bytes.")
         for line in planned.remarks:
             say(line)
     elif options.output is None:
@@ -89,19 +91,19 @@ def _run(options: Namespace) -> None:
 def _plan(options: Namespace) -> planning.Planned:
     text, output = options.scheme[0], Path(options.output or "")
     scheme = rules.for_models(text)
+    if jobs.writes_gguf(options):
+        gguf_types.type_of(scheme)  # Before a download.
     if options.activations and (options.layout not in (None, "native") or gguf.is_named(output)):
         raise UsageError("--activations is for the native layout; other runtimes choose their own")
     model = jobs.open_source(options)
     patterns = options.include, options.exclude
-    if options.layout == "gguf" or gguf.is_named(output):
-        gguf.source_of(model)
+    if jobs.writes_gguf(options):
         if options.layout not in (None, "gguf") or not (options.plan or gguf.is_named(output)):
             raise UsageError(
                 f"--layout {options.layout} does not go with the output {options.output}; "
                 "the gguf layout is for names that end in .gguf"
             )
-        allowed = partial(gguf.packable, model, scheme=scheme)
-        return planning.by_names(model, text, *patterns, allowed=allowed)
+        return gguf_planning.for_gguf(model, jobs.name_of(options), text, *patterns)
     if layout := writers.LAYOUTS.get(options.layout):
         if writing.names_file(output):
             raise ValueError(f"the {layout.NAME} layout is a directory, not {options.output}")
@@ -113,7 +115,7 @@ def _job(options: Namespace) -> jobs.Job:
     planned = _plan(options)
     model, plan = planned.model, planned.plan
     entries = {entry.name: entry for entry in model.entries}
-    matrices = [_folded(entries[choice.name], choice) for choice in plan.quantized]
+    matrices = [planning.folded(entries[choice.name], choice) for choice in plan.quantized]
     schemes = [choice.scheme for choice in plan.quantized if choice.scheme is not None]
     quantizer, encode = partial(_quantized, seed=options.seed), planned.encode
     if layout := writers.LAYOUTS.get(options.layout):
@@ -130,13 +132,6 @@ def _job(options: Namespace) -> jobs.Job:
     forms = [(entry.scheme and entry.scheme.expansion, str(entry.fold)) for entry in changed]
     settings = forms, options.seed, layout and layout.NAME, options.activations
     return jobs.Job("Quantizing", model, changed, summary, planned.bytes_before, settings, encode)
-
-
-def _folded(entry: Entry, choice: Choice) -> Entry:
-    """The matrix that a weight is quantized as."""
-    if (fold := choice.member.fold) is None or fold.is_plain:
-        return entry
-    return replace(entry, shape=fold.matrix, read=lambda: fold.to_matrix(entry.read()), fold=fold)
 
 
 def _quantized(entry: Entry, scheme: roundel.Scheme, seed: int) -> Entry:

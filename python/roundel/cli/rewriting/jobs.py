@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import roundel
-from roundel._text import byte_size, counted
+from roundel._text import byte_size, counted, printable
 from roundel.cli.failures import AlreadyReportedError
 from roundel.cli.rewriting import torchrun
 from roundel.cli.terminal import progress_bar, say
 from roundel.io import hub
 from roundel.io.entries import Entry, Model, total_bytes
 from roundel.io.formats import gguf
+from roundel.io.llama_cpp import families
 from roundel.io.output import ranks, writing
 from roundel.io.reading import open_path
 
@@ -51,10 +52,21 @@ def run(make_job: Callable[[Namespace], Job], options: Namespace) -> None:
             say(line)
 
 
+def writes_gguf(options: Namespace) -> bool:
+    """Whether OUT's name or --layout asks for a GGUF file."""
+    return vars(options).get("layout") == "gguf" or gguf.is_named(Path(options.output or ""))
+
+
+def name_of(options: Namespace) -> str:
+    """What MODEL is called, without its folder or owner."""
+    return printable(Path(os.path.abspath(options.model)).name)
+
+
 def open_source(options: Namespace) -> Model:
-    """Open MODEL. A download includes the tokenizer only if OUT is a directory."""
+    """Open MODEL. A download includes the tokenizer only if OUT will hold it."""
     one_file = options.output is None or writing.names_file(Path(options.output))
-    path, listed = hub.find(options.model, companions=not one_file)
+    check = families.of_config if writes_gguf(options) else None
+    path, listed = hub.find(options.model, companions=bool(check) or not one_file, check=check)
     model = open_path(path)
     # A Path drops the slash, and would name a file where the user asked for a directory.
     if (options.output or "").endswith("/") and (one_file or not model.path.is_dir()):

@@ -9,7 +9,7 @@ import numpy as np
 
 from roundel._fold import Fold
 from roundel._plan import roles
-from roundel._plan.plan import Member, Plan, make_plan
+from roundel._plan.plan import Choice, Member, Plan, make_plan
 from roundel._plan.rules import Rule
 from roundel._scheme import Scheme
 from roundel.cli.selection import DEQUANTIZE_FIRST, check_patterns, floats_of
@@ -34,13 +34,13 @@ def for_roundel(
     source: Model, text: str, include: list[str], exclude: list[str], activations: str | None
 ) -> Planned:
     """For Roundel's own layout."""
-    model = _as_floats(source)
+    model = as_floats(source)
     module, remarks = _build(model)
     if module is None:
         members = _members_by_name(model)
     else:
-        model, members = _members_of(module, model, renames=activations is not None)
-    plan = _plan(model, members, text, include, exclude)
+        model, members = members_of(module, model, renames=activations is not None)
+    plan = plan_of(model, members, text, include, exclude)
     if activations is not None:
         model, activations = _with_activations(model, plan, activations), str(Scheme(activations))
     if (config := directory.config_of(model)).keys() & {"architectures", "model_type"}:
@@ -63,21 +63,30 @@ def by_names(
     text: str,
     include: list[str],
     exclude: list[str],
-    allowed: Callable[[Sequence[Entry]], Sequence[Entry]],
+    allowed: Callable[[Entry], bool],
 ) -> Planned:
     """For a format that holds only the `allowed` tensors packed, each as it lies."""
-    names = {entry.name for entry in allowed(floats_of(model))}
+    names = {entry.name for entry in floats_of(model) if allowed(entry)}
     members = [
         replace(member, fold=None)
         if member.names[0] in names
         else replace(member, role=_kept(member, roles.FORMAT), can_be_forced=False)
         for member in _members_by_name(model)
     ]
-    return Planned(model, _plan(model, members, text, include, exclude), total_bytes(model.entries))
+    return Planned(
+        model, plan_of(model, members, text, include, exclude), total_bytes(model.entries)
+    )
 
 
 def _kept(member: Member, role: roles.Role) -> roles.Role:
     return role if member.role.is_weight else member.role
+
+
+def folded(entry: Entry, choice: Choice) -> Entry:
+    """The matrix that a weight is quantized as."""
+    if (fold := choice.member.fold) is None or fold.is_plain:
+        return entry
+    return replace(entry, shape=fold.matrix, read=lambda: fold.to_matrix(entry.read()), fold=fold)
 
 
 def decoded(model: Model, dtype: np.dtype[Any] | None = None) -> Model:
@@ -101,7 +110,7 @@ def as_checkpoint(model: Model) -> Model:
     return with_notes(_regrouped(model, _conversion.to_checkpoint(module, model.entries)), None)
 
 
-def _as_floats(model: Model) -> Model:
+def as_floats(model: Model) -> Model:
     """Another tool's weights are decoded, to be quantized anew. Our own stay as they are."""
     return model if model.config is None else decoded(model)
 
@@ -148,7 +157,7 @@ def _member(entry: Entry, role: roles.Role, fold: Fold | None, names: Sequence[s
     return Member((entry.name,), shape, entry.nbytes, role, fold, tuple(names), None, is_float)
 
 
-def _members_of(module: Any, model: Model, renames: bool) -> tuple[Model, list[Member]]:
+def members_of(module: Any, model: Model, renames: bool) -> tuple[Model, list[Member]]:
     """A checkpoint keeps its names, unless told, or transformers rebuilds some of its tensors."""
     from roundel.torch._survey import survey
     from roundel.transformers import _conversion
@@ -186,9 +195,10 @@ def _regrouped(model: Model, made: Sequence[Any]) -> Model:
     return replace(model, shards=shards)
 
 
-def _plan(
+def plan_of(
     model: Model, members: Sequence[Member], text: str, include: list[str], exclude: list[str]
 ) -> Plan:
+    """The plan for a command's options. One that quantizes nothing is refused."""
     floats_of(model)
     floats = [name for member in members if member.can_be_forced for name in member.known_as]
     check_patterns(include, exclude, floats, [n for member in members for n in member.known_as])

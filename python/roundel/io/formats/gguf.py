@@ -1,27 +1,28 @@
 """GGUF files. The gguf package decodes the types that have no scheme.
 
 Its writer encodes each value anew and needs a path of its own, so a new file is written here: the
-bytes of the old metadata, then the tensors one by one.
+bytes of the metadata, then the tensors one by one.
 """
 
 import re
 import struct
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from roundel._quantized import Quantized, buffer_shapes
 from roundel._scheme import Scheme
-from roundel._text import abridged
 from roundel.io.entries import FLOAT_DTYPES, Encoding, Entry, Model, Shard, naming
 from roundel.io.formats import checksums, container, extents
 from roundel.io.formats.checksums import Checksums
+from roundel.io.formats.gguf_types import PLAIN_TYPES, block_types, type_of
 from roundel.io.placeholders import first_bytes
 
 MAGIC = b"GGUF"
@@ -30,33 +31,6 @@ SUFFIX = ".gguf"
 _ARRAY_TEXT = "[array of "
 _SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 _PART = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)", re.IGNORECASE | re.DOTALL)
-
-
-class _Type(NamedTuple):
-    """What a ggml type is read as, and the `general.file_type` of a file that is mostly of it."""
-
-    form: str  # A scheme for a type with blocks, and else a dtype.
-    file_type: str | None = None
-
-
-@cache
-def _block_types() -> dict[str, _Type]:
-    """The presets that the library's table of block layouts names."""
-    names = [name for name in Scheme.names() if Scheme(name)._fields.gguf_type == name]
-    file_types = {"mxfp4": "MOSTLY_MXFP4_MOE"}
-    return {
-        name.upper(): _Type(name, file_types.get(name, f"MOSTLY_{name.upper()}")) for name in names
-    }
-
-
-# A type that is neither here nor a block type is decoded by the gguf package, and copied as it is.
-_PLAIN_TYPES = {
-    "F32": _Type("float32", "ALL_F32"),
-    "F16": _Type("float16", "MOSTLY_F16"),
-    "BF16": _Type("bfloat16", "MOSTLY_BF16"),
-    "F64": _Type("float64"),
-    **{f"I{bits}": _Type(f"int{bits}") for bits in (8, 16, 32, 64)},
-}
 # Parts of the names of matrices that llama.cpp needs in float: it uses them outside matmuls, or
 # to route between experts.
 _FLOAT_ONLY = (
@@ -80,12 +54,25 @@ class _Stored:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _File(Shard):
+class File(Shard):
     """A GGUF file's tensors, with the metadata that a rewritten file copies from it."""
 
     pairs: Mapping[str, bytes]
     alignment: int
     sums: Checksums
+
+    def values(self, prefix: str) -> dict[str, Any]:
+        """The metadata whose keys begin with `prefix`, by the rest of each key."""
+        from roundel.io.formats.gguf_values import decode
+
+        pairs = ((key, pair) for key, pair in self.pairs.items() if key.startswith(prefix))
+        return {key.removeprefix(prefix): decode(pair) for key, pair in pairs}
+
+
+def require_package() -> None:
+    """Name what is missing, before an import would fail."""
+    if find_spec("gguf") is None:
+        raise ValueError("GGUF files need the gguf package: pip install 'roundel[gguf]'")
 
 
 def is_named(path: Path) -> bool:
@@ -110,7 +97,7 @@ def read(path: Path) -> Shard:
             f"{count:05}.gguf and so on"
         )
     paths: list[Path] = []
-    parts: list[_File] = []
+    parts: list[File] = []
     for at in range(count):
         paths.append(path.with_name(f"{named[1]}-{at + 1:05}-of-{count:05}{named[2]}"))
         with naming(paths[-1].name):
@@ -127,7 +114,7 @@ def read(path: Path) -> Shard:
     return replace(_unsplit(parts[0]), entries=entries, other_parts=others)
 
 
-def _unsplit(file: _File) -> _File:
+def _unsplit(file: File) -> File:
     return replace(
         file,
         metadata={key: text for key, text in file.metadata.items() if key not in _SPLIT_KEYS},
@@ -135,17 +122,16 @@ def _unsplit(file: _File) -> _File:
     )
 
 
-def _count_parts(file: _File) -> int:
+def _count_parts(file: File) -> int:
     text = file.metadata.get(_SPLIT_KEYS[1], "1")
     if not (text.isdecimal() and len(text) <= 5):
         raise ValueError(f"damaged: {_SPLIT_KEYS[1]} is {text!r:.30}, not a number of files")
     return int(text)
 
 
-def _read_part(path: Path, sums: Checksums | None = None) -> _File:
+def _read_part(path: Path, sums: Checksums | None = None) -> File:
     """Only the first part of a split file has the metadata, and so the `sums`."""
-    if find_spec("gguf") is None:
-        raise ValueError("GGUF files need the gguf package: pip install 'roundel[gguf]'")
+    require_package()
     from roundel.io.formats import gguf_header
 
     with path.open("rb") as file:
@@ -167,18 +153,18 @@ def _read_part(path: Path, sums: Checksums | None = None) -> _File:
             entry = _describe(name, info.shape, _Stored(extent, info.kind, info.nbytes))
             container.check_shape(info.shape, entry.dtype)
         entries.append(entry)
-    return _File(path.name, entries, metadata, pairs=pairs, alignment=header.alignment, sums=sums)
+    return File(path.name, entries, metadata, pairs=pairs, alignment=header.alignment, sums=sums)
 
 
 def _describe(name: str, shape: tuple[int, ...], place: _Stored) -> Entry:
-    if place.kind in _PLAIN_TYPES:
-        dtype = container.DTYPES[_PLAIN_TYPES[place.kind].form]
+    if place.kind in PLAIN_TYPES:
+        dtype = container.DTYPES[PLAIN_TYPES[place.kind].form]
         return Entry(name, shape, dtype, lambda: place.read().view(dtype).reshape(shape))
     dtype = FLOAT_DTYPES["float32"]
-    if place.kind not in _block_types():
+    if place.kind not in block_types():
         encoding = Encoding(place.kind, place.size, place.read)
         return Entry(name, shape, dtype, partial(_decode, name, shape, place), encoding=encoding)
-    scheme = Scheme(_block_types()[place.kind].form)
+    scheme = Scheme(block_types()[place.kind].form)
 
     def read_blocks() -> Quantized:
         codes = place.read().reshape(buffer_shapes(scheme, shape, "gguf")["codes"])
@@ -203,132 +189,141 @@ def _decode(name: str, shape: tuple[int, ...], place: _Stored) -> NDArray[Any]:
         ) from error
 
 
-def _block_type(scheme: Scheme) -> str:
-    """Name the ggml type whose blocks decode as those of `scheme` do."""
-    if scheme._fields.gguf_type is None:
-        *others, last = (row.form for row in _block_types().values())
-        choices = f"{', '.join(others)} or {last}"
-        raise ValueError(f"a GGUF file cannot hold {abridged(scheme)}; use {choices}")
-    return scheme._fields.gguf_type.upper()
-
-
-def _block_size(kind: str) -> int:
-    import gguf
-
-    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]
-
-
-def packable(model: Model, chosen: Sequence[Entry], scheme: Scheme) -> list[Entry]:
-    """Those of `chosen` that llama.cpp takes in blocks."""
-    source_of(model)
-    block = _block_size(_block_type(scheme))
-    result = [
-        entry
-        for entry in chosen
-        if sum(size > 1 for size in entry.shape) >= 2
-        and entry.shape[-1] % block == 0
+def packable(entry: Entry) -> bool:
+    """Whether llama.cpp takes a tensor of this name and rank in other types than its own."""
+    return (
+        sum(size > 1 for size in entry.shape) >= 2
         and entry.name.endswith("weight")
         and not any(part in entry.name for part in _FLOAT_ONLY)
-    ]
-    if not result:
-        is_packed = any(entry.quantized for entry in model.entries)
-        advice = "; it is quantized already, so run roundel dequantize first" if is_packed else ""
-        raise ValueError(
-            f"{model.path}: no chosen tensor is a float weight matrix that llama.cpp takes in "
-            f"blocks, with rows of a multiple of {block} values{advice}"
-        )
-    return result
+    )
 
 
-def source_of(model: Model) -> _File:
+def is_file(model: Model) -> bool:
+    """Whether a model is as it lies in a GGUF file, or is ready to be written to one."""
+    return len(model.shards) == 1 and isinstance(model.shards[0], File)
+
+
+def source_of(model: Model) -> File:
     """The file whose metadata a GGUF output takes."""
-    if len(model.shards) != 1 or not isinstance(shard := model.shards[0], _File):
+    if len(model.shards) != 1 or not isinstance(shard := model.shards[0], File):
         raise ValueError(
-            f"{model.path} is not a GGUF file, so it lacks the metadata for a GGUF output"
+            f"{model.path} is not a GGUF file, so it lacks the metadata for a GGUF output; "
+            "roundel convert and roundel quantize make one from a model's directory"
         )
     return shard
 
 
-def write(file: BinaryIO, model: Model) -> None:
-    """Write a model that was read from a GGUF file, with that file's metadata."""
+def new_file(entries: Sequence[Entry], values: Mapping[str, Any]) -> File:
+    """With metadata in the types that `gguf_values.encode` takes."""
+    require_package()
     import gguf
 
-    source = source_of(model)
-    entries = source.entries
-    kinds = [_type_of(entry) for entry in entries]
-    pairs = {**source.pairs, **_describing_pairs(entries, kinds)}
-    records = []
-    offset = 0
-    for entry, kind in zip(entries, kinds, strict=True):
-        rank, code = len(entry.shape), gguf.GGMLQuantizationType[kind]
-        record = struct.pack(f"<I{rank}QIQ", rank, *reversed(entry.shape), code, offset)
-        records.append(_string(entry.name) + record)
-        offset += entry.nbytes + -entry.nbytes % source.alignment
+    from roundel.io.formats import gguf_values
 
-    sums = Checksums({entry.name: 0 for entry in entries}, by_command=True)
+    pairs = {key: gguf_values.encode(key, value) for key, value in values.items()}
+    alignment = gguf.GGUF_DEFAULT_ALIGNMENT
+    return File(f"model{SUFFIX}", entries, pairs=pairs, alignment=alignment, sums=Checksums())
+
+
+def size_of(model: Model) -> int:
+    """The bytes that `write` will write. No tensor is read."""
+    source = source_of(model)
+    entries = list(map(as_stored, source.entries))
+    sizes = [sum(map(len, _header(source, entries, {}))), *(entry.nbytes for entry in entries)]
+    return sum(size + -size % source.alignment for size in sizes)
+
+
+def write(file: BinaryIO, model: Model) -> None:
+    """Write a model whose one shard is a `File`, with that file's metadata."""
+    source = source_of(model)
+    entries, crc32 = list(map(as_stored, source.entries)), dict[str, int]()
 
     def put(data: NDArray[np.uint8]) -> int:
-        crc32 = extents.write(file, data)
+        found = extents.write(file, data)
         file.write(bytes(-data.size % source.alignment))
-        return crc32
+        return found
 
     def put_header() -> None:
-        start = MAGIC + struct.pack("<IQQ", gguf.GGUF_VERSION, len(entries), len(pairs) + 1)
-        text = struct.pack("<I", gguf.GGUFValueType.STRING) + _string(sums.as_text())
-        header = [start, *pairs.values(), _string(checksums.KEY), text, *records]
         file.seek(0)
-        put(np.frombuffer(b"".join(header), np.uint8))
+        put(np.frombuffer(b"".join(_header(source, entries, crc32)), np.uint8))
 
     put_header()
     for entry in entries:
         data = _bytes_of(entry) if entry.encoding is None else entry.encoding.read()
-        sums.crc32[entry.name] = put(data)
+        if data.size != entry.nbytes:
+            raise ValueError(
+                f"tensor {entry.name!r} has {data.size:,} bytes, but must have {entry.nbytes:,}"
+            )
+        crc32[entry.name] = put(data)
     put_header()
+
+
+def _header(source: File, entries: Sequence[Entry], crc32: Mapping[str, int]) -> list[bytes]:
+    import gguf
+
+    from roundel.io.formats.gguf_values import encode, string
+
+    kinds = [_kind_of(entry) for entry in entries]
+    sums = Checksums({entry.name: crc32.get(entry.name, 0) for entry in entries}, by_command=True)
+    added = {**_describing(entries, kinds), checksums.KEY: sums.as_text()}
+    pairs = {**source.pairs, **{key: encode(key, value) for key, value in added.items()}}
+    parts = [MAGIC + struct.pack("<IQQ", gguf.GGUF_VERSION, len(entries), len(pairs))]
+    parts += pairs.values()
+    offset = 0
+    for entry, kind in zip(entries, kinds, strict=True):
+        rank, code = len(entry.shape), gguf.GGMLQuantizationType[kind]
+        record = struct.pack(f"<I{rank}QIQ", rank, *reversed(entry.shape), code, offset)
+        parts.append(string(entry.name) + record)
+        offset += entry.nbytes + -entry.nbytes % source.alignment
+    return parts
 
 
 def arrays_of(model: Model) -> list[str]:
     """The keys of the arrays in the metadata, such as the tokenizer's, which only GGUF holds."""
-    texts = [shard.metadata for shard in model.shards if isinstance(shard, _File)]
+    texts = [shard.metadata for shard in model.shards if isinstance(shard, File)]
     return [key for each in texts for key, text in each.items() if text.startswith(_ARRAY_TEXT)]
 
 
-def _type_of(entry: Entry) -> str:
+def as_stored(entry: Entry) -> Entry:
+    """With its blocks in GGUF's layout, or as an array if its scheme is a plain float."""
+    if entry.scheme is None or entry.layout == "gguf":
+        return entry
+    if plain := PLAIN_TYPES.get(type_of(entry.scheme)):
+        dtype = FLOAT_DTYPES[plain.form]
+        return Entry(entry.name, entry.shape, dtype, lambda: _on_host(entry).dequantize(dtype))
+    return replace(entry, layout="gguf", read=lambda: _on_host(entry).to_layout("gguf"))
+
+
+def _on_host(entry: Entry) -> Quantized:
+    """One that came from a tensor would give tensors."""
+    packed = entry.read()
+    form = packed.scheme, packed.shape, packed._dtype, packed.layout
+    return Quantized._from_buffers(*form, packed._buffers)
+
+
+def _kind_of(entry: Entry) -> str:
     if entry.scheme is not None:
-        return _block_type(entry.scheme)
+        return type_of(entry.scheme)
     if entry.encoding is not None:
         return entry.encoding.name
-    return next(kind for kind, row in _PLAIN_TYPES.items() if row.form == entry.dtype.name)
+    return next(kind for kind, row in PLAIN_TYPES.items() if row.form == entry.dtype.name)
 
 
 def _bytes_of(entry: Entry) -> NDArray[np.uint8]:
     tensor = entry.read()
-    if isinstance(tensor, Quantized):
-        tensor = (tensor if tensor.layout == "gguf" else tensor.to_layout("gguf")).data
-    return np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)
+    array = tensor._buffers["codes"] if isinstance(tensor, Quantized) else tensor
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def _describing_pairs(entries: Sequence[Entry], kinds: Sequence[str]) -> dict[str, bytes]:
-    """The file's type is that of most of its tensors, counting blocks alone if there are any."""
+def _describing(entries: Sequence[Entry], kinds: Sequence[str]) -> dict[str, int]:
+    """The file's type is that of most of its matrices, counting blocks alone if there are any."""
     import gguf
 
-    counted = [
-        (entry, kind)
-        for entry, kind in zip(entries, kinds, strict=True)
-        if kind not in _PLAIN_TYPES
-    ]
-    numbers = {"general.quantization_version": gguf.GGML_QUANT_VERSION} if counted else {}
-    file_types = {kind: row.file_type for kind, row in (_PLAIN_TYPES | _block_types()).items()}
-    values = dict.fromkeys(file_types, 0)
-    for entry, kind in counted or zip(entries, kinds, strict=True):
-        values[kind] = values.get(kind, 0) + bool(entry.size)
-    if file_type := file_types.get(max(values, key=values.__getitem__)):
-        numbers["general.file_type"] = gguf.LlamaFileType[file_type]
-    return {
-        key: _string(key) + struct.pack("<II", gguf.GGUFValueType.UINT32, number)
-        for key, number in numbers.items()
-    }
-
-
-def _string(text: str) -> bytes:
-    data = text.encode()
-    return struct.pack("<Q", len(data)) + data
+    typed = [(kind, len(entry.shape) > 1) for entry, kind in zip(entries, kinds, strict=True)]
+    blocks = [kind for kind, _ in typed if kind not in PLAIN_TYPES]
+    counted = blocks or [kind for kind, is_matrix in typed if is_matrix] or kinds
+    numbers = {"general.quantization_version": gguf.GGML_QUANT_VERSION} if blocks else {}
+    file_types = {kind: row.file_type for kind, row in (PLAIN_TYPES | block_types()).items()}
+    if file_type := file_types.get(max([*file_types, *counted], key=Counter(counted).__getitem__)):
+        numbers["general.file_type"] = int(gguf.LlamaFileType[file_type])
+    return numbers

@@ -191,6 +191,8 @@ def _files_left_out(model: Model, path: Path) -> list[str]:
     taken = {file.name for file in model.files} | {model.index.file_name if model.index else ""}
     if not names_file(path):
         taken.update(_companions(model))
+    elif gguf.is_named(path):
+        taken.update(filter(companions.is_in_gguf, _companions(model)))
     if path.parent.samefile(model.path):
         taken |= {path.name, f"{path.name}/"}
     names = set(model.on_hub or directory.list_files(model.path)) - taken

@@ -9,7 +9,6 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, TypeVar, overload
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,7 +17,7 @@ from roundel._plan.guard import activation_scheme
 from roundel._scheme import Scheme
 from roundel._text import naming
 from roundel.io import directory, hub, own_config
-from roundel.io.entries import Entry, Model
+from roundel.io.entries import Entry, Model, are_equal
 from roundel.io.foreign import readers
 from roundel.io.formats.notes import Notes
 from roundel.io.reading import open_path
@@ -128,7 +127,7 @@ class _Loader:
                 absent += [] if tie[0].is_optional and not tie[0].tensor.is_meta else tie[:1]
                 continue
             for slot, entry in zip(tie, own, strict=True):
-                apart = entry is not None and not _are_equal(entry, first)
+                apart = entry is not None and not are_equal(entry, first)
                 untied |= apart
                 taken = entry if entry and apart else first
                 takers.setdefault(taken.name, (taken, []))[1].append(slot)
@@ -191,11 +190,3 @@ class _Loader:
         if any(re.search(name.replace("*", ".*"), slot.name) for name in wide):
             return torch.float32
         return slot.tensor.dtype if self.notes is None else value.dtype
-
-
-def _are_equal(one: Entry, other: Entry) -> bool:
-    if one.read is other.read:
-        return True
-    if (one.scheme, one.shape, one.dtype) != (other.scheme, other.shape, other.dtype):
-        return False
-    return bool(np.all(one.read() == other.read()))
