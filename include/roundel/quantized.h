@@ -31,6 +31,7 @@ typedef struct rdl_quantized {
     rdl_buffer zero_points;
     rdl_buffer outer_scales;
     rdl_buffer offsets;
+    rdl_buffer outer_offsets;
 } rdl_quantized;
 
 /* Sets the `size` of each buffer from the scheme, layout and shape. */
@@ -38,7 +39,7 @@ RDL_API rdl_status rdl_quantized_sizes(rdl_quantized *quantized);
 
 /* The shape of the scales (and zero points and offsets) of a tensor under a scaled scheme.
  * `scale_shape` has room for max(rank, 1) sizes. For the outer scales, pass the scale_format and
- * this result. */
+ * this result; for the outer offsets, the offset_format. */
 RDL_API rdl_status rdl_scale_shape(const rdl_scheme *scheme, int rank, const int64_t *shape,
                                    int *scale_rank, int64_t *scale_shape);
 
@@ -75,13 +76,15 @@ RDL_API rdl_status rdl_convert_layout(rdl_context *context, const rdl_quantized 
  *
  * A code or a zero point takes 1, 2 or 4 bytes, the least that holds the element's bits. It is
  * sign-extended if the scheme has `signed_codes`. Scales and offsets are decoded to float32:
- * `scales` holds what multiplies the elements, with the outer scale applied. */
+ * `scales` holds what multiplies the elements, with the outer scale applied, and `offsets`
+ * likewise. */
 typedef enum rdl_part {
     RDL_PART_CODES = 0,
     RDL_PART_SCALES = 1,
     RDL_PART_ZERO_POINTS = 2,
     RDL_PART_OUTER_SCALES = 3,
-    RDL_PART_OFFSETS = 4
+    RDL_PART_OFFSETS = 4,
+    RDL_PART_OUTER_OFFSETS = 5 /* The scales of the offsets. */
 } rdl_part;
 
 /* The buffer of a part. NULL after the last part that `struct_size` covers, so that a loop from 0
@@ -93,7 +96,7 @@ RDL_API rdl_buffer *rdl_quantized_buffer(rdl_quantized *quantized, rdl_part part
 RDL_API rdl_status rdl_unpack(rdl_context *context, const rdl_quantized *quantized, rdl_part part,
                               void *array, size_t size);
 
-/* The inverse of rdl_unpack(). Pack the outer scales before the scales. Fails with
+/* The inverse of rdl_unpack(). Pack an outer part before the one that it scales. Fails with
  * RDL_UNREPRESENTABLE, naming the index, on a value that the storage cannot hold exactly, or that
  * differs from the scheme's fixed scale or zero point. */
 RDL_API rdl_status rdl_pack(rdl_context *context, const rdl_quantized *quantized, rdl_part part,

@@ -7,7 +7,7 @@
 #include "tensor.h"
 
 /* Packed has its parts in the order of rdl_part. */
-enum { DESCRIPTION_COUNT = 3, PART_COUNT = RDL_PART_OFFSETS + 1 };
+enum { DESCRIPTION_COUNT = 3, PART_COUNT = RDL_PART_OUTER_OFFSETS + 1 };
 
 static inline rdl_buffer *part_of(rdl_quantized *view, int part) {
     return rdl_quantized_buffer(view, (rdl_part)part);

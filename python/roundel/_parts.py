@@ -7,7 +7,7 @@ import numpy as np
 from roundel import _core
 from roundel._arrays import Array, as_array, is_plain_python
 from roundel._scheme import Scheme
-from roundel._storage import Shape
+from roundel._storage import Shape, outer_levels
 
 
 class Part(NamedTuple):
@@ -30,9 +30,8 @@ def describe_parts(scheme: Scheme, shape: Shape) -> dict[str, Part]:
         parts["zero_points"] = Part(scale_shape, code_dtype)
     if scheme.offset_format is not None:
         parts["offsets"] = Part(scale_shape, np.dtype(np.float32))
-    outer = scheme.scale_format
-    if outer is not None and outer.scale is not None:
-        parts["outer_scales"] = Part(_scale_shape(outer, scale_shape), np.dtype(np.float32))
+    for name, level in outer_levels(scheme).items():
+        parts[name] = Part(_scale_shape(level, scale_shape), np.dtype(np.float32))
     return parts
 
 

@@ -91,6 +91,7 @@ class Quantized:
         codes: ArrayLike | None = None,
         outer_scales: ArrayLike | None = None,
         offsets: ArrayLike | None = None,
+        outer_offsets: ArrayLike | None = None,
         dtype: DTypeLike | DType = "float32",
         layout: str = "native",
     ) -> Quantized:
@@ -119,10 +120,11 @@ class Quantized:
         needed = set(shapes_of_buffers(scheme, shape, "native"))
         if packed is not None:
             needed = set(shapes) - {"codes"}
-        # Scales are packed after the outer scales, since their codes depend on those.
+        # The outer parts are packed first, since the codes of scales and offsets depend on them.
         given = {
             "codes": codes,
             "outer_scales": outer_scales,
+            "outer_offsets": outer_offsets,
             "scales": scales,
             "zero_points": zero_points,
             "offsets": offsets,
@@ -276,6 +278,11 @@ class Quantized:
     def outer_scales(self) -> Any:
         """A new float32 array of the scales of the scales; None unless there are two levels."""
         return self._give(self._unpack("outer_scales"))
+
+    @property
+    def outer_offsets(self) -> Any:
+        """A new float32 array of the scales of the offsets; None unless those have any."""
+        return self._give(self._unpack("outer_offsets"))
 
     def dequantize(self, dtype: DTypeLike | DType | None = None, out: Any = None) -> Any:
         """The values, as an array of `dtype`: by default that of `out`, or else of the source.

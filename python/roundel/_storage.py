@@ -34,6 +34,7 @@ class Packed(NamedTuple, Generic[Buffer]):
     zero_points: Buffer | None = None
     outer_scales: Buffer | None = None
     offsets: Buffer | None = None
+    outer_offsets: Buffer | None = None
 
     def buffers(self) -> tuple[Buffer | None, ...]:
         """One for each of PARTS, with None for those that it lacks."""
@@ -78,6 +79,12 @@ def as_shape(shape: ShapeLike) -> Shape:
     raise TypeError(f"shape must be a sequence of integers, not {shape!r:.60}")
 
 
+def outer_levels(scheme: Scheme) -> dict[str, Scheme]:
+    """Those formats of the scales and offsets that have scales of their own, by the part's name."""
+    formats = {"outer_scales": scheme.scale_format, "outer_offsets": scheme.offset_format}
+    return {name: level for name, level in formats.items() if level and level.scale is not None}
+
+
 def buffer_sizes(scheme: Scheme, layout: str, shape: Shape) -> dict[str, int]:
     """The bytes of each of PARTS in such a tensor."""
     return dict(zip(PARTS, _core.buffer_sizes(scheme, layout, shape), strict=True))
@@ -119,17 +126,19 @@ def bytes_of_rows(scheme: Scheme, layout: str, rows: int, width: int) -> Shape |
 
     None if those rows share a byte or a group with the next, and so cannot be cut off.
     """
-    group, outer = scheme._fields.grouping, scheme.scale_format
+    group = scheme._fields.grouping
+    outer = {name: level._fields.grouping.kind for name, level in outer_levels(scheme).items()}
+    within_rows = ("row", "run") if group.kind == "run" else ()
     if (
         (group.kind == "flat" and rows * width % group.length)
         or (group.kind == "tile" and rows % group.rows)
-        or (outer is not None and outer._fields.grouping.kind != "tensor")
+        or any(kind not in ("tensor", *within_rows) for kind in outer.values())
         or not rows * width
     ):
         return None
     one, many = (buffer_sizes(scheme, layout, (n * rows, width)) for n in (1, PANEL_ROWS))
     spans_rows = group.kind == "tensor" or group.axis in (1, -1)
-    by_row = {"codes"} if spans_rows else set(PARTS) - {"outer_scales"}
+    by_row = {"codes"} if spans_rows else {name for name in PARTS if outer.get(name) != "tensor"}
     if any(many[name] != PANEL_ROWS * one[name] for name in by_row):
         return None
     return tuple(one[name] if name in by_row else 0 for name in PARTS)

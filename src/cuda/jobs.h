@@ -63,7 +63,7 @@ typedef union rdl_cuda_entry {
 /* Room for a struct of src/kernels that the host has prepared, and that C cannot name here, as it
  * depends on the lanes. The kernel sets its pointers again. */
 typedef struct rdl_cuda_constants {
-    uint64_t words[92];
+    uint64_t words[98];
 } rdl_cuda_constants;
 
 /* A group under scale=mse: magnitudes, and the errors of two of them. */

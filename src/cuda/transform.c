@@ -27,6 +27,11 @@ static bool is_packed(const rdl_scheme *scheme) { return scheme->cast.element.bi
 
 static rdl_status plan_transform(const rdl_cuda_transform *transform, rdl_arena *arena,
                                  transform_plan *plan) {
+    if (rdl_offset_is_nested(transform->scheme) || rdl_outer_scale_is_signed(transform->scheme)) {
+        return RDL_INVALID("%.200s is not implemented on a GPU, which takes neither offsets with a "
+                           "scale nor signed_max at the outer level",
+                           transform->scheme->text);
+    }
     rdl_shape shape = transform->shape;
     int64_t count = transform->count;
     int depth = 0;

@@ -42,6 +42,11 @@ const char *const rdl_quotient_words[] = {"divide", "reciprocal", NULL};
 
 #define MX_KEYS "group=32,scale=pow2,scale_format=(e8m0)"
 #define GGUF_KEYS "group=32,scale_format=(fp16),scale_use=exact,quotient=reciprocal"
+#define UNDER_FP16(keys) "(" keys ",scale_format=(fp16))"
+#define RANGE_KEYS(inner)                                                                          \
+    "scale=range,scale_format=" UNDER_FP16(inner) ",offset_format=" UNDER_FP16(inner)
+#define SIGNED_KEYS(inner) "scale=signed_max,scale_format=" UNDER_FP16(inner ",scale=signed_max")
+#define IQ4 "codebook:table=(-127,-104,-83,-65,-49,-35,-22,-10,1,13,25,38,53,69,89,113),group=32,"
 
 const rdl_name rdl_names[] = {
     {"fp32", "float:exp=8,man=23,specials=ieee"},
@@ -81,6 +86,13 @@ const rdl_name rdl_names[] = {
     {"q5_0", "int5:" GGUF_KEYS ",scale=signed_max,rounding=offset_half_up"},
     {"q4_1", "uint4:" GGUF_KEYS ",scale=range,offset_format=(fp16),rounding=offset_half_up"},
     {"q4_0", "int4:" GGUF_KEYS ",scale=signed_max,rounding=offset_half_up"},
+    {"q6_k", "int6:group=16," SIGNED_KEYS("int8:group=16")},
+    {"q5_k", "uint5:group=32," RANGE_KEYS("uint6:group=8")},
+    {"q4_k", "uint4:group=32," RANGE_KEYS("uint6:group=8")},
+    {"q3_k", "int3:group=16," SIGNED_KEYS("int6:group=16")},
+    {"q2_k", "uint2:group=16," RANGE_KEYS("uint4:group=16")},
+    {"iq4_nl", IQ4 "scale=signed_max,scale_format=(fp16)"},
+    {"iq4_xs", IQ4 SIGNED_KEYS("int6:group=8")},
     {"dynamic8", NULL},
     {"udynamic8", NULL},
     {"nf4", NULL},

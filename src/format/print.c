@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "format/block_layouts.h"
 #include "format/resolve.h"
 
 /* The value of every key that applies to a scheme, and NULL for the others. */
@@ -13,7 +14,7 @@ typedef struct spelling {
     char numbers[RDL_KEY_COUNT][RDL_NUMBER_TEXT_SIZE];
     char table[RDL_ENTRIES_TEXT_SIZE];
     char scale_format[RDL_PRINTED_SIZE];
-    char offset_format[RDL_PRINTED_LEVEL_SIZE];
+    char offset_format[2 * RDL_PRINTED_LEVEL_SIZE];
 } spelling;
 
 rdl_family rdl_scheme_family(const rdl_scheme *scheme) {
@@ -145,8 +146,8 @@ typedef struct search {
 
 /* `e4m3:bias=11` reads well, but `e4m3:exp=5` would mislead. */
 static bool name_fits(const search *state, const rdl_settings *named) {
-    static const rdl_key defining[] = {RDL_KEY_EXP, RDL_KEY_MAN, RDL_KEY_SPECIALS, RDL_KEY_WL,
-                                       RDL_KEY_FL};
+    static const rdl_key defining[] = {RDL_KEY_EXP, RDL_KEY_MAN, RDL_KEY_SPECIALS,
+                                       RDL_KEY_WL,  RDL_KEY_FL,  RDL_KEY_TABLE};
     if (named->width && named->width != state->scheme->cast.element.bits) return false;
     for (size_t i = 0; i < sizeof defining / sizeof *defining; i++) {
         const rdl_text own = named->values[defining[i]];
@@ -154,6 +155,14 @@ static bool name_fits(const search *state, const rdl_settings *named) {
         if (own.start && !(wanted && rdl_text_is(own, wanted))) return false;
     }
     return true;
+}
+
+/* Blocks of several groups are all that a name such as q4_k stands for. */
+static bool names_other_blocks(const char *name, const rdl_scheme *scheme) {
+    const rdl_block_layout *layout = rdl_block_layouts;
+    while (layout->name && strcmp(layout->name, name) != 0)
+        layout++;
+    return layout->values == RDL_MOST_BLOCK_VALUES && layout != scheme->blocks;
 }
 
 static void try_name(search *state, const char *name) {
@@ -199,7 +208,7 @@ static void print_canonical(const rdl_scheme *scheme, const char *family_name, s
         try_name(&state, keys->table);
     try_name(&state, family_name);
     for (const rdl_name *row = rdl_names; row->name; row++) {
-        if (row->definition) try_name(&state, row->name);
+        if (row->definition && !names_other_blocks(row->name, scheme)) try_name(&state, row->name);
     }
     rdl_set_error("%s", message);
 }

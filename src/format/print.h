@@ -8,7 +8,7 @@
 #include "format/scheme.h"
 
 /* No level of an expansion takes more than this and a table, and a canonical text is shorter. The
- * offsets' format has no table. */
+ * offsets' levels have no table. */
 enum {
     RDL_PRINTED_LEVEL_SIZE = 300,
     RDL_PRINTED_SIZE = RDL_PRINTED_LEVEL_SIZE * RDL_MAX_SCHEME_LEVELS +

@@ -147,7 +147,8 @@ static bool is_plain_float32(const rdl_scheme *format) {
  * matter. */
 static void check_format(rdl_reader *reader, rdl_key key, rdl_scheme *format) {
     const rdl_element *element = &format->cast.element;
-    const unsigned reads_more = RDL_RULE_SIGNS | RDL_RULE_SEARCH | RDL_RULE_OFFSETS;
+    /* Scales are positive, so an unsigned range starts at zero anyway. */
+    if (format->scale == RDL_SCALE_MINMAX && !element->is_signed) format->scale = RDL_SCALE_ABSMAX;
     if (format->cast.overflow == RDL_OVERFLOW_UNBOUNDED) {
         rdl_reader_refuse(reader, key, "cannot have clamp=false");
     }
@@ -161,7 +162,7 @@ static void check_format(rdl_reader *reader, rdl_key key, rdl_scheme *format) {
     if (rdl_scheme_has_zero_point(format)) {
         rdl_reader_refuse(reader, key, "cannot have a zero point");
     }
-    if (rdl_rule_has(format->scale, reads_more)) {
+    if (rdl_rule_has(format->scale, RDL_RULE_SEARCH | RDL_RULE_OFFSETS)) {
         rdl_reader_refuse(reader, key, "cannot have scale=%s", rdl_scale_words[format->scale]);
     }
     if (format->reciprocal) rdl_reader_refuse(reader, key, "cannot have quotient=reciprocal");
@@ -195,18 +196,16 @@ static const rdl_scheme *read_offset_format(rdl_reader *reader, rdl_resolved *re
     if (format->cast.element.kind == RDL_ELEMENT_CODEBOOK || !format->cast.element.has_zero) {
         rdl_reader_refuse(reader, RDL_KEY_OFFSET_FORMAT, "must hold zero, and be no codebook");
     }
+    if (format->scale_format && format->scale_format->cast.element.kind == RDL_ELEMENT_CODEBOOK) {
+        rdl_reader_refuse(reader, RDL_KEY_OFFSET_FORMAT, "cannot have its scales in a codebook");
+    }
     check_format(reader, RDL_KEY_OFFSET_FORMAT, format);
     return format;
 }
 
 static const rdl_scheme *read_scale_format(rdl_reader *reader, rdl_resolved *resolved, int level) {
     rdl_scheme *format = read_format(reader, RDL_KEY_SCALE_FORMAT, resolved, level);
-    if (!format) return NULL;
-    /* Scales are positive, so an unsigned range starts at zero anyway. */
-    if (format->scale == RDL_SCALE_MINMAX && !format->cast.element.is_signed) {
-        format->scale = RDL_SCALE_ABSMAX;
-    }
-    check_format(reader, RDL_KEY_SCALE_FORMAT, format);
+    if (format) check_format(reader, RDL_KEY_SCALE_FORMAT, format);
     return format;
 }
 
@@ -235,7 +234,7 @@ static void read_computed_scale(rdl_reader *reader, rdl_resolved *resolved, int 
         rdl_reader_forbid(reader, RDL_KEY_OFFSET_FORMAT, RDL_KEY_OFFSET_FORMAT, "with scale=range");
     } else if (!rdl_element_is_whole(element) || element->is_signed) {
         rdl_reader_refuse(reader, RDL_KEY_SCALE, "applies only to uintN");
-    } else {
+    } else if (level == 0) { /* check_format() refuses the rule at any other. */
         scheme->offset_format = read_offset_format(reader, resolved);
     }
     if (scheme->scale == RDL_SCALE_POW2_EVEN && element->kind == RDL_ELEMENT_CODEBOOK) {
@@ -250,6 +249,9 @@ static void read_computed_scale(rdl_reader *reader, rdl_resolved *resolved, int 
     }
     read_scale_min(reader, scheme);
     scheme->exact_scale = rdl_read_word(reader, RDL_KEY_SCALE_USE, rdl_scale_use_words, 0) != 0;
+    if (scheme->exact_scale && rdl_offset_is_nested(scheme)) {
+        rdl_reader_refuse(reader, RDL_KEY_SCALE_USE, "cannot be used with scaled offsets");
+    }
     if (level == 0 && is_plain_float32(format) &&
         (!scheme->offset_format || is_plain_float32(scheme->offset_format))) {
         scheme->exact_scale = false;
@@ -263,9 +265,7 @@ static void read_scaling(rdl_reader *reader, rdl_resolved *resolved, int level) 
         rdl_reader_forbid(reader, RDL_KEY_QUOTIENT, RDL_KEY_QUOTIENT, "to a scaled scheme");
     } else if (scheme->cast.overflow == RDL_OVERFLOW_UNBOUNDED) {
         rdl_reader_refuse(reader, RDL_KEY_CLAMP, "cannot be used with a scale");
-    } else if (level == RDL_OFFSET_LEVEL) {
-        rdl_reader_refuse(reader, RDL_KEY_SCALE, "must be none, as offsets have no scale");
-    } else if (level == RDL_OUTER_LEVEL) {
+    } else if (level == RDL_OUTER_LEVEL || level == RDL_OUTER_OFFSET_LEVEL) {
         rdl_reader_refuse(reader, RDL_KEY_SCALE, "would be a third level; scales have at most two");
     }
     scheme->reciprocal = rdl_read_word(reader, RDL_KEY_QUOTIENT, rdl_quotient_words, 0) != 0;

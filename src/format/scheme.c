@@ -20,19 +20,14 @@ typedef struct owned_scheme {
 } owned_scheme;
 
 /* Innermost first, since each level's text holds the next one's. */
-static void finish_levels(owned_scheme *owned) {
-    if (owned->resolved.levels[0].offset_format) {
-        rdl_scheme_print(&owned->resolved.levels[RDL_OFFSET_LEVEL],
-                         &owned->texts[RDL_OFFSET_LEVEL]);
+static void finish_level(owned_scheme *owned, ptrdiff_t level) {
+    rdl_scheme *scheme = &owned->resolved.levels[level];
+    if (scheme->offset_format) finish_level(owned, scheme->offset_format - owned->resolved.levels);
+    if (scheme->scale_format) {
+        finish_level(owned, scheme->scale_format - owned->resolved.levels);
+        scheme->blocks = rdl_block_layout_for(scheme);
     }
-    int level = 0;
-    while (level < RDL_OUTER_LEVEL && owned->resolved.levels[level].scale_format)
-        level++;
-    for (; level >= 0; level--) {
-        rdl_scheme *scheme = &owned->resolved.levels[level];
-        rdl_scheme_print(scheme, &owned->texts[level]);
-        if (scheme->scale_format) scheme->blocks = rdl_block_layout_for(scheme);
-    }
+    rdl_scheme_print(scheme, &owned->texts[level]);
 }
 
 static rdl_status build_codebooks(owned_scheme *owned) {
@@ -58,7 +53,7 @@ static rdl_status create(const rdl_settings *settings, rdl_scheme **scheme) {
     rdl_float_env_enter(&saved);
     rdl_status status = rdl_resolve(settings, &owned->resolved);
     if (status == RDL_OK) status = build_codebooks(owned);
-    if (status == RDL_OK) finish_levels(owned);
+    if (status == RDL_OK) finish_level(owned, 0);
     rdl_float_env_leave(&saved);
 
     if (status != RDL_OK) {

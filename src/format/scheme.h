@@ -47,8 +47,8 @@ struct rdl_scheme {
     const char *scale_text;
 };
 
-/* A scheme, the scheme of its scales, that of their outer scales, and that of its offsets. */
-enum { RDL_OUTER_LEVEL = 2, RDL_OFFSET_LEVEL, RDL_MAX_SCHEME_LEVELS };
+/* A scheme, the scheme of its scales, that of their outer scales, and the same two for offsets. */
+enum { RDL_OUTER_LEVEL = 2, RDL_OFFSET_LEVEL, RDL_OUTER_OFFSET_LEVEL, RDL_MAX_SCHEME_LEVELS };
 
 RDL_INLINE bool rdl_scale_is_computed(const rdl_scheme *scheme) {
     return rdl_rule_has(scheme->scale, RDL_RULE_COMPUTED);
@@ -64,6 +64,20 @@ RDL_INLINE bool rdl_scheme_has_zero_point(const rdl_scheme *scheme) {
 
 RDL_INLINE bool rdl_scale_is_nested(const rdl_scheme *scheme) {
     return rdl_scale_is_computed(scheme) && scheme->scale_format->scale != RDL_SCALE_NONE;
+}
+
+RDL_INLINE bool rdl_offset_is_nested(const rdl_scheme *scheme) {
+    return scheme->offset_format && scheme->offset_format->scale != RDL_SCALE_NONE;
+}
+
+RDL_INLINE bool rdl_scheme_has_outer_level(const rdl_scheme *scheme) {
+    return rdl_scale_is_nested(scheme) || rdl_offset_is_nested(scheme);
+}
+
+/* Whether the outer scales follow the signs of the inner ones, and so may be negative. */
+RDL_INLINE bool rdl_outer_scale_is_signed(const rdl_scheme *scheme) {
+    return rdl_scale_is_computed(scheme) &&
+           rdl_rule_has(scheme->scale_format->scale, RDL_RULE_SIGNS);
 }
 
 /* Whether every computed scale is a power of two, or zero or NaN. */

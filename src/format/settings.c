@@ -35,6 +35,13 @@ static bool names_too_wide_a_float(rdl_text name) {
            rdl_parse_integer(name, &mantissa) && (exponent > 8 || mantissa > 23);
 }
 
+/* Such as q4_k_m: a K-quant, and the size of llama.cpp's mix of it with wider ones. */
+static bool names_a_mix(rdl_text name) {
+    static const char *const sizes[] = {"_k_s", "_k_m", "_k_l", "_k_xl", NULL};
+    return name.length > 4 && rdl_name_definition((rdl_text){name.start, 4}) &&
+           rdl_text_find((rdl_text){name.start + 2, name.length - 2}, sizes) >= 0;
+}
+
 static rdl_status read_family(rdl_text name, rdl_settings *settings) {
     const int table = rdl_text_find(name, rdl_table_words);
     if (table >= 0) {
@@ -66,6 +73,11 @@ static rdl_status read_family(rdl_text name, rdl_settings *settings) {
                            rdl_text_quote(name).text);
     }
     const rdl_quoted typed = rdl_text_quote(name);
+    if (names_a_mix(name)) {
+        return RDL_INVALID("format %s is not one scheme, but llama.cpp's mix of several; use %.4s, "
+                           "or let roundel quantize --bits choose a scheme for each tensor",
+                           typed.text, name.start);
+    }
     const char *meant = rdl_names_meant(name), *nearest = rdl_nearest_name(name);
     if (!meant && nearest)
         return RDL_INVALID("format %s is not supported; did you mean '%s'?", typed.text, nearest);

@@ -144,6 +144,7 @@ typedef struct rdl_scale_batch {
     rdl_scaling scaling; /* Shift 0. A NULL array is not written. May overlay `extremes`. */
     rdl_scaling outer;   /* With two levels: `scale` holds doubles. */
     void *codes, *zero_codes, *offset_codes;
+    rdl_scaling outer_offsets; /* Like `outer`, if the offsets have a scale. */
 } rdl_scale_batch;
 
 typedef struct rdl_sums {
@@ -155,7 +156,7 @@ typedef struct rdl_sums {
 typedef struct rdl_wide_kernels {
     /* Extremes to scaling and codes. Returns whether the scaling is ordinary. */
     bool (*compute_scales)(const rdl_scale_batch *batch);
-    /* Extremes to what an outer level measures: held raw magnitudes, 0 in place of NaN. */
+    /* Extremes to what an outer level measures: held raw scales, 0 in place of NaN. */
     void (*raw_scales)(const rdl_scale_batch *batch, double *out);
     /* Codes to `scale` and `zero_point`. Returns the same. */
     bool (*decode_scales)(const rdl_scale_batch *batch);
@@ -167,6 +168,8 @@ typedef struct rdl_wide_kernels {
     /* Extremes to `addend`, `offset` and `offset_codes`, and to the magnitude in `above` that the
      * scale is then computed from. Returns whether the offsets leave the scaling ordinary. */
     bool (*compute_offsets)(const rdl_scale_batch *batch);
+    /* Extremes to what the offsets' outer level measures. */
+    void (*raw_offsets)(const rdl_scale_batch *batch, double *out);
     /* Codes to `addend` and `offset`. Returns the same. */
     bool (*decode_offsets)(const rdl_scale_batch *batch);
     /* `offset` to the nearest codes. */

@@ -43,6 +43,8 @@ LANE_INLINE scale_constants scale_prepare(const rdl_scheme *scheme) {
     scale_constants c = {.span = v_splat(scale_span(scheme->scale, element)),
                          .half_step = v_splat_bits(EXPONENT_ONE >> element->precision)};
     c.most = v_splat(pow2 && !rdl_scale_is_nested(scheme) ? format->top_binade : format->max);
+    /* The largest scale has the most negative code. Rounding saturates those of the other sign. */
+    if (rdl_outer_scale_is_signed(scheme)) c.most = v_max(c.most, v_splat(-format->min));
     c.least = v_min(c.most, v_max(v_splat(format->min_positive), v_splat(scheme->scale_min)));
     const bool never_zero = scheme->scale_min > 0 || format->specials == RDL_SPECIALS_FNU;
     c.of_zeros = never_zero ? c.least : v_splat(0);
@@ -78,28 +80,34 @@ LANE_INLINE vreal scale_raw(const scale_constants *c, rdl_scale_rule rule, group
     return group.magnitude / c->span;
 }
 
-/* A group under a rule with offsets. One that is not finite has offset 0 and a NaN for `highest`.
- */
-typedef struct moved_group {
-    vreal offset;  /* Before it is rounded to its format. */
-    vreal highest; /* With the offset added. */
-} moved_group;
+/* A group under a rule with offsets. `below` is its lowest value negated. */
+typedef struct group_range {
+    vreal above, below;
+} group_range;
 
-/* `format` is that of the offsets, and `below` is the lowest value negated. */
-LANE_INLINE moved_group scale_move_group(const cast_constants *format, vreal above, vreal below,
-                                         bool single) {
-    const vbits finite = V_MASK(v_abs(above) <= DBL_MAX) & V_MASK(v_abs(below) <= DBL_MAX);
-    const vreal held = v_with_sign(v_abs(v_clamp(below, format->min, format->max)), below);
-    const vreal offset = v_keep(finite, v_round_single(held));
-    const vreal sum = v_min(v_splat(single ? FLT_MAX : DBL_MAX), v_working(above + offset, single));
-    return (moved_group){offset, v_select(finite, v_keep(V_MASK(sum > 0), sum), v_nan())};
+LANE_INLINE vbits range_is_finite(group_range group) {
+    return V_MASK(v_abs(group.above) <= DBL_MAX) & V_MASK(v_abs(group.below) <= DBL_MAX);
+}
+
+/* The offset before it is rounded to its format; 0 in a group that is not finite. */
+LANE_INLINE vreal range_offset(group_range group, vreal least, vreal most) {
+    const vreal held = v_with_sign(v_abs(v_clamp(group.below, least, most)), group.below);
+    return v_keep(range_is_finite(group), v_round_single(held));
+}
+
+/* The highest value with the offset added; NaN in a group that is not finite. */
+LANE_INLINE vreal range_highest(group_range group, vreal offset, bool single) {
+    const vreal sum =
+        v_min(v_splat(single ? FLT_MAX : DBL_MAX), v_working(group.above + offset, single));
+    return v_select(range_is_finite(group), v_keep(V_MASK(sum > 0), sum), v_nan());
 }
 
 /* What an outer level measures. The floor keeps its scale from vanishing under a group that is not
  * all zeros. */
-LANE_INLINE vreal scale_for_outer(vreal raw, vreal magnitude) {
+LANE_INLINE vreal scale_for_outer(vreal raw, vreal magnitude, bool with_sign) {
     const vreal held = v_clamp(v_abs(raw), v_splat(0x1p-500), v_splat(FLT_MAX));
-    return v_keep(V_MASK(magnitude <= DBL_MAX) & V_MASK(magnitude != 0), held);
+    return v_keep(V_MASK(magnitude <= DBL_MAX) & V_MASK(magnitude != 0),
+                  with_sign ? v_with_sign(held, raw) : held);
 }
 
 /* Keeps a scale within what its format can store. */
@@ -112,6 +120,15 @@ LANE_INLINE vreal scale_times_outer(vreal inner, vreal outer) {
     const vreal product = inner * outer;
     const vreal least = v_keep(V_MASK(product != 0), v_splat(FLT_TRUE_MIN));
     return v_round_single(v_with_sign(v_clamp(v_abs(product), least, v_splat(FLT_MAX)), product));
+}
+
+/* The inverse of that. Under an outer scale of zero any code would do, and this gives `of_zeros`.
+ */
+LANE_INLINE vreal scale_over_outer(vreal scale, vreal outer, vreal of_zeros) {
+    /* The largest float32 may be a product that was held there. */
+    const vreal inner = v_select(V_MASK(v_abs(scale) == FLT_MAX),
+                                 v_with_sign(v_splat(INFINITY), scale * outer), scale / outer);
+    return v_select(V_MASK(outer == 0) & ~v_is_nan(scale), of_zeros, inner);
 }
 
 /* `numerator` is 1, or the reciprocal of the outer scale. */

@@ -128,7 +128,8 @@ static rdl_status open_call(const rdl_product *product, matmul_call *call) {
 static bool quantizes_by_panels(const rdl_scheme *scheme, const rdl_operand_form *form) {
     const rdl_group_kind group = scheme->group.kind;
     return (group == RDL_GROUP_ROW || group == RDL_GROUP_RUN) && rdl_scale_is_computed(scheme) &&
-           !rdl_scale_is_nested(scheme) && scheme->scale_format->cast.element.nan_code >= 0 &&
+           !rdl_scheme_has_outer_level(scheme) &&
+           scheme->scale_format->cast.element.nan_code >= 0 &&
            !rdl_rule_has(scheme->scale, RDL_RULE_ZERO_POINTS | RDL_RULE_SEARCH) &&
            scheme->cast.overflow != RDL_OVERFLOW_UNBOUNDED &&
            form->format.form != RDL_FORM_FLOATS && form->length <= RDL_STAGED;

@@ -1,33 +1,30 @@
 #include "quantize/decoder.h"
 
-#include <stdlib.h>
-
 #include "quantize/transform.h"
 
 rdl_status rdl_decoder_open(const rdl_team *team, rdl_dtype dtype, rdl_decoder *decoder) {
     const rdl_storage *storage = &decoder->storage;
     const rdl_scheme *scheme = storage->scheme;
     rdl_setup *setup = &decoder->setup;
-    decoder->outer.table.memory = NULL;
+    decoder->outer.scales.table.memory = decoder->outer.offsets.table.memory = NULL;
     decoder->fixed = (rdl_scale_table){0};
     const rdl_status status = rdl_setup_make(team, scheme, dtype, storage->shape,
                                              storage->planes[RDL_PART_CODES].count, storage, setup);
     if (status != RDL_OK) return status;
     if (scheme->scale == RDL_SCALE_FIXED)
         rdl_scale_table_fix(setup, decoder->fixed.fixed, &decoder->fixed);
-    return rdl_scale_is_nested(scheme) ? rdl_outer_level_decode(setup, &decoder->outer) : RDL_OK;
+    return rdl_outer_levels_open(setup, &decoder->outer);
 }
 
-void rdl_decoder_close(rdl_decoder *decoder) { free(decoder->outer.table.memory); }
+void rdl_decoder_close(rdl_decoder *decoder) { rdl_outer_levels_close(&decoder->outer); }
 
 /* Inlined, its buffer would lie on the stack beside that of rdl_transform_range(). */
 __attribute__((noinline)) void rdl_decoder_scales(const rdl_decoder *decoder, int64_t count,
                                                   rdl_scale_table *table) {
     const rdl_setup *setup = &decoder->setup;
-    const rdl_outer_level *outer = rdl_scale_is_nested(setup->scheme) ? &decoder->outer : NULL;
-    rdl_spread_buffer buffer;
+    rdl_outer_buffer buffer;
     const rdl_scale_batch batch =
-        rdl_scale_batch_of(setup, table, table->first, count, outer, &buffer);
+        rdl_scale_batch_of(setup, table, table->first, count, &decoder->outer, &buffer);
     table->scaling.ordinary = rdl_scales_decode(setup, batch, table->first);
 }
 

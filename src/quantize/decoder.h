@@ -8,7 +8,7 @@
 typedef struct rdl_decoder {
     rdl_storage storage;
     rdl_setup setup;
-    rdl_outer_level outer;
+    rdl_outer_levels outer;
     rdl_scale_table fixed;
 } rdl_decoder;
 
@@ -20,7 +20,7 @@ void rdl_decoder_close(rdl_decoder *decoder);
 /* Fills the table's arrays for at most RDL_BATCH groups from its first. The scale is computed. */
 void rdl_decoder_scales(const rdl_decoder *decoder, int64_t count, rdl_scale_table *table);
 
-/* Values [begin, end), which are whole blocks under the GGUF layout. */
+/* Values [begin, end). */
 void rdl_decoder_values(const rdl_decoder *decoder, int64_t begin, int64_t end, void *target);
 
 #endif

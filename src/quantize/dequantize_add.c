@@ -6,7 +6,7 @@
 #include "core/status.h"
 #include "quantize/decoder.h"
 
-enum { AT_ONCE = 1024 }; /* Whole blocks of the GGUF layout. */
+enum { AT_ONCE = 1024 };
 
 typedef struct add_job {
     rdl_team team;

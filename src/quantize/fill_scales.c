@@ -7,35 +7,42 @@
 #include "quantize/extremes.h"
 #include "quantize/search.h"
 
+/* The outer scales over groups [first, first + count). */
+static rdl_scaling outer_scaling(const rdl_outer_level *outer, int64_t first, int64_t count,
+                                 struct rdl_outer_arrays *arrays) {
+    const rdl_setup *setup = &outer->setup;
+    rdl_scale_table table = {.scaling.scale = outer->table.scaling.scale};
+    if (outer->on_demand) {
+        rdl_cursor cursor = rdl_cursor_at(&setup->grouping, first, first + count);
+        const int64_t groups = rdl_cursor_limit(&setup->grouping, first, &cursor, RDL_BATCH);
+        table = (rdl_scale_table){.scaling.scale = arrays->decoded, .first = cursor.group};
+        (void)rdl_scales_decode(
+            setup, rdl_scale_batch_of(setup, &table, table.first, groups, NULL, NULL), table.first);
+    }
+    return rdl_scaling_into(setup, &table, first, first + count, arrays->spread);
+}
+
 rdl_scale_batch rdl_scale_batch_of(const rdl_setup *setup, const rdl_scale_table *table,
-                                   int64_t first, int64_t count, const rdl_outer_level *outer,
-                                   rdl_spread_buffer *buffer) {
+                                   int64_t first, int64_t count, const rdl_outer_levels *outer,
+                                   rdl_outer_buffer *buffer) {
     rdl_scale_batch batch = {.scheme = setup->scheme,
                              .dtype = setup->dtype,
                              .real_size = setup->values->real_size,
                              .count = count,
                              .scaling = rdl_scale_table_from(setup, table, first)};
-    if (outer) {
-        batch.outer = rdl_scaling_for(&outer->setup, &outer->table, first, first + count, buffer);
-    }
+    if (outer && outer->scales.setup.scheme)
+        batch.outer = outer_scaling(&outer->scales, first, count, &buffer->scales);
+    if (outer && outer->offsets.setup.scheme)
+        batch.outer_offsets = outer_scaling(&outer->offsets, first, count, &buffer->offsets);
     return batch;
 }
 
-/* Stores their codes unless `plane` is NULL. */
-static bool compute_offsets(const rdl_setup *setup, rdl_scale_batch batch, const rdl_plane *plane,
-                            int64_t first) {
+static bool compute_offsets(const rdl_setup *setup, rdl_scale_batch batch, int64_t first) {
     rdl_code_buffer codes;
     batch.offset_codes = codes.codes;
     const bool ordinary = setup->wide->compute_offsets(&batch);
-    if (plane) rdl_plane_write(setup->wide, plane, first, batch.count, &codes);
+    if (setup->offsets) rdl_plane_write(setup->wide, setup->offsets, first, batch.count, &codes);
     return ordinary;
-}
-
-static void store_offsets(const rdl_setup *setup, rdl_scale_batch batch, int64_t first) {
-    rdl_code_buffer codes;
-    batch.offset_codes = codes.codes;
-    setup->wide->encode_offsets(&batch);
-    rdl_plane_write(setup->wide, setup->offsets, first, batch.count, &codes);
 }
 
 static bool compute_scales(const rdl_setup *setup, rdl_scale_batch batch, int64_t first) {
@@ -52,8 +59,7 @@ static bool compute_scales(const rdl_setup *setup, rdl_scale_batch batch, int64_
 }
 
 bool rdl_scales_compute(const rdl_setup *setup, rdl_scale_batch batch, int64_t first) {
-    const bool offsets =
-        !setup->scheme->offset_format || compute_offsets(setup, batch, setup->offsets, first);
+    const bool offsets = !setup->scheme->offset_format || compute_offsets(setup, batch, first);
     return compute_scales(setup, batch, first) && offsets;
 }
 
@@ -156,29 +162,48 @@ static rdl_status allocate_table(const rdl_setup *setup, bool encodes, bool deco
     return status;
 }
 
-typedef enum table_step { STEP_OFFSETS, STEP_RAW, STEP_COMPUTE, STEP_DECODE } table_step;
+typedef enum table_step {
+    STEP_RAW_OFFSETS,
+    STEP_OFFSETS,
+    STEP_RAW,
+    STEP_COMPUTE,
+    STEP_DECODE
+} table_step;
 
 /* One pass over all groups. */
 typedef struct table_job {
     const rdl_setup *setup;
     const rdl_scale_table *table;
-    const rdl_outer_level *outer;
+    rdl_outer_levels outer;
     rdl_extremes extremes;
     double *raw;
+    /* An outer level may yet fail to allocate after the offsets are computed, so their codes wait
+     * here until the scales are stored. */
+    uint32_t *offset_codes;
     table_step step;
     int workers;
     _Atomic bool unusual;
 } table_job;
 
-/* Returns whether the scaling stays ordinary. An outer level may yet fail to allocate after the
- * offsets are computed, so they are stored only with the scales. */
+static void store_offsets(const table_job *job, int64_t first, int64_t count) {
+    const rdl_setup *setup = job->setup;
+    rdl_code_buffer codes;
+    memcpy(codes.codes, job->offset_codes + first,
+           (size_t)(count * rdl_code_size(setup->offsets->bits)));
+    rdl_plane_write(setup->wide, setup->offsets, first, count, &codes);
+}
+
+/* Returns whether the scaling stays ordinary. */
 static bool run_batch(const table_job *job, rdl_scale_batch batch, int64_t first) {
     const rdl_setup *setup = job->setup;
     switch (job->step) {
-    case STEP_OFFSETS: return compute_offsets(setup, batch, NULL, first);
+    case STEP_RAW_OFFSETS: setup->wide->raw_offsets(&batch, job->raw + first); break;
+    case STEP_OFFSETS:
+        batch.offset_codes = job->offset_codes + first;
+        return setup->wide->compute_offsets(&batch);
     case STEP_RAW: setup->wide->raw_scales(&batch, job->raw + first); break;
     case STEP_COMPUTE:
-        if (setup->offsets) store_offsets(setup, batch, first);
+        if (setup->offsets) store_offsets(job, first, batch.count);
         return compute_scales(setup, batch, first);
     case STEP_DECODE: return rdl_scales_decode(setup, batch, first);
     }
@@ -190,11 +215,11 @@ static void table_worker(void *argument, int worker) {
     const rdl_setup *setup = job->setup;
     const int64_t groups = setup->grouping.groups;
     const int64_t end = rdl_share_start(groups, RDL_BATCH, worker + 1, job->workers);
-    rdl_spread_buffer buffer;
+    rdl_outer_buffer buffer;
     for (int64_t first = rdl_share_start(groups, RDL_BATCH, worker, job->workers); first < end;
          first += RDL_BATCH) {
         rdl_scale_batch batch = rdl_scale_batch_of(
-            setup, job->table, first, rdl_min(RDL_BATCH, end - first), job->outer, &buffer);
+            setup, job->table, first, rdl_min(RDL_BATCH, end - first), &job->outer, &buffer);
         batch.extremes = rdl_extremes_from(setup, job->extremes, first);
         if (!run_batch(job, batch, first)) job->unusual = true;
     }
@@ -231,22 +256,51 @@ static double largest_raw(const table_job *job) {
     return raw[0];
 }
 
-static rdl_status compute_outer_level(table_job *job, rdl_outer_level *outer) {
-    rdl_status status = rdl_setup_outer(job->setup, &outer->setup);
+/* The outer offsets are left for store_outer_offsets(). */
+static rdl_status compute_outer_level(table_job *job, rdl_part part, rdl_outer_level *outer) {
+    const bool offsets = part == RDL_PART_OUTER_OFFSETS;
+    rdl_setup setup;
+    rdl_status status = rdl_setup_outer(job->setup, part, &setup);
     if (status != RDL_OK) return status;
-    double largest = outer->setup.grouping.groups == 1 ? largest_raw(job) : 0;
+    if (offsets) setup.scales = NULL;
+    double largest = setup.grouping.groups == 1 && !offsets ? largest_raw(job) : 0;
     if (largest > 0) {
-        rdl_setup of_one = outer->setup;
+        rdl_setup of_one = setup;
         of_one.grouping.count = 1;
-        return compute_from_raw(&of_one, &largest, &outer->table);
+        status = compute_from_raw(&of_one, &largest, &outer->table);
+    } else {
+        void *raw = NULL;
+        status = rdl_allocate(job->setup->grouping.groups + RDL_PADDING, sizeof(double), &raw);
+        if (status != RDL_OK) return status;
+        job->raw = raw;
+        run_step(job, offsets ? STEP_RAW_OFFSETS : STEP_RAW);
+        status = compute_from_raw(&setup, raw, &outer->table);
+        free(raw);
     }
-    void *raw = NULL;
-    status = rdl_allocate(job->setup->grouping.groups + RDL_PADDING, sizeof(double), &raw);
-    if (status != RDL_OK) return status;
-    job->raw = raw;
-    run_step(job, STEP_RAW);
-    status = compute_from_raw(&outer->setup, raw, &outer->table);
-    free(raw);
+    outer->setup = setup;
+    return status;
+}
+
+static void store_outer_offsets(const rdl_outer_level *outer, const rdl_plane *plane) {
+    const rdl_setup *setup = &outer->setup;
+    rdl_code_buffer codes;
+    for (int64_t first = 0; first < plane->count; first += RDL_BATCH) {
+        rdl_scale_batch batch = rdl_scale_batch_of(
+            setup, &outer->table, first, rdl_min(RDL_BATCH, plane->count - first), NULL, NULL);
+        batch.codes = codes.codes;
+        setup->wide->encode_scales(&batch);
+        rdl_plane_write(setup->wide, plane, first, batch.count, &codes);
+    }
+}
+
+static rdl_status choose_offsets(table_job *job) {
+    void *codes = NULL;
+    rdl_status status =
+        rdl_allocate(job->setup->grouping.groups + RDL_PADDING, sizeof(uint32_t), &codes);
+    job->offset_codes = codes;
+    if (status == RDL_OK && rdl_offset_is_nested(job->setup->scheme))
+        status = compute_outer_level(job, RDL_PART_OUTER_OFFSETS, &job->outer.offsets);
+    if (status == RDL_OK) run_step(job, STEP_OFFSETS);
     return status;
 }
 
@@ -264,26 +318,43 @@ rdl_status rdl_scale_table_compute(const rdl_setup *setup, const rdl_view *x,
     if (!rdl_rule_measures_below(rule)) job.extremes.below = NULL;
     status = measure_widened(setup, x, job.extremes);
 
-    rdl_outer_level outer;
-    outer.table.memory = NULL;
-    if (status == RDL_OK && setup->scheme->offset_format) run_step(&job, STEP_OFFSETS);
-    if (status == RDL_OK && rdl_scale_is_nested(setup->scheme)) {
-        status = compute_outer_level(&job, &outer);
-        job.outer = &outer;
-    }
+    if (status == RDL_OK && setup->scheme->offset_format) status = choose_offsets(&job);
+    if (status == RDL_OK && rdl_scale_is_nested(setup->scheme))
+        status = compute_outer_level(&job, RDL_PART_OUTER_SCALES, &job.outer.scales);
     if (status == RDL_OK && rdl_rule_has(setup->scheme->scale, RDL_RULE_SEARCH)) {
-        rdl_search_scales(setup, x, job.outer, job.extremes.above);
+        rdl_search_scales(setup, x, &job.outer, job.extremes.above);
     }
+    if (status == RDL_OK && setup->outer_offsets)
+        store_outer_offsets(&job.outer.offsets, setup->outer_offsets);
     if (status == RDL_OK) run_step(&job, STEP_COMPUTE);
     table->scaling.ordinary = !job.unusual;
-    free(outer.table.memory);
+    rdl_outer_levels_close(&job.outer);
+    free(job.offset_codes);
     return status;
 }
 
-rdl_status rdl_outer_level_decode(const rdl_setup *setup, rdl_outer_level *outer) {
-    outer->table.memory = NULL;
-    const rdl_status status = rdl_setup_outer(setup, &outer->setup);
-    return status == RDL_OK ? rdl_scale_table_decode(&outer->setup, &outer->table) : status;
+static rdl_status open_outer_level(const rdl_setup *setup, rdl_part part, rdl_outer_level *outer) {
+    const rdl_status status = rdl_setup_outer(setup, part, &outer->setup);
+    if (status != RDL_OK) return status;
+    const rdl_grouping *grouping = &outer->setup.grouping;
+    outer->on_demand = grouping->groups > RDL_BATCH && rdl_groups_are_runs(grouping);
+    return outer->on_demand ? RDL_OK : rdl_scale_table_decode(&outer->setup, &outer->table);
+}
+
+rdl_status rdl_outer_levels_open(const rdl_setup *setup, rdl_outer_levels *outer) {
+    outer->scales.setup.scheme = outer->offsets.setup.scheme = NULL;
+    outer->scales.table = outer->offsets.table = (rdl_scale_table){0};
+    rdl_status status = RDL_OK;
+    if (rdl_scale_is_nested(setup->scheme))
+        status = open_outer_level(setup, RDL_PART_OUTER_SCALES, &outer->scales);
+    if (status == RDL_OK && rdl_offset_is_nested(setup->scheme))
+        status = open_outer_level(setup, RDL_PART_OUTER_OFFSETS, &outer->offsets);
+    return status;
+}
+
+void rdl_outer_levels_close(rdl_outer_levels *outer) {
+    free(outer->scales.table.memory);
+    free(outer->offsets.table.memory);
 }
 
 rdl_status rdl_scale_table_decode(const rdl_setup *setup, rdl_scale_table *table) {
@@ -292,15 +363,10 @@ rdl_status rdl_scale_table_decode(const rdl_setup *setup, rdl_scale_table *table
     if (!rdl_scale_is_computed(setup->scheme)) return RDL_OK;
 
     table_job job = {.setup = setup, .table = table};
-    rdl_outer_level outer;
-    outer.table.memory = NULL;
     rdl_status status = allocate_table(setup, setup->given_scales, !setup->given_scales, table);
-    if (status == RDL_OK && rdl_scale_is_nested(setup->scheme)) {
-        status = rdl_outer_level_decode(setup, &outer);
-        job.outer = &outer;
-    }
+    if (status == RDL_OK) status = rdl_outer_levels_open(setup, &job.outer);
     if (status == RDL_OK) run_step(&job, STEP_DECODE);
     table->scaling.ordinary = !job.unusual;
-    free(outer.table.memory);
+    rdl_outer_levels_close(&job.outer);
     return status;
 }

@@ -4,17 +4,30 @@
 
 #include "quantize/scale_table.h"
 
-/* The second level of a nested scheme. */
+/* The second level of a scheme's scales, or of its offsets. */
 typedef struct rdl_outer_level {
     rdl_setup setup;
     rdl_scale_table table;
+    bool on_demand; /* There is no table: each batch decodes what it needs. */
 } rdl_outer_level;
 
+/* One that is absent, or still to be computed, has no scheme in its setup. */
+typedef struct rdl_outer_levels {
+    rdl_outer_level scales, offsets;
+} rdl_outer_levels;
+
+/* Room for what one batch takes from them. */
+typedef struct rdl_outer_buffer {
+    struct rdl_outer_arrays {
+        _Alignas(64) double decoded[RDL_BATCH + RDL_PADDING], spread[RDL_BATCH + RDL_PADDING];
+    } scales, offsets;
+} rdl_outer_buffer;
+
 /* A batch for groups [first, first + count) of `table`, with no codes or extremes yet. `outer` and
- * `buffer` are NULL unless the scheme is nested. */
+ * `buffer` may be NULL unless the scheme has an outer level. */
 rdl_scale_batch rdl_scale_batch_of(const rdl_setup *setup, const rdl_scale_table *table,
-                                   int64_t first, int64_t count, const rdl_outer_level *outer,
-                                   rdl_spread_buffer *buffer);
+                                   int64_t first, int64_t count, const rdl_outer_levels *outer,
+                                   rdl_outer_buffer *buffer);
 
 /* Extremes lie in the arrays of the scaling that will replace them. So where a rule reads signs,
  * even a scaling that is only for encoding needs the array `scale`; offsets use `addend`. */
@@ -43,7 +56,8 @@ rdl_status rdl_scale_table_decode(const rdl_setup *setup, rdl_scale_table *table
 const rdl_setup *rdl_scale_table_widen(const rdl_setup *setup, const rdl_scale_table *table,
                                        rdl_setup *wide);
 
-/* Like rdl_scale_table_decode(), with `outer->table`. */
-rdl_status rdl_outer_level_decode(const rdl_setup *setup, rdl_outer_level *outer);
+/* The stored outer levels. Whatever this returns, follow it with rdl_outer_levels_close(). */
+rdl_status rdl_outer_levels_open(const rdl_setup *setup, rdl_outer_levels *outer);
+void rdl_outer_levels_close(rdl_outer_levels *outer);
 
 #endif

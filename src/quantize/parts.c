@@ -30,6 +30,7 @@ static bool has_part(const rdl_scheme *scheme, rdl_part part) {
                 scheme->cast.element.kind == RDL_ELEMENT_INTEGER);
     case RDL_PART_OUTER_SCALES: return rdl_scale_is_nested(scheme);
     case RDL_PART_OFFSETS: return scheme->offset_format != NULL;
+    case RDL_PART_OUTER_OFFSETS: return rdl_offset_is_nested(scheme);
     }
     return false;
 }
@@ -44,9 +45,9 @@ static rdl_status set_up_part(part_job *job, rdl_part part) {
     rdl_setup *setup = &job->setup;
     rdl_status status = rdl_setup_make(&job->team, storage->scheme, RDL_FLOAT32, storage->shape,
                                        count, storage, setup);
-    if (status == RDL_OK && part == RDL_PART_OUTER_SCALES) {
+    if (status == RDL_OK && (part == RDL_PART_OUTER_SCALES || part == RDL_PART_OUTER_OFFSETS)) {
         const rdl_setup inner = *setup;
-        status = rdl_setup_outer(&inner, setup);
+        status = rdl_setup_outer(&inner, part, setup);
     }
     if (status != RDL_OK) return status;
     setup->values = &job->team.kernels.narrow->values; /* For tables of float32 scales. */
@@ -176,14 +177,14 @@ static rdl_status check_floats(const part_job *job, int64_t first, int64_t count
     return RDL_OK;
 }
 
-static rdl_status pack_floats(const part_job *job, const rdl_outer_level *outer, const char *array,
+static rdl_status pack_floats(const part_job *job, const rdl_outer_levels *outer, const char *array,
                               bool write) {
     const rdl_setup *setup = &job->setup;
     if (!job->plane) return check_floats(job, 0, 1, array, &setup->scheme->fixed_scale);
     const bool offsets = job->part == RDL_PART_OFFSETS;
     float scales[RDL_BATCH + RDL_PADDING] = {0};
     rdl_code_buffer codes = {0};
-    rdl_spread_buffer spread;
+    rdl_outer_buffer spread;
     rdl_status status = RDL_OK;
     for (int64_t first = 0; status == RDL_OK && first < job->count; first += RDL_BATCH) {
         const int64_t count = rdl_min(RDL_BATCH, job->count - first);
@@ -204,18 +205,13 @@ static rdl_status pack_floats(const part_job *job, const rdl_outer_level *outer,
 }
 
 static rdl_status pack_part(const part_job *job, rdl_part part, const void *array) {
-    rdl_outer_level level;
-    const rdl_outer_level *outer = NULL;
-    rdl_status status = RDL_OK;
-    if (part == RDL_PART_SCALES && rdl_scale_is_nested(job->setup.scheme)) {
-        status = rdl_outer_level_decode(&job->setup, &level);
-        outer = &level;
-    }
+    rdl_outer_levels outer;
+    rdl_status status = rdl_outer_levels_open(&job->setup, &outer);
     for (int write = 0; status == RDL_OK && write < 2; write++) {
-        status = is_floats(part) ? pack_floats(job, outer, array, write)
+        status = is_floats(part) ? pack_floats(job, &outer, array, write)
                                  : pack_integers(job, array, write);
     }
-    if (outer) free(level.table.memory);
+    rdl_outer_levels_close(&outer);
     return status;
 }
 

@@ -63,6 +63,7 @@ void rdl_reorder(rdl_round_call *call, const int64_t *strides, rdl_reordering *m
     if (!rdl_view_same_strides(x, out) || !rdl_view_is_gapless(x)) return;
     if (!measures_in_any_order(scheme)) return;
     if (rdl_scale_is_nested(scheme) && !rdl_ignores_order(scheme->scale_format)) return;
+    if (rdl_offset_is_nested(scheme) && !rdl_ignores_order(scheme->offset_format)) return;
     if (scheme->cast.random_bits > 0 && !can_transpose_random(x)) return;
 
     memory->scheme = *scheme;

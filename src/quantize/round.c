@@ -40,7 +40,12 @@ static rdl_status check_storable(const rdl_setup *setup, const rdl_view *x) {
  */
 static rdl_status check_outer_groups(const rdl_setup *setup) {
     rdl_setup outer;
-    return rdl_scale_is_nested(setup->scheme) ? rdl_setup_outer(setup, &outer) : RDL_OK;
+    rdl_status status = RDL_OK;
+    if (rdl_scale_is_nested(setup->scheme))
+        status = rdl_setup_outer(setup, RDL_PART_OUTER_SCALES, &outer);
+    if (status == RDL_OK && rdl_offset_is_nested(setup->scheme))
+        status = rdl_setup_outer(setup, RDL_PART_OUTER_OFFSETS, &outer);
+    return status;
 }
 
 static rdl_status check_mask(const uint8_t *clipped, const rdl_view *x, const rdl_view *out,

@@ -51,14 +51,12 @@ int64_t rdl_scaling_reach(const rdl_setup *setup, int64_t begin, int64_t end) {
 
 /* Copies each group's entries once for every 2^shift values, with as large a shift as fits. */
 static rdl_scaling spread(const rdl_setup *setup, const rdl_scale_table *table, int64_t begin,
-                          int64_t end, rdl_spread_buffer *buffer) {
+                          int64_t end, double *reals) {
     const rdl_grouping *grouping = &setup->grouping;
     rdl_scaling out = table->scaling;
-    double *unused = buffer->reals;
-    for (int i = 0; i < RDL_SCALING_ARRAYS; i++) {
+    for (int i = 0, used = 0; i < RDL_SCALING_ARRAYS; i++) {
         if (!*rdl_scaling_array(&out, i)) continue;
-        *rdl_scaling_array(&out, i) = unused;
-        unused += longest_spread(setup) + RDL_PADDING;
+        *rdl_scaling_array(&out, i) = reals + used++ * (longest_spread(setup) + RDL_PADDING);
     }
     out.shift = __builtin_ctzll((uint64_t)(grouping->length | grouping->width | begin));
     if (INT64_C(1) << out.shift < setup->values->lanes) out.shift = 0;
@@ -76,8 +74,8 @@ static rdl_scaling spread(const rdl_setup *setup, const rdl_scale_table *table, 
     return out;
 }
 
-rdl_scaling rdl_scaling_for(const rdl_setup *setup, const rdl_scale_table *table, int64_t begin,
-                            int64_t end, rdl_spread_buffer *buffer) {
+rdl_scaling rdl_scaling_into(const rdl_setup *setup, const rdl_scale_table *table, int64_t begin,
+                             int64_t end, double *reals) {
     const rdl_cursor cursor = rdl_cursor_at(&setup->grouping, begin, end);
     rdl_scaling scaling = rdl_scale_table_from(setup, table, cursor.group);
     if (end - begin <= cursor.runs.run_left) {
@@ -85,7 +83,7 @@ rdl_scaling rdl_scaling_for(const rdl_setup *setup, const rdl_scale_table *table
     } else if (shift_finds_group(setup, &cursor.runs) && end - begin <= cursor.runs.row_left) {
         scaling.shift = __builtin_ctzll((uint64_t)cursor.runs.length);
     } else {
-        scaling = spread(setup, table, begin, end, buffer);
+        scaling = spread(setup, table, begin, end, reals);
     }
     return scaling;
 }

@@ -48,8 +48,14 @@ rdl_scaling rdl_scale_table_from(const rdl_setup *setup, const rdl_scale_table *
 int64_t rdl_scaling_reach(const rdl_setup *setup, int64_t begin, int64_t end);
 
 /* The scaling of values [begin, end). Either rdl_scaling_reach() chose `end`, or the scheme has no
- * offsets and there are at most RDL_SPAN values. */
-rdl_scaling rdl_scaling_for(const rdl_setup *setup, const rdl_scale_table *table, int64_t begin,
-                            int64_t end, rdl_spread_buffer *buffer);
+ * offsets and there are at most RDL_SPAN values. `reals` are those of a spread buffer or, for a
+ * table of one array, a padded array with an entry for each value. */
+rdl_scaling rdl_scaling_into(const rdl_setup *setup, const rdl_scale_table *table, int64_t begin,
+                             int64_t end, double *reals);
+
+static inline rdl_scaling rdl_scaling_for(const rdl_setup *setup, const rdl_scale_table *table,
+                                          int64_t begin, int64_t end, rdl_spread_buffer *buffer) {
+    return rdl_scaling_into(setup, table, begin, end, buffer->reals);
+}
 
 #endif

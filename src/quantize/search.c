@@ -16,7 +16,7 @@ static const double stages[][13] = {
 typedef struct search_job {
     const rdl_setup *setup;
     const rdl_view *x;
-    const rdl_outer_level *outer;
+    const rdl_outer_levels *outer;
     void *magnitudes;
 } search_job;
 
@@ -67,7 +67,7 @@ static __attribute__((noinline)) void add_errors(const search_batch *batch, int 
 
 static __attribute__((noinline)) void scale_by_tried(search_batch *batch) {
     const search_job *job = batch->job;
-    rdl_spread_buffer buffer;
+    rdl_outer_buffer buffer;
     uint32_t codes[RDL_BATCH + RDL_PADDING];
     rdl_scale_batch scales = rdl_scale_batch_of(job->setup, &batch->table, batch->table.first,
                                                 batch->count, job->outer, &buffer);
@@ -202,7 +202,7 @@ static void search_worker(void *argument, int worker) {
     }
 }
 
-void rdl_search_scales(const rdl_setup *setup, const rdl_view *x, const rdl_outer_level *outer,
+void rdl_search_scales(const rdl_setup *setup, const rdl_view *x, const rdl_outer_levels *outer,
                        void *magnitudes) {
     search_job job = {setup, x, outer, magnitudes};
     if (setup->grouping.count == 0) return;

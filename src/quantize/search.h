@@ -6,7 +6,7 @@
 
 /* Replaces each group's largest magnitude by the number from which absmax's formula makes the best
  * scale. `outer` is NULL unless the scheme is nested. */
-void rdl_search_scales(const rdl_setup *setup, const rdl_view *x, const rdl_outer_level *outer,
+void rdl_search_scales(const rdl_setup *setup, const rdl_view *x, const rdl_outer_levels *outer,
                        void *magnitudes);
 
 /* A stage's trials multiply the best magnitude that was known as it began. */

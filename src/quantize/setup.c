@@ -23,6 +23,7 @@ rdl_status rdl_setup_make(const rdl_team *team, const rdl_scheme *scheme, rdl_dt
     setup->zero_points = stored(storage, RDL_PART_ZERO_POINTS);
     setup->offsets = stored(storage, RDL_PART_OFFSETS);
     setup->outer_scales = stored(storage, RDL_PART_OUTER_SCALES);
+    setup->outer_offsets = stored(storage, RDL_PART_OUTER_OFFSETS);
     setup->given_scales = false;
     return rdl_grouping_make(scheme, shape, count, &setup->grouping);
 }
@@ -42,10 +43,12 @@ bool rdl_setup_splits_at_group(const rdl_setup *setup, int64_t group) {
            splits(setup->codes, rdl_group_start(&setup->grouping, group));
 }
 
-rdl_status rdl_setup_outer(const rdl_setup *setup, rdl_setup *outer) {
-    const rdl_status status = rdl_setup_make(setup->team, setup->scheme->scale_format, RDL_FLOAT64,
-                                             rdl_grouping_scale_shape(&setup->grouping),
-                                             setup->grouping.groups, NULL, outer);
-    outer->scales = setup->outer_scales;
+rdl_status rdl_setup_outer(const rdl_setup *setup, rdl_part part, rdl_setup *outer) {
+    const bool offsets = part == RDL_PART_OUTER_OFFSETS;
+    const rdl_status status = rdl_setup_make(
+        setup->team, offsets ? setup->scheme->offset_format : setup->scheme->scale_format,
+        RDL_FLOAT64, rdl_grouping_scale_shape(&setup->grouping), setup->grouping.groups, NULL,
+        outer);
+    outer->scales = offsets ? setup->outer_offsets : setup->outer_scales;
     return status;
 }

@@ -13,7 +13,7 @@ typedef struct rdl_setup {
     const rdl_value_kernels *values;
     const rdl_wide_kernels *wide;
     /* Each is NULL if it is not stored. */
-    const rdl_plane *codes, *scales, *zero_points, *offsets, *outer_scales;
+    const rdl_plane *codes, *scales, *zero_points, *offsets, *outer_scales, *outer_offsets;
     bool given_scales; /* Quantizing reads those planes, and writes only the codes. */
     rdl_grouping grouping;
 } rdl_setup;
@@ -32,7 +32,8 @@ bool rdl_setup_splits_at_value(const rdl_setup *setup, int64_t index);
 /* The same for everything that is stored of the groups before and from `group`, which are runs. */
 bool rdl_setup_splits_at_group(const rdl_setup *setup, int64_t group);
 
-/* The second level: the scale_format, applied to the raw scales as a float64 tensor. */
-rdl_status rdl_setup_outer(const rdl_setup *setup, rdl_setup *outer);
+/* The level of an outer `part`: the scale_format applied to the raw scales as a float64 tensor, or
+ * the offset_format to the offsets. */
+rdl_status rdl_setup_outer(const rdl_setup *setup, rdl_part part, rdl_setup *outer);
 
 #endif

@@ -198,7 +198,7 @@ static void fused_worker(void *argument, int worker) {
 
 static bool can_fuse(const rdl_setup *setup) {
     const rdl_grouping *grouping = &setup->grouping;
-    return rdl_scale_is_computed(setup->scheme) && !rdl_scale_is_nested(setup->scheme) &&
+    return rdl_scale_is_computed(setup->scheme) && !rdl_scheme_has_outer_level(setup->scheme) &&
            grouping->count > 0 && rdl_groups_are_runs(grouping) && grouping->length <= RDL_STAGED &&
            grouping->groups >= setup->team->workers;
 }

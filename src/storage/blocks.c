@@ -10,7 +10,16 @@
 static int codes_in_block(const rdl_scheme *scheme, rdl_part part) {
     const int values = scheme->blocks->values;
     if (part == RDL_PART_CODES) return values;
-    return part == RDL_PART_OUTER_SCALES ? 1 : values / (int)scheme->group.length;
+    const bool outer = part == RDL_PART_OUTER_SCALES || part == RDL_PART_OUTER_OFFSETS;
+    return outer ? 1 : values / (int)scheme->group.length;
+}
+
+static void add_field(rdl_plane *plane, rdl_placed_field placed) {
+    int i = plane->field_count++;
+    for (; i > 0 && placed.field->shift == 0; i--)
+        plane->fields[i] = plane->fields[i - 1];
+    plane->fields[i] = placed;
+    if (placed.field->first == 0) plane->bits += placed.field->bits;
 }
 
 void rdl_blocks_lay_out(const rdl_scheme *scheme, int64_t count, rdl_plane planes[RDL_PARTS]) {
@@ -20,11 +29,11 @@ void rdl_blocks_lay_out(const rdl_scheme *scheme, int64_t count, rdl_plane plane
         const rdl_block_field *field = &layout->fields[i];
         rdl_plane *plane = &planes[field->part];
         plane->kind = RDL_PLANE_BLOCKS;
-        plane->bits += field->bits;
         plane->width = codes_in_block(scheme, field->part);
         plane->count = count / layout->values * plane->width;
-        plane->fields[plane->field_count++] = (rdl_placed_field){field, size};
-        size += (int)plane->width * field->bits / 8;
+        add_field(plane, (rdl_placed_field){field, size});
+        if (field->count == 0) size += (int)plane->width * field->bits / 8;
+        if (field->place + field->bits == 8) size += field->count;
     }
     for (int part = 0; part < RDL_PARTS; part++) {
         planes[part].row_size = size;
@@ -108,6 +117,26 @@ RDL_INLINE void move_blocks(field_move move, int bits, int64_t stride, int64_t c
     }
 }
 
+/* A field whose bytes hold other fields too. */
+RDL_INLINE void move_shared(field_move move, const rdl_block_field *field, int64_t width,
+                            int64_t count, bool write) {
+    const int place = field->place;
+    const uint8_t mask = (uint8_t)((1 << field->bits) - 1);
+    for (int64_t block = 0; block < move.blocks; block++) {
+        uint8_t *restrict stored = move.stored + block * move.block_size;
+        uint8_t *restrict codes = move.codes + block * width + field->first;
+        for (int64_t i = 0; i < count; i++) {
+            if (write) {
+                const int own = (codes[i] >> move.shift & mask) << place;
+                stored[i] = (uint8_t)((stored[i] & ~(mask << place)) | own);
+            } else {
+                const int own = (stored[i] >> place & mask) << move.shift;
+                codes[i] = (uint8_t)(move.merge ? codes[i] | own : own);
+            }
+        }
+    }
+}
+
 /* The last branch serves any field. The others give the usual ones vector code. */
 RDL_INLINE void move_field(field_move move, int bits, int64_t stride, int64_t count, bool write) {
     if (bits == 16 && count == 1) {
@@ -122,16 +151,25 @@ RDL_INLINE void move_field(field_move move, int bits, int64_t stride, int64_t co
         move_blocks(move, 4, 16, 32, write);
     } else if (bits == 1 && stride == 1 && count == 32) {
         move_blocks(move, 1, 1, 32, write);
+    } else if (bits == 4 && stride == 16) {
+        move_blocks(move, 4, 16, count, write);
+    } else if (bits == 4 && stride == 32) {
+        move_blocks(move, 4, 32, count, write);
+    } else if (bits == 4 && stride == 64) {
+        move_blocks(move, 4, 64, count, write);
+    } else if (bits == 2 && stride == 32) {
+        move_blocks(move, 2, 32, count, write);
+    } else if (bits == 1 && stride == 32) {
+        move_blocks(move, 1, 32, count, write);
     } else {
         move_blocks(move, bits, stride, count, write);
     }
 }
 
-/* From the last field to the first, as GGUF puts a code's low bits last. */
 RDL_INLINE void move_plane(const rdl_plane *plane, int64_t index, int64_t count, uint8_t *codes,
                            bool write) {
     uint8_t *first = plane->bytes + index / plane->width * plane->row_size;
-    for (int i = plane->field_count - 1; i >= 0; i--) {
+    for (int i = 0; i < plane->field_count; i++) {
         const rdl_block_field *field = plane->fields[i].field;
         const field_move move = {.stored = first + plane->fields[i].start,
                                  .codes = codes,
@@ -139,13 +177,28 @@ RDL_INLINE void move_plane(const rdl_plane *plane, int64_t index, int64_t count,
                                  .block_size = plane->row_size,
                                  .shift = field->shift,
                                  .flip = field->flip,
-                                 .merge = i < plane->field_count - 1};
-        move_field(move, field->bits, field->stride, plane->width, write);
+                                 .merge = field->shift > 0};
+        if (field->count > 0) {
+            move_shared(move, field, plane->width, field->count, write);
+        } else {
+            move_field(move, field->bits, field->stride, plane->width, write);
+        }
     }
 }
 
 void rdl_blocks_read(const rdl_plane *plane, int64_t index, int64_t count, uint8_t *codes) {
-    move_plane(plane, index, count, codes, false);
+    const int64_t width = plane->width, size = rdl_code_size(plane->bits);
+    uint8_t block[RDL_MOST_BLOCK_VALUES];
+    while (count > 0) {
+        const int64_t skipped = index % width;
+        const bool whole = skipped == 0 && count >= width;
+        const int64_t taken = whole ? count - count % width : rdl_min(count, width - skipped);
+        move_plane(plane, index, whole ? taken : width, whole ? codes : block, false);
+        if (!whole) memcpy(codes, block + skipped * size, (size_t)(taken * size));
+        index += taken;
+        count -= taken;
+        codes += taken * size;
+    }
 }
 
 void rdl_blocks_write(const rdl_plane *plane, int64_t index, int64_t count, const uint8_t *codes) {

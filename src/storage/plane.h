@@ -9,7 +9,7 @@
 /* The most codes that one read or write moves. */
 enum { RDL_SPAN = 2048 };
 
-enum { RDL_PARTS = RDL_PART_OFFSETS + 1 };
+enum { RDL_PARTS = RDL_PART_OUTER_OFFSETS + 1 };
 
 typedef struct rdl_code_buffer {
     _Alignas(64) uint32_t codes[RDL_SPAN + RDL_PADDING];
@@ -38,8 +38,8 @@ typedef struct rdl_plane {
     uint8_t cell_codes,
         flip;        /* In panels: the codes of a cell, and what its bytes are XORed with. */
     bool borrowed;   /* It lies in the buffer of the codes. */
-    int field_count; /* In blocks, a code is split over one field or two. */
-    rdl_placed_field fields[2];
+    int field_count; /* In blocks. Those with the lowest bits of codes come first. */
+    rdl_placed_field fields[3];
 } rdl_plane;
 
 /* These leave `bytes` NULL. */
@@ -62,8 +62,8 @@ static inline void *rdl_plane_direct(const rdl_plane *plane, int64_t index) {
     return rdl_plane_is_direct(plane) ? plane->bytes + index * rdl_code_size(plane->bits) : NULL;
 }
 
-/* A plane of blocks moves in whole ones. A thread writes in order, from a place where the plane can
- * be split; writing overwrites `buffer`. */
+/* A plane of blocks is written in whole ones. A thread writes in order, from a place where the
+ * plane can be split; writing overwrites `buffer`. */
 void rdl_plane_read(const rdl_wide_kernels *kernels, const rdl_plane *plane, int64_t index,
                     int64_t count, rdl_code_buffer *buffer);
 void rdl_plane_write(const rdl_wide_kernels *kernels, const rdl_plane *plane, int64_t index,

@@ -20,6 +20,7 @@ static const struct {
     [RDL_PART_ZERO_POINTS] = {"zero_points", offsetof(rdl_quantized, zero_points)},
     [RDL_PART_OUTER_SCALES] = {"outer_scales", offsetof(rdl_quantized, outer_scales)},
     [RDL_PART_OFFSETS] = {"offsets", offsetof(rdl_quantized, offsets)},
+    [RDL_PART_OUTER_OFFSETS] = {"outer_offsets", offsetof(rdl_quantized, outer_offsets)},
 };
 
 const char *rdl_part_name(rdl_part part) { return parts[part].name; }
@@ -67,6 +68,18 @@ static rdl_plane plane_of(const rdl_scheme *scheme, int64_t count) {
     return rdl_plane_packed(scheme->cast.element.bits, count, count);
 }
 
+/* The planes of what `format` stores for each group. */
+static rdl_status lay_out_levels(const rdl_scheme *format, const rdl_grouping *groups,
+                                 rdl_plane *inner, rdl_plane *outer) {
+    *inner = plane_of(format, groups->groups);
+    if (!rdl_scale_is_computed(format)) return RDL_OK;
+    rdl_grouping grouping;
+    const rdl_status status =
+        rdl_grouping_make(format, rdl_grouping_scale_shape(groups), groups->groups, &grouping);
+    if (status == RDL_OK) *outer = plane_of(format->scale_format, grouping.groups);
+    return status;
+}
+
 static rdl_status lay_out_native(rdl_storage *storage, int64_t count) {
     const rdl_scheme *scheme = storage->scheme;
     rdl_plane *planes = storage->planes;
@@ -74,22 +87,17 @@ static rdl_status lay_out_native(rdl_storage *storage, int64_t count) {
         rdl_plane_packed(scheme->cast.element.bits, count, rdl_shape_width(storage->shape));
     if (!rdl_scale_is_computed(scheme)) return RDL_OK;
 
-    rdl_grouping inner, outer;
-    rdl_status status = rdl_grouping_make(scheme, storage->shape, count, &inner);
+    rdl_grouping groups;
+    rdl_status status = rdl_grouping_make(scheme, storage->shape, count, &groups);
     if (status != RDL_OK) return status;
-    const rdl_scheme *format = scheme->scale_format;
-    planes[RDL_PART_SCALES] = plane_of(format, inner.groups);
     if (rdl_scheme_stores_zero_points(scheme)) {
-        planes[RDL_PART_ZERO_POINTS] = plane_of(scheme, inner.groups);
+        planes[RDL_PART_ZERO_POINTS] = plane_of(scheme, groups.groups);
     }
-    if (scheme->offset_format)
-        planes[RDL_PART_OFFSETS] = plane_of(scheme->offset_format, inner.groups);
-    if (!rdl_scale_is_computed(format)) return RDL_OK;
-
-    status = rdl_grouping_make(format, rdl_grouping_scale_shape(&inner), inner.groups, &outer);
-    if (status != RDL_OK) return status;
-    planes[RDL_PART_OUTER_SCALES] = plane_of(format->scale_format, outer.groups);
-    return RDL_OK;
+    status = lay_out_levels(scheme->scale_format, &groups, &planes[RDL_PART_SCALES],
+                            &planes[RDL_PART_OUTER_SCALES]);
+    if (status != RDL_OK || !scheme->offset_format) return status;
+    return lay_out_levels(scheme->offset_format, &groups, &planes[RDL_PART_OFFSETS],
+                          &planes[RDL_PART_OUTER_OFFSETS]);
 }
 
 static rdl_status lay_out_bitsandbytes(rdl_storage *storage, int64_t count) {

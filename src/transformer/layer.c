@@ -168,7 +168,7 @@ static bool takes_tokens_apart(const rdl_linear *linear) {
     const rdl_scheme *scheme = linear->activations;
     if (!scheme || !rdl_scale_is_computed(scheme)) return true;
     const rdl_group_kind kind = scheme->group.kind;
-    return (kind == RDL_GROUP_ROW || kind == RDL_GROUP_RUN) && !rdl_scale_is_nested(scheme);
+    return (kind == RDL_GROUP_ROW || kind == RDL_GROUP_RUN) && !rdl_scheme_has_outer_level(scheme);
 }
 
 static int64_t mlp_tokens_of(const rdl_layer_call *call) {

@@ -158,8 +158,8 @@ bool take_packed(const rdl_scheme *scheme, int rank, const int64_t *shape, rdl_q
     *packed = (rdl_quantized){sizeof *packed, scheme, (rdl_layout)take(0, 3), rank, .shape = shape};
     if (!ACCEPTED(rdl_quantized_sizes(packed))) packed->layout = RDL_LAYOUT_NATIVE;
     const bool valid = ACCEPTED(rdl_quantized_sizes(packed));
-    rdl_buffer *buffers[] = {&packed->codes, &packed->scales, &packed->zero_points,
-                             &packed->outer_scales, &packed->offsets};
+    rdl_buffer *buffers[] = {&packed->codes,        &packed->scales,  &packed->zero_points,
+                             &packed->outer_scales, &packed->offsets, &packed->outer_offsets};
     if (valid && extent_of(rank, shape) > MOST_VALUES) return false;
     if (one_in(64)) TAKE_FROM(buffers)->size = (size_t)take(0, 300);
     if (one_in(128)) packed->layout = (rdl_layout)take(-1, 4);

@@ -16,7 +16,7 @@ from roundel import _core
 from roundel._arrays import DTYPE_CODES
 from roundel._bridge import private, tensors
 from roundel._scheme import Scheme
-from roundel._storage import HOST_LAYOUTS, Packed
+from roundel._storage import HOST_LAYOUTS, Packed, outer_levels
 
 # A number, or an integer tensor of one value, which on the same device is not waited for.
 Seed: TypeAlias = Any
@@ -43,9 +43,22 @@ def serves(device: torch.device) -> bool:
     return is_gpu(device) and _has_kernels(device.index or 0)
 
 
-def takes(x: Tensor) -> bool:
-    """Whether the kernels can read a real tensor, once it is dense."""
-    return serves(x.device) and x.dtype in DTYPES and x.layout == torch.strided and not x.is_nested
+def takes(x: Tensor, scheme: Scheme | None = None) -> bool:
+    """Whether the kernels can read a real tensor, once it is dense, and round it to any `scheme`."""
+    return (
+        serves(x.device)
+        and x.dtype in DTYPES
+        and x.layout == torch.strided
+        and not x.is_nested
+        and (scheme is None or computes(scheme))
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def computes(scheme: Scheme) -> bool:
+    """Whether the kernels have the formulas of `scheme`. They lack the K-quants' outer levels."""
+    levels = outer_levels(scheme)
+    return "outer_offsets" not in levels and all(x.scale != "signed_max" for x in levels.values())
 
 
 def reaches(packed: Packed[Any], device: torch.device) -> bool:
@@ -53,6 +66,7 @@ def reaches(packed: Packed[Any], device: torch.device) -> bool:
     return (
         serves(device)
         and packed.layout not in HOST_LAYOUTS
+        and computes(packed.scheme)
         and all(
             isinstance(part, Tensor) and part.device == device for part in packed.parts().values()
         )

@@ -55,7 +55,7 @@ def _quantize_anywhere(
         check_reusable(out, scheme, shape)
     if seed is None:
         seed = cuda.draw_seed(x) if scheme._stochastic else 0
-    if cuda.takes(x) and (out is None or out.layout not in HOST_LAYOUTS):
+    if cuda.takes(x, scheme) and (out is None or out.layout not in HOST_LAYOUTS):
         out = _allocate_on_gpu(scheme, shape, dtype, "native", device) if out is None else out
         packed = out._stored
         if not cuda.reaches(packed, device):
@@ -106,7 +106,8 @@ def dequantize(quantized: Quantized, dtype: object, out: Tensor | None) -> Tenso
 
 def to_gpu(packed: Packed[Array], device: str) -> Packed[Tensor] | None:
     """A copy on `device`; None unless that is a GPU whose kernels can read it."""
-    if packed.layout in HOST_LAYOUTS or not cuda.serves(torch.device(device)):
+    readable = packed.layout not in HOST_LAYOUTS and cuda.computes(packed.scheme)
+    if not readable or not cuda.serves(torch.device(device)):
         return None
     with torch.inference_mode(False):
         return packed.map(lambda buffer: tensors.from_array(buffer, device))

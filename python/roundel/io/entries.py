@@ -36,7 +36,7 @@ FLOAT_DTYPES: dict[str, np.dtype[Any]] = {
 
 @dataclass(frozen=True)
 class Encoding:
-    """A stored form that is no scheme, such as GGUF's Q4_K. `read` gives its bytes."""
+    """A stored form that is no scheme, such as GGUF's IQ2_XS. `read` gives its bytes."""
 
     name: str
     nbytes: int

@@ -46,7 +46,7 @@
         .only.compute_scales = kernel_compute_scales, .only.raw_scales = kernel_raw_scales,        \
         .only.decode_scales = kernel_decode_scales, .only.encode_scales = kernel_encode_scales,    \
         .only.given_scales = kernel_given_scales, .only.compute_offsets = kernel_compute_offsets,  \
-        .only.decode_offsets = kernel_decode_offsets,                                              \
+        .only.raw_offsets = kernel_raw_offsets, .only.decode_offsets = kernel_decode_offsets,      \
         .only.encode_offsets = kernel_encode_offsets, .only.pack = kernel_pack,                    \
         .only.unpack = kernel_unpack, .only.pack_high_first = kernel_pack_high_first,              \
         .only.unpack_high_first = kernel_unpack_high_first, .only.sum = kernel_sum,                \

@@ -42,13 +42,6 @@ static void kernel_given_scales(const rdl_scale_batch *batch) {
     decode_zero_points(&state);
 }
 
-LANE_INLINE vreal inner_of_stored(const scale_state *state, vreal scale, vreal outer) {
-    /* The largest float32 may be a product that was held there. */
-    const vreal inner = v_select(V_MASK(v_abs(scale) == FLT_MAX), scale * DBL_MAX, scale / outer);
-    /* Under an outer scale of zero any code would do; quantize writes this one. */
-    return v_select(V_MASK(outer == 0) & ~v_is_nan(scale), state->rule.of_zeros, inner);
-}
-
 static void kernel_encode_scales(const rdl_scale_batch *batch) {
     scale_state state;
     scale_block block;
@@ -60,7 +53,7 @@ static void kernel_encode_scales(const rdl_scale_batch *batch) {
     for (int64_t first = 0; block_open(&state, &block, first); first += block.count * LANES) {
         for (int64_t k = 0; k < block.count; k++) {
             vreal scale = load_reals(batch, batch->scaling.scale, first + k * LANES);
-            if (state.nested) scale = inner_of_stored(&state, scale, block.outer[k]);
+            if (state.nested) scale = scale_over_outer(scale, block.outer[k], state.rule.of_zeros);
             block.stored[k] = scale;
         }
         if (book) block_round_to_codebook(book, RDL_ROW_NEAREST_CUTS, &block);
@@ -78,6 +71,13 @@ static bool kernel_compute_offsets(const rdl_scale_batch *batch) {
     offset_state state;
     offset_state_prepare(&state, batch);
     return compute_offsets(&state, batch);
+}
+
+static void kernel_raw_offsets(const rdl_scale_batch *batch, double *restrict out) {
+    offset_state state;
+    offset_state_prepare(&state, batch);
+    for (int64_t i = 0; i < batch->count; i += LANES)
+        v_store(out + i, range_offset(load_range(batch, i), state.least, state.most));
 }
 
 static bool kernel_decode_offsets(const rdl_scale_batch *batch) {

@@ -6,8 +6,10 @@
 
 typedef struct offset_state {
     cast_constants format;
-    rdl_cast cast; /* Of the offset's format. */
-    vreal largest; /* Of ordinary offsets. */
+    rdl_cast cast;     /* Of the offset's format. */
+    vreal largest;     /* Of ordinary offsets. */
+    vreal least, most; /* What an offset is held within. */
+    bool nested;
 } offset_state;
 
 LANE_INLINE void offset_state_prepare(offset_state *state, const rdl_scale_batch *batch) {
@@ -15,6 +17,17 @@ LANE_INLINE void offset_state_prepare(offset_state *state, const rdl_scale_batch
     state->cast.overflow = RDL_OVERFLOW_SATURATE;
     cast_prepare(&state->format, &state->cast, true);
     state->largest = v_splat(rdl_dtype_max(batch->dtype) / 2);
+    state->nested = rdl_offset_is_nested(batch->scheme);
+    state->least = state->format.min;
+    state->most = state->format.max;
+    if (!state->nested) return;
+    state->least = v_splat(state->cast.element.is_signed ? -FLT_MAX : 0);
+    state->most = v_splat(FLT_MAX);
+}
+
+LANE_INLINE group_range load_range(const rdl_scale_batch *batch, int64_t index) {
+    return (group_range){load_reals(batch, batch->extremes.above, index),
+                         load_reals(batch, batch->extremes.below, index)};
 }
 
 LANE_INLINE cast_result offset_round(const offset_state *state, rdl_rounding mode, vreal offset) {
@@ -43,15 +56,20 @@ LANE_INLINE bool compute_offsets(const offset_state *state, const rdl_scale_batc
     for (int64_t first = 0; first < batch->count; first += CHUNK) {
         vbits codes[UNROLL] = {0};
         for (int64_t k = 0, i = first; k < UNROLL && i < batch->count; k++, i += LANES) {
-            const moved_group group =
-                scale_move_group(&state->format, load_reals(batch, batch->extremes.above, i),
-                                 load_reals(batch, batch->extremes.below, i), single);
-            const cast_result stored = offset_round(state, state->cast.rounding, group.offset);
-            codes[k] = stored.finite_code;
-            save_reals(batch, batch->extremes.above, i, group.highest);
+            const group_range group = load_range(batch, i);
+            vreal exact = range_offset(group, state->least, state->most), outer = v_splat(1);
+            if (state->nested) {
+                outer = load_outer(&batch->outer_offsets, i);
+                exact = v_keep(V_MASK(outer != 0), v_round_single(exact / outer));
+            }
+            const cast_result inner = offset_round(state, state->cast.rounding, exact);
+            vreal stored = inner.value;
+            /* Such codes are coarse, so the scale is fitted to what they leave. */
+            if (state->nested) exact = stored = scale_times_outer(inner.value, outer);
+            codes[k] = inner.finite_code;
+            save_reals(batch, batch->extremes.above, i, range_highest(group, exact, single));
             unusual |=
-                offset_save(state, batch, i,
-                            batch->scheme->exact_scale ? group.offset : stored.value, stored.value);
+                offset_save(state, batch, i, batch->scheme->exact_scale ? exact : stored, stored);
         }
         offset_save_codes(state, batch, first, codes);
     }
@@ -63,8 +81,9 @@ LANE_INLINE bool decode_offsets(const offset_state *state, const rdl_scale_batch
     vbits unusual = v_splat_bits(0);
     for (int64_t i = 0; i < batch->count; i += LANES) {
         const vbits code = load_code(batch->offset_codes, i, format);
-        const vreal offset =
-            v_canonical(cast_decode(&state->format, format->kind, code, v_splat(0)));
+        vreal offset = cast_decode(&state->format, format->kind, code, v_splat(0));
+        if (state->nested) offset = scale_times_outer(offset, load_outer(&batch->outer_offsets, i));
+        offset = v_canonical(offset);
         unusual |= offset_save(state, batch, i, offset, offset);
     }
     return !v_any(unusual);
@@ -76,7 +95,9 @@ LANE_INLINE void encode_offsets(const offset_state *state, const rdl_scale_batch
     for (int64_t first = 0; first < batch->count; first += CHUNK) {
         vbits codes[UNROLL] = {0};
         for (int64_t k = 0, i = first; k < UNROLL && i < batch->count; k++, i += LANES) {
-            const vreal offset = load_reals(batch, batch->scaling.offset, i);
+            vreal offset = load_reals(batch, batch->scaling.offset, i);
+            if (state->nested)
+                offset = scale_over_outer(offset, load_outer(&batch->outer_offsets, i), v_splat(0));
             const cast_result rounded = offset_round(state, RDL_ROUND_NEAREST, offset);
             codes[k] = cast_code(&state->format, format->kind, rounded) & mask;
         }

@@ -64,15 +64,19 @@ LANE_INLINE void save_reals(const rdl_scale_batch *batch, void *array, int64_t i
     }
 }
 
+LANE_INLINE vreal load_outer(const rdl_scaling *outer, int64_t index) {
+    const double *scales = (const double *)outer->scale;
+    return outer->shift == 0 ? v_load(scales + index) : v_splat(scales[index >> outer->shift]);
+}
+
 /* Opens the block at `first`; false past the end. */
 LANE_INLINE bool block_open(const scale_state *state, scale_block *restrict block, int64_t first) {
     const rdl_scaling outer = state->batch.outer;
-    const double *scales = (const double *)outer.scale;
     block->first = first;
     block->count = rdl_min(SCALE_VECTORS, (state->batch.count - first + LANES - 1) / LANES);
     for (int64_t k = 0, i = block_first(block); state->nested && k < block_count(block);
          k++, i += LANES) {
-        block->outer[k] = outer.shift == 0 ? v_load(scales + i) : v_splat(scales[i >> outer.shift]);
+        block->outer[k] = load_outer(&outer, i);
     }
     return first < (ONE_GROUP ? 1 : state->batch.count);
 }
@@ -277,13 +281,14 @@ LANE_INLINE bool compute_scales(scale_state *restrict state) {
 
 LANE_INLINE void raw_scales(scale_state *restrict state, double *restrict out) {
     scale_block block;
+    const bool with_sign = rdl_outer_scale_is_signed(state->batch.scheme);
     state->nested = false; /* The outer scales are yet to come. */
     for (int64_t first = 0; block_open(state, &block, first);
          first += block_count(&block) * LANES) {
         block_raw(state, &block);
         for (int64_t k = 0; k < block_count(&block); k++) {
             v_store(out + block_first(&block) + k * LANES,
-                    scale_for_outer(block.exact[k], block.magnitude[k]));
+                    scale_for_outer(block.exact[k], block.magnitude[k], with_sign));
         }
     }
 }

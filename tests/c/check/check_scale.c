@@ -243,7 +243,8 @@ static void expect_encoded(const scale_case *test, const void *codes, int64_t i,
         const double element =
             reference_decode(format, buffer_entry(codes, i, rdl_code_size(format->bits)));
         expect_real("decoded codes", i,
-                    reference_stored_scale(test->scheme, element, outer_at(test, i)), scale);
+                    reference_stored_scale(test->scheme, element, outer_at(test, i)) + 0,
+                    scale + 0);
     } else {
         const rdl_cast nearest = {.element = *format, .rounding = RDL_ROUND_NEAREST};
         expect_code("codes", codes, i, format, reference_round(&nearest, scale, 0), scale);

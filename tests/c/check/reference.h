@@ -78,7 +78,15 @@ typedef struct reference_group {
 typedef struct reference_moved {
     reference_extremes extremes;
     double addend, offset;
+    double element; /* Of the offset's code. */
 } reference_moved;
+
+double reference_wanted_offset(const rdl_scheme *scheme, reference_extremes extremes);
+double reference_stored_offset(const rdl_scheme *scheme, double element, double outer);
+double reference_outer_offset(const rdl_scheme *scheme, const reference_extremes *extremes,
+                              int64_t count);
+reference_moved reference_move_under(const rdl_scheme *scheme, rdl_dtype dtype,
+                                     reference_extremes extremes, double outer);
 
 /* Under other rules the extremes stay as they are. */
 reference_moved reference_move(const rdl_scheme *scheme, rdl_dtype dtype,

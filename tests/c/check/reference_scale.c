@@ -53,42 +53,85 @@ static double raw_scale(const rdl_scheme *scheme, reference_extremes extremes) {
     return a / max;
 }
 
-reference_moved reference_move(const rdl_scheme *scheme, rdl_dtype dtype,
-                               reference_extremes extremes) {
-    if (scheme->scale != RDL_SCALE_RANGE) return (reference_moved){.extremes = extremes};
-    if (!isfinite(extremes.above) || !isfinite(extremes.below))
-        return (reference_moved){.extremes = {NAN, 0}};
+double reference_wanted_offset(const rdl_scheme *scheme, reference_extremes extremes) {
+    if (!isfinite(extremes.above) || !isfinite(extremes.below)) return 0;
+    const rdl_element *format = &scheme->offset_format->cast.element;
+    const bool scaled = scheme->offset_format->scale != RDL_SCALE_NONE;
+    const double least = !scaled ? format->min : format->is_signed ? -FLT_MAX : 0;
+    const double held = fmin(fmax(extremes.below, least), scaled ? FLT_MAX : format->max);
+    return fl32(copysign(held, extremes.below));
+}
+
+static double round_within(const rdl_cast *format, double value) {
+    const double held = fmin(fmax(value, format->element.min), format->element.max);
+    return reference_round(format, held == 0 ? copysign(0, value) : held, 0);
+}
+
+static double times_outer(double element, double outer) {
+    const double product = fl32(element * outer);
+    if (isnan(product) || element == 0 || outer == 0) return product;
+    return hold(product, FLT_TRUE_MIN, FLT_MAX);
+}
+
+double reference_stored_offset(const rdl_scheme *scheme, double element, double outer) {
+    return scheme->offset_format->scale == RDL_SCALE_NONE ? element : times_outer(element, outer);
+}
+
+reference_moved reference_move_under(const rdl_scheme *scheme, rdl_dtype dtype,
+                                     reference_extremes extremes, double outer) {
     const rdl_cast *format = &scheme->offset_format->cast;
-    const double held = fmin(fmax(extremes.below, format->element.min), format->element.max);
-    const double exact = fl32(copysign(held, extremes.below));
-    const double highest = hold_finite(dtype, reference_fl(dtype, extremes.above + exact));
-    double stored = reference_round(format, exact, 0);
-    if (stored == 0 && !format->element.has_negative_zero) stored = 0;
-    return (reference_moved){
-        {highest > 0 ? highest : 0, 0}, scheme->exact_scale ? exact : stored, stored};
+    const bool scaled = scheme->offset_format->scale != RDL_SCALE_NONE;
+    const double exact = reference_wanted_offset(scheme, extremes);
+    double element = round_within(format, outer == 0 ? 0 : fl32(exact / outer));
+    if (element == 0 && !format->element.has_negative_zero) element = 0;
+    const double stored = reference_stored_offset(scheme, element, outer);
+    double highest =
+        hold_finite(dtype, reference_fl(dtype, extremes.above + (scaled ? stored : exact)));
+    if (!(highest > 0)) highest = 0;
+    if (!isfinite(extremes.above) || !isfinite(extremes.below)) highest = NAN;
+    return (reference_moved){{highest, 0}, scheme->exact_scale ? exact : stored, stored, element};
 }
 
 double reference_held_raw(const rdl_scheme *scheme, reference_extremes extremes) {
     const double a = reference_largest(extremes);
-    return a == 0 || !isfinite(a) ? 0 : hold(fabs(raw_scale(scheme, extremes)), 0x1p-500, FLT_MAX);
+    if (a == 0 || !isfinite(a)) return 0;
+    const double held = hold(raw_scale(scheme, extremes), 0x1p-500, FLT_MAX);
+    return scheme->scale_format->scale == RDL_SCALE_SIGNED_MAX ? held : fabs(held);
+}
+
+/* The scale that `format` gives to what `of` makes of each group. */
+static double outer_of(const rdl_scheme *scheme, const rdl_scheme *format,
+                       double (*of)(const rdl_scheme *, reference_extremes),
+                       const reference_extremes *extremes, int64_t count) {
+    if (!rdl_scale_is_computed(format)) return reference_fixed_scaling(format, RDL_FLOAT64).scale;
+    double first = 0;
+    for (int64_t i = 0; i < count; i++) {
+        if (fabs(of(scheme, extremes[i])) > fabs(first)) first = of(scheme, extremes[i]);
+    }
+    const bool below = first < 0 && format->scale == RDL_SCALE_SIGNED_MAX;
+    const reference_extremes all = {below ? 0 : fabs(first), below ? -first : 0};
+    return reference_scale(format, RDL_FLOAT64, all, 1).scaling.scale;
 }
 
 double reference_outer(const rdl_scheme *scheme, const reference_extremes *extremes,
                        int64_t count) {
-    const rdl_scheme *format = scheme->scale_format;
-    if (!rdl_scale_is_computed(format)) return reference_fixed_scaling(format, RDL_FLOAT64).scale;
-    reference_extremes all = {0, 0};
-    for (int64_t i = 0; i < count; i++) {
-        all.above = fmax(all.above, reference_held_raw(scheme, extremes[i]));
-    }
-    return reference_scale(format, RDL_FLOAT64, all, 1).scaling.scale;
+    return outer_of(scheme, scheme->scale_format, reference_held_raw, extremes, count);
+}
+
+double reference_outer_offset(const rdl_scheme *scheme, const reference_extremes *extremes,
+                              int64_t count) {
+    return outer_of(scheme, scheme->offset_format, reference_wanted_offset, extremes, count);
+}
+
+reference_moved reference_move(const rdl_scheme *scheme, rdl_dtype dtype,
+                               reference_extremes extremes) {
+    if (scheme->scale != RDL_SCALE_RANGE) return (reference_moved){.extremes = extremes};
+    return reference_move_under(scheme, dtype, extremes,
+                                reference_outer_offset(scheme, &extremes, 1));
 }
 
 double reference_stored_scale(const rdl_scheme *scheme, double element, double outer) {
-    if (!rdl_scale_is_nested(scheme)) return element;
-    const double scale = fl32(element * outer);
-    if (isnan(scale) || element == 0 || outer == 0) return scale;
-    return hold(scale, FLT_TRUE_MIN, FLT_MAX);
+    return rdl_scale_is_nested(scheme) ? times_outer(element, outer) : element;
 }
 
 static double hold_scale(const rdl_scheme *scheme, double u) {
@@ -97,8 +140,10 @@ static double hold_scale(const rdl_scheme *scheme, double u) {
         !rdl_scale_is_nested(scheme) &&
         (scheme->scale == RDL_SCALE_POW2 || scheme->scale == RDL_SCALE_POW2_CEIL ||
          scheme->scale == RDL_SCALE_POW2_EVEN || scheme->scale == RDL_SCALE_POW2_RCEIL);
+    const bool is_signed = scheme->scale_format->scale == RDL_SCALE_SIGNED_MAX;
+    const double most = power_of_two ? format->top_binade : format->max;
     return hold(u, fmax(scheme->scale_min, format->min_positive),
-                power_of_two ? format->top_binade : format->max);
+                is_signed ? fmax(most, -format->min) : most);
 }
 
 static bool lacks_zero(const rdl_element *element) {
@@ -132,7 +177,7 @@ reference_group reference_scale(const rdl_scheme *scheme, rdl_dtype dtype,
     const double raw = fl32(raw_scale(scheme, extremes));
     const double u = nested ? fl32(raw / outer) : raw;
     const double held = hold_scale(scheme, u);
-    const double element = reference_round(&scheme->scale_format->cast, held, 0);
+    const double element = round_within(&scheme->scale_format->cast, held);
     const double stored = reference_stored_scale(scheme, element, outer);
 
     const bool exact = scheme->exact_scale && held == u;

@@ -88,7 +88,7 @@ static void append_outer_level(void) {
         append_number("scale");
         return;
     }
-    append_choice(",scale=", "absmax absmax absmax minmax pow2 pow2_ceil");
+    append_choice(",scale=", "absmax absmax absmax minmax signed_max signed_max pow2 pow2_ceil");
     if (draw_one_in(3)) append_choice(",scale_format=", "(bf16) (fp16) (e8m0)");
 }
 
@@ -119,6 +119,7 @@ static void append_offset_format(void) {
     if (kind > 1) append_choice("", "fp32: fp16: bf16: e4m3: e5m2fnuz: uint6:scale=none,");
     append_choice(kind > 1 ? "rounding=" : ",rounding=",
                   "nearest nearest nearest_away toward_zero up down odd");
+    if (draw_one_in(3)) append_outer_level();
     append(")");
 }
 

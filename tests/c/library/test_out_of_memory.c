@@ -31,6 +31,7 @@ static void watch_packed(const rdl_quantized *packed) {
     watch(packed->scales.data, packed->scales.size);
     watch(packed->zero_points.data, packed->zero_points.size);
     watch(packed->outer_scales.data, packed->outer_scales.size);
+    watch(packed->outer_offsets.data, packed->outer_offsets.size);
     watch(packed->offsets.data, packed->offsets.size);
 }
 
@@ -97,7 +98,8 @@ static void use_tensors(void) {
                  {"int4:scale=mse,group=4x4,scale_format=(e4m3:group=row)", FEW, RDL_LAYOUT_NATIVE},
                  {"q4_0", 32, RDL_LAYOUT_GGUF},
                  {"q4_1:group=axis1", 32, RDL_LAYOUT_NATIVE},
-                 {"q4_1:scale_format=(uint6:group=8)", 32, RDL_LAYOUT_NATIVE}};
+                 {"q4_1:scale_format=(uint6:group=8)", 32, RDL_LAYOUT_NATIVE},
+                 {"q4_k", 32, RDL_LAYOUT_NATIVE}};
     for (size_t i = 0; i < COUNT(cases); i++) {
         const int64_t shape[] = {ROWS, cases[i].width}, one_row[] = {1, cases[i].width};
         const size_t count = (size_t)(ROWS * cases[i].width);

@@ -4,7 +4,7 @@
 
 #include "packed.h"
 
-enum { ROWS = 75, WIDTH = 3552, N = ROWS * WIDTH }; /* Enough for two threads. */
+enum { ROWS = 75, WIDTH = 3584, N = ROWS * WIDTH }; /* Enough for two threads. */
 
 static const int64_t shape[] = {ROWS, WIDTH};
 static float values[N];
@@ -36,7 +36,7 @@ static void check_refusals(void) {
     EXPECT(is_packed_untouched(&packed));
 
     EXPECT(rdl_quantized_buffer(&packed, RDL_PART_OFFSETS) == &packed.offsets);
-    EXPECT(!rdl_quantized_buffer(&packed, (rdl_part)(RDL_PART_OFFSETS + 1)));
+    EXPECT(!rdl_quantized_buffer(&packed, (rdl_part)(RDL_PART_OUTER_OFFSETS + 1)));
     packed.struct_size = offsetof(rdl_quantized, offsets);
     EXPECT(!rdl_quantized_buffer(&packed, RDL_PART_OFFSETS));
     free_packed(&packed);
@@ -53,6 +53,9 @@ int main(void) {
     check_two_steps(context, "nvfp4", RDL_LAYOUT_NATIVE);
     check_two_steps(context, "e4m3:scale=0.5", RDL_LAYOUT_NATIVE);
     check_two_steps(context, "q5_1:scale_use=stored", RDL_LAYOUT_GGUF);
+    check_two_steps(context, "q4_k", RDL_LAYOUT_NATIVE);
+    check_two_steps(context, "q2_k", RDL_LAYOUT_GGUF);
+    check_two_steps(context, "q6_k", RDL_LAYOUT_GGUF);
     check_two_steps(context, "nf4", RDL_LAYOUT_BITSANDBYTES);
     rdl_context_free(context);
     check_refusals();

@@ -22,6 +22,7 @@ rdl_quantized allocate_packed(const rdl_scheme *scheme, const rdl_tensor *x, rdl
     allocate(&packed.zero_points);
     allocate(&packed.outer_scales);
     allocate(&packed.offsets);
+    allocate(&packed.outer_offsets);
     return packed;
 }
 
@@ -31,6 +32,7 @@ void free_packed(rdl_quantized *packed) {
     free(packed->zero_points.data);
     free(packed->outer_scales.data);
     free(packed->offsets.data);
+    free(packed->outer_offsets.data);
 }
 
 static bool same_buffer(rdl_buffer a, rdl_buffer b) {
@@ -40,7 +42,8 @@ static bool same_buffer(rdl_buffer a, rdl_buffer b) {
 bool same_packed(const rdl_quantized *a, const rdl_quantized *b) {
     return same_buffer(a->codes, b->codes) && same_buffer(a->scales, b->scales) &&
            same_buffer(a->zero_points, b->zero_points) &&
-           same_buffer(a->outer_scales, b->outer_scales) && same_buffer(a->offsets, b->offsets);
+           same_buffer(a->outer_scales, b->outer_scales) && same_buffer(a->offsets, b->offsets) &&
+           same_buffer(a->outer_offsets, b->outer_offsets);
 }
 
 bool is_untouched(const void *data, size_t size) {
@@ -55,5 +58,6 @@ bool is_packed_untouched(const rdl_quantized *packed) {
            is_untouched(packed->scales.data, packed->scales.size) &&
            is_untouched(packed->zero_points.data, packed->zero_points.size) &&
            is_untouched(packed->outer_scales.data, packed->outer_scales.size) &&
-           is_untouched(packed->offsets.data, packed->offsets.size);
+           is_untouched(packed->offsets.data, packed->offsets.size) &&
+           is_untouched(packed->outer_offsets.data, packed->outer_offsets.size);
 }

@@ -47,6 +47,7 @@ GGUF_TYPES = {
     if roundel.Scheme(name)._fields.gguf_type == name != "mxfp4"
 }
 GGUF_ENCODES = ("q8_0", "q5_1", "q5_0", "q4_1", "q4_0")  # The package only decodes most types.
+GGUF_SCALE_STARTS = {"q2_k": 80, "q3_k": 108, "q6_k": 208}  # Of the float16s in a block; else 0.
 peer_dtypes = pytest.mark.parametrize("dtype", [np.dtype(np.float32), BFLOAT16], ids=str)
 
 
@@ -159,14 +160,31 @@ def test_gguf_reads_and_writes_the_same_blocks(rng, preset):
 def test_any_gguf_block_with_a_finite_scale_decodes_alike(rng, preset):
     length, size = gguf.GGML_QUANT_SIZES[GGUF_TYPES[preset]]
     scales = samples.every_16_bit(np.float16)
-    scales = scales[np.isfinite(scales)]
+    scales = scales[np.isfinite(scales)][:: length // 32]  # With both zeros.
     blocks = rng.integers(256, size=(scales.size, size), dtype=np.uint8)
-    blocks[:, :2] = scales.view(np.uint8).reshape(-1, 2)
+    start = GGUF_SCALE_STARTS.get(preset, 0)
+    blocks[:, start : start + 2] = scales.copy().view(np.uint8).reshape(-1, 2)
     if roundel.Scheme(preset).offset_format:
-        blocks[:, 2:4] = rng.permutation(scales).view(np.uint8).reshape(-1, 2)
-    ours = roundel.Quantized.from_parts(
-        preset, (scales.size, length), blocks, dtype=np.float32, layout="gguf"
-    )
-    theirs = gguf.dequantize(blocks, GGUF_TYPES[preset])
+        blocks[:, start + 2 : start + 4] = rng.permutation(scales).view(np.uint8).reshape(-1, 2)
+    shape = scales.size // 2, 2 * length
+    ours = roundel.Quantized.from_parts(preset, shape, blocks.ravel(), layout="gguf")
+    theirs = gguf.dequantize(blocks, GGUF_TYPES[preset]).reshape(shape)
     assert_same(ours.dequantize(), theirs)
     assert_same(ours.to_layout("native").dequantize(), theirs)
+    assert ours.to_layout("native").to_layout("gguf") == ours
+    names = "codes", "scales", "offsets", "outer_scales", "outer_offsets"
+    for layout in "native", "gguf":
+        parts = {name: getattr(ours, name) for name in names}
+        rebuilt = roundel.Quantized.from_parts(preset, shape, **parts, layout=layout)
+        assert np.array_equal(rebuilt.dequantize(), theirs)  # Under a scale of 0, any code packs.
+
+
+@pytest.mark.parametrize("preset", GGUF_TYPES)
+def test_gguf_decodes_what_is_quantized_into_its_blocks(rng, preset):
+    x = weights(rng, np.dtype(np.float32), 32, (-9, 2))
+    native = roundel.quantize(x, preset)
+    blocks = roundel.quantize(x, preset, out=roundel.quantize(-x, preset).to_layout("gguf"))
+    assert blocks == native.to_layout("gguf")
+    assert_same(gguf.dequantize(blocks.data, GGUF_TYPES[preset]), native.dequantize())
+    kept = roundel.quantize(x / 2, preset, scales=blocks)
+    assert kept == roundel.quantize(x / 2, preset, scales=native).to_layout("gguf")

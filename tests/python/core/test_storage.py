@@ -41,21 +41,22 @@ class AnyBytes:
         return decode(element, codes).reshape(shape)
 
     def fill_scales(self, recipe, shape):
-        storage, parts = recipe.storage, self.parts
-        scales = self.fill("scales", storage.element, shape)
+        parts = self.parts
+        parts.scales = self.fill_levels("scales", recipe.storage, shape)
         if recipe.scale == "minmax":
             parts.zero_points = self.fill("zero_points", recipe.element, shape).astype(np.int64)
         if recipe.scale == "range":
-            offsets = self.fill("offsets", recipe.offset_storage.element, shape)
-            parts.offsets = narrow(offsets, np.float32)
+            parts.offsets = self.fill_levels("offsets", recipe.offset_storage, shape)
+
+    def fill_levels(self, name, storage, shape):
+        values = self.fill(name, storage.element, shape)
         if storage.computed:
             numbers, outer_shape = group_numbers(shape, storage.group)
-            outer = self.fill("outer_scales", storage.storage.element, outer_shape)
-            parts.outer_scales = narrow(outer, np.float32)
-            scales = combine(scales, outer.ravel()[numbers].reshape(shape))
+            outer = self.fill(f"outer_{name}", storage.storage.element, outer_shape)
+            values = combine(values, outer.ravel()[numbers].reshape(shape))
         elif storage.scale:
-            scales = combine(scales, storage.scale)
-        parts.scales = narrow(widen(scales), np.float32)
+            values = combine(values, storage.scale)
+        return narrow(widen(values), np.float32)
 
 
 def check_any_bytes(rng, recipe, shape):
@@ -109,7 +110,7 @@ def check_rebuilt(text, x):
     quantized = roundel.quantize(x, text, seed=0)
     parts = {
         name: getattr(quantized, name)
-        for name in ("scales", "zero_points", "outer_scales", "offsets")
+        for name in ("scales", "zero_points", "outer_scales", "offsets", "outer_offsets")
     }
     for payload in ({"data": quantized.data}, {"codes": quantized.codes}):
         rebuilt = roundel.Quantized.from_parts(text, x.shape, **payload, **parts, dtype=x.dtype)

@@ -19,6 +19,10 @@ def check_parts(quantized, expected, x, label):
     if recipe.scale == "minmax":
         assert_same(quantized.zero_points, expected.zero_points, f"zero points of {label}")
     if recipe.scale == "range":
+        if recipe.offset_storage.computed:
+            assert_same(
+                quantized.outer_offsets, expected.outer_offsets, f"outer offsets of {label}"
+            )
         assert_same(quantized.offsets, expected.offsets, f"offsets of {label}")
     assert_same(quantized.codes, codes, f"codes of {label}", x)
     buffers = expected.buffers()

@@ -330,6 +330,17 @@ def _gguf(element, scale, rounding):
     )
 
 
+def _super_blocks(element, group, inner):
+    """A K-quant: 256 values, whose scales are integers under a float16."""
+    signed = inner.signed
+    rule = "signed_max" if signed else "absmax"
+    level = Recipe(inner, scale=rule, group=str(256 // group), scale_format=NAMED["fp16"])
+    recipe = Recipe(element, scale="signed_max", group=str(group), scale_format=level)
+    return recipe if signed else recipe.but(scale="range", offset_format=level)
+
+
+_IQ4 = Codebook.of([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
+
 PRESETS = {
     "bfp:wl=8": Recipe(Integer(8, symmetric=True), scale="pow2"),
     "mxfp8": _microscaled(NAMED["e4m3"].element),
@@ -350,4 +361,11 @@ PRESETS = {
     "q5_0": _gguf(Integer(5), "signed_max", "offset_half_up"),
     "q4_1": _gguf(Integer(4, signed=False), "range", "offset_half_up"),
     "q4_0": _gguf(Integer(4), "signed_max", "offset_half_up"),
+    "q6_k": _super_blocks(Integer(6), 16, Integer(8)),
+    "q5_k": _super_blocks(Integer(5, signed=False), 32, Integer(6, signed=False)),
+    "q4_k": _super_blocks(Integer(4, signed=False), 32, Integer(6, signed=False)),
+    "q3_k": _super_blocks(Integer(3), 16, Integer(6)),
+    "q2_k": _super_blocks(Integer(2, signed=False), 16, Integer(4, signed=False)),
+    "iq4_nl": Recipe(_IQ4, scale="signed_max", group="32", scale_format=NAMED["fp16"]),
+    "iq4_xs": _super_blocks(_IQ4, 32, Integer(6)),
 }

@@ -190,10 +190,13 @@ def _random_outer_level(rng, storage, rank):
     if rng.random() < 0.2 or not _takes_computed_scale(storage.element):
         return storage.but(scale=_random_float32(rng))
     unsigned = _is_plain_integer(storage.element) and not storage.element.signed
+    outer = pick(rng, NAMED["fp32"], _random_storage(rng))
+    signed = _suits("signed_max", storage.element, outer)
+    other = "minmax" if unsigned else "signed_max" if signed else "absmax"
     return storage.but(
-        scale=pick(rng, "absmax", "minmax" if unsigned else "absmax", pick(rng, *POW2_RULES)),
+        scale=pick(rng, "absmax", other, pick(rng, *POW2_RULES)),
         group=random_group(rng, rank),
-        scale_format=pick(rng, None, _random_storage(rng)),
+        scale_format=outer,
         scale_min=pick(rng, 0.0, 0.0, 0.0, _random_float32(rng)),
     )
 
@@ -229,6 +232,11 @@ def random_computed_scale(rng, shape, levels):
         offsets = _random_storage(rng)
         if offsets.element.min <= 0:
             recipe = recipe.but(offset_format=offsets)
+    if rule == "range" and levels == 2 and rng.random() < 0.7:
+        rank = len(group_numbers(shape, group)[1])
+        offsets = _random_outer_level(rng, recipe.offset_format, rank)
+        storage = pick(rng, storage, _random_storage(rng))
+        recipe = recipe.but(offset_format=offsets, scale_format=storage, scale_use="stored")
     return _maybe_offset_half_up(rng, recipe)
 
 

@@ -85,12 +85,11 @@ def finite(reciprocal):
     return np.clip(reciprocal, -limit, limit)
 
 
-def _outer_scales(storage, raw, left_out, shape):
+def _outer_scales(storage, sizes, shape):
     """The outer scales in their own shape, and the one over each group."""
     if not storage.computed:
         outer = np.array(storage.scale, np.float32)
-        return outer, np.full(raw.shape, outer)
-    sizes = np.where(left_out, 0, np.clip(np.abs(raw), 2.0**-500, FLOAT32_MAX))
+        return outer, np.full(sizes.shape, outer)
     outer = compute_scales(storage, sizes.reshape(shape), np.float64)
     return outer.stored.reshape(outer.shape), outer.stored[outer.numbers]
 
@@ -101,6 +100,8 @@ def _store(recipe, unit, zero):
     top = storage.element.max
     if recipe.scale in POW2_RULES and storage.scale is None:
         top = 2.0 ** int(floor_log2(top))
+    if storage.scale == "signed_max":
+        top = max(top, -storage.element.min)
     bottom = max(recipe.scale_min, storage.element.least)
     unit = np.where(zero, 0, unit)
     held = np.copysign(np.minimum(np.maximum(np.abs(unit), bottom), top), unit)
@@ -111,12 +112,24 @@ def _store(recipe, unit, zero):
     return value, held != unit
 
 
+@dataclass
+class Offsets:
+    addends: np.ndarray
+    stored: np.ndarray
+    inner: np.ndarray
+    outer: np.ndarray | None
+    spans: np.ndarray
+    """A tensor like `x`, in which each value is its group's highest one, moved by the offset."""
+
+
 @quiet
 def compute_offsets(recipe, x):
-    """Under scale=range, for each group: the offset that its values get, and the stored one. Then
-    a tensor like `x` in which each value is its group's highest one, moved by the exact offset."""
+    """Under scale=range."""
     numbers, shape = group_numbers(x.shape, recipe.group)
-    values, element = widen(x).ravel(), recipe.offset_storage.element
+    values, storage = widen(x).ravel(), recipe.offset_storage
+    least, most = storage.element.min, storage.element.max
+    if storage.scale is not None:
+        least, most = -FLOAT32_MAX * storage.element.signed, FLOAT32_MAX
     highest, below = np.full((2, math.prod(shape)), -np.inf if x.size else 0.0)
     np.maximum.at(highest, numbers, values)
     np.maximum.at(below, numbers, -values)
@@ -124,12 +137,19 @@ def compute_offsets(recipe, x):
     has_negative_zero[numbers[(values == 0) & np.signbit(values)]] = True
     below[below == 0] = np.where(has_negative_zero | (x.size == 0), 0.0, -0.0)[below == 0]
     finite = np.isfinite(highest) & np.isfinite(below)
-    held = np.copysign(np.clip(below, element.min, element.max), below)
+    held = np.copysign(np.clip(below, least, most), below)
     exact = np.where(finite, held, 0).astype(np.float32)
-    stored = round_element(recipe.offset_storage, widen(exact)).astype(np.float32)
+    if storage.scale is None:
+        outer, inner = None, round_element(storage, widen(exact))
+        stored = inner.astype(np.float32)
+    else:
+        outer, over = _outer_scales(storage, widen(exact), shape)
+        inner = round_element(storage, widen(np.where(over == 0, np.float32(0), exact / over)))
+        exact = stored = combine(inner, over)
     moved = np.clip(highest.astype(x.dtype) + exact.astype(x.dtype), 0, largest(x.dtype))
     spans = np.where(finite, moved, np.nan).astype(x.dtype)[numbers].reshape(x.shape)
-    return exact if recipe.scale_use == "exact" else stored, stored.reshape(shape), spans
+    addends = exact if recipe.scale_use == "exact" else stored
+    return Offsets(addends, stored.reshape(shape), inner, outer, spans)
 
 
 @quiet
@@ -153,7 +173,8 @@ def compute_scales(recipe, x, precision, searched=None):
         stored = value.astype(np.float32)
         reciprocal = 1 / stored.astype(precision)
     else:
-        outer, over = _outer_scales(recipe.storage, raw, zero | spoiled, shape)
+        sizes = np.copysign(np.clip(np.abs(raw), 2.0**-500, FLOAT32_MAX), raw)
+        outer, over = _outer_scales(recipe.storage, np.where(zero | spoiled, 0, sizes), shape)
         value, changed = _store(recipe, exact / over, zero | spoiled)
         stored = combine(value, over)
         reciprocal = 1 / over.astype(precision) / value.astype(precision)

@@ -32,6 +32,8 @@ class Parts:
     unstorable: np.ndarray | None = None
     quotients: np.ndarray | None = None
     offsets: np.ndarray | None = None
+    inner_offsets: np.ndarray | None = None
+    outer_offsets: np.ndarray | None = None
 
     @cached_property
     def codes(self):
@@ -46,7 +48,10 @@ class Parts:
         if recipe.scale == "minmax":
             buffers["zero_points"] = _pack_values(recipe.element, self.zero_points)
         if recipe.scale == "range":
-            buffers["offsets"] = _pack_values(recipe.offset_storage.element, self.offsets)
+            buffers["offsets"] = _pack_values(recipe.offset_storage.element, self.inner_offsets)
+        if recipe.offset_storage.computed:
+            outer = recipe.offset_storage.storage.element
+            buffers["outer_offsets"] = _pack_values(outer, self.outer_offsets)
         if storage.computed:
             buffers["outer_scales"] = _pack_values(storage.storage.element, self.outer_scales)
         return buffers
@@ -88,13 +93,11 @@ def _zero_points(element, scales):
 
 
 def _under_computed_scale(recipe, x, random, searched=None):
-    addends, offsets, measured = None, None, x
-    if recipe.scale == "range":
-        addends, offsets, measured = compute_offsets(recipe, x)
-    scales = compute_scales(recipe, measured, x.dtype.type, searched)
+    offsets = compute_offsets(recipe, x) if recipe.scale == "range" else None
+    scales = compute_scales(recipe, offsets.spans if offsets else x, x.dtype.type, searched)
     numbers, flat = scales.numbers, x.ravel()
-    if addends is not None:
-        flat = flat + addends.astype(x.dtype)[numbers]
+    if offsets:
+        flat = flat + offsets.addends.astype(x.dtype)[numbers]
     t = _quotients(recipe, flat, scales.divisor[numbers], scales.reciprocal[numbers])
     t = np.where(scales.spoiled[numbers], 0, np.where(scales.zero[numbers], flat, t))
     zero_points, shift = None, 0
@@ -115,7 +118,9 @@ def _under_computed_scale(recipe, x, random, searched=None):
         scales.outer,
         scales.inner,
         quotients=t,
-        offsets=offsets,
+        offsets=offsets and offsets.stored,
+        inner_offsets=offsets and offsets.inner,
+        outer_offsets=offsets and offsets.outer,
     )
 
 

@@ -18,7 +18,7 @@ class _Type(NamedTuple):
 def block_types() -> dict[str, _Type]:
     """The presets that the library's table of block layouts names."""
     names = [name for name in Scheme.names() if Scheme(name)._fields.gguf_type == name]
-    file_types = {"mxfp4": "MOSTLY_MXFP4_MOE"}
+    file_types = {"mxfp4": "MOSTLY_MXFP4_MOE"} | {f"q{n}_k": f"MOSTLY_Q{n}_K_S" for n in (3, 4, 5)}
     return {
         name.upper(): _Type(name, file_types.get(name, f"MOSTLY_{name.upper()}")) for name in names
     }

@@ -21,7 +21,7 @@ def can_multiply(
     shape = packed.shape
     return (
         can_decode(x, packed, dtype)
-        and cuda.takes(x)
+        and cuda.takes(x, activations)
         and x.shape[-1:] == (shape[1],)
         and (bias is None or (bias.shape == (shape[0],) and cuda.takes(bias)))
         and (activations is None or not activations._stochastic)

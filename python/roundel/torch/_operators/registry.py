@@ -91,7 +91,7 @@ def round_anywhere(
 ) -> tuple[Tensor, Tensor]:
     """The rounded values of a real tensor on any device, and the clip mask or an empty tensor."""
     check_floats(x, "x")
-    if cuda.takes(x):
+    if cuda.takes(x, scheme):
         clipped = new_mask(x) if masked else None
         key = read_seed(None, scheme) if seed is None else seed
         out = cuda.round_into(x, torch.empty_like(x), scheme, key, stream, offset, clipped)

@@ -63,7 +63,7 @@ def round_directly(x: Tensor, scheme: Scheme, seed: Any, stream: Any, offset: An
 def _round_declined(x: Tensor, scheme: Scheme, seed: Any, stream: Any, offset: Any) -> Tensor:
     if seed is None:
         seed = draw_seed(x)
-    if cuda.takes(x):
+    if cuda.takes(x, scheme):
         return cuda.round_into(x, empty_like(x), scheme, seed, stream, offset)
     return round_by_operator(x, scheme, None, seed, stream, offset)
 
@@ -159,7 +159,7 @@ def _fill(x: Tensor, scheme: Scheme, seed: Any, stream: Any, offset: Any, out: T
     if _core.try_round(scheme._handle, x, out, seed, stream, offset) is None:
         if out.is_cpu or out.is_cuda:
             with_memory(out)
-        if not cuda.takes(x):
+        if not cuda.takes(x, scheme):
             return False
         cuda.round_into(x, out, scheme, seed, stream, offset)
     private.increment_version((out,))

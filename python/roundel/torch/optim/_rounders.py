@@ -9,6 +9,7 @@ from torch import Tensor
 
 from roundel._bridge import private
 from roundel._scheme import Scheme, resolve
+from roundel._storage import outer_levels
 from roundel.torch._operators.rounding import Observer, round_in_place
 from roundel.torch.optim import _ranks
 
@@ -75,7 +76,7 @@ def _rounds_alone(shard: _ranks.Shard, rule: Rule) -> bool:
     borders, scales, group = shard.borders(), rule.scale_format, rule._fields.grouping
     if scales is None:
         return borders is not None or not rule._stochastic
-    if borders is None or scales.scale_format is not None or scales._stochastic:
+    if borders is None or any(level.scale_format for level in outer_levels(rule).values()):
         return False
     rank = len(shard.shape)
     if group.kind == "axis":

@@ -39,8 +39,12 @@ def compute_scales(scheme: Scheme, groups: Groups, fl: Callable[[Value], Value])
         stored, unchanged = _store(scheme, storage, exact, sign, zero)
         reciprocal = fl(1 / stored)
     else:
-        outer = _outer_scales(storage, raw, zero | spoiled, groups.scale_shape)
-        inner, unchanged = _store(scheme, storage, where(zero, 0, fl32(exact / outer)), sign, zero)
+        sizes = where(zero | spoiled, 0, raw.at_least(2.0**-500).at_most(_FLOAT32.max))
+        outer = _outer_scales(storage, sizes if sign is None else sizes * sign, groups.scale_shape)
+        size, own = where(zero, 0, fl32(exact / abs(outer))), sign
+        if storage.scale == "signed_max":
+            own = where((largest > 0) & (outer < 0), -1, 1) * (1 if sign is None else sign)
+        inner, unchanged = _store(scheme, storage, size, own, zero)
         stored = _combine(inner, outer)
         reciprocal = fl(fl(1 / outer) / inner)
 
@@ -64,15 +68,22 @@ class Offsets(NamedTuple):
 
 
 def compute_offsets(
-    scheme: Scheme, rows: Value, inside: Value, fl: Callable[[Value], Value], largest: float
+    scheme: Scheme, groups: Groups, inside: Value, fl: Callable[[Value], Value], largest: float
 ) -> Offsets:
     """`inside` tells a group's values from its padding, and `largest` is the largest `fl` gives."""
-    storage = scheme.offset_format
+    storage, rows = scheme.offset_format, groups.rows
     assert storage is not None
     finite = _row_max(where(abs(rows) < math.inf, 0, 1)).equals(0)
     above, below = (_row_max(where(inside & finite, side, -largest)) for side in (rows, -rows))
-    exact = fl32(below.at_least(storage.min).at_most(storage.max))
-    stored = exact if storage == _FLOAT32 else round_element(storage, exact, fl32)
+    if storage.scale is None:
+        exact = fl32(below.at_least(storage.min).at_most(storage.max))
+        stored = exact if storage == _FLOAT32 else round_element(storage, exact, fl32)
+    else:
+        least = _FLOAT32.min if storage.min < 0 else 0
+        wanted = where(finite, fl32(below.at_least(least).at_most(_FLOAT32.max)), 0)
+        outer = _outer_scales(storage, wanted, groups.scale_shape)
+        units = where(outer.equals(0), 0, fl32(wanted / outer))
+        exact = stored = _combine(round_element(storage, units, fl32), outer)
     highest = where(finite, fl(above + exact).at_least(0).at_most(largest), math.inf)
     return Offsets(exact if scheme._fields.exact_scale else stored, stored, highest)
 
@@ -164,6 +175,8 @@ def _store(
     scale_min = scheme._fields.scale_min
     powers = scheme.scale in _POWER_RULES and storage.scale is None
     top = _top_power(storage.max) if powers else storage.max
+    if storage.scale == "signed_max":
+        top = max(top, -storage.min)
     held = size.at_least(min(max(scale_min, storage.min_positive), top)).at_most(top)
     value = held if sign is None else held * sign
     if storage != _FLOAT32:
@@ -180,12 +193,11 @@ def _scale_of_zeros(storage: Scheme) -> float:
     return 0 if 0 in table else float(table[0])
 
 
-def _outer_scales(storage: Scheme, raw: Value, left_out: Value, shape: Value) -> Value:
+def _outer_scales(storage: Scheme, raw: Value, shape: Value) -> Value:
     """The outer scale over each group."""
     if storage.scale_format is None:
         return raw.graph.real(storage._fields.fixed_scale)
-    sizes = where(left_out, 0, raw.at_least(2.0**-500).at_most(_FLOAT32.max))
-    groups = split(sizes, shape, storage._fields.grouping)
+    groups = split(raw, shape, storage._fields.grouping)
     outer = compute_scales(storage, groups, lambda exact: exact).stored
     spread = outer.apply("Expand", groups.rows.apply("Shape"))
     return reshape(groups.restore(spread), raw.apply("Shape"))

@@ -68,7 +68,7 @@ def _under_computed_scale(scheme: Scheme, x: Value, shape: Value, precision: _Pr
     if scheme.offset_format is not None:
         ones = x.graph.real(1).apply("Expand", shape)
         inside = split(ones, shape, scheme._fields.grouping).rows > 0
-        offsets = compute_offsets(scheme, rows, inside, precision.fl, precision.largest)
+        offsets = compute_offsets(scheme, groups, inside, precision.fl, precision.largest)
         rows, measured = precision.fl(rows + offsets.addend), groups._replace(rows=offsets.highest)
     scales = compute_scales(scheme, measured, precision.fl)
     t = _quotient(scheme, rows, scales.divisor, scales.reciprocal, precision)
