@@ -15,7 +15,7 @@ from roundel._matmul import matmul
 from roundel._quantized import Quantized
 from roundel._round import quantize, round
 from roundel._scheme import Scheme
-from roundel.io import load, save
+from roundel.io import load, load_importance, save, save_importance
 
 __all__ = [
     "Int8Model",
@@ -24,10 +24,12 @@ __all__ = [
     "backends",
     "get_num_threads",
     "load",
+    "load_importance",
     "matmul",
     "quantize",
     "round",
     "save",
+    "save_importance",
     "set_num_threads",
 ]
 

@@ -95,8 +95,8 @@ def add_output(parser: Parser, *, required: bool = True) -> None:
         "--output",
         required=required,
         metavar="OUT",
-        help="a .safetensors file; a .gguf file, for llama.cpp; or, if MODEL is a directory or "
-        "a hub name, a directory, which also gets the configuration and tokenizer files",
+        help="a .safetensors file; a .gguf file, for llama.cpp; or, if MODEL is a directory, a "
+        "hub name or a GGUF model, a directory, which also gets the configuration and tokenizer",
     )
     add_force(parser)
 

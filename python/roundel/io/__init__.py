@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 
 from roundel.io.entries import Entry, Tensor
 from roundel.io.formats import native
+from roundel.io.llama_cpp.imatrix import load_importance, save_importance
 from roundel.io.output import atomic
 from roundel.io.reading import open_path
 
 if TYPE_CHECKING:
     from roundel import _interop
 
-__all__ = ["load", "save"]
+__all__ = ["load", "load_importance", "save", "save_importance"]
 
 
 def save(

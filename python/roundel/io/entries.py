@@ -153,6 +153,13 @@ class Model:
     activations: Mapping[str, Scheme] = field(default_factory=dict)  # Of inputs, by layer.
     files: Sequence[Path] = ()  # Those that the tensors were read from.
     on_hub: Sequence[str] = ()  # The names of all files, if only some were downloaded.
+    # If `path` is a file that stands for a directory: what makes each file but the config.
+    companions: Mapping[str, Callable[[], bytes]] | None = None
+
+    @property
+    def is_directory(self) -> bool:
+        """Whether it has a directory's files beside its weights."""
+        return self.companions is not None or self.path.is_dir()
 
     @property
     def entries(self) -> list[Entry]:

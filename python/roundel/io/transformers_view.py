@@ -3,11 +3,11 @@
 import json
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from roundel.io import directory
-from roundel.io.entries import naming
+from roundel.io.entries import Model, naming
 from roundel.io.formats import model_json
 from roundel.io.placeholders import first_bytes
 from roundel.io.text import open_text
@@ -45,6 +45,20 @@ def view(path: Path, *, tokenizer: bool = False) -> Iterator[Path]:
             else:
                 Path(folder, file.name).symlink_to(file)
         yield Path(folder)
+
+
+@contextmanager
+def view_of(model: Model, *, tokenizer: bool = False) -> Iterator[Path]:
+    """`view`, also of a file that stands for a directory. That view has no weights."""
+    with ExitStack() as stack:
+        path = model.path
+        if model.companions is not None:
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            (path / directory.CONFIG).write_text(json.dumps(model.config))
+            for name, make in model.companions.items():
+                if tokenizer or name in _SETTINGS:
+                    (path / name).write_bytes(make())
+        yield stack.enter_context(view(path, tokenizer=tokenizer))
 
 
 def check_weights(path: Path) -> None:

@@ -24,7 +24,7 @@ class UnknownModelError(ValueError):
 def build(stored: Model, *, buffers: bool) -> Any:
     """Its parameters are on the meta device, and unless `buffers`, so are those."""
     try:
-        with transformers_view.view(stored.path) as readable, torch.random.fork_rng([]):
+        with transformers_view.view_of(stored) as readable, torch.random.fork_rng([]):
             return _from_config(readable, stored, buffers)
     except (ImportError, MemoryError, ValueError):
         raise
@@ -37,7 +37,9 @@ def build(stored: Model, *, buffers: bool) -> Any:
 
 def tokenizer(stored: Model) -> Any:
     """The model's tokenizer."""
-    with transformers_view.view(stored.path, tokenizer=True) as readable:
+    if stored.companions is not None and (lacking := stored.shards[0].left_out):
+        raise ValueError(f"transformers cannot be given {lacking[0]}")
+    with transformers_view.view_of(stored, tokenizer=True) as readable:
         try:
             found = _library.AutoTokenizer.from_pretrained(
                 readable, local_files_only=True, trust_remote_code=False

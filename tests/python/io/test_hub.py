@@ -72,8 +72,8 @@ def locate(hub, tmp_path):
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "no_proxy": "127.0.0.1",
     }
-    return lambda offline=False: python(
-        "-c", SCRIPT, after=NUMPY, cwd=tmp_path, HF_HUB_OFFLINE=str(int(offline)), **settings
+    return lambda offline=False, script=SCRIPT: python(
+        "-c", script, after=NUMPY, cwd=tmp_path, HF_HUB_OFFLINE=str(int(offline)), **settings
     )
 
 
@@ -95,3 +95,11 @@ def test_a_cached_tokenizer_is_no_cached_model(locate, tmp_path):
         (folder / path).write_text(text)
     assert locate(offline=True).stdout.startswith("HubUnreachableError")
     assert locate().stdout == "model.safetensors tokenizer.json\n"
+
+
+def test_a_family_that_gguf_does_not_take_is_refused_before_its_weights_come(hub, locate, tmp_path):
+    hub.files["config.json"] = b'{"model_type": "gemma"}'
+    line = ["quantize", NAME, "-s", "q4_0", "-o", "m.gguf"]
+    result = locate(script=f"from roundel.cli import main; main({line})")
+    assert "not 'gemma'; make a GGUF file with llama.cpp's convert_hf_to_gguf.py" in result.stderr
+    assert [path.name for path in tmp_path.glob("cache/*/snapshots/*/*")] == ["config.json"]

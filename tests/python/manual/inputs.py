@@ -51,6 +51,7 @@ def write_files(folder):
         shutil.copy("my-model/model.safetensors", ".")
         assert not main(["quantize", "model.safetensors", "-s", "nf4", "-o", "small.safetensors"])
         assert not main(["quantize", "my-model", "-s", "int4:group=32", "-o", "my-int4"])
+        assert not main(["quantize", "my-model", "-s", "q4_0", "-o", "my-q4_0.gguf"])
         write_gguf("model-f16.gguf")
         Path("book.txt").write_text("Round the prices up, and then round them down again.\n")
 

@@ -48,7 +48,7 @@ def follow(files, tmp_path, monkeypatch, capsys):
     monkeypatch.delenv("COLUMNS", raising=False)
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setattr(hub, "_fetch", lambda name, _: pytest.fail(f"{name} has no stand-in"))
+    monkeypatch.setattr(hub, "_fetch", lambda name, *_: pytest.fail(f"{name} has no stand-in"))
 
     def alone(backend, join=distributed.init_process_group):
         """In place of torchrun. The scenarios of the distributed tests run on four ranks."""

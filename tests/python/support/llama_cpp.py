@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-_FOLDER = os.environ.get("LLAMA_CPP_PROGRAMS")
+_NAMED = os.environ.get("LLAMA_CPP_PROGRAMS")
+_FOLDER = Path(_NAMED).absolute() if _NAMED else None  # Tests change their directory.
 
-needed = pytest.mark.skipif(not _FOLDER, reason="LLAMA_CPP_PROGRAMS is not set, as it is in CI")
+needed = pytest.mark.skipif(not _FOLDER, reason="LLAMA_CPP_PROGRAMS names no folder; CI sets it")
 
 
 def run(program, *arguments):

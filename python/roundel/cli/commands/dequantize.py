@@ -18,7 +18,11 @@ def register(commands: arguments.Commands) -> None:
         partial(jobs.run, _job),
         summary="convert a quantized model back to floats",
         details="The result is an ordinary checkpoint that loads without Roundel.",
-        examples=["small.safetensors -o restored.safetensors", "my-int4 -o restored"],
+        examples=[
+            "small.safetensors -o restored.safetensors",
+            "my-int4 -o restored",
+            "my-q4_0.gguf -o from-gguf",
+        ],
     )
     arguments.add_model(parser)
     arguments.add_output(parser)
@@ -32,7 +36,8 @@ def register(commands: arguments.Commands) -> None:
 def _job(options: Namespace) -> jobs.Job:
     model = without_activations(jobs.open_source(options))
     dtype = FLOAT_DTYPES.get(options.dtype)
-    if not (packed := [entry for entry in model.entries if entry.quantized]):
+    packed = [entry for entry in model.entries if entry.quantized]
+    if not packed and model.companions is None:  # A GGUF file of floats is still converted.
         raise ValueError(f"{options.model} holds no tensor that Roundel quantized")
     summary = [f"Dequantized {len(packed):,} of {counted(len(model.entries), 'tensor')}."]
     floats = planning.as_checkpoint(planning.decoded(model, dtype))

@@ -20,7 +20,7 @@ from roundel.io.entries import FLOAT_DTYPES, Entry, Model, are_equal, total_byte
 from roundel.io.foreign import readers
 from roundel.io.formats import gguf, gguf_types
 from roundel.io.formats.notes import with_notes
-from roundel.io.llama_cpp import families, tensors
+from roundel.io.llama_cpp import families, importing, tensors
 from roundel.io.llama_cpp.exporting import Exporter
 from roundel.io.transformers_logs import quietly
 
@@ -28,19 +28,29 @@ _HALF = Scheme("fp16")
 
 
 def for_gguf(
-    source: Model, name: str, text: str | None, include: list[str], exclude: list[str]
+    source: Model,
+    name: str,
+    text: str | None,
+    include: list[str],
+    exclude: list[str],
+    *,
+    needs_model: bool = False,
 ) -> planning.Planned:
-    """With no scheme `text`, every tensor stays as it is. `name` is the model's, for the file."""
+    """With no scheme `text`, every tensor stays as it is. `name` is the model's, for the file.
+
+    A GGUF source of any architecture is planned under ggml's names, unless `needs_model`.
+    """
     gguf.require_package()
-    if gguf.is_file(source):
+    if gguf.is_file(source) and not needs_model:
         if text is None:
             raise ValueError(f"{source.path} is a GGUF file already")
         planned = planning.by_names(source, text, include, exclude, gguf.packable)
         return replace(planned, plan=_fitted(planned.plan, source))
+    model, exporter = importing.as_transformers(source) if gguf.is_file(source) else (source, None)
+    model = planning.as_floats(model)
+    readers.check_not_foreign(model)
     with naming(source.path):
-        model = planning.as_floats(source)
-        readers.check_not_foreign(model)
-        module, exporter = _build(model, name)
+        module, exporter = _build(model, name, exporter)
     model, members = planning.members_of(module, model, renames=True)
     with naming(source.path):
         model, members = _as_used(model, members, module, exporter)
@@ -71,7 +81,7 @@ def file_size(planned: planning.Planned, plan: Plan | None = None) -> int:
     return gguf.size_of(model if planned.encode is None else planned.encode(model))
 
 
-def _build(model: Model, name: str) -> tuple[Any, Exporter]:
+def _build(model: Model, name: str, exporter: Exporter | None) -> tuple[Any, Exporter]:
     if not (config := directory.config_of(model)):
         raise ValueError(
             "is not a GGUF file or a model directory with a config.json, so it lacks the metadata "
@@ -84,7 +94,8 @@ def _build(model: Model, name: str) -> tuple[Any, Exporter]:
         from roundel.transformers import _building
 
         module = _building.build(model, buffers=False)
-        return module, Exporter.of(model, name, module.config.to_dict(), _building.tokenizer(model))
+        config = module.config.to_dict()
+        return module, exporter or Exporter.of(model, name, config, _building.tokenizer(model))
 
 
 def _as_used(

@@ -15,7 +15,7 @@ from roundel.cli.terminal import progress_bar, say
 from roundel.io import hub
 from roundel.io.entries import Entry, Model, total_bytes
 from roundel.io.formats import gguf
-from roundel.io.llama_cpp import families
+from roundel.io.llama_cpp import families, importing
 from roundel.io.output import ranks, writing
 from roundel.io.reading import open_path
 
@@ -69,7 +69,15 @@ def open_source(options: Namespace) -> Model:
     path, listed = hub.find(options.model, companions=bool(check) or not one_file, check=check)
     model = open_path(path)
     # A Path drops the slash, and would name a file where the user asked for a directory.
-    if (options.output or "").endswith("/") and (one_file or not model.path.is_dir()):
+    has_slash = (options.output or "").endswith("/")
+    is_wanted = importing.is_language_model if has_slash else importing.is_of_known_family
+    if not (one_file or check) and is_wanted(model):
+        try:
+            model, _ = importing.as_transformers(model)
+        except ValueError as error:
+            error.add_note("an output that ends in .safetensors keeps ggml's tensors")
+            raise
+    if has_slash and (one_file or not model.is_directory):
         raise ValueError(f"{options.output} names a directory, but the output is one file")
     return replace(model, on_hub=listed)
 

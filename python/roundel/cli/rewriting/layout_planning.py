@@ -66,7 +66,7 @@ def for_layout(
     model = planning.decoded(source)
     if matrices := [entry for entry in floats_of(model) if len(entry.shape) == 2]:
         layout.complete(text, matrices)  # A wrong scheme need not wait for transformers' import.
-    if directory.read_config(source.path) is None:
+    if source.config is None and directory.read_config(source.path) is None:
         raise ValueError(
             f"the {layout.NAME} layout needs a model directory with a valid config.json, which "
             f"{source.path} is not"

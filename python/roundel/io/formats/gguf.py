@@ -229,14 +229,18 @@ def size_of(model: Model) -> int:
     """The bytes that `write` will write. No tensor is read."""
     source = source_of(model)
     entries = list(map(as_stored, source.entries))
-    sizes = [sum(map(len, _header(source, entries, {}))), *(entry.nbytes for entry in entries)]
+    sizes = [
+        sum(map(len, _header(source, entries, _blank(entries, True)))),
+        *(entry.nbytes for entry in entries),
+    ]
     return sum(size + -size % source.alignment for size in sizes)
 
 
-def write(file: BinaryIO, model: Model) -> None:
+def write(file: BinaryIO, model: Model, *, by_command: bool = True) -> None:
     """Write a model whose one shard is a `File`, with that file's metadata."""
     source = source_of(model)
-    entries, crc32 = list(map(as_stored, source.entries)), dict[str, int]()
+    entries = list(map(as_stored, source.entries))
+    sums = _blank(entries, by_command)
 
     def put(data: NDArray[np.uint8]) -> int:
         found = extents.write(file, data)
@@ -245,7 +249,7 @@ def write(file: BinaryIO, model: Model) -> None:
 
     def put_header() -> None:
         file.seek(0)
-        put(np.frombuffer(b"".join(_header(source, entries, crc32)), np.uint8))
+        put(np.frombuffer(b"".join(_header(source, entries, sums)), np.uint8))
 
     put_header()
     for entry in entries:
@@ -254,17 +258,20 @@ def write(file: BinaryIO, model: Model) -> None:
             raise ValueError(
                 f"tensor {entry.name!r} has {data.size:,} bytes, but must have {entry.nbytes:,}"
             )
-        crc32[entry.name] = put(data)
+        sums.crc32[entry.name] = put(data)
     put_header()
 
 
-def _header(source: File, entries: Sequence[Entry], crc32: Mapping[str, int]) -> list[bytes]:
+def _blank(entries: Sequence[Entry], by_command: bool) -> Checksums:
+    return Checksums({entry.name: 0 for entry in entries}, by_command)
+
+
+def _header(source: File, entries: Sequence[Entry], sums: Checksums) -> list[bytes]:
     import gguf
 
     from roundel.io.formats.gguf_values import encode, string
 
     kinds = [_kind_of(entry) for entry in entries]
-    sums = Checksums({entry.name: crc32.get(entry.name, 0) for entry in entries}, by_command=True)
     added = {**_describing(entries, kinds), checksums.KEY: sums.as_text()}
     pairs = {**source.pairs, **{key: encode(key, value) for key, value in added.items()}}
     parts = [MAGIC + struct.pack("<IQQ", gguf.GGUF_VERSION, len(entries), len(pairs))]

@@ -44,7 +44,7 @@ def write_model(model: Model, output: Output, ranks: Ranks, skip: Callable[[Shar
     Returns the number that an earlier run had finished.
     """
     path, folder = output.path, resuming.folder_of(output.path)
-    as_directory = model.path.is_dir() and not names_file(path)
+    as_directory = model.is_directory and not names_file(path)
     stamps = _stamps(model)
     # Machines may see one file with different numbers and times, so the leader's view counts.
     origins = ranks.meet(resuming.digest([_core.version(), output.recipe, stamps]))
@@ -200,6 +200,8 @@ def _files_left_out(model: Model, path: Path) -> list[str]:
 
 
 def _companions(model: Model) -> list[str]:
+    if model.companions is not None:
+        return [directory.CONFIG, *model.companions]
     return companions.find(directory.list_files(model.path), model.path.joinpath)
 
 
@@ -240,6 +242,8 @@ def _saved_name(source: Shard | Index) -> str:
 def _open_companion(model: Model, name: str) -> BinaryIO:
     if name == directory.CONFIG and model.config is not None:
         return io.BytesIO((json.dumps(model.config, indent=2) + "\n").encode())
+    if model.companions is not None:
+        return io.BytesIO(model.companions[name]())
     return (model.path / name).open("rb")
 
 

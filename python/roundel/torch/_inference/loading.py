@@ -20,6 +20,7 @@ from roundel.io import directory, hub, own_config
 from roundel.io.entries import Entry, Model, are_equal
 from roundel.io.foreign import readers
 from roundel.io.formats.notes import Notes
+from roundel.io.llama_cpp import importing
 from roundel.io.reading import open_path
 from roundel.torch._inference import entries, placing, transformers_plugin
 from roundel.torch._inference.saving import unwrap, without_wrappers
@@ -46,8 +47,9 @@ def load_model(source: str | os.PathLike[str], model: nn.Module | None = None) -
     """Load a model whose quantized weights stay packed. Its float weights are never built.
 
     Args:
-        source: A file, a directory or a hub name: what Roundel wrote, or a checkpoint of
-            bitsandbytes, compressed-tensors, FP8, GPTQ, AWQ or gpt-oss's MXFP4.
+        source: A file, a directory or a hub name: what Roundel wrote; a checkpoint of
+            bitsandbytes, compressed-tensors, FP8, GPTQ, AWQ or gpt-oss's MXFP4; or a GGUF file
+            of a Llama, Mistral, Qwen2, Qwen3 or GPT-2 model.
         model: The module to fill and return, which may be on the meta device. By default
             transformers builds one from the source's config.json, in evaluation mode.
 
@@ -59,6 +61,8 @@ def load_model(source: str | os.PathLike[str], model: nn.Module | None = None) -
         check_module(model)
     stored = open_path(hub.locate(os.fspath(source), companions=model is None))
     readers.check_not_foreign(stored)
+    if importing.is_language_model(stored) and (model is None or is_pretrained(unwrap(model))):
+        stored, _ = importing.as_transformers(stored)
     with naming(os.fspath(source)), torch.inference_mode(False):
         config = directory.read_config(stored.path) or {}
         asked = config[own_config.KEY] if own_config.is_ours(config) else None
@@ -73,7 +77,7 @@ def load_model(source: str | os.PathLike[str], model: nn.Module | None = None) -
 
 
 def _build(stored: Model) -> nn.Module:
-    if not (stored.path / directory.CONFIG).is_file():
+    if stored.config is None and not (stored.path / directory.CONFIG).is_file():
         raise ValueError("it has no config.json to build a model from, so pass one as model")
     if find_spec("transformers") is None:
         raise ImportError("install transformers, or pass load_model a model to fill")
