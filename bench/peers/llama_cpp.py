@@ -21,7 +21,7 @@ from bench.peers import ggml
 from roundel.torch import QuantizedTensor
 
 NAME = "llama.cpp"
-_CONTEXT = 1024
+_BATCH = 2048  # The most tokens that it takes at once.
 
 
 class _Struct(ctypes.Structure):
@@ -91,10 +91,21 @@ def _write(path: Path, model: Any) -> None:
     writer.close()
 
 
+def _set_cache_type(parameters: _Struct, name: str) -> None:
+    """Its two fields move between versions, but follow a null callback and its argument."""
+    import gguf
+
+    kinds = gguf.GGMLQuantizationType
+    defaults = np.array([0, 0, 0, 0, kinds.F16, kinds.F16], np.int32)
+    if (place := bytes(parameters).find(defaults.tobytes())) < 0:
+        raise BenchError("this llama.cpp has no type_k and type_v where they were expected")
+    (c_int32 * 2).from_buffer(parameters, place + 16)[:] = [kinds[name.upper()]] * 2
+
+
 class Model:
     """One sequence at a time, on as many threads as torch."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, context: int = 1024, cache: str | None = None) -> None:
         llama, threads = _library(), torch.get_num_threads()
         with tempfile.TemporaryDirectory() as folder:
             _write(path := Path(folder, "model.gguf"), model)
@@ -105,26 +116,32 @@ class Model:
             raise BenchError("llama.cpp cannot load the model")
         weakref.finalize(self, llama.llama_model_free, weights)
         parameters = llama.llama_context_default_params()
-        parameters.context = _CONTEXT
+        parameters.context = context
+        if cache:
+            _set_cache_type(parameters, cache)
         self._context = llama.llama_init_from_model(weights, parameters)
         weakref.finalize(self, llama.llama_free, self._context)
         llama.llama_set_n_threads(self._context, threads, threads)
         self._words: int = model.config.vocab_size
 
-    def _next(self, tokens: list[int]) -> Array:
-        llama, ids = _library(), np.array(tokens, np.int32)
-        if llama.llama_decode(self._context, llama.llama_batch_get_one(ids.ctypes.data, len(ids))):
-            raise BenchError("llama.cpp cannot run the model")
+    def extend(self, tokens: list[int]) -> Array:
+        """The logits of the token after these further ones, which last until the next call."""
+        llama = _library()
+        for first in range(0, len(tokens), _BATCH):
+            ids = np.array(tokens[first : first + _BATCH], np.int32)
+            batch = llama.llama_batch_get_one(ids.ctypes.data, len(ids))
+            if llama.llama_decode(self._context, batch):
+                raise BenchError("llama.cpp cannot run the model")
         return np.ctypeslib.as_array(llama.llama_get_logits_ith(self._context, -1), (self._words,))
 
     def read(self, prompt: list[int]) -> Array:
-        """The logits of the token after `prompt`, which last until the next call."""
+        """The same for a new sequence."""
         _library().llama_memory_clear(_library().llama_get_memory(self._context), False)
-        return self._next(prompt)
+        return self.extend(prompt)
 
     def generate(self, prompt: list[int], count: int) -> list[int]:
         """Greedily."""
         tokens = [int(self.read(prompt).argmax())]
         while len(tokens) < count:
-            tokens.append(int(self._next(tokens[-1:]).argmax()))
+            tokens.append(int(self.extend(tokens[-1:]).argmax()))
         return tokens

@@ -32,6 +32,31 @@ typedef struct rdl_transformer_layer {
     float scale;
 } rdl_transformer_layer;
 
+enum { RDL_CACHE_BLOCK = 64 };
+
+/* The first tokens of a cache, in blocks of RDL_CACHE_BLOCK. With k and v as they are decoded,
+ *
+ *     key = key_means + key_scales * H(k)        value = H(v)
+ *
+ * H is the orthonormal Walsh-Hadamard transform, in Sylvester's order, of each n channels, where n
+ * is the largest power of two that divides the head's width. It is its own inverse. Tensors are
+ * dense along their last axis. */
+typedef struct rdl_packed_cache {
+    size_t struct_size;
+    const rdl_quantized *keys;    /* [blocks, batch, key heads, head width, RDL_CACHE_BLOCK] */
+    const rdl_quantized *values;  /* [blocks, batch, key heads, RDL_CACHE_BLOCK, head width] */
+    const rdl_tensor *key_means;  /* [batch, key heads, blocks, head width] */
+    const rdl_tensor *key_scales; /* [batch, key heads, 1, head width], like the next two. */
+    /* These take the place of token `sinks[i]` of sequence i, if the blocks have such a token. */
+    const rdl_tensor *sink_keys, *sink_values;
+    rdl_buffer sinks; /* [batch] int64 */
+} rdl_packed_cache;
+
+/* Writes its tokens to two tensors of [batch, key heads, blocks * RDL_CACHE_BLOCK, head width],
+ * which are as those of a step. */
+RDL_API rdl_status rdl_packed_cache_decode(rdl_context *context, const rdl_packed_cache *packed,
+                                           const rdl_tensor *keys, const rdl_tensor *values);
+
 /* Some new tokens of a batch of sequences. No tensor is float64. */
 typedef struct rdl_transformer_step {
     size_t struct_size;
@@ -45,6 +70,9 @@ typedef struct rdl_transformer_step {
      * nothing gets zeros. Without a mask, each attends to itself and to all before it. */
     rdl_buffer mask;
     const rdl_tensor *out; /* Of the shape of `x`. */
+    /* NULL, or tokens that come before those of `keys` and `values`, and are only read. Each row of
+     * the mask then begins with a byte for each of them. `position` does not count them. */
+    const rdl_packed_cache *packed;
 } rdl_transformer_step;
 
 /* Everything between the matmuls is float32, and has the same bits for every backend and thread

@@ -37,7 +37,7 @@ core_function core_try_round, core_try_quantize, core_try_dequantize, core_try_l
 core_function core_try_grouped_linear;
 
 /* transformer.c */
-core_function core_try_transformer_layer;
+core_function core_try_transformer_layer, core_try_decode_cache;
 
 /* cuda.c */
 core_function core_cuda_device_count, core_cuda_prepare, core_cuda_workspace_size, core_can_refuse,

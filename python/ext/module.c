@@ -40,6 +40,7 @@ static PyMethodDef functions[] = {
     FUNCTION(try_linear),
     FUNCTION(try_grouped_linear),
     FUNCTION(try_transformer_layer),
+    FUNCTION(try_decode_cache),
     FUNCTION(cuda_device_count),
     FUNCTION(cuda_prepare),
     FUNCTION(cuda_workspace_size),

@@ -64,8 +64,60 @@ static bool borrow_layer(PyObject *given, borrowed_layer *layer) {
     return read_float(fields[5], &view->scale);
 }
 
+typedef struct borrowed_cache {
+    rdl_packed_cache view;
+    int held; /* Of the keys and the values. */
+    borrowed_packed packed[2];
+    borrowed_tensor rows[4];
+} borrowed_cache;
+
+/* `given` has the fields of rdl_packed_cache, in order. */
+static bool borrow_cache(PyObject *given, borrowed_cache *cache) {
+    borrowed_tensor *rows = cache->rows;
+    cache->view = (rdl_packed_cache){
+        sizeof cache->view, &cache->packed[0].view, &cache->packed[1].view,      &rows[0].view,
+        &rows[1].view,      &rows[2].view,          .sink_values = &rows[3].view};
+    PyObject *fields[7];
+    if (!unpack(given, 7, fields)) return false;
+    for (; cache->held < 2; cache->held++) {
+        if (!try_borrow_packed(fields[cache->held], READ_ONLY, &cache->packed[cache->held]))
+            return false;
+    }
+    for (int i = 0; i < 4; i++) {
+        if (!try_borrow_torch(fields[2 + i], READ_ONLY, &rows[i])) return false;
+    }
+    return view_torch_buffer(fields[6], ON_HOST, &cache->view.sinks);
+}
+
+static void release_cache(borrowed_cache *cache) {
+    while (cache->held > 0)
+        release_packed(&cache->packed[--cache->held]);
+}
+
+/* Takes what borrow_cache() does, and the keys and the values to fill. Returns True. */
+PyObject *core_try_decode_cache(PyObject *Py_UNUSED(module), PyObject *const *arguments,
+                                Py_ssize_t count) {
+    borrowed_cache cache;
+    borrowed_tensor keys, values;
+    cache.held = 0;
+    bool done = expect_count(count, 3) && borrow_cache(arguments[0], &cache) &&
+                try_borrow_torch(arguments[1], WRITABLE, &keys) &&
+                try_borrow_torch(arguments[2], WRITABLE, &values);
+    if (done) {
+        rdl_context *context = torch_context();
+        PyThreadState *state = release_interpreter(keys.bytes);
+        const rdl_status status =
+            rdl_packed_cache_decode(context, &cache.view, &keys.view, &values.view);
+        resume_interpreter(state);
+        done = succeeded(status);
+    }
+    release_cache(&cache);
+    return done ? Py_NewRef(Py_True) : none_if_declined();
+}
+
 /* Takes the INPUTS, the position and the mask or None. */
-static PyObject *run(const rdl_transformer_layer *layer, PyObject *const *arguments) {
+static PyObject *run(const rdl_transformer_layer *layer, const rdl_packed_cache *packed,
+                     PyObject *const *arguments) {
     borrowed_tensor inputs[INPUTS], out;
     for (int i = 0; i < INPUTS; i++) {
         if (!try_borrow_torch(arguments[i], i < KEYS ? READ_ONLY : WRITABLE, &inputs[i]))
@@ -73,7 +125,7 @@ static PyObject *run(const rdl_transformer_layer *layer, PyObject *const *argume
     }
     rdl_transformer_step step = {sizeof step,       &inputs[X].view,    &inputs[COS].view,
                                  &inputs[SIN].view, &inputs[KEYS].view, &inputs[VALUES].view,
-                                 .out = &out.view};
+                                 .out = &out.view,  .packed = packed};
     step.position = PyLong_AsLongLong(arguments[INPUTS]);
     PyObject *mask = arguments[INPUTS + 1];
     if (PyErr_Occurred() || (mask != Py_None && !view_torch_buffer(mask, ON_HOST, &step.mask)))
@@ -90,16 +142,20 @@ static PyObject *run(const rdl_transformer_layer *layer, PyObject *const *argume
     return NULL;
 }
 
-/* Takes what borrow_layer() and run() take. Returns a new tensor. */
+/* Takes what borrow_layer() and run() take, and what borrow_cache() does or None. Returns a new
+ * tensor. */
 PyObject *core_try_transformer_layer(PyObject *Py_UNUSED(module), PyObject *const *arguments,
                                      Py_ssize_t count) {
     borrowed_layer layer;
     layer.view = (rdl_transformer_layer){.struct_size = sizeof layer.view};
-    layer.held = 0;
+    borrowed_cache cache;
+    layer.held = cache.held = 0;
     PyObject *result = NULL, *step[INPUTS + 2];
-    if (expect_count(count, 2) && borrow_layer(arguments[0], &layer) &&
-        unpack(arguments[1], INPUTS + 2, step))
-        result = run(&layer.view, step);
+    if (expect_count(count, 3) && borrow_layer(arguments[0], &layer) &&
+        unpack(arguments[1], INPUTS + 2, step) &&
+        (arguments[2] == Py_None || borrow_cache(arguments[2], &cache)))
+        result = run(&layer.view, cache.held ? &cache.view : NULL, step);
+    release_cache(&cache);
     while (layer.held > 0)
         release_packed(&layer.weights[--layer.held]);
     return result ? result : none_if_declined();

@@ -1,5 +1,7 @@
 /* Attention over the cache. A task takes some queries of one key head through all its keys, then
- * the softmax, then the values. No query's result depends on which others share its task. */
+ * the softmax, then the values. No query's result depends on which others share its task.
+ * Packed tokens stay as they were transformed: the queries and the results are transformed instead.
+ */
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,20 +9,21 @@
 #include "tensor/arena.h"
 #include "transformer/call.h"
 
-enum { TASK_ROWS = 48, KEY_BLOCK = 64 };
+enum { TASK_ROWS = 48, KEY_BLOCK = RDL_CACHE_BLOCK };
 
 typedef struct workspace {
     float *rows;       /* The queries, and then the results. */
     float *widened;    /* A block of keys or values. */
     float *transposed; /* A block of keys. */
     float *scores;
+    float *block_scores; /* The scores of the packed keys' means, and then of the sink. */
 } workspace;
 
 typedef struct attention {
     const rdl_layer_call *call;
     float *queries;
     int64_t group, rows; /* Queries of a key head: for each token, and for all. */
-    int64_t tasks, score_stride;
+    int64_t tasks, score_stride, block_stride;
     workspace *workspaces;
     rdl_watch *watch;
     _Atomic int64_t taken;
@@ -28,7 +31,9 @@ typedef struct attention {
 
 typedef struct task {
     int64_t sequence, head, first, rows;
-    int64_t keys; /* None of its queries attends to a later one. */
+    int64_t keys;           /* None of its queries attends to a later one. */
+    int64_t blocks, packed; /* How many of those are packed: in blocks, and in tokens. */
+    int64_t sink;           /* -1 if it is none of the packed ones. */
 } task;
 
 static float *query_of(const attention *job, const task *own, int64_t row) {
@@ -42,17 +47,22 @@ static const uint8_t *mask_of(const attention *job, const task *own, int64_t row
     const rdl_layer_call *call = job->call;
     const rdl_buffer mask = call->step.mask;
     if (!mask.data) return NULL;
-    const int64_t sequence = mask.size == (size_t)(call->tokens * call->length) ? 0 : own->sequence;
+    const int64_t width = rdl_mask_width(call);
+    const int64_t sequence = mask.size == (size_t)(call->tokens * width) ? 0 : own->sequence;
     const int64_t token = sequence * call->tokens + (own->first + row) / job->group;
-    return (const uint8_t *)mask.data + token * call->length;
+    return (const uint8_t *)mask.data + token * width;
+}
+
+static int64_t tokens_before(const rdl_layer_call *call) {
+    return call->packed.blocks * KEY_BLOCK + call->step.position;
 }
 
 /* One past the last key that a query attends to. Most of a static cache lies beyond it. */
 static int64_t length_of(const attention *job, const task *own, int64_t row) {
     static const uint8_t zeros[16] = {0};
     const uint8_t *mask = mask_of(job, own, row);
-    if (!mask) return job->call->step.position + (own->first + row) / job->group + 1;
-    int64_t length = job->call->length;
+    if (!mask) return tokens_before(job->call) + (own->first + row) / job->group + 1;
+    int64_t length = rdl_mask_width(job->call);
     while (length >= 16 && !memcmp(mask + length - 16, zeros, 16))
         length -= 16;
     while (length > 0 && !mask[length - 1])
@@ -77,44 +87,120 @@ static const char *read_block(const attention *job, const task *own, const rdl_c
     return (const char *)widened;
 }
 
-static void score(const attention *job, const task *own, const workspace *memory) {
+/* The queries by the first `keys` rows of `cache`. Writes a multiple of RDL_SUM_LANES scores. */
+static void score(const attention *job, const task *own, const workspace *memory,
+                  const rdl_cache *cache, int64_t keys, float *scores, int64_t score_stride) {
     const rdl_layer_call *call = job->call;
     rdl_small_gemm gemm = {.a = memory->rows,
                            .a_stride = call->head_width,
                            .b = (const char *)memory->transposed,
                            .b_stride = sizeof(float[KEY_BLOCK]),
-                           .c_stride = job->score_stride,
+                           .c_stride = score_stride,
                            .rows = own->rows,
                            .depth = call->head_width,
                            .first = true};
-    for (int64_t first = 0; first < own->keys; first += KEY_BLOCK) {
-        const int64_t count = rdl_min(KEY_BLOCK, own->keys - first);
+    for (int64_t first = 0; first < keys; first += KEY_BLOCK) {
+        const int64_t count = rdl_min(KEY_BLOCK, keys - first);
         gemm.columns = rdl_round_up(count, RDL_SUM_LANES);
-        gemm.c = memory->scores + first;
+        gemm.c = scores + first;
         int64_t stride;
-        const char *keys =
-            read_block(job, own, &call->keys, first, count, gemm.columns, memory->widened, &stride);
-        call->matmul->transpose(keys, stride, gemm.columns, call->head_width, memory->transposed,
+        const char *rows =
+            read_block(job, own, cache, first, count, gemm.columns, memory->widened, &stride);
+        call->matmul->transpose(rows, stride, gemm.columns, call->head_width, memory->transposed,
                                 gemm.b_stride);
         call->kernels->gemm(&gemm);
     }
 }
 
-static void gather(const attention *job, const task *own, const workspace *memory) {
+/* Adds the first `values` rows of `cache`, under these weights, to the results. */
+static void gather(const attention *job, const task *own, const workspace *memory,
+                   const rdl_cache *cache, int64_t values, const float *weights,
+                   int64_t weight_stride) {
     const rdl_layer_call *call = job->call;
-    rdl_small_gemm gemm = {.a_stride = job->score_stride,
+    rdl_small_gemm gemm = {.a_stride = weight_stride,
                            .c = memory->rows,
                            .c_stride = call->head_width,
                            .rows = own->rows,
                            .columns = call->head_width};
-    for (int64_t first = 0; first < own->keys; first += KEY_BLOCK) {
-        gemm.a = memory->scores + first;
-        gemm.depth = rdl_min(KEY_BLOCK, own->keys - first);
-        gemm.first = first == 0;
-        gemm.b = read_block(job, own, &call->values, first, gemm.depth, gemm.depth, memory->widened,
+    for (int64_t first = 0; first < values; first += KEY_BLOCK) {
+        gemm.a = weights + first;
+        gemm.depth = rdl_min(KEY_BLOCK, values - first);
+        gemm.b = read_block(job, own, cache, first, gemm.depth, gemm.depth, memory->widened,
                             &gemm.b_stride);
         call->kernels->gemm(&gemm);
     }
+}
+
+static int64_t matrix_of(const rdl_layer_call *call, const task *own, int64_t block) {
+    return (block * call->batch + own->sequence) * call->key_heads + own->head;
+}
+
+/* Leaves the queries transformed. */
+static void score_packed(const attention *job, const task *own, const workspace *memory) {
+    const rdl_layer_call *call = job->call;
+    const rdl_packed_tokens *packed = &call->packed;
+    const int64_t width = call->head_width;
+    float *of_means = memory->block_scores, *of_sink = of_means + own->blocks;
+    score(job, own, memory, &packed->key_means, own->blocks, of_means, job->block_stride);
+    score(job, own, memory, &packed->sink_keys, own->sink >= 0, of_sink, job->block_stride);
+    call->matmul->widen(rdl_cache_row(&packed->key_scales, own->sequence, own->head, 0),
+                        (int)packed->key_scales.dtype, width, 1, memory->widened);
+    for (float *query = memory->rows; query < memory->rows + own->rows * width; query += width) {
+        for (int64_t i = 0; i < width; i++)
+            query[i] *= memory->widened[i];
+    }
+    call->kernels->hadamard(memory->rows, own->rows * width, rdl_hadamard_order(width), 1);
+    rdl_small_gemm gemm = {.a = memory->rows,
+                           .a_stride = width,
+                           .c_stride = job->score_stride,
+                           .rows = own->rows,
+                           .depth = width,
+                           .columns = KEY_BLOCK};
+    for (int64_t block = 0; block < own->blocks; block++) {
+        gemm.c = memory->scores + block * KEY_BLOCK;
+        for (int64_t row = 0; row < own->rows; row++) {
+            const float of_mean = of_means[row * job->block_stride + block];
+            for (int i = 0; i < KEY_BLOCK; i++)
+                gemm.c[row * job->score_stride + i] = of_mean;
+        }
+        rdl_packed_blocks_multiply(&packed->keys, matrix_of(call, own, block), gemm,
+                                   memory->widened);
+    }
+    for (int64_t row = 0; own->sink >= 0 && row < own->rows; row++)
+        memory->scores[row * job->score_stride + own->sink] = of_sink[row * job->block_stride];
+}
+
+/* The results are zeros. */
+static void gather_packed(const attention *job, const task *own, const workspace *memory) {
+    const rdl_layer_call *call = job->call;
+    const int64_t width = call->head_width;
+    for (int64_t row = 0; own->sink >= 0 && row < own->rows; row++) {
+        float *weight = memory->scores + row * job->score_stride + own->sink;
+        memory->block_scores[row] = *weight;
+        *weight = 0;
+    }
+    rdl_small_gemm gemm = {.a_stride = job->score_stride,
+                           .c = memory->rows,
+                           .c_stride = width,
+                           .rows = own->rows,
+                           .depth = KEY_BLOCK,
+                           .columns = width};
+    for (int64_t block = 0; block < own->blocks; block++) {
+        gemm.a = memory->scores + block * KEY_BLOCK;
+        rdl_packed_blocks_multiply(&call->packed.values, matrix_of(call, own, block), gemm,
+                                   memory->widened);
+    }
+    call->kernels->hadamard(memory->rows, own->rows * width, rdl_hadamard_order(width), 1);
+    gather(job, own, memory, &call->packed.sink_values, own->sink >= 0, memory->block_scores, 1);
+}
+
+/* A block is read whole, so `keys` may grow. */
+static void find_packed(const rdl_packed_tokens *packed, task *own) {
+    own->blocks = rdl_min(packed->blocks, rdl_ceil_div(own->keys, KEY_BLOCK));
+    own->packed = own->blocks * KEY_BLOCK;
+    own->keys = rdl_max(own->keys, own->packed);
+    own->sink = own->blocks > 0 ? rdl_sink_of(packed, own->sequence) : -1;
+    if (own->sink < 0 || own->sink >= own->packed) own->sink = -1;
 }
 
 static void run_task(const attention *job, task own, const workspace *memory) {
@@ -127,13 +213,19 @@ static void run_task(const attention *job, task own, const workspace *memory) {
         lengths[row] = length_of(job, &own, row);
         own.keys = rdl_max(own.keys, lengths[row]);
     }
-    score(job, &own, memory);
+    find_packed(&call->packed, &own);
+    float *float_scores = memory->scores + own.packed;
+    score(job, &own, memory, &call->keys, own.keys - own.packed, float_scores, job->score_stride);
+    if (own.blocks > 0) score_packed(job, &own, memory);
     for (int64_t row = 0; row < own.rows; row++) {
         sums[row] = call->kernels->exponentiate(memory->scores + row * job->score_stride,
                                                 rdl_round_up(own.keys, RDL_SUM_LANES), lengths[row],
                                                 mask_of(job, &own, row), call->layer.scale);
     }
-    gather(job, &own, memory);
+    memset(memory->rows, 0, (size_t)(own.rows * width) * sizeof(float));
+    if (own.blocks > 0) gather_packed(job, &own, memory);
+    gather(job, &own, memory, &call->values, own.keys - own.packed, float_scores,
+           job->score_stride);
     for (int64_t row = 0; row < own.rows; row++) {
         float *out = query_of(job, &own, row);
         if (sums[row] == 0) {
@@ -169,6 +261,7 @@ static void take_memory(attention *job, int workers, rdl_arena *arena) {
         own.widened = rdl_arena_take(arena, KEY_BLOCK, row_size);
         own.transposed = rdl_arena_take(arena, KEY_BLOCK, row_size);
         own.scores = rdl_arena_take(arena, rows, 4 * job->score_stride);
+        own.block_scores = rdl_arena_take(arena, rows, 4 * job->block_stride);
         if (job->workspaces) job->workspaces[worker] = own;
     }
 }
@@ -178,9 +271,10 @@ rdl_status rdl_attend(const rdl_layer_call *call, float *queries) {
     job.queries = queries;
     job.rows = call->tokens * job.group;
     job.tasks = call->batch * call->key_heads * rdl_ceil_div(job.rows, TASK_ROWS);
-    const int64_t used = call->step.position + call->tokens;
+    const int64_t used = tokens_before(call) + call->tokens;
+    job.block_stride = call->packed.blocks + RDL_SUM_LANES;
     /* An odd number of cache lines spreads the rows over the sets of the cache. */
-    job.score_stride = rdl_round_up(call->step.mask.data ? call->length : used, 32) + 16;
+    job.score_stride = rdl_round_up(call->step.mask.data ? rdl_mask_width(call) : used, 32) + 16;
     const double read = (double)(call->batch * call->key_heads * call->head_width) * (double)used;
     const double cost = read * (1 + (double)job.rows / 8);
     const int64_t work = cost < 0x1p60 ? (int64_t)cost : INT64_C(1) << 60;

@@ -2,7 +2,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/float_env.h"
 #include "core/status.h"
 #include "matmul/driver.h"
 #include "transformer/call.h"
@@ -73,18 +72,6 @@ static void normalize_for_attention(const layer_run *run, int64_t token) {
                                  run->normed + token * width);
 }
 
-/* `floats` is padded. */
-static void store_floats(const rdl_layer_call *call, const float *floats, int64_t count,
-                         rdl_dtype dtype, char *target) {
-    enum { PIECE = 256 };
-    uint16_t narrow[PIECE];
-    if (dtype == RDL_FLOAT32) memcpy(target, floats, (size_t)count * sizeof *floats);
-    for (int64_t i = 0; dtype != RDL_FLOAT32 && i < count; i += PIECE) {
-        call->matmul->narrow(floats + i, rdl_min(PIECE, count - i), dtype, narrow);
-        memcpy(target + 2 * i, narrow, (size_t)rdl_min(PIECE, count - i) * sizeof *narrow);
-    }
-}
-
 static void rotate_heads(const layer_run *run, int64_t token, float *x, int64_t heads, int norm,
                          float epsilon) {
     const rdl_layer_call *call = &run->call;
@@ -112,10 +99,10 @@ static void extend_cache(const layer_run *run, int64_t token) {
                   place = call->step.position + token % call->tokens;
     for (int64_t head = 0; head < call->key_heads; head++) {
         const int64_t start = (token * call->key_heads + head) * call->head_width;
-        store_floats(call, run->keys + start, call->head_width, call->keys.dtype,
-                     rdl_cache_row(&call->keys, sequence, head, place));
-        store_floats(call, run->values + start, call->head_width, call->values.dtype,
-                     rdl_cache_row(&call->values, sequence, head, place));
+        rdl_store_floats(call, run->keys + start, call->head_width, call->keys.dtype,
+                         rdl_cache_row(&call->keys, sequence, head, place));
+        rdl_store_floats(call, run->values + start, call->head_width, call->values.dtype,
+                         rdl_cache_row(&call->values, sequence, head, place));
     }
 }
 
@@ -223,27 +210,22 @@ static rdl_status run_layer(layer_run *run) {
     }
     for (int64_t i = 0; status == RDL_OK && i < call->out.count; i += call->width) {
         char *target = rdl_view_target(&call->out, i, run->staging);
-        store_floats(call, run->hidden + i, call->width, call->out.dtype, target);
+        rdl_store_floats(call, run->hidden + i, call->width, call->out.dtype, target);
         rdl_view_write(&call->out, i, i + call->width, target);
     }
     return status;
 }
 
-static rdl_status allocate_and_run(layer_run *run) {
-    rdl_layer_call *call = &run->call;
-    call->matmul = rdl_matmul_kernels_for(call->executor.backend, call->executor.features);
-    call->kernels = rdl_transformer_kernels_for(call->executor.backend);
-    run->mlp_tokens = mlp_tokens_of(call);
+static rdl_status allocate_and_run(void *argument) {
+    layer_run *run = argument;
+    run->mlp_tokens = mlp_tokens_of(&run->call);
     rdl_arena arena = {0};
     take_memory(run, &arena);
     void *memory;
     rdl_status status = rdl_allocate(arena.used, 1, &memory);
     if (status != RDL_OK) return status;
     take_memory(run, &(rdl_arena){memory, 0});
-    rdl_float_env saved;
-    rdl_float_env_enter(&saved);
     status = run_layer(run);
-    rdl_float_env_leave(&saved);
     free(memory);
     return status;
 }
@@ -256,7 +238,8 @@ rdl_status rdl_transformer_layer_run(rdl_context *context, const rdl_transformer
     run->context = context;
     rdl_status status = rdl_layer_call_open(layer, step, &run->call);
     if (status == RDL_OK) status = rdl_executor_get(context, &run->call.executor);
-    if (status == RDL_OK && run->call.x.count > 0) status = allocate_and_run(run);
+    if (status == RDL_OK && run->call.x.count > 0)
+        status = rdl_layer_call_run(&run->call, allocate_and_run, run);
     free(run);
     return status;
 }

@@ -10,15 +10,17 @@ from transformers.cache_utils import Cache, DynamicLayer, StaticLayer
 
 from roundel._bridge import private
 from roundel.transformers._families import Place, if_stock, is_like
+from roundel.transformers._growth import extend
+from roundel.transformers._quantized_cache import QuantizedCache
+from roundel.transformers._quantized_layer import QuantizedLayer
 
-# Only the newest view of a buffer has this, and loses it when it is extended. So copies of a cache
-# never write over each other's tokens, and no tensor that a user holds ever changes.
-_MAY_GROW = "_roundel_may_grow"
 _LEAST_SPARE = 64
 _CACHE_UPDATE = if_stock(Cache.update)
+_CACHE_UPDATES = _CACHE_UPDATE, QuantizedCache.update
 _LAYER_UPDATES: dict[type, object] = {
     kind: if_stock(kind.update) for kind in (DynamicLayer, StaticLayer)
 }
+_LAYER_UPDATES[QuantizedLayer] = QuantizedLayer.update
 
 Room: TypeAlias = tuple[Tensor, Tensor, Any]
 """Keys and values that can take some tokens, and the position of the first."""
@@ -28,7 +30,11 @@ def only_stores(cache: Any) -> bool:
     """Whether it just hands keys and values to its layers, if there is one."""
     if cache is None:
         return True
-    is_stock = isinstance(cache, Cache) and type(cache).update is _CACHE_UPDATE
+    is_stock = (
+        isinstance(cache, Cache)
+        and Cache.update is _CACHE_UPDATE
+        and type(cache).update in _CACHE_UPDATES
+    )
     return is_stock and "update" not in cache.__dict__ and not cache.offloading
 
 
@@ -36,13 +42,15 @@ def find_layer(cache: Any, index: int, dtype: torch.dtype) -> Any:
     """The cache's own part for layer `index`, or None if it does more than store that dtype."""
     if cache is None:
         return DynamicLayer()  # type: ignore[no-untyped-call]
-    while len(cache.layers) <= index and cache.layer_class_to_replicate is DynamicLayer:
-        cache.layers.append(DynamicLayer())  # type: ignore[no-untyped-call]
+    while len(cache.layers) <= index and cache.layer_class_to_replicate is not None:
+        cache.layers.append(cache.layer_class_to_replicate())
     layer: Any = cache.layers[index] if index < len(cache.layers) else None
     update = _LAYER_UPDATES.get(type(layer))
     if update is None or type(layer).update is not update or "update" in layer.__dict__:
         return None
-    for held in (layer.keys, layer.values) if layer.is_initialized else ():
+    if not layer.is_initialized:
+        return layer
+    for held in layer.recent if type(layer) is QuantizedLayer else (layer.keys, layer.values):
         if not is_like(held, dtype) or held.requires_grad or held.stride(-1) != 1:
             return None
     return layer
@@ -71,19 +79,12 @@ def _room_in(layer: Any, x: Tensor, heads: int, width: int) -> Room:
 def _extend(layer: Any, name: str, tokens: int) -> Tensor:
     """transformers would copy the whole cache for every token."""
     held: Tensor = getattr(layer, name)
-    batch, heads, length, width = held.shape
     if is_compiling():
         return functional.pad(held, (0, 0, 0, tokens)).contiguous()
-    if (
-        vars(held).pop(_MAY_GROW, None) != id(held)
-        or held.stride(1) < (length + tokens) * width
-        or held.is_inference() != torch.is_inference_mode_enabled()
-    ):
-        spare = max(_LEAST_SPARE, length // 8)
-        held = functional.pad(held.contiguous(), (0, 0, 0, tokens + spare))
-        setattr(layer, name, held[:, :, :length])  # Which frees the old buffer.
-    longer = held.as_strided((batch, heads, length + tokens, width), held.stride())
-    vars(longer)[_MAY_GROW] = id(longer)
+    length = held.shape[2]
+    longer = extend(held, 2, tokens, max(_LEAST_SPARE, length // 8))
+    if longer.data_ptr() != held.data_ptr():
+        setattr(layer, name, longer[:, :, :length])  # Which frees the old buffer.
     return longer
 
 

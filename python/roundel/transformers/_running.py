@@ -14,6 +14,8 @@ from roundel._bridge.tensors import is_eager
 from roundel.torch._operators.registry import LIBRARY, register
 from roundel.transformers import _cache, _families
 from roundel.transformers._families import is_like
+from roundel.transformers._quantized_cache import QuantizedCache
+from roundel.transformers._quantized_layer import QuantizedLayer
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
 # Any other might change what attention does.
@@ -62,6 +64,8 @@ def run(modules: list[Any], x: Tensor, args: Any, arguments: dict[str, Any]) -> 
     if args or not _is_plain(x, arguments) or not _cache.only_stores(cache):
         return None
     is_traced, dtype = is_dynamo_compiling(), x.dtype
+    if is_traced and isinstance(cache, QuantizedCache):
+        return _run_outside_graph(modules, x, args, arguments)
     layers, stores, places = [], [], []
     for module in modules:
         found = _read_traced(module, dtype) if is_traced else _families.read(module, dtype)
@@ -72,14 +76,12 @@ def run(modules: list[Any], x: Tensor, args: Any, arguments: dict[str, Any]) -> 
         stores.append(store)
     if len({place[0] for place in places}) < len(places):  # Two share a part of the cache.
         return None
+    if QuantizedLayer in (kinds := set(map(type, stores))):
+        is_served = len(kinds) == 1 and not is_traced
+        return _run_packed(modules, layers, stores, places, x, arguments) if is_served else None
     rooms = _cache.make_room(stores, places, x, is_kept=cache is not None)
-    if (mask := arguments.get("attention_mask")) is not None:
-        (batch, tokens, _), length = x.shape, rooms[0][0].shape[2]
-        shapes = (1, 1, tokens, length), (batch, 1, tokens, length)
-        if mask.shape not in shapes:
-            return None
-        mask = mask.contiguous()
-    shared = *arguments["position_embeddings"], mask
+    if (shared := _shared_inputs(x, rooms[0][0].shape[2], arguments)) is None:
+        return None
     if is_traced:
         keys, values, starts = map(list, zip(*rooms, strict=True))
         starts = [at if isinstance(at, Tensor) else torch.full((), at) for at in starts]
@@ -90,13 +92,50 @@ def run(modules: list[Any], x: Tensor, args: Any, arguments: dict[str, Any]) -> 
     return out
 
 
+_run_outside_graph: Callable[..., Tensor | None] = torch.compiler.disable(run)
+
+
+def _shared_inputs(x: Tensor, length: int, arguments: dict[str, Any]) -> tuple[Any, ...] | None:
+    """The cosines, sines and mask; None if the mask is not one for `length` keys and all heads."""
+    if (mask := arguments.get("attention_mask")) is not None:
+        batch, tokens, _ = x.shape
+        if mask.shape not in ((1, 1, tokens, length), (batch, 1, tokens, length)):
+            return None
+        mask = mask.contiguous()
+    return *arguments["position_embeddings"], mask
+
+
+def _run_packed(
+    modules: Sequence[Any],
+    layers: Sequence[Any],
+    stores: Sequence[QuantizedLayer],
+    places: Sequence[_families.Place],
+    x: Tensor,
+    arguments: dict[str, Any],
+) -> Tensor | None:
+    """Each layer packs its tokens before the next runs, so only one holds a prompt in floats."""
+    shared = _shared_inputs(x, stores[0].get_seq_length() + x.shape[1], arguments)
+    if shared is None:
+        return None
+    cos, sin, mask = shared
+    for module, layer, store, place in zip(modules, layers, stores, places, strict=True):
+        keys, values, position = store.make_room(x, *place[1:])
+        step = x, cos, sin, keys, values, position, mask
+        if (out := _core.try_transformer_layer(layer, step, store.blocks)) is None:
+            out = module._family.layer.forward(module, x, **arguments)
+        else:
+            store.commit(keys, values, arguments.get("position_ids"))
+        x = out
+    return x
+
+
 def _run_all(
     modules: Sequence[Any], layers: Sequence[Any], x: Tensor, shared: Any, rooms: Any
 ) -> Tensor:
     cos, sin, mask = shared
     steps = [(cos, sin, keys, values, int(position), mask) for keys, values, position in rooms]
     for module, layer, step in zip(modules, layers, steps, strict=True):
-        out = layer and _core.try_transformer_layer(layer, (x, *step))
+        out = layer and _core.try_transformer_layer(layer, (x, *step), None)
         if out is None:  # As when the layer has been hooked or changed since it was compiled.
             arguments = {"attention_mask": mask, "cache": _cache.Filling(*step[2:5])}
             with torch.no_grad():

@@ -2,7 +2,7 @@
 #ifndef RDL_KERNELS_TRANSFORMER_LOOPS_H
 #define RDL_KERNELS_TRANSFORMER_LOOPS_H
 
-#include "kernels/transformer/transformer.h"
+#include "kernels/transformer/codes.h"
 #include "math/exponential.h"
 
 enum { PARTS = RDL_SUM_LANES / LANES, MOST_ROWS = 6, MOST_VECTORS = 8 };
@@ -41,6 +41,27 @@ static void kernel_rotate(float *restrict x, const float *restrict cos, const fl
     }
     for (int64_t i = 0; i < count; i += LANES)
         v_store(x + i, v_canonical(v_load(x + i)));
+}
+
+static void kernel_hadamard(float *x, int64_t count, int64_t order, int64_t stride) {
+    const float factor = 1 / sqrtf((float)order);
+    for (int64_t i = 0; i < count; i += LANES) {
+        vreal v = v_load(x + i) * factor;
+        UNROLLED for (word half = 1; half < LANES; half *= 2) {
+            if (half < stride) continue;
+            const vbits sign = V_MASK((v_lane_index() & half) != 0) & SIGN_BIT;
+            v = v_real(v_permute(v_bits(v), v_lane_index() ^ half)) + v_real(v_bits(v) ^ sign);
+        }
+        v_store(x + i, v);
+    }
+    for (int64_t half = stride > LANES ? stride : LANES; half < order * stride; half *= 2) {
+        for (int64_t i = 0; i < count / 2; i += LANES) {
+            float *low = x + i + (i & -half);
+            const vreal a = v_load(low), b = v_load(low + half);
+            v_store(low, a + b);
+            v_store(low + half, a - b);
+        }
+    }
 }
 
 /* Scales the scores, hides those that are masked, and returns the largest that is not NaN. */
@@ -143,8 +164,8 @@ static void kernel_add(float *sums, const float *x, int64_t count) {
 
 #define TRANSFORMER_KERNELS                                                                        \
     {                                                                                              \
-        kernel_normalize, kernel_rotate, kernel_exponentiate, kernel_small_gemm, kernel_gate,      \
-            kernel_add                                                                             \
+        kernel_normalize, kernel_rotate, kernel_hadamard, kernel_exponentiate, kernel_small_gemm,  \
+            kernel_gemm_codes, kernel_gate, kernel_add                                             \
     }
 
 #endif

@@ -68,6 +68,24 @@ static void trial_rotate(const check_target *target, int64_t count) {
     }
 }
 
+static void trial_hadamard(const check_target *target, int64_t count) {
+    const int64_t order = RDL_SUM_LANES << draw_between(0, 2), stride = 1 << draw_between(0, 4);
+    count = (count % 2 + 1) * order * stride;
+    float *x = new_floats("x", count, 9, true);
+    static float wanted[2][2 * 64 * 16];
+    for (int64_t i = 0; i < count; i++)
+        wanted[0][i] = x[i] * (1 / sqrtf((float)order));
+    target->transformer->hadamard(x, count, order, stride);
+    int turn = 0;
+    for (int64_t h = stride; h < order * stride; h *= 2, turn = !turn) {
+        const float *from = wanted[turn];
+        for (int64_t i = 0; i < count; i++)
+            wanted[!turn][i] = i & h ? from[i - h] - from[i] : from[i] + from[i + h];
+    }
+    for (int64_t i = 0; i < count; i++)
+        expect_real("x", i, x[i], wanted[turn][i]);
+}
+
 static void trial_exponentiate(const check_target *target, int64_t count) {
     count = whole_sums(count);
     const int64_t length = draw_between(0, (int)count);
@@ -112,6 +130,42 @@ static void trial_gemm(const check_target *target, int64_t count) {
     }
 }
 
+static void trial_gemm_codes(const check_target *target, int64_t count) {
+    rdl_scaled_codes codes = {.bits = draw_one_in(2) ? 4 : 8,
+                              .group = (count % 3 + 1) * RDL_CODE_GRAIN,
+                              .lookahead = draw_between(0, 9999)};
+    const int64_t groups = draw_between(1, 3);
+    rdl_small_gemm gemm = {.rows = draw_between(1, 9),
+                           .depth = draw_between(1, 9),
+                           .columns = groups * codes.group,
+                           .first = draw_one_in(2)};
+    gemm.a_stride = gemm.depth + draw_between(0, 3);
+    gemm.c_stride = gemm.columns + draw_between(0, 3);
+    gemm.b_stride = gemm.columns * codes.bits / 8;
+    uint8_t *b = buffer_new("b", BUFFER_UNALIGNED, NULL, gemm.depth * gemm.b_stride, 1);
+    for (int64_t i = 0; i < gemm.depth * gemm.b_stride; i++)
+        b[i] = (uint8_t)draw_bits(8);
+    gemm.b = buffer_freeze(b);
+    gemm.a = buffer_freeze(new_floats("a", (gemm.rows - 1) * gemm.a_stride + gemm.depth, 1, true));
+    codes.scales = buffer_freeze(new_floats("scales", gemm.depth * groups, 1, true));
+    gemm.c = buffer_of_rows("c", gemm.rows, gemm.columns, gemm.c_stride, sizeof(float));
+    for (int64_t i = 0; i < gemm.rows * gemm.columns; i++)
+        gemm.c[i / gemm.columns * gemm.c_stride + i % gemm.columns] = (float)i / 7;
+    target->transformer->gemm_codes(&gemm, &codes);
+    for (int64_t i = 0; i < gemm.rows * gemm.columns; i++) {
+        const int64_t row = i / gemm.columns, column = i % gemm.columns;
+        float sum = gemm.first ? 0 : (float)i / 7;
+        for (int64_t k = 0; k < gemm.depth; k++) {
+            const int64_t at = k * gemm.columns + column, bit = at * codes.bits;
+            const int all = 1 << codes.bits, code = (b[bit / 8] >> bit % 8) % all;
+            const float value =
+                (float)(2 * code < all ? code : code - all) * codes.scales[at / codes.group];
+            sum = fmaf(gemm.a[row * gemm.a_stride + k], value, sum);
+        }
+        expect_real("c", i, gemm.c[row * gemm.c_stride + column], sum);
+    }
+}
+
 static void trial_gate(const check_target *target, int64_t count) {
     count = whole_sums(count);
     float *gates = new_floats("gates", count, draw_one_in(2) ? 4 : 100, true);
@@ -134,8 +188,10 @@ static void trial_add(const check_target *target, int64_t count) {
 const check_kernel check_transformer[] = {
     {"transformer.normalize", NARROW, 60, trial_normalize, NULL},
     {"transformer.rotate", NARROW, 60, trial_rotate, NULL},
+    {"transformer.hadamard", NARROW, 60, trial_hadamard, NULL},
     {"transformer.exponentiate", NARROW, 160, trial_exponentiate, NULL},
     {"transformer.gemm", NARROW, 100, trial_gemm, NULL},
+    {"transformer.gemm_codes", NARROW, 100, trial_gemm_codes, NULL},
     {"transformer.gate", NARROW, 80, trial_gate, NULL},
     {"transformer.add", NARROW, 40, trial_add, NULL},
     {0},

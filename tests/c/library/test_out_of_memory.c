@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "graph_building.h"
+#include "sample_cache.h"
 #include "sample_layer.h"
 #include "scarce.h"
 
@@ -176,6 +177,17 @@ static void use_layer(void) {
     SURVIVES(rdl_transformer_layer_run(context, &sample.layer, &sample.step));
 }
 
+static sample_cache cache;
+
+static void use_cache(void) {
+    static float out[2][BATCH][KEY_HEADS][PACKED][16];
+    const int64_t shape[] = {BATCH, KEY_HEADS, PACKED, 16};
+    const rdl_tensor keys = {out[0], RDL_FLOAT32, 4, shape, NULL};
+    const rdl_tensor values = {out[1], RDL_FLOAT32, 4, shape, NULL};
+    watch(out, sizeof out);
+    SURVIVES(rdl_packed_cache_decode(context, &cache.view, &keys, &values));
+}
+
 static void use_optimizer(void) {
     const int64_t shape[] = {ROWS, FEW}, count = ROWS * FEW;
     static float zeros[ROWS * FEW];
@@ -338,6 +350,9 @@ int main(int argc, char **argv) {
     open_layer((layer_sizes){2, 3, 32, 2, 1, 16, 64}, "q4_0", "int8:group=32", true, &sample);
     run_in_scarcity("layer", use_layer);
     close_layer(&sample);
+    open_cache("nvfp4", 16, &cache);
+    run_in_scarcity("cache", use_cache);
+    close_cache(&cache);
     run_in_scarcity("optimizer", use_optimizer);
     run_in_scarcity("observers", use_observers);
     run_in_scarcity("graphs", use_graphs);

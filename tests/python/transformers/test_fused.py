@@ -13,7 +13,7 @@ from transformers.models.llama import modeling_llama
 
 from roundel import _core
 from roundel.torch import dequantize_model, quantize_model
-from roundel.transformers import _fused
+from roundel.transformers import QuantizedCache, _fused
 from support.tensors import same
 
 TOKENS = torch.tensor([[3, 5, 9, 4, 8, 2], [9, 11, 6, 7, 1, 30]])
@@ -352,6 +352,14 @@ def test_a_compiled_graph_extends_a_dynamic_cache(compiled, calls):
     steps = [forward(part, cache=cache).logits for part in TOKENS.split([4, 2], dim=1)]
     assert len(calls) == 2 * LAYERS
     torch.testing.assert_close(torch.cat(steps, dim=1), model(TOKENS).logits, **CLOSE)
+
+
+def test_a_quantized_cache_breaks_the_graph_and_stays_in_c(compiled, calls):
+    model = build(num_hidden_layers=1, head_dim=32)
+    cache = model(TOKENS.repeat(1, 20), cache=QuantizedCache("q8_0")).cache
+    expected = model(TOKENS, cache=copy.deepcopy(cache)).logits
+    assert same(torch.compile(model, backend="eager")(TOKENS, cache=cache).logits, expected)
+    assert len(calls) == 3
 
 
 def test_layers_that_are_compiled_apart_each_fill_their_own_part_of_the_cache(compiled, calls):
