@@ -165,6 +165,10 @@ static void check_format(rdl_reader *reader, rdl_key key, rdl_scheme *format) {
     if (rdl_rule_has(format->scale, RDL_RULE_SEARCH | RDL_RULE_OFFSETS)) {
         rdl_reader_refuse(reader, key, "cannot have scale=%s", rdl_scale_words[format->scale]);
     }
+    /* Its entries of one sign need not reach as near to zero as those of the other. */
+    if (format->scale == RDL_SCALE_SIGNED_MAX && element->kind == RDL_ELEMENT_CODEBOOK) {
+        rdl_reader_refuse(reader, key, "cannot be a codebook with scale=signed_max");
+    }
     if (format->reciprocal) rdl_reader_refuse(reader, key, "cannot have quotient=reciprocal");
     if (format->exact_scale) rdl_reader_refuse(reader, key, "cannot have scale_use=exact");
 

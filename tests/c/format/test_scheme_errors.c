@@ -138,6 +138,7 @@ static const char *const refusals[][2] = {
     {"q4_k:offset_format=(int8:scale_format=(int8))", "third level"},
     {"q4_k:offset_format=(int8:scale_format=(nf4:scale=none))", "in a codebook"},
     {"q4_k:offset_format=(uint8:scale=range)", "cannot have scale=range"},
+    {"q6_k:scale_format=(nf4:scale=signed_max)", "cannot be a codebook"},
     {"Q4_K_M", "mix of several; use q4_k,"},
     {"q4_1:offset_format=(e8m0)", "must hold zero"},
     {"q4_1:offset_format=(nf4:scale=none)", "no codebook"},
