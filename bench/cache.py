@@ -4,7 +4,8 @@
 
 Each cache reads a prompt from the text, and then its next tokens one at a time. They take turns at
 every token, and its time includes any packing. The divergence is from the same library's float
-cache. With GGML_LIBRARIES set, llama.cpp runs the same weights.
+cache. With GGML_LIBRARIES set, llama.cpp runs the same weights; it takes minutes to read a long
+prompt into a quantized cache.
 """
 
 import argparse
@@ -61,7 +62,12 @@ def ours(name: str, model: Any, prompt: Any, scheme: str | None, **options: Any)
 
 def theirs(model: Any, prompt: list[int], context: int, kind: str) -> Entrant:
     peer, config = llama_cpp.Model(model, context, kind), model.config
+    start = time.perf_counter()
     peer.read(prompt)
+    print(
+        f"{llama_cpp.NAME} read the prompt into {kind} in {time.perf_counter() - start:.0f} s",
+        flush=True,
+    )
     values = 2 * context * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     return Entrant(
         f"{llama_cpp.NAME}, {kind}",

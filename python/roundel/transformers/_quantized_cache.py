@@ -25,10 +25,7 @@ def _needing_config(method: Any) -> Callable[..., Any]:
     @functools.wraps(method)
     def checked(self: Cache, *args: Any, **kwargs: Any) -> Any:
         if self.layer_class_to_replicate is not None:
-            raise ValueError(
-                "this model caches more than keys and values, so QuantizedCache must know its "
-                "layers: pass config=model.config"
-            )
+            raise _config_error()
         return method(self, *args, **kwargs)
 
     return checked
@@ -83,7 +80,9 @@ class QuantizedCache(Cache):
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         """Add tokens to a layer, and give its keys and values as floats. Models call this."""
-        if layer_idx == len(self.layers) == 1 and self._updates > 1:
+        if layer_idx > 0 and not self.layers:  # The model would take its length from layer 0.
+            raise _config_error()
+        if layer_idx == len(self.layers) == 1 and self._updates > 1:  # Cross-attention's too.
             raise _encoder_decoder_error()
         result = super().update(key_states, value_states, layer_idx, *args, **kwargs)
         self._updates += 1
@@ -187,6 +186,13 @@ def _checked(text: str | Scheme) -> Scheme:
             f"{scheme} has no scales, but under 8 bits a cache needs them: add group=32"
         )
     return scheme
+
+
+def _config_error() -> ValueError:
+    return ValueError(
+        "this model has layers other than plain attention, which QuantizedCache must know of: pass "
+        "config=model.config"
+    )
 
 
 def _encoder_decoder_error() -> ValueError:

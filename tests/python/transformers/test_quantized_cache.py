@@ -279,6 +279,7 @@ def test_an_encoder_decoder_needs_two_caches():
         (lambda: QuantizedCache("q8_0", config=transformers.MambaConfig()), "no keys and values"),
         (lambda: build()(TOKENS, cache=QuantizedCache("nf4")), "heads of 32"),
         (lambda: filled("int4:group=128", noise(1, 1, 1, 64)), "groups of 128 values"),
+        (lambda: QuantizedCache("q8_0").update(*noise(2, 1, 1, 1, 64), 2), "pass config="),
         (lambda: filled("q8_0", noise(1, 1, 64)), r"shape \(1, 1, 64\)"),
         (lambda: filled("q8_0", noise(1, 1, 9, 64)).crop(3), "negative number"),
     ],
