@@ -44,7 +44,7 @@ class Entrant:
 def ours(name: str, model: Any, prompt: Any, scheme: str | None, **options: Any) -> Entrant:
     """A prompt attends to its own keys and values unrounded, so one reading serves every cache."""
     hub: Any = transformers
-    cache = hub.DynamicCache() if scheme is None else QuantizedCache(scheme)
+    cache: Any = hub.DynamicCache() if scheme is None else QuantizedCache(scheme)
     for index, layer in enumerate(prompt.layers):
         cache.update(layer.keys.to(model.dtype), layer.values.to(model.dtype), index)
 

@@ -1,6 +1,7 @@
 """Packed keys and values of one layer, as rdl_packed_cache in <roundel/transformer.h> has them."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -131,12 +132,12 @@ def _hadamard(width: int, device: torch.device) -> Tensor:
     matrix = torch.eye(width // order, dtype=torch.float32, device=device)
     while len(matrix) < width:
         matrix = torch.kron(matrix, matrix.new_tensor([[1, 1], [1, -1]]))
-    return matrix * order**-0.5
+    return matrix / math.sqrt(order)
 
 
 def _by_block(x: Tensor) -> Tensor:
     """A view of [blocks, batch, heads, BLOCK, width]."""
-    return x.unflatten(2, (-1, BLOCK)).permute(2, 0, 1, 3, 4)
+    return torch.unflatten(x, 2, (-1, BLOCK)).permute(2, 0, 1, 3, 4)
 
 
 def _pack(x: Tensor, scheme: Scheme) -> Packed[Tensor]:

@@ -75,7 +75,7 @@ class QuantizedCache(Cache):
         storages = (x.untyped_storage() for layer in layers for x in layer.tensors())
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
@@ -134,11 +134,11 @@ class _WithState(LinearAttentionLayer):
         return self._attention.get_seq_length(self)
 
 
-class _HybridLayer(_WithState, QuantizedLayer):
+class _HybridLayer(_WithState, QuantizedLayer):  # type: ignore[no-untyped-call]
     _attention = QuantizedLayer
 
 
-class _SlidingHybridLayer(_WithState, SlidingQuantizedLayer):
+class _SlidingHybridLayer(_WithState, SlidingQuantizedLayer):  # type: ignore[no-untyped-call]
     _attention = SlidingQuantizedLayer
 
 

@@ -39,7 +39,7 @@ class Floats(NamedTuple):
         return Floats(*(x.index_select(0, sequences.to(x.device)) for x in self))
 
 
-class QuantizedLayer(CacheLayerMixin):
+class QuantizedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
     """A layer that attends to all earlier tokens."""
 
     is_sliding = False
@@ -226,7 +226,7 @@ class QuantizedLayer(CacheLayerMixin):
         vars(self).update(state)
 
 
-class SlidingQuantizedLayer(QuantizedLayer):
+class SlidingQuantizedLayer(QuantizedLayer):  # type: ignore[no-untyped-call]
     """A layer that attends to a window, and forgets whole blocks once they have left it."""
 
     is_sliding = True
@@ -235,7 +235,7 @@ class SlidingQuantizedLayer(QuantizedLayer):
         QuantizedLayer.__init__(self, schemes)
         self.sliding_window, self.record_past = sliding_window, False
 
-    def activate_past_recording(self, **_: Any) -> None:
+    def activate_past_recording(self, *_: Any, **__: Any) -> None:
         """From now on, only `crop` forgets."""
         self.record_past = True
 

@@ -92,7 +92,7 @@ def run(modules: list[Any], x: Tensor, args: Any, arguments: dict[str, Any]) -> 
     return out
 
 
-_run_outside_graph: Callable[..., Tensor | None] = torch.compiler.disable(run)
+_run_outside_graph: Callable[..., Tensor | None] = torch.compiler.disable(run)  # type: ignore[no-untyped-call]
 
 
 def _shared_inputs(x: Tensor, length: int, arguments: dict[str, Any]) -> tuple[Any, ...] | None:
