@@ -24,7 +24,12 @@ from bench.peers.matmul import Maker, Matmul
 NAME, REPACKED = NAMES = ("ggml", "ggml repacked")
 VARIABLE = "GGML_LIBRARIES"
 
-_TYPES = {"float32": 0, "q4_0": 2, "q8_0": 8, "mxfp4": 39}
+_TYPES = {
+    **{"float32": 0, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "mxfp4": 39},
+    **{f"q{bits}_k": 8 + bits for bits in range(2, 7)},
+    **{"iq4_nl": 20, "iq4_xs": 23},
+}
+_ENCODED = ("q4_0", "q8_0", "mxfp4")
 _FEATURES = ("sse3", "avx2", "avx_vnni", "avx512", "avx512_vnni", "amx_int8", "neon", "dotprod")
 _CONTEXT_BYTES = 4096  # Three tensors' descriptions and their graph.
 _GRAPH_SIZE = 4
@@ -60,7 +65,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_backend_tensor_set": (None, c_void_p, c_void_p, c_size_t, c_size_t),
     "ggml_backend_supports_op": (c_bool, c_void_p, c_void_p),
     "ggml_backend_graph_compute": (c_int, c_void_p, c_void_p),
-    **{f"dequantize_row_{kind}": (None, c_void_p, c_void_p, c_int64) for kind in [*_TYPES][1:]},
+    **{f"dequantize_row_{kind}": (None, c_void_p, c_void_p, c_int64) for kind in _ENCODED},
 }
 SILENCE = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
 

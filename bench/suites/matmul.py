@@ -33,6 +33,7 @@ from bench.model import (
 from bench.peers import ggml
 from bench.peers import matmul as peers
 from bench.peers.matmul import Maker
+from roundel import _core
 
 Peers: TypeAlias = Callable[[roundel.Quantized], Iterator[tuple[str, Maker]]]
 Shape: TypeAlias = tuple[int, int]
@@ -58,7 +59,8 @@ def _ours(w: roundel.Quantized, activations: str | None) -> Maker:
     scheme = activations and roundel.Scheme(activations)
 
     def make() -> peers.Matmul:
-        own = w.to_layout("prepared") if scheme else copy.deepcopy(w)
+        prepares = scheme or _core.is_worth_preparing(w.scheme, w.layout, w.shape, None)
+        own = w.to_layout("prepared") if prepares else copy.deepcopy(w)
         return lambda x: functools.partial(roundel.matmul, x, own, activations=scheme)
 
     return make
@@ -71,13 +73,13 @@ def _int8_peers(w: roundel.Quantized) -> Iterator[tuple[str, Maker]]:
         yield engine, peers.torch_int8(w, engine)
 
 
-def _ggml_peers(kind: str, w: roundel.Quantized) -> Iterator[tuple[str, Maker]]:
+def ggml_peers(kind: str, w: roundel.Quantized) -> Iterator[tuple[str, Maker]]:
     yield from ggml.matmuls(kind, w).items()
 
 
 def _w4a8_peers(w: roundel.Quantized) -> Iterator[tuple[str, Maker]]:
     yield NBITS, peers.onnx_int4(w, int8_activations=True)
-    yield from _ggml_peers("q4_0", w)
+    yield from ggml_peers("q4_0", w)
 
 
 def _q4_0_peers(w: roundel.Quantized) -> Iterator[tuple[str, Maker]]:
@@ -211,8 +213,8 @@ class Kind:
 _KINDS = (
     Kind("w8a8", "int8:group=row", "int8:group=row", _int8_peers),
     Kind("w4a8", "q4_0", "int8:group=32", _w4a8_peers),
-    Kind("q8_0-a8", "q8_0", "int8:group=32", functools.partial(_ggml_peers, "q8_0")),
-    Kind("mxfp4-a8", "mxfp4", "int8:group=32", functools.partial(_ggml_peers, "mxfp4")),
+    Kind("q8_0-a8", "q8_0", "int8:group=32", functools.partial(ggml_peers, "q8_0")),
+    Kind("mxfp4-a8", "mxfp4", "int8:group=32", functools.partial(ggml_peers, "mxfp4")),
     Kind("nf4", "nf4", None, _nf4_peers),
     Kind("q4_0", "q4_0", None, _q4_0_peers),
     Kind("int4", "int4:group=128"),

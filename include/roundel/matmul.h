@@ -50,7 +50,7 @@ RDL_API rdl_status rdl_grouped_matmul(rdl_context *context, const rdl_product *c
 /* Whether these weights can take RDL_LAYOUT_PREPARED, and a matmul with activations of that scheme
  * is then faster. If so, copy them once with rdl_convert_layout() and free the original: the
  * results keep their bits, and the original can be had back. The buffers of `weights` are not read.
- * With NULL `activations` it is false, as one row of floats is faster in the native layout. */
+ * NULL `activations` stands for floats, for which it is true of few schemes. */
 RDL_API bool rdl_is_worth_preparing(const rdl_quantized *weights, const rdl_scheme *activations);
 
 /* How products are summed. The schemes are unscaled. See docs/reference/rounded-matmul.md. */

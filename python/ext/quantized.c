@@ -125,13 +125,13 @@ PyObject *core_convert_layout(PyObject *Py_UNUSED(module), PyObject *const *argu
     return result;
 }
 
-/* Takes a scheme, a layout, a shape and the activations' scheme. */
+/* Takes a scheme, a layout, a shape and the activations' scheme or None. */
 PyObject *core_is_worth_preparing(PyObject *Py_UNUSED(module), PyObject *const *arguments,
                                   Py_ssize_t count) {
     borrowed_packed weights;
     const rdl_scheme *activations = NULL;
     if (!expect_count(count, 4) || !read_description(arguments, &weights) ||
-        !read_scheme_of(arguments[3], &activations))
+        (arguments[3] != Py_None && !read_scheme_of(arguments[3], &activations)))
         return NULL;
     return PyBool_FromLong(rdl_is_worth_preparing(&weights.view, activations));
 }

@@ -115,7 +115,7 @@ def _shapes_of_buffers(scheme: Scheme, shape: Shape, layout: str) -> Mapping[str
     else:
         row_bytes = buffer_sizes(scheme, layout, (1,) * len(leading) + shape[-1:])["codes"]
     # An empty tensor has the same buffers as any other. A GGUF block holds all its parts.
-    present = {} if layout == "gguf" else buffer_sizes(scheme, "native", (1,) * len(shape))
+    present = sizes if layout in HOST_LAYOUTS else buffer_sizes(scheme, "native", (1,) * len(shape))
     others = {name: (sizes[name],) for name in PARTS[1:] if present.get(name)}
     return {"codes": (*leading, row_bytes), **others}
 

@@ -89,6 +89,8 @@ LANE_INLINE void v_nibbles_in_order(const nibble_table *table, const uint8_t *co
     }
 }
 
+LANE_INLINE vbits v_byte_of(vbits x, int byte) { return x >> 8 * byte & 255; }
+
 /* Whether any byte has its top bit set. */
 LANE_INLINE bool v_any_byte(vbits x) { return v_any(V_MASK((x & 0x80808080U) != 0)); }
 

@@ -69,6 +69,12 @@ LANE_INLINE void v_transpose(vbits v[LANES]) {
     }
 }
 
+LANE_INLINE vbits v_byte_of(vbits x, int byte) {
+    if (byte == 0 || byte == 3) return x >> 8 * byte & 255;
+    const vbits order = v_lane_index() % 4 * 4 + (0x80808000U + (word)byte);
+    return (vbits)_mm256_shuffle_epi8((__m256i)x, (__m256i)order);
+}
+
 LANE_INLINE bool v_any_byte(vbits x) { return _mm256_movemask_epi8((__m256i)x) != 0; }
 
 LANE_INLINE vbits v_load_shorts(const uint8_t *bytes) {

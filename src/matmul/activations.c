@@ -29,6 +29,14 @@ static void pack_integers(const rdl_matmul_job *job, const rdl_rows *row, int si
     clear_padding(job, record, size);
 }
 
+const char *rdl_signed_bytes(const rdl_matmul_job *job, const rdl_rows *row, char *bytes) {
+    if (row->format->form == RDL_FORM_BYTES && row->format->origin == 128)
+        return (const char *)row->codes;
+    job->kernels->pack_integers(row, 0, rdl_round_up(job->k, 64),
+                                rdl_activation_offset(&job->x_form), 1, bytes, 0);
+    return bytes;
+}
+
 static void record_integers(const rdl_matmul_job *job, const rdl_rows *row, char *record,
                             rdl_row_terms *terms) {
     float *sums = (float *)(record + rdl_record_sums(job));

@@ -6,22 +6,28 @@
 
 #include <string.h>
 
+#include "storage/block_panels.h"
+
 enum {
     MOST_PACKED_ROWS = 512,
     WIDE_DEPTH = 32768, /* Products of two bytes that int32 can sum. */
     RESULT_STRIDE = RDL_BLOCK_ROWS + RDL_PADDING,
 };
 
-static bool has_segments(const rdl_operand_form *form) { return form->shift >= RDL_SEGMENT_SHIFT; }
+static bool has_integer_segments(const rdl_operand_form *form) {
+    return form->reach > 0 && form->shift >= RDL_SEGMENT_SHIFT;
+}
 
-void rdl_matmul_classify(rdl_matmul_job *job) {
+void rdl_matmul_classify(rdl_matmul_job *job, const rdl_scheme *weights) {
     const rdl_operand_form *w = &job->weight_form, *x = &job->x_form;
+    job->has_blocks = rdl_block_format_of(weights, job->k, &job->blocks);
     job->kind = RDL_MATMUL_FLOATS;
-    if (w->reach == 0 || x->reach == 0) return;
-    if (w->per_row == 1 && x->per_row == 1) {
+    if (x->reach == 0) return;
+    if (w->reach > 0 && w->per_row == 1 && x->per_row == 1) {
         job->kind = RDL_MATMUL_INTEGERS;
         job->wide = job->k > INT32_MAX / (w->reach * x->reach);
-    } else if (has_segments(w) && has_segments(x) && !rdl_has_signed_zero(x)) {
+    } else if ((job->has_blocks || has_integer_segments(w)) && has_integer_segments(x) &&
+               !rdl_has_signed_zero(x)) {
         job->kind = RDL_MATMUL_SEGMENTS;
     }
 }
@@ -234,15 +240,21 @@ static void take_workspace(const rdl_matmul_job *job, rdl_arena *arena,
 
 void rdl_matmul_plan(rdl_matmul_job *job) {
     static const rdl_matmul_driver driver = {take_workspace, rdl_pack_activations, multiply};
-    const bool prepared = job->weights.decoder.setup.codes->kind == RDL_PLANE_PANELS;
+    const bool prepared = rdl_weights_are_panels(job);
+    if (job->has_blocks && job->kind == RDL_MATMUL_SEGMENTS &&
+        (prepared || !has_integer_segments(&job->weight_form))) {
+        rdl_matmul_plan_blocks(job);
+        return;
+    }
     /* GEMV sums floats in an order of its own, which quantized activations do not allow. */
     if (job->kind == RDL_MATMUL_FLOATS &&
-        (job->m > 1 || (prepared && job->weight_form.format.form != RDL_FORM_FLOATS) ||
+        (job->m > 1 ||
+         (prepared && (job->has_blocks || job->weight_form.format.form != RDL_FORM_FLOATS)) ||
          job->given.quantized_x || job->given.activations)) {
         rdl_matmul_plan_floats(job);
         return;
     }
-    if (prepared && rdl_prepared_kernel_takes(job)) {
+    if (prepared && !job->has_blocks && rdl_prepared_kernel_takes(job)) {
         rdl_matmul_plan_prepared(job);
         return;
     }

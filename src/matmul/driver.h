@@ -1,7 +1,7 @@
 /* A matmul whose arguments have been checked. It has three parts: packing the activations
- * (activations.c), multiplying (driver.c, floats.c for floats, or prepared.c for integers on
- * prepared weights) and writing the results (output.c). run.c takes one or more matmuls through
- * them. */
+ * (activations.c), multiplying (driver.c, floats.c for floats, or prepared.c and blocks.c for
+ * integers on prepared weights) and writing the results (output.c). run.c takes one or more matmuls
+ * through them. */
 #ifndef RDL_MATMUL_DRIVER_H
 #define RDL_MATMUL_DRIVER_H
 
@@ -30,7 +30,8 @@ typedef struct rdl_matmul_workspace {
         float *scales, *zeros;
         char *decoded;
     } strip;
-    char *ones; /* A record to sum the weights with, if `x` has a zero point. */
+    uint8_t *panels; /* Blocks that were not prepared. */
+    char *ones;      /* A record to sum the weights with, if `x` has a zero point. */
     uint32_t zeros[RDL_BLOCK_ROWS + RDL_PADDING], centered_sums[RDL_BLOCK_ROWS + RDL_PADDING];
     float scales[RDL_BLOCK_ROWS + RDL_PADDING];
 } rdl_matmul_workspace;
@@ -63,9 +64,9 @@ typedef struct rdl_prepared_plan {
 
 typedef struct rdl_float_plan {
     const rdl_strip_kernels *kernels;
-    bool prepared, fused;
-    rdl_row_format format; /* Of prepared codes. */
-    int64_t depth;         /* The columns that a kernel takes at once. */
+    bool prepared, expands, fused; /* Prepared weights are strips, or blocks that expand to them. */
+    rdl_row_format format;         /* Of prepared codes. */
+    int64_t depth;                 /* The columns that a kernel takes at once. */
     int64_t token_stride;
     uintptr_t scale_step; /* Bytes of a strip's stored scales for each word of a row. */
 } rdl_float_plan;
@@ -81,6 +82,8 @@ struct rdl_matmul_job {
     float *bias;
     rdl_matmul_output output;
 
+    bool has_blocks; /* The weights' prepared form is panels of `blocks`. */
+    rdl_block_format blocks;
     rdl_matmul_kind kind;
     bool wide;      /* An integer sum could pass int32. */
     bool uses_gemv; /* Each row of activations is multiplied alone. Otherwise they form panels. */
@@ -100,6 +103,14 @@ struct rdl_matmul_job {
     rdl_progress *progress;
 };
 
+static inline bool rdl_weights_are_panels(const rdl_matmul_job *job) {
+    return job->weights.decoder.setup.codes->kind == RDL_PLANE_PANELS;
+}
+
+static inline int64_t rdl_block_panel_size(const rdl_matmul_job *job) {
+    return rdl_block_bytes(job->blocks.shape, job->k);
+}
+
 static inline int64_t rdl_record_sums(const rdl_matmul_job *job) {
     return job->padded_k * job->value_size;
 }
@@ -118,8 +129,8 @@ static inline bool rdl_has_signed_zero(const rdl_operand_form *form) {
     return form->zero_points || rdl_activation_offset(form) != form->format.origin;
 }
 
-/* Sets `kind` and `wide` from the forms. */
-void rdl_matmul_classify(rdl_matmul_job *job);
+/* Sets `has_blocks`, `blocks`, `kind` and `wide` from the weights' scheme and the forms. */
+void rdl_matmul_classify(rdl_matmul_job *job, const rdl_scheme *weights);
 
 /* Whether the kernel for prepared weights computes this kind of matmul. */
 bool rdl_prepared_kernel_takes(const rdl_matmul_job *job);
@@ -128,6 +139,7 @@ bool rdl_prepared_kernel_takes(const rdl_matmul_job *job);
 void rdl_matmul_plan(rdl_matmul_job *job);
 void rdl_matmul_plan_prepared(rdl_matmul_job *job);
 void rdl_matmul_plan_floats(rdl_matmul_job *job);
+void rdl_matmul_plan_blocks(rdl_matmul_job *job);
 
 /* Runs matmuls that have one team. Their operands are open, no output is empty, and the
  * floating-point environment is the default one. */
@@ -153,6 +165,9 @@ typedef struct rdl_activation_rows {
 /* Quantizes them into the workspace, unless they came quantized. */
 void rdl_activation_rows_open(const rdl_matmul_job *job, rdl_matmul_workspace *workspace,
                               int64_t first, int64_t count, rdl_activation_rows *rows);
+
+/* A row of integer activations as signed bytes: in place, or in `bytes`, which is padded to 64. */
+const char *rdl_signed_bytes(const rdl_matmul_job *job, const rdl_rows *row, char *bytes);
 
 /* The `pack` of driver.c. */
 void rdl_pack_activations(const rdl_matmul_job *job, int worker, int64_t first, int64_t last);

@@ -16,7 +16,7 @@ enum {
 
 /* The columns that a word of a row holds. */
 static int64_t word_columns(const rdl_matmul_job *job) {
-    const rdl_row_form form = job->weight_form.format.form;
+    const rdl_row_form form = job->floats.format.form;
     return form == RDL_FORM_NIBBLES ? 8 : form == RDL_FORM_FLOATS ? 1 : 4;
 }
 
@@ -55,6 +55,7 @@ typedef struct strip_source {
     rdl_strip strip;
     int64_t panels;
     rdl_rows rows; /* Unless it is prepared. */
+    rdl_block_panels blocks;
 } strip_source;
 
 static void open_prepared(const rdl_matmul_job *job, const rdl_matmul_workspace *workspace,
@@ -79,6 +80,49 @@ static void open_prepared(const rdl_matmul_job *job, const rdl_matmul_workspace 
     strip->length = form->length;
     strip->next_cells.address = (uintptr_t)strip->cells + (uintptr_t)(source->panels * panel_size);
     strip->next_scales.address = (uintptr_t)scales + (uintptr_t)(count * size);
+}
+
+/* Of the scales, or the addends, that the plan's depth of a panel of blocks expands to. */
+static int64_t expanded_entries(const rdl_matmul_job *job) {
+    return job->floats.depth / job->blocks.shape.group * RDL_PANEL_ROWS;
+}
+
+static void open_blocks(const rdl_matmul_job *job, const rdl_matmul_workspace *workspace,
+                        int64_t row, strip_source *source) {
+    const int64_t count = rdl_min(source->panels, rdl_ceil_div(job->n - row, RDL_PANEL_ROWS));
+    source->blocks = (rdl_block_panels){&job->blocks,
+                                        job->weights.decoder.setup.codes->bytes +
+                                            row / RDL_PANEL_ROWS * rdl_block_panel_size(job),
+                                        count, 0};
+    rdl_strip *strip = &source->strip;
+    strip->cells = workspace->strip.cells;
+    strip->scales = workspace->strip.scales;
+    strip->zeros = workspace->strip.zeros;
+    strip->cells_apart = job->floats.depth * RDL_PANEL_ROWS;
+    strip->scales_apart = expanded_entries(job);
+    strip->length = strip->left = job->blocks.shape.group;
+    strip->next_scales.address = (uintptr_t)strip->scales;
+}
+
+/* Like columns_of(). Panels past the end repeat the last. */
+static rdl_strip expand_blocks(const rdl_matmul_job *job, const rdl_matmul_workspace *workspace,
+                               const strip_source *source, int64_t column) {
+    const rdl_block_map map = rdl_block_map_of(job->blocks.shape);
+    const int64_t size = rdl_block_panel_size(job), skipped = column / map.columns * map.size;
+    rdl_strip strip = source->strip;
+    strip.depth = rdl_min(job->floats.depth, job->k - column);
+    for (int64_t i = 0; i < source->panels; i++) {
+        const uint8_t *bytes = source->blocks.bytes + rdl_min(i, source->blocks.count - 1) * size;
+        job->kernels->expand_blocks(
+            &(rdl_block_panels){&job->blocks, bytes + skipped, 1, strip.depth},
+            &(rdl_expanded_panel){workspace->strip.cells + i * strip.cells_apart,
+                                  workspace->strip.scales + i * strip.scales_apart,
+                                  workspace->strip.zeros + i * strip.scales_apart});
+    }
+    strip.next_cells = (rdl_prefetch){(uintptr_t)source->blocks.bytes +
+                                          (uintptr_t)(source->panels * (size + skipped)),
+                                      (uintptr_t)rdl_ceil_div(4 * map.size, map.columns)};
+    return strip;
 }
 
 /* A word of each row of each panel, from rows that are `stride` bytes apart. */
@@ -153,11 +197,14 @@ static void multiply_strip(const rdl_matmul_job *job, const rdl_matmul_workspace
     strip_source source = {.strip = {.format = &plan->format, .prepared = true},
                            .panels = kernels->rows / RDL_PANEL_ROWS};
     const bool is_whole = row + kernels->rows <= rdl_round_up(job->n, RDL_PANEL_ROWS);
-    (plan->prepared && is_whole ? open_prepared : open_rows)(job, workspace, row, &source);
+    (plan->expands                ? open_blocks
+     : plan->prepared && is_whole ? open_prepared
+                                  : open_rows)(job, workspace, row, &source);
     source.strip.next_cells.step = RDL_PANEL_LINE;
     source.strip.next_scales.step = plan->scale_step;
     for (int64_t column = 0; column < job->k; column += plan->depth) {
-        const rdl_strip strip = columns_of(job, workspace, &source, column);
+        const rdl_strip strip =
+            (plan->expands ? expand_blocks : columns_of)(job, workspace, &source, column);
         tokens.values = piece_of(job, first, column);
         if (plan->fused) {
             kernels->fused(&strip, &tokens, plan->token_stride);
@@ -221,12 +268,15 @@ static void take_workspace(const rdl_matmul_job *job, rdl_arena *arena,
                            rdl_matmul_workspace *workspace) {
     const rdl_float_plan *plan = &job->floats;
     const int64_t rows = plan->kernels->rows, panels = rows / RDL_PANEL_ROWS;
-    const int64_t entries = panels * entries_of(&job->weight_form) + RDL_PADDING;
+    const int64_t entries =
+        panels * (plan->expands ? expanded_entries(job) : entries_of(&job->weight_form)) +
+        RDL_PADDING;
     rdl_activation_workspace_take(job, arena, 1, workspace);
-    workspace->weights = rdl_operand_workspace_take(arena, &job->weight_form, rows);
+    if (!plan->expands)
+        workspace->weights = rdl_operand_workspace_take(arena, &job->weight_form, rows);
     workspace->strip.cells = rdl_arena_take(arena, rows * plan->depth / word_columns(job), 4);
     workspace->strip.scales = rdl_arena_take(arena, entries, sizeof(float));
-    if (job->weight_form.zero_points)
+    if (job->weight_form.zero_points || plan->expands)
         workspace->strip.zeros = rdl_arena_take(arena, entries, sizeof(float));
     if (!plan->fused)
         workspace->strip.decoded =
@@ -266,8 +316,8 @@ static bool has_moderate_values(const rdl_view *x) {
 }
 
 static bool suits_bfloat16(const rdl_matmul_job *job) {
-    return job->given.x && !job->given.activations && job->x.dtype == RDL_BFLOAT16 &&
-           job->m > RDL_FUSED_TOKENS && job->k % 16 == 0 &&
+    return job->given.x && !job->given.activations && !job->floats.expands &&
+           job->x.dtype == RDL_BFLOAT16 && job->m > RDL_FUSED_TOKENS && job->k % 16 == 0 &&
            has_bfloat16_elements(&job->weight_form.format) && has_moderate_values(&job->x);
 }
 
@@ -277,24 +327,26 @@ void rdl_matmul_plan_floats(rdl_matmul_job *job) {
         rdl_kernel_set_for(job->team.executor.backend, job->team.executor.features);
     const rdl_operand_form *form = &job->weight_form;
     const rdl_setup *setup = &job->weights.decoder.setup;
-    const bool has_codes = form->format.form != RDL_FORM_FLOATS;
     rdl_float_plan *plan = &job->floats;
-    plan->kernels = set->bfloat16 && suits_bfloat16(job) ? set->bfloat16 : set->floats;
-    plan->prepared = has_codes && setup->codes->kind == RDL_PLANE_PANELS;
-    plan->fused = has_codes && job->m <= RDL_FUSED_TOKENS && job->k % word_columns(job) == 0;
-    plan->depth = !plan->fused     ? plan->kernels->depth
-                  : plan->prepared ? rdl_round_up(job->k, 128)
-                                   : FUSED_WORDS * word_columns(job);
-    plan->token_stride = plan->depth * plan->kernels->value_size + RDL_TOKEN_GAP;
-    if (has_codes && setup->scales) {
-        const int64_t bytes = plan->kernels->rows * form->per_row * setup->scales->bits / 8;
-        plan->scale_step = (uintptr_t)rdl_ceil_div(bytes * word_columns(job), job->k);
-    }
+    plan->expands = job->has_blocks && rdl_weights_are_panels(job);
     /* Prepared codes are unsigned. */
     plan->format = form->format;
     plan->format.flip = 0;
     for (int code = 0; code < 16; code++)
         plan->format.values[code] = form->format.values[(code ^ form->format.flip) % 16];
+    if (plan->expands) plan->format.form = RDL_FORM_EXPANDED;
+    const bool has_codes = plan->format.form != RDL_FORM_FLOATS;
+    plan->kernels = set->bfloat16 && suits_bfloat16(job) ? set->bfloat16 : set->floats;
+    plan->prepared = has_codes && !plan->expands && rdl_weights_are_panels(job);
+    plan->fused = has_codes && job->m <= RDL_FUSED_TOKENS && job->k % word_columns(job) == 0;
+    plan->depth = !plan->fused     ? plan->kernels->depth
+                  : plan->prepared ? rdl_round_up(job->k, 128)
+                                   : FUSED_WORDS * word_columns(job);
+    plan->token_stride = plan->depth * plan->kernels->value_size + RDL_TOKEN_GAP;
+    if (has_codes && !plan->expands && setup->scales) {
+        const int64_t bytes = plan->kernels->rows * form->per_row * setup->scales->bits / 8;
+        plan->scale_step = (uintptr_t)rdl_ceil_div(bytes * word_columns(job), job->k);
+    }
     job->driver = &driver;
     job->packing =
         (rdl_packing){.variant = plan->token_stride * 8 + plan->kernels->value_size,

@@ -180,7 +180,7 @@ static rdl_status open_operands(matmul_call *call) {
     }
     if (status == RDL_OK && given->quantized_x)
         status = open_operand(job, &job->x_form, &job->quantized_x);
-    rdl_matmul_classify(job);
+    rdl_matmul_classify(job, job->weights.decoder.storage.scheme);
     if (status != RDL_OK || (!given->sums32 && !given->sums64)) return status;
 
     if (job->kind != RDL_MATMUL_INTEGERS) {
@@ -273,7 +273,7 @@ static rdl_status multiply(rdl_context *context, matmul_call *calls, size_t coun
 }
 
 bool rdl_is_worth_preparing(const rdl_quantized *weights, const rdl_scheme *activations) {
-    if (!weights || !weights->scheme || !activations) return false;
+    if (!weights || !weights->scheme) return false;
     const rdl_shape shape = {weights->rank, weights->shape};
     int64_t count;
     if (rdl_shape_count("weights", shape, &count) != RDL_OK ||
@@ -284,9 +284,11 @@ bool rdl_is_worth_preparing(const rdl_quantized *weights, const rdl_scheme *acti
     rdl_float_env saved;
     rdl_float_env_enter(&saved);
     rdl_operand_describe(&job.team, weights->scheme, shape, count, &job.weight_form);
-    rdl_operand_describe(&job.team, activations, (rdl_shape){2, row}, job.k, &job.x_form);
+    if (activations)
+        rdl_operand_describe(&job.team, activations, (rdl_shape){2, row}, job.k, &job.x_form);
     rdl_float_env_leave(&saved);
-    rdl_matmul_classify(&job);
+    rdl_matmul_classify(&job, weights->scheme);
+    if (job.has_blocks || !activations) return job.has_blocks;
     return job.kind == RDL_MATMUL_FLOATS ? job.weight_form.format.form != RDL_FORM_FLOATS
                                          : rdl_prepared_kernel_takes(&job);
 }

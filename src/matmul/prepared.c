@@ -72,10 +72,7 @@ static const char *read_token(const rdl_matmul_job *job, const rdl_rows *row, ch
     const int offset = rdl_activation_offset(&job->x_form);
     *terms = (rdl_row_terms){.zero = row->format->origin - offset, .scale = row->scales[0]};
     if (row->zeros) terms->zero += (int64_t)row->zeros[0];
-    if (row->format->form == RDL_FORM_BYTES && row->format->origin == 128)
-        return (const char *)row->codes;
-    job->kernels->pack_integers(row, 0, rdl_round_up(job->k, 64), offset, 1, bytes, 0);
-    return bytes;
+    return rdl_signed_bytes(job, row, bytes);
 }
 
 /* Returns false if a token cannot be split as asked. */

@@ -337,7 +337,7 @@ static rdl_status open_outer_level(const rdl_setup *setup, rdl_part part, rdl_ou
     const rdl_status status = rdl_setup_outer(setup, part, &outer->setup);
     if (status != RDL_OK) return status;
     const rdl_grouping *grouping = &outer->setup.grouping;
-    outer->on_demand = grouping->groups > RDL_BATCH && rdl_groups_are_runs(grouping);
+    outer->on_demand = grouping->groups > 1 && rdl_groups_are_runs(grouping);
     return outer->on_demand ? RDL_OK : rdl_scale_table_decode(&outer->setup, &outer->table);
 }
 

@@ -6,6 +6,8 @@
 
 #define EACH_BYTE UINT64_C(0x0101010101010101)
 
+enum { WIDE = 16 }; /* The bytes of a vector on any processor. */
+
 /* How many codes of a part one block holds. */
 static int codes_in_block(const rdl_scheme *scheme, rdl_part part) {
     const int values = scheme->blocks->values;
@@ -102,6 +104,30 @@ RDL_INLINE void move_strided(field_move move, int bits, int64_t stride, bool wri
     }
 }
 
+/* The same for a stride of whole vectors. */
+RDL_INLINE void move_wide(field_move move, int bits, int64_t stride, bool write, uint8_t *stored,
+                          uint8_t *codes, int64_t count) {
+    typedef uint64_t vector __attribute__((vector_size(WIDE)));
+    const int per_byte = 8 / bits;
+    const uint64_t mask = ((1U << bits) - 1) * EACH_BYTE;
+    const uint64_t flip = move.flip * (UINT64_MAX / ((1U << bits) - 1));
+    for (; count > 0; count -= per_byte * stride, codes += per_byte * stride, stored += stride) {
+        for (int64_t j = 0; j < stride; j += WIDE) {
+            vector bytes = {0};
+            if (!write) memcpy(&bytes, stored + j, WIDE);
+            bytes ^= flip;
+            _Pragma("GCC unroll 8") for (int k = 0; k < per_byte; k++) {
+                vector own = {0};
+                if (write || move.merge) memcpy(&own, codes + k * stride + j, WIDE);
+                if (write) bytes ^= (own >> move.shift & mask) << k * bits;
+                if (!write) own |= (bytes >> k * bits & mask) << move.shift;
+                if (!write) memcpy(codes + k * stride + j, &own, WIDE);
+            }
+            if (write) memcpy(stored + j, &bytes, WIDE);
+        }
+    }
+}
+
 RDL_INLINE void move_blocks(field_move move, int bits, int64_t stride, int64_t count, bool write) {
     const int64_t size = rdl_code_size(bits);
     for (int64_t block = 0; block < move.blocks; block++) {
@@ -111,6 +137,8 @@ RDL_INLINE void move_blocks(field_move move, int bits, int64_t stride, int64_t c
             move_whole(move, size, write, stored, codes, count);
         } else if (bits == 1 && stride == 1) {
             move_single_bits(move, write, stored, codes, count);
+        } else if (stride % WIDE == 0) {
+            move_wide(move, bits, stride, write, stored, codes, count);
         } else {
             move_strided(move, bits, stride, write, stored, codes, count);
         }
@@ -151,16 +179,12 @@ RDL_INLINE void move_field(field_move move, int bits, int64_t stride, int64_t co
         move_blocks(move, 4, 16, 32, write);
     } else if (bits == 1 && stride == 1 && count == 32) {
         move_blocks(move, 1, 1, 32, write);
-    } else if (bits == 4 && stride == 16) {
-        move_blocks(move, 4, 16, count, write);
-    } else if (bits == 4 && stride == 32) {
-        move_blocks(move, 4, 32, count, write);
-    } else if (bits == 4 && stride == 64) {
-        move_blocks(move, 4, 64, count, write);
-    } else if (bits == 2 && stride == 32) {
-        move_blocks(move, 2, 32, count, write);
-    } else if (bits == 1 && stride == 32) {
-        move_blocks(move, 1, 32, count, write);
+    } else if (bits == 4) {
+        move_blocks(move, 4, stride, count, write);
+    } else if (bits == 2) {
+        move_blocks(move, 2, stride, count, write);
+    } else if (bits == 1) {
+        move_blocks(move, 1, stride, count, write);
     } else {
         move_blocks(move, bits, stride, count, write);
     }

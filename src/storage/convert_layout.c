@@ -27,14 +27,7 @@ rdl_status rdl_convert_layout(rdl_context *context, const rdl_quantized *from,
     if (status != RDL_OK) return status;
 
     const rdl_wide_kernels *kernels = &rdl_kernels_for(executor.backend).wide->only;
-    rdl_code_buffer buffer;
-    for (int part = 0; part < RDL_PARTS; part++) {
-        const int64_t total = source.planes[part].count;
-        for (int64_t first = 0; first < total; first += RDL_SPAN) {
-            const int64_t count = rdl_min(RDL_SPAN, total - first);
-            rdl_plane_read(kernels, &source.planes[part], first, count, &buffer);
-            rdl_plane_write(kernels, &target.planes[part], first, count, &buffer);
-        }
-    }
+    for (int part = 0; part < RDL_PARTS; part++)
+        rdl_plane_copy(kernels, &source.planes[part], 0, &target.planes[part]);
     return RDL_OK;
 }

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "kernels/matmul/prepared.h"
+#include "storage/block_panels.h"
 
 #define LOW_HALVES 0x0F0F0F0FU
 
@@ -24,7 +24,11 @@ const char *rdl_panels_fault(const rdl_scheme *scheme, rdl_shape shape) {
     const int bits = scheme->cast.element.bits;
     if (shape.rank != 2 || shape.sizes[0] == 0 || shape.sizes[1] == 0)
         return "a matrix with values";
-    if (bits != 4 && bits != 8) return "codes of 4 or 8 bits";
+    rdl_block_format blocks;
+    if (rdl_block_format_of(scheme, shape.sizes[1], &blocks)) return NULL;
+    if (scheme->blocks && (rdl_scale_is_nested(scheme) || scheme->offset_format || bits % 4 != 0))
+        return "rows of a multiple of 32 values";
+    if (bits != 4 && bits != 8) return "codes of 4 or 8 bits, or one of GGUF's types";
     if (!rdl_scale_is_computed(scheme) || rdl_scale_is_nested(scheme) || scheme->offset_format ||
         scheme->scale_format->cast.element.type == RDL_TYPE_OTHER) {
         return "one level of scales in fp32, fp16, bf16 or e8m0, and no offsets";
@@ -55,6 +59,11 @@ rdl_plane rdl_panels_of_bytes(int64_t rows, int64_t width) { return plane_of(8, 
 void rdl_panels_lay_out(const rdl_scheme *scheme, rdl_shape shape, rdl_plane planes[RDL_PARTS]) {
     const rdl_element *element = &scheme->cast.element;
     const int64_t rows = shape.sizes[0], width = shape.sizes[1];
+    rdl_block_format blocks;
+    if (rdl_block_format_of(scheme, width, &blocks)) {
+        rdl_block_panels_lay_out(scheme, blocks.shape, rows, width, planes);
+        return;
+    }
     const int64_t groups = width / rdl_max(1, group_length(scheme, width));
     planes[RDL_PART_CODES] = plane_of(element->bits, 32 / element->bits, rows, width);
     if (element->kind == RDL_ELEMENT_INTEGER && element->is_signed) {
@@ -87,6 +96,10 @@ RDL_INLINE void move_cells(uint8_t *stored, uint8_t *codes, int64_t count, size_
 
 RDL_INLINE void move_row(const rdl_plane *plane, int64_t row, int64_t column, int64_t count,
                          uint8_t *codes, bool write) {
+    if (plane->block.codes > 0) {
+        rdl_block_panels_move(plane, row, column, count, codes, write);
+        return;
+    }
     const int64_t size = cell_size(plane), lane = row % RDL_PANEL_ROWS,
                   cells = count / plane->cell_codes;
     uint8_t *stored = plane->bytes + (row - lane) * plane->row_size +
@@ -106,7 +119,7 @@ RDL_INLINE void move_row(const rdl_plane *plane, int64_t row, int64_t column, in
 /* Codes of one cell, but not all of them. */
 static void move_some(const rdl_plane *plane, int64_t row, int64_t column, int64_t count,
                       uint8_t *codes, bool write) {
-    uint8_t cell[8];
+    uint8_t cell[RDL_SEGMENT];
     const int64_t skipped = column % plane->cell_codes;
     move_row(plane, row, column - skipped, plane->cell_codes, cell, false);
     memcpy(write ? cell + skipped : codes, write ? codes : cell + skipped, (size_t)count);

@@ -4,7 +4,8 @@
  * the first cell of each of its rows, then the second, and so on. A cell of scales or zero points
  * is one code. A cell of codes is four bytes: four 8-bit codes, or eight 4-bit ones with the first
  * four in the low halves. A signed integer there has half its range added, and the last panel is
- * filled up with copies of the last row. */
+ * filled up with copies of the last row. Most of GGUF's types have other panels: see
+ * block_panels.h. */
 #ifndef RDL_STORAGE_PANELS_H
 #define RDL_STORAGE_PANELS_H
 

@@ -216,3 +216,13 @@ void rdl_plane_write(const rdl_wide_kernels *kernels, const rdl_plane *plane, in
         write_packed(kernels, plane, cursor_at(plane, index), count, codes);
     }
 }
+
+void rdl_plane_copy(const rdl_wide_kernels *kernels, const rdl_plane *from, int64_t first,
+                    const rdl_plane *to) {
+    rdl_code_buffer buffer;
+    for (int64_t index = 0; index < to->count; index += RDL_SPAN) {
+        const int64_t count = rdl_min(RDL_SPAN, to->count - index);
+        rdl_plane_read(kernels, from, first + index, count, &buffer);
+        rdl_plane_write(kernels, to, index, count, &buffer);
+    }
+}

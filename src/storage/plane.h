@@ -36,7 +36,12 @@ typedef struct rdl_plane {
     int64_t width, row_size; /* Codes and bytes from one padded row, or block, to the next. */
     uint8_t filler;          /* The code that completes the last byte of a high-first plane. */
     uint8_t cell_codes,
-        flip;        /* In panels: the codes of a cell, and what its bytes are XORed with. */
+        flip; /* In panels: the codes of a cell, and what its bytes are XORed with. */
+    /* In panels of blocks: the plane's codes in one, which are a power of two, the block's bytes,
+     * the plane's first among them, and the lowest bit of a code that shares its byte. */
+    struct {
+        uint16_t codes, size, start, place;
+    } block;
     bool borrowed;   /* It lies in the buffer of the codes. */
     int field_count; /* In blocks. Those with the lowest bits of codes come first. */
     rdl_placed_field fields[3];
@@ -68,5 +73,9 @@ void rdl_plane_read(const rdl_wide_kernels *kernels, const rdl_plane *plane, int
                     int64_t count, rdl_code_buffer *buffer);
 void rdl_plane_write(const rdl_wide_kernels *kernels, const rdl_plane *plane, int64_t index,
                      int64_t count, rdl_code_buffer *buffer);
+
+/* Fills `to` with the codes of `from`, starting at its code `first`. */
+void rdl_plane_copy(const rdl_wide_kernels *kernels, const rdl_plane *from, int64_t first,
+                    const rdl_plane *to);
 
 #endif

@@ -26,10 +26,24 @@ typedef struct result {
 
 /* The schemes that have kernels of their own would seldom meet by chance. */
 static rdl_scheme *take_operand_scheme(void) {
-    static const char *const usual[] = {
-        "int8:group=row", "uint8",           "q8_0",          "q4_0",           "q5_0",
-        "q4_1",           "int8:group=32",   "int4:group=32", "mxfp4",          "uint4:group=64",
-        "int8",           "uint8:group=row", "nf4",           "e4m3:group=row", "int4:group=row"};
+    static const char *const usual[] = {"int8:group=row",
+                                        "uint8",
+                                        "q8_0",
+                                        "q4_0",
+                                        "q5_0",
+                                        "q4_1",
+                                        "int8:group=32",
+                                        "int4:group=32",
+                                        "mxfp4",
+                                        "uint4:group=64",
+                                        "int8",
+                                        "uint8:group=row",
+                                        "nf4",
+                                        "e4m3:group=row",
+                                        "int4:group=row",
+                                        "q4_k",
+                                        "q6_k",
+                                        "iq4_nl"};
     return one_in(2) ? take_scheme() : parse_scheme(TAKE_FROM(usual));
 }
 

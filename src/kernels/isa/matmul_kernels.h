@@ -3,6 +3,7 @@
 #define RDL_KERNELS_ISA_MATMUL_KERNELS_H
 
 #include "kernels/layers/loops.h"
+#include "kernels/matmul/block_loops.h"
 #include "kernels/matmul/gemm.h"
 #include "kernels/matmul/gemv.h"
 #include "kernels/matmul/split_loops.h"
@@ -14,7 +15,8 @@
         .pack_integers = kernel_pack_integers, .pack_scales = kernel_pack_scales,                  \
         .sum_segments = kernel_sum_segments, .gemm = kernel_gemm, .arrange = kernel_arrange,       \
         .gemv = kernel_gemv, .prepared = kernel_prepared, .token_layout = kernel_token_layout,     \
-        SPLIT_KERNELS, .finish = kernel_finish, .layers = LAYER_KERNELS                            \
+        SPLIT_KERNELS, .blocks = kernel_blocks, .expand_blocks = kernel_expand_blocks,             \
+        .finish = kernel_finish, .layers = LAYER_KERNELS                                           \
     }
 
 #endif

@@ -13,6 +13,13 @@ typedef int16_t vshorts __attribute__((vector_size(VECTOR)));
 #define EVERY_BYTE 0x01010101U
 #define NIBBLES 0x0F0F0F0FU
 
+/* Left to itself, gcc reorders a chain of integer sums into a tree, and runs out of registers. */
+#if defined(LANES_SUM_PAIRS) && defined(__AVX2__)
+#define KEEP_IN_REGISTER(sum) __asm__("" : "+v"(sum))
+#else
+#define KEEP_IN_REGISTER(sum) (void)0
+#endif
+
 typedef struct format_constants {
     rdl_row_format format;
     nibble_table nibbles;

@@ -16,6 +16,7 @@
 #include <roundel/matmul.h>
 
 #include "kernels/layers/layers.h"
+#include "kernels/matmul/blocks.h"
 #include "kernels/matmul/prepared.h"
 #include "kernels/matmul/split.h"
 
@@ -26,10 +27,11 @@ enum {
 };
 
 typedef enum rdl_row_form {
-    RDL_FORM_NIBBLES, /* Any 4-bit element with finite values. */
-    RDL_FORM_BYTES,   /* An integer in each byte. */
-    RDL_FORM_FLOAT8,  /* With subnormals, two zeros, and finite codes that fit float16's fields. */
-    RDL_FORM_FLOATS,  /* Decoded and scaled already. */
+    RDL_FORM_NIBBLES,  /* Any 4-bit element with finite values. */
+    RDL_FORM_BYTES,    /* An integer in each byte. */
+    RDL_FORM_FLOAT8,   /* With subnormals, two zeros, and finite codes that fit float16's fields. */
+    RDL_FORM_FLOATS,   /* Decoded and scaled already. */
+    RDL_FORM_EXPANDED, /* Only in strips: an rdl_expanded_panel, whose addends are their `zeros`. */
 } rdl_row_form;
 
 typedef struct rdl_row_format {
@@ -161,6 +163,9 @@ typedef struct rdl_matmul_kernels {
      * BYTES that is not `scaled`, with up to RDL_SMALL_TILE such tokens `stride` bytes apart. */
     bool (*split)(const char *values, int64_t depth, rdl_split split, rdl_split_token *token);
     void (*prepared_split)(const rdl_prepared_tile *tile, rdl_split split, int64_t stride);
+
+    void (*blocks)(const rdl_block_panels *panels, const rdl_block_tile *tile);
+    void (*expand_blocks)(const rdl_block_panels *panel, const rdl_expanded_panel *out);
 
     void (*finish)(const rdl_epilogue *epilogue);
 

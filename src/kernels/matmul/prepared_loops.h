@@ -43,13 +43,6 @@ static rdl_token_layout kernel_token_layout(rdl_prepared_form form, bool scaled)
 
 typedef uint16_t vhalves __attribute__((vector_size(VECTOR)));
 
-/* Left to itself, gcc reorders a chain of integer sums into a tree, and runs out of registers. */
-#if defined(LANES_SUM_PAIRS) && defined(__AVX2__)
-#define KEEP_IN_REGISTER(sum) __asm__("" : "+v"(sum))
-#else
-#define KEEP_IN_REGISTER(sum) (void)0
-#endif
-
 /* What is constant in one loop. */
 typedef struct tile_shape {
     rdl_prepared_form form;

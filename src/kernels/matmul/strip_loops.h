@@ -95,13 +95,15 @@ LANE_INLINE void read_column(const rdl_strip *strip, const format_constants *c, 
             const int64_t place = (int64_t)(4 * v + i % 2 * 2 + i / 2) * LANES;
             out[v] = load_values((const char *)cells->halves, place, RDL_FLOAT16) * c->half_unit;
         }
+        if (shape.form == RDL_FORM_EXPANDED) out[v] = v_from_int(v_byte_of(cells->codes[v], i));
         if (shape.form == RDL_FORM_BYTES)
             out[v] = v_from_int((vbits)((vsigned)(cells->codes[v] << (24 - 8 * i)) >> 24));
     }
     if (shape.form == RDL_FORM_BYTES && __builtin_expect(c->format.origin != 128, 0)) {
         UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) out[v] += (float)(128 - c->format.origin);
     }
-    if (shape.form != RDL_FORM_FLOAT8 && __builtin_expect(at->zeros != NULL, 0)) {
+    if (shape.form == RDL_FORM_FLOAT8 || shape.form == RDL_FORM_EXPANDED) return;
+    if (__builtin_expect(at->zeros != NULL, 0)) {
         UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) out[v] -=
             v_load(at->zeros + vector_offset(v, 4 * strip->scales_apart));
     }
@@ -125,7 +127,10 @@ LANE_INLINE void take_cells(const rdl_strip *strip, const format_constants *c, c
                 earlier[v] = w[v];
                 continue;
             }
-            w[v] *= v_load(at->scales + vector_offset(v, 4 * strip->scales_apart));
+            const int64_t entry = vector_offset(v, 4 * strip->scales_apart);
+            w[v] = shape.form == RDL_FORM_EXPANDED
+                       ? v_fma(w[v], v_load(at->scales + entry), v_load(at->zeros + entry))
+                       : w[v] * v_load(at->scales + entry);
             if (!shape.tokens) v_store(at->decoded + place, w[v]);
             UNROLLED for (int t = 0; t < shape.tokens; t++) {
                 const float *x = (const void *)(at->values + t * at->token_stride);
@@ -193,6 +198,8 @@ LANE_INLINE void take_any_strip(const rdl_strip *strip, int count, const rdl_str
         take_strip(strip, (cell_shape){RDL_FORM_BYTES, false, count}, tokens, at);
     } else if (strip->format->form == RDL_FORM_FLOAT8) {
         take_strip(strip, (cell_shape){RDL_FORM_FLOAT8, false, count}, tokens, at);
+    } else if (VALUE_SIZE == 4 && strip->format->form == RDL_FORM_EXPANDED) {
+        take_strip(strip, (cell_shape){RDL_FORM_EXPANDED, false, count}, tokens, at);
     } else if (strip->prepared) {
         take_strip(strip, (cell_shape){RDL_FORM_NIBBLES, true, count}, tokens, at);
     } else {

@@ -161,6 +161,7 @@ static void kernel_pack_floats(const rdl_rows *rows, int64_t column, int64_t cou
     case RDL_FORM_BYTES: pack_floats_by(rows, RDL_FORM_BYTES, column, count, out, stride); break;
     case RDL_FORM_FLOAT8: pack_floats_by(rows, RDL_FORM_FLOAT8, column, count, out, stride); break;
     case RDL_FORM_FLOATS: pack_floats_by(rows, RDL_FORM_FLOATS, column, count, out, stride); break;
+    case RDL_FORM_EXPANDED: break;
     }
 }
 

@@ -30,6 +30,7 @@ static void draw_format(strip_case *test) {
     static const char *const floats[] = {"e4m3", "e5m2", "e3m4", "float:exp=2,man=5,bias=-1"};
     rdl_row_format *format = &test->format;
     *format = (rdl_row_format){.form = (rdl_row_form)draw_between(0, RDL_FORM_FLOAT8)};
+    if (test->kernels->value_size == 4 && draw_one_in(4)) format->form = RDL_FORM_EXPANDED;
     if (format->form == RDL_FORM_FLOAT8)
         format->element = &scheme_named(floats[draw_between(0, 3)])->cast.element;
     if (format->form == RDL_FORM_BYTES) {
@@ -49,7 +50,8 @@ static void draw_scales(strip_case *test) {
     strip->scales_apart = groups * RDL_PANEL_ROWS;
     float *scales = buffer_new("scales", BUFFER_ALIGNED, NULL, rows * groups, 4);
     float *zeros = buffer_new("zeros", BUFFER_ALIGNED, NULL, rows * groups, 4);
-    const bool has_zeros = test->format.form != RDL_FORM_FLOAT8 && draw_one_in(3);
+    const bool has_zeros = test->format.form == RDL_FORM_EXPANDED ||
+                           (test->format.form != RDL_FORM_FLOAT8 && draw_one_in(3));
     for (int64_t i = 0; i < rows * groups; i++) {
         const int64_t row = i / strip->scales_apart * RDL_PANEL_ROWS + i % RDL_PANEL_ROWS;
         const int64_t group = i / RDL_PANEL_ROWS % groups;
@@ -66,6 +68,7 @@ static void draw_scales(strip_case *test) {
 static float element_of(const strip_case *test, const uint8_t *cell, int64_t k) {
     const rdl_row_format *format = &test->format;
     if (format->form == RDL_FORM_FLOAT8) return (float)reference_decode(format->element, cell[k]);
+    if (format->form == RDL_FORM_EXPANDED) return cell[k];
     if (format->form == RDL_FORM_BYTES) return (float)((cell[k] ^ format->flip) - format->origin);
     const bool high = test->strip.prepared ? k >= 4 : (k % 2 == 0) == format->high_first;
     const uint8_t byte = cell[test->strip.prepared ? k % 4 : k / 2];
@@ -89,7 +92,7 @@ static void draw_cells(strip_case *test, int64_t columns) {
         for (int64_t k = 0; k < strip->depth; k++) {
             test->elements[row][k] =
                 element_of(test, first + k / columns * RDL_PANEL_LINE, k % columns) -
-                test->zeros[row][group_of(strip, k)];
+                (test->format.form == RDL_FORM_EXPANDED ? 0 : test->zeros[row][group_of(strip, k)]);
         }
     }
     strip->cells = buffer_freeze(cells);
@@ -124,7 +127,10 @@ static float expected_sum(const strip_case *test, int64_t token, int64_t row) {
         const int64_t group = group_of(strip, k);
         const float scale = test->scales[row][group];
         if (test->kernels->value_size == 4) {
-            total = fmaf(test->elements[row][k] * scale, test->values[token][k], total);
+            const float weight = test->format.form == RDL_FORM_EXPANDED
+                                     ? fmaf(test->elements[row][k], scale, test->zeros[row][group])
+                                     : test->elements[row][k] * scale;
+            total = fmaf(weight, test->values[token][k], total);
             continue;
         }
         /* The instruction takes the second of each pair first. */

@@ -35,7 +35,8 @@ extern const check_kernel check_cast[], check_measure[], check_scale[], check_of
     check_pack[], check_random[], check_compare[], check_accumulate[], check_update[],
     check_transformer[];
 /* These run for each kernel set of a backend. */
-extern const check_kernel check_matmul[], check_prepared[], check_strips[], check_layers[];
+extern const check_kernel check_matmul[], check_prepared[], check_blocks[], check_strips[],
+    check_layers[];
 
 /* report.c */
 

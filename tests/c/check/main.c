@@ -12,8 +12,8 @@ static const check_kernel *const families[] = {
     check_cast,   check_measure, check_scale,      check_offsets, check_pack,
     check_random, check_compare, check_accumulate, check_update,  check_transformer};
 
-static const check_kernel *const matmul_families[] = {check_matmul, check_prepared, check_strips,
-                                                      check_layers};
+static const check_kernel *const matmul_families[] = {check_matmul, check_prepared, check_blocks,
+                                                      check_strips, check_layers};
 
 static const char usage[] =
     "usage: roundel_check [--seed N] [--repeat N] [--bench] [FILTER]\n"

@@ -44,6 +44,7 @@ float reference_weight(const rdl_rows *rows, int64_t row, int64_t column) {
     const rdl_row_format *format = rows->format;
     float element = 0;
     switch (format->form) {
+    case RDL_FORM_EXPANDED: /* Rows never have it. */
     case RDL_FORM_FLOATS: return float_at(rows->codes + row * rows->stride, column);
     case RDL_FORM_NIBBLES:
         element = format->values[code_at(rows, row, column)] - zero_point_at(rows, row, column);

@@ -496,6 +496,28 @@ static void check_strips(size_t step) {
     check((matmul_case){"nf4", NULL, 515, 19, 1100, .large = true});
 }
 
+/* Each of GGUF's other types, prepared or in any layout: over tiles, panels and threads. */
+static void check_blocks(size_t step) {
+    static const char *const types[] = {"q2_k", "q3_k", "q4_k", "q5_k",   "q6_k",
+                                        "q4_1", "q5_0", "q5_1", "iq4_nl", "iq4_xs"};
+    static const char *const inputs[] = {
+        "int8:group=32", "int8:group=row", "mxfp4", NULL, "uint8:group=row", "q4_k"};
+    static const int64_t depths[] = {64, 256, 512, 576};
+    for (size_t i = 0; i < 2 * COUNT(types); i += step) {
+        prepared = i % 2;
+        const char *w = types[i / 2];
+        for (size_t k = 0; k < COUNT(inputs); k += step)
+            check((matmul_case){w, inputs[k], below(2) ? 1 : 2 + (int64_t)below(4),
+                                1 + (int64_t)below(40), PICK(depths), .large = false});
+        check(
+            (matmul_case){w, "int8:group=32", 2, 17, 256, .extreme = below(2) ? LOWEST : HIGHEST});
+    }
+    check((matmul_case){"q5_0", "int8:group=row", 3, 20, 32, .large = false});
+    if (step == 1) check((matmul_case){"q4_k", "q8_0", 547, 115, 256, .large = true});
+    if (step == 1) check((matmul_case){"q6_k", NULL, 9, 150, 1280, .large = true});
+    prepared = false;
+}
+
 /* Dot products of bfloat16 would flush the smallest of these, and overflow on the largest. */
 static void check_bfloat16(void) {
     static const char *const texts[] = {"int8:group=row", "uint4:group=96", "nvfp4",
@@ -517,6 +539,7 @@ static void check_all(long rounds) {
     check_large();
     check_prepared(1);
     check_strips(1);
+    check_blocks(1);
     check_bfloat16();
 }
 
@@ -525,6 +548,7 @@ static void check_sample(void) {
     check_pairs(5);
     check_prepared(5);
     check_strips(7);
+    check_blocks(3);
     check_bfloat16();
     check((matmul_case){"uint8:group=row", "int8:group=row", 2, 2, 70001, .extreme = LOWEST});
     check((matmul_case){"uint8:group=row", "uint8:group=row", 17, 7, 300, .extreme = HIGHEST});

@@ -37,7 +37,14 @@ static bool is_e2m1(const rdl_scheme_info *info) {
 
 static bool is_integer(const rdl_scheme_info *info) {
     if (strcmp(info->kind, "float") == 0) return is_e2m1(info);
-    return strcmp(info->kind, "codebook") != 0 && info->bits <= 8;
+    return strcmp(info->kind, "codebook") != 0 && info->bits <= 8 && !info->offset_format;
+}
+
+/* GGUF's types that are no plain integers in groups of 32. */
+static bool has_own_block_formula(const rdl_scheme_info *info, int64_t depth) {
+    const char *type = info->gguf_type;
+    return type && (strstr(type, "_k") || strstr(type, "_1") || strstr(type, "iq4")) &&
+           depth % 32 == 0;
 }
 
 static int integer_of(const rdl_scheme_info *info, uint8_t code) {
@@ -58,11 +65,18 @@ static void read_integers(const rdl_quantized *quantized, const rdl_scheme_info 
         EXPECT_OK(rdl_unpack(NULL, quantized, RDL_PART_SCALES, scales, 4 * (size_t)groups));
     if (info->has_zero_point)
         EXPECT_OK(rdl_unpack(NULL, quantized, RDL_PART_ZERO_POINTS, zeros, (size_t)groups));
+    if (info->offset_format) {
+        operand->offsets = allocate(groups, sizeof *operand->offsets);
+        EXPECT_OK(
+            rdl_unpack(NULL, quantized, RDL_PART_OFFSETS, operand->offsets, 4 * (size_t)groups));
+    }
+    const float *table = rdl_scheme_table(quantized->scheme, NULL);
     operand->integers = allocate(count, sizeof *operand->integers);
     operand->scales = allocate(count, sizeof *operand->scales);
     for (int64_t i = 0; i < count; i++) {
         const int64_t group = group_of(tiles, operand->depth, i);
         operand->integers[i] = integer_of(info, codes[i]) - integer_of(info, zeros[group]);
+        if (table) operand->integers[i] = (int)table[codes[i]];
         operand->scales[i] = scales[group] * (float)info->min_positive;
     }
     free(codes);
@@ -77,10 +91,12 @@ plain_operand read_operand(const rdl_quantized *quantized) {
     EXPECT_OK(rdl_dequantize(NULL, quantized, &values));
     rdl_scheme_info info = {.struct_size = sizeof info};
     EXPECT_OK(rdl_scheme_describe(quantized->scheme, &info));
-    if (!is_integer(&info)) return operand;
+    if (has_own_block_formula(&info, depth)) operand.gguf_group = info.group_length;
+    if (!is_integer(&info) && !operand.gguf_group) return operand;
 
     const tiling tiles = tiling_of(info.group, rows, depth);
     read_integers(quantized, &info, tiles, &operand);
+    if (!is_integer(&info)) return operand;
     operand.offset = info.has_zero_point || (strcmp(info.kind, "uint") == 0 && info.bits == 8);
     if (info.group && strcmp(info.group, "axis1") == 0) return operand;
     operand.by_rows = tiles.flat ? tiles.flat % depth == 0 : tiles.width >= depth;
@@ -94,6 +110,7 @@ void free_operand(plain_operand *operand) {
     free(operand->values);
     free(operand->integers);
     free(operand->scales);
+    free(operand->offsets);
 }
 
 int64_t exact_sum(const plain_operand *x, int64_t i, const plain_operand *w, int64_t j,
@@ -110,10 +127,29 @@ static float scaled_sum(const plain_operand *x, int64_t i, const plain_operand *
     return sum * w->scales[j * w->depth + begin] * x->scales[i * x->depth + begin];
 }
 
+static float gguf_term(const plain_operand *x, int64_t i, const plain_operand *w, int64_t j,
+                       int64_t begin) {
+    float term = 0;
+    for (int64_t k = begin; k < begin + 32; k += w->gguf_group) {
+        const int64_t place = j * w->depth + k;
+        term = fmaf((float)exact_sum(x, i, w, j, k, k + w->gguf_group), w->scales[place], term);
+        int sum = 0;
+        for (int64_t at = k; at < k + w->gguf_group; at++)
+            sum += x->integers[i * x->depth + at];
+        if (w->offsets) term = fmaf((float)-sum, w->offsets[place / w->gguf_group], term);
+    }
+    return term * x->scales[i * x->depth + begin];
+}
+
 float ordered_sum(const plain_operand *x, int64_t i, const plain_operand *w, int64_t j) {
     const int64_t depth = x->depth;
     if (x->by_rows && w->by_rows) return scaled_sum(x, i, w, j, 0, depth);
     float sum = 0;
+    if (x->by_blocks && w->gguf_group && !x->offset) {
+        for (int64_t k = 0; k < depth; k += 32)
+            sum += gguf_term(x, i, w, j, k);
+        return sum;
+    }
     if (x->by_blocks && w->by_blocks && !x->offset) {
         for (int64_t k = 0; k < depth; k += 32)
             sum += scaled_sum(x, i, w, j, k, k + 32 < depth ? k + 32 : depth);

@@ -13,6 +13,8 @@ typedef struct plain_operand {
     float *scales;
     bool by_rows, by_blocks; /* Each group is whole rows; or that, or a multiple of 32 in a row. */
     bool offset;             /* It has a zero point, or is uint8. */
+    int64_t gguf_group; /* The length of a group, for weights under the formula of GGUF's blocks. */
+    float *offsets;     /* Of each group; NULL if there are none. */
 } plain_operand;
 
 /* `quantized` is a matrix that is not empty. */

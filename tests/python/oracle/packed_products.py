@@ -3,12 +3,13 @@
 import numpy as np
 
 from .elements import quiet
-from .formats import NAMED, Integer
+from .formats import NAMED, PRESETS, Integer
 from .layout import group_numbers
 from .precision import narrow, widen
 from .products import _add_to_odd
 
 BLOCK = 32
+GGUF_BLOCKS = "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"
 
 
 def _groups(parts):
@@ -18,6 +19,8 @@ def _groups(parts):
 
 def _is_integer(parts):
     element = parts.recipe.element
+    if parts.offsets is not None:
+        return False
     return element == NAMED["e2m1"].element or (isinstance(element, Integer) and element.bits <= 8)
 
 
@@ -35,13 +38,19 @@ def _steps(parts):
     return levels.astype(np.int64), scales[groups] * np.float32(step)
 
 
+def _is_in_gguf_blocks(w):
+    return w.shape[1] % BLOCK == 0 and any(w.recipe == PRESETS[name] for name in GGUF_BLOCKS)
+
+
 def kind_of(x, w):
-    if not (_is_integer(x) and _is_integer(w)):
+    if not (_is_integer(x) and (_is_integer(w) or _is_in_gguf_blocks(w))):
         return "float"
-    if all(_has_one_scale_for(parts, parts.shape[1]) for parts in (x, w)):
+    if _is_integer(w) and all(_has_one_scale_for(parts, parts.shape[1]) for parts in (x, w)):
         return "integer"
     offset = x.zero_points is not None or x.recipe.element.max_code > 127
-    in_blocks = all(_has_one_scale_for(parts, BLOCK) for parts in (x, w))
+    in_blocks = _has_one_scale_for(x, BLOCK) and (
+        _has_one_scale_for(w, BLOCK) or _is_in_gguf_blocks(w)
+    )
     return "block" if in_blocks and not offset else "float"
 
 
@@ -56,6 +65,23 @@ def _terms(x, w, length):
         yield widen(exact).astype(np.float32) * s_w[:, k] * s_x[:, k, None]
 
 
+def _add_product(total, a, b):
+    """A fused multiply-add."""
+    return _add_to_odd(widen(total), widen(a) * widen(b)).astype(np.float32)
+
+
+def _gguf_terms(x, w):
+    (q_x, s_x), (q_w, s_w), length = _steps(x), _steps(w), int(w.recipe.group)
+    for start in range(0, x.shape[1], BLOCK):
+        term = np.zeros((x.shape[0], w.shape[0]), np.float32)
+        for k in range(start, start + BLOCK, length):
+            a, b = q_x[:, k : k + length], q_w[:, k : k + length]
+            term = _add_product(term, a @ b.T, s_w[:, k])
+            if w.offsets is not None:
+                term = _add_product(term, -a.sum(1, keepdims=True), w.offsets[:, k // length])
+        yield term * s_x[:, start, None]
+
+
 @quiet
 def sums(x, w):
     """The float32 sums of a product with quantized activations."""
@@ -64,10 +90,10 @@ def sums(x, w):
         return next(_terms(x, w, x.shape[1]))
     total = np.zeros((x.shape[0], w.shape[0]), np.float32)
     if kind == "block":
-        return sum(_terms(x, w, BLOCK), total)
+        return sum(_gguf_terms(x, w) if _is_in_gguf_blocks(w) else _terms(x, w, BLOCK), total)
     a, b = (widen(parts.values(np.dtype(np.float32))) for parts in (x, w))
     for k in range(x.shape[1]):
-        total = _add_to_odd(widen(total), a[:, k, None] * b[:, k]).astype(np.float32)
+        total = _add_product(total, a[:, k, None], b[:, k])
     return total
 
 

@@ -338,7 +338,7 @@ def test_a_quantized_directory_is_dequantized_before_another_scheme(capsys):
         ("llama", "q4_0", "int8:group=row", "int8:group=row"),
         ("llama", "q8_0", None, None),
         ("llama", "nf4", None, None),
-        ("llama", "q4_1", None, None),
+        ("llama", "q5_1", None, None),
         ("llama", {"*.down_proj": "q8_0", "*": "q4_0"}, None, None),
         ("gpt2", "q4_0", None, None),
     ],

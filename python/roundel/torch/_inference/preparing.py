@@ -25,9 +25,7 @@ def is_worthwhile(weights: Packed[Tensor], activations: Scheme | None) -> bool:
     """Whether matmuls with such activations would be faster."""
     is_here = type(weights.codes) is Tensor and weights.codes.is_cpu
     description = weights.scheme, weights.layout, weights.shape
-    return (
-        is_here and activations is not None and _core.is_worth_preparing(*description, activations)
-    )
+    return is_here and _core.is_worth_preparing(*description, activations)
 
 
 def convert(weights: Packed[Tensor], layout: str) -> Packed[Tensor]:

@@ -92,7 +92,7 @@ class Storage:
     @property
     def address(self) -> int:
         """A number that no other matrix has, and that preparing this one does not change."""
-        may_move = self.prepares and self._activations is not None
+        may_move = self.is_pending or self.held.layout == PREPARED
         return id(self) if may_move else self.held.codes.data_ptr()
 
     @property

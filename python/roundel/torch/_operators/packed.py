@@ -256,6 +256,14 @@ def _look_up(indices: Tensor, weights: Packed[Tensor], dtype: torch.dtype) -> Te
     return out
 
 
+def _may_be_prepared(weights: Packed[Tensor], activations: str | None) -> bool:
+    shape = weights.shape
+    is_known = all(isinstance(size, int) for size in shape)
+    return activations is not None or (
+        is_known and _core.is_worth_preparing(weights.scheme, "native", shape, None)
+    )
+
+
 def _remember(ctx: Any, x: Tensor, weights: Packed[Tensor], may_be_prepared: bool) -> None:
     """Keep the weights, which are all that a derivative needs: the input is not held."""
     # Activation checkpointing takes saved tensors from a second pass, when they could have another
@@ -275,7 +283,7 @@ class _LinearDerivative(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, modes: tuple[bool, bool], *inputs: Any) -> Any:
         weights, (_, activations, ctx.result_dtype) = unflatten(inputs[1:], 3)
-        _remember(ctx, inputs[0], weights, activations is not None)
+        _remember(ctx, inputs[0], weights, _may_be_prepared(weights, activations))
         return below_autograd(_linear, modes, *inputs)
 
     @staticmethod

@@ -53,6 +53,8 @@ def is_prepared(model):
         ("uint4:group=32", ACTIVATIONS, True),
         ("int8:group=row", "int8:group=row", True),
         ("q4_0", None, False),
+        ("q4_k", None, True),
+        ("q5_1", ACTIVATIONS, True),
         ("nf4", ACTIVATIONS, True),
         ("dynamic8:group=32", ACTIVATIONS, False),
         ("int8:group=row", "uint8:group=row", True),
@@ -60,6 +62,20 @@ def is_prepared(model):
 )
 def test_only_what_gains_is_prepared(scheme, activations, prepared):
     assert is_prepared(packed(0, scheme, activations)) == prepared
+
+
+@pytest.mark.parametrize("scheme", ["q4_k", "q5_0"])
+def test_blocks_that_are_prepared_for_floats_train_and_save(scheme, tmp_path):
+    model, x = packed(0, scheme, None), X.clone().requires_grad_()
+    weight = roundel.quantize(floats()[0].weight.detach(), scheme)
+    y = checkpoint(model, x, use_reentrant=False)
+    y.sum().backward()
+    assert is_prepared(model)
+    assert torch.allclose(x.grad, (y > 0).float() @ weight.dequantize(), atol=1e-5)  # Any order.
+    save_model(model, tmp_path / "model.safetensors")
+    other = floats(1)
+    load_model(tmp_path / "model.safetensors", other)
+    assert torch.equal(other(X), y)
 
 
 @torch.no_grad()
