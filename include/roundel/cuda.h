@@ -3,9 +3,10 @@
  *
  * Every tensor and buffer is in the device's memory; descriptions and schemes are the host's.
  * Tensors are dense, aligned to their values, and float32, float16 or bfloat16. The GGUF layout is
- * refused. Once a device is prepared, a call only puts work on the stream: it never waits or
- * allocates there, so it can be captured in a CUDA graph. A failure of the driver is
- * RDL_DEVICE_ERROR or RDL_DEVICE_UNSUPPORTED. */
+ * refused, as are schemes with outer offsets or a signed_max outer scale. Once a device is
+ * prepared, a call only puts work on the stream: it never waits or allocates there, so it can be
+ * captured in a CUDA graph. A failure of the driver is RDL_DEVICE_ERROR or RDL_DEVICE_UNSUPPORTED.
+ */
 #ifndef ROUNDEL_CUDA_H
 #define ROUNDEL_CUDA_H
 

@@ -210,13 +210,13 @@ static void fill_batch(const step_plan *plan, const step_member *first, rdl_cuda
     job->update = rdl_update_at(&plan->optimizer, first->step, NULL);
     job->coders = first->family->coders;
     memcpy(job->moments, first->family->moments, sizeof job->moments);
-    int64_t tiles = 0;
+    int32_t tiles = 0;
     for (job->count = 0; job->count < most && by_launch(first, first + job->count) == 0;
          job->count++) {
         rdl_cuda_parameter *parameter = &job->parameters[job->count];
         *parameter = first[job->count].parameter;
         parameter->first_tile = tiles;
-        parameter->end_tile = tiles += tiles_of(parameter);
+        parameter->end_tile = tiles += (int32_t)tiles_of(parameter);
     }
 }
 

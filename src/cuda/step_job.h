@@ -39,7 +39,7 @@ typedef struct rdl_cuda_parameter {
     rdl_norms *norms;    /* One a tile; NULL if the rule takes none. */
     rdl_update *trusted; /* The update under those norms. */
     int64_t count;
-    int64_t first_tile, end_tile; /* Among those of the launch. */
+    int32_t first_tile, end_tile; /* Among those of the launch. No device holds 2^31. */
     uint64_t stream, offset;
     rdl_dtype weight_dtype, gradient_dtype;
 } rdl_cuda_parameter;

@@ -59,11 +59,19 @@ static void test_storage(void) {
     rdl_scheme_free(plain);
 }
 
+static void test_missing_formulas(const char *text) {
+    rdl_scheme *scheme = parse_scheme(text);
+    EXPECT_INVALID(rdl_cuda_round(&call, scheme, &x, &out, NULL), "not implemented on a GPU");
+    rdl_scheme_free(scheme);
+}
+
 int main(void) {
     rdl_scheme *scheme = parse_scheme("int8:group=axis1");
     test_tensors(scheme);
     test_calls(scheme);
     test_storage();
+    test_missing_formulas("q4_k");
+    test_missing_formulas("q6_k");
     if (rdl_cuda_device_count() == 0) {
         EXPECT_FAILS(rdl_cuda_prepare(0), RDL_DEVICE_ERROR, "CUDA cannot be used: ");
         EXPECT_FAILS(rdl_cuda_round(&call, scheme, &x, &out, NULL), RDL_DEVICE_ERROR,
