@@ -7,6 +7,7 @@ add_library(roundel_python MODULE
   ext/cuda.c
   ext/direct.c
   ext/experts.c
+  ext/fit.c
   ext/graph.c
   ext/matmul.c
   ext/module.c

@@ -14,6 +14,7 @@
 
 #include <roundel/context.h>
 #include <roundel/cuda.h>
+#include <roundel/fit.h>
 #include <roundel/graph.h>
 #include <roundel/matmul.h>
 #include <roundel/observer.h>

@@ -36,6 +36,9 @@ core_function core_try_round, core_try_quantize, core_try_dequantize, core_try_l
 /* experts.c */
 core_function core_try_grouped_linear;
 
+/* fit.c */
+core_function core_fit;
+
 /* transformer.c */
 core_function core_try_transformer_layer, core_try_decode_cache;
 

@@ -24,6 +24,7 @@ static PyMethodDef functions[] = {
     FUNCTION(compare),
     FUNCTION(buffer_sizes),
     FUNCTION(quantize),
+    FUNCTION(fit),
     FUNCTION(dequantize),
     FUNCTION(dequantize_add),
     FUNCTION(dequantize_rows),

@@ -100,6 +100,16 @@ def compare(
 ) -> tuple[float, float, float, int, int]: ...
 def mean(x: _Floats, dtype: int | None, /) -> float: ...
 def buffer_sizes(scheme: Scheme, layout: str, shape: tuple[int, ...], /) -> tuple[int, ...]: ...
+def fit(
+    packed: Packed[Any],
+    x: _Floats,
+    dtype: int | None,
+    importance: NDArray[Any] | None,
+    factor: NDArray[Any] | None,
+    order: NDArray[Any] | None,
+    keep_scales: bool,
+    /,
+) -> None: ...
 def quantize(
     packed: Packed[Any],
     x: _Floats,

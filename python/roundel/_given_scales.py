@@ -16,18 +16,26 @@ def quantize_under(
     scales: object, x: object, scheme: Scheme, keys: tuple[Any, Any, Any], out: Quantized | None
 ) -> Quantized:
     """`quantize`, with `keys` as the seed, stream and offset."""
-    if scheme.scale_format is None:
-        raise ValueError(f"{scheme} stores no scales, so scales must be None")
     values, code = as_input(x, "x")
     shape, dtype = tuple(values.shape), float_dtype(values.dtype)
     if out is not None:
         check_reusable(out, scheme, shape)
-    if isinstance(scales, Quantized):
-        result = _copy(scales, scheme, shape)
-    else:
-        result = _holding(scales, scheme, shape)
+    result = under_scales(scales, scheme, shape)
     _core.quantize(result._packed(), values, code, *keys, True)
-    device = str(x.device) if is_tensor(x) else None
+    return delivered(result, dtype, str(x.device) if is_tensor(x) else None, out)
+
+
+def under_scales(scales: object, scheme: Scheme, shape: Shape) -> Quantized:
+    """A new tensor on the host that has these scales, and whose codes are still to be written."""
+    if scheme.scale_format is None:
+        raise ValueError(f"{scheme} stores no scales, so scales must be None")
+    return (_copy if isinstance(scales, Quantized) else _holding)(scales, scheme, shape)
+
+
+def delivered(
+    result: Quantized, dtype: np.dtype[Any], device: str | None, out: Quantized | None
+) -> Quantized:
+    """A result from the host, in `out` if there is one, as if it came from such a source."""
     if out is None:
         result._dtype = dtype
         return result._move(device)
@@ -37,7 +45,7 @@ def quantize_under(
     return out
 
 
-def _copy(source: Quantized, scheme: Scheme, shape: Shape) -> Quantized:
+def _copy(source: Any, scheme: Scheme, shape: Shape) -> Quantized:
     if source.scheme != scheme and resolve(source.scheme, "nearest") != resolve(scheme, "nearest"):
         raise ValueError(
             f"scales has scheme {source.scheme}, but must have {scheme}, with any rounding"

@@ -20,6 +20,7 @@ from roundel._arrays import (
     in_native_order,
     restore_byte_order,
 )
+from roundel._fit import fit, read_weights
 from roundel._given_scales import quantize_under
 from roundel._interop import is_tensor
 from roundel._quantized import Quantized, check_reusable
@@ -144,8 +145,10 @@ def quantize(
     offset: SupportsIndex = 0,
     out: Quantized | None = None,
     scales: ArrayLike | Quantized | None = None,
+    importance: ArrayLike | None = None,
+    hessian: ArrayLike | None = None,
 ) -> Quantized:
-    """Round `x` to `scheme` and pack it. Dequantizing the result gives what `round` does.
+    """Round `x` to `scheme` and pack it. By default, the result decodes to what `round` gives.
 
     Args:
         x: A float32, float64, float16 or bfloat16 array or torch tensor of any strides. Python
@@ -162,6 +165,10 @@ def quantize(
             outer scales are then taken too, and its layout if it has the shape of `x`. Either way
             there must be one scale for each group of `x`. An array's values must be ones that the
             scheme can store, as those of `round(scales, scheme.scale_format)` are.
+        importance: A weight for each of the K columns, such as the mean square of the input that it
+            multiplies. Scales are then searched for the least weighted squared error.
+        hessian: `X.T @ X`, K by K, for a layer's inputs `X`. Scales are searched, and each column's
+            rounding error is made up for by the others, for the least error in `X @ x.T`.
 
     Returns:
         The packed tensor. One made from a torch tensor gives tensors back, and records no gradient.
@@ -171,6 +178,8 @@ def quantize(
             scheme cannot store. Nothing has been written.
     """
     scheme = resolve(scheme, rounding)
+    if importance is not None or hessian is not None:
+        return fit(x, scheme, read_weights(x, scheme, importance, hessian), scales, out)
     if scales is not None:
         if seed is None and scheme._stochastic:
             seed = _interop.adapter.draw_seed() if is_tensor(x) else _fresh_seed()

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "kernels/fit/fit.h"
 #include "kernels/matmul/strips.h"
 #include "kernels/transformer/transformer.h"
 #include "reached.h"
@@ -14,6 +15,7 @@ extern const rdl_matmul_kernels rdl_matmul_scalar, emulated_matmul_avx512,
     emulated_matmul_avx512_dot, emulated_matmul_avx2_dot;
 extern const rdl_strip_kernels rdl_floats_scalar, emulated_floats_avx512, emulated_bfloat16_avx512;
 extern const rdl_transformer_kernels rdl_transformer_scalar, emulated_transformer_avx512;
+extern const rdl_fit_kernels rdl_fit_scalar, emulated_fit_avx512;
 
 atomic_bool reached[REACHED_COUNT];
 
@@ -49,6 +51,10 @@ const rdl_kernel_set *__wrap_rdl_kernel_set_for(rdl_backend backend, rdl_feature
 
 const rdl_transformer_kernels *__wrap_rdl_transformer_kernels_for(rdl_backend backend) {
     return backend == RDL_BACKEND_AVX512 ? &emulated_transformer_avx512 : &rdl_transformer_scalar;
+}
+
+const rdl_fit_kernels *__wrap_rdl_fit_kernels_for(rdl_backend backend) {
+    return backend == RDL_BACKEND_AVX512 ? &emulated_fit_avx512 : &rdl_fit_scalar;
 }
 /* NOLINTEND(bugprone-reserved-identifier) */
 

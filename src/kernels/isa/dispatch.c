@@ -1,4 +1,5 @@
 #include "core/cpu.h"
+#include "kernels/fit/fit.h"
 #include "kernels/matmul/strips.h"
 #include "kernels/transformer/transformer.h"
 
@@ -12,22 +13,31 @@ extern const rdl_strip_kernels rdl_floats_scalar, rdl_floats_avx2, rdl_floats_av
     rdl_floats_neon, rdl_bfloat16_avx512;
 extern const rdl_transformer_kernels rdl_transformer_scalar, rdl_transformer_avx2,
     rdl_transformer_avx512, rdl_transformer_neon;
+extern const rdl_fit_kernels rdl_fit_scalar, rdl_fit_avx2, rdl_fit_avx512, rdl_fit_neon;
 
 /* A row for each backend that rdl_cpu_supports() can accept. */
 static const struct {
     rdl_kernels values;
     const rdl_transformer_kernels *transformer;
+    const rdl_fit_kernels *fit;
 } backends[] = {
     [RDL_BACKEND_SCALAR] = {{&rdl_kernels32_scalar, &rdl_kernels64_scalar},
-                            &rdl_transformer_scalar},
+                            &rdl_transformer_scalar,
+                            &rdl_fit_scalar},
 #ifdef RDL_HAVE_AVX2
-    [RDL_BACKEND_AVX2] = {{&rdl_kernels32_avx2, &rdl_kernels64_avx2}, &rdl_transformer_avx2},
+    [RDL_BACKEND_AVX2] = {{&rdl_kernels32_avx2, &rdl_kernels64_avx2},
+                          &rdl_transformer_avx2,
+                          &rdl_fit_avx2},
 #endif
 #ifdef RDL_HAVE_AVX512
-    [RDL_BACKEND_AVX512] = {{&rdl_kernels32_avx512, &rdl_kernels64_avx2}, &rdl_transformer_avx512},
+    [RDL_BACKEND_AVX512] = {{&rdl_kernels32_avx512, &rdl_kernels64_avx2},
+                            &rdl_transformer_avx512,
+                            &rdl_fit_avx512},
 #endif
 #ifdef RDL_HAVE_NEON
-    [RDL_BACKEND_NEON] = {{&rdl_kernels32_neon, &rdl_kernels64_neon}, &rdl_transformer_neon},
+    [RDL_BACKEND_NEON] = {{&rdl_kernels32_neon, &rdl_kernels64_neon},
+                          &rdl_transformer_neon,
+                          &rdl_fit_neon},
 #endif
 };
 
@@ -60,6 +70,8 @@ rdl_kernels rdl_kernels_for(rdl_backend backend) { return backends[backend].valu
 const rdl_transformer_kernels *rdl_transformer_kernels_for(rdl_backend backend) {
     return backends[backend].transformer;
 }
+
+const rdl_fit_kernels *rdl_fit_kernels_for(rdl_backend backend) { return backends[backend].fit; }
 
 const rdl_kernel_set *rdl_kernel_set_at(size_t index) {
     for (const rdl_kernel_set *set = sets; set < sets + SET_COUNT; set++) {

@@ -17,6 +17,7 @@ typedef struct check_target {
     const rdl_matmul_kernels *matmul;
     const rdl_strip_kernels *floats, *bfloat16; /* The second may be NULL. */
     const struct rdl_transformer_kernels *transformer;
+    const struct rdl_fit_kernels *fit;
     const char *features; /* That `matmul` needs, such as "+dot". May be NULL. */
 } check_target;
 
@@ -33,7 +34,7 @@ typedef struct check_kernel {
 
 extern const check_kernel check_cast[], check_measure[], check_scale[], check_offsets[],
     check_pack[], check_random[], check_compare[], check_accumulate[], check_update[],
-    check_transformer[];
+    check_transformer[], check_fit[];
 /* These run for each kernel set of a backend. */
 extern const check_kernel check_matmul[], check_prepared[], check_blocks[], check_strips[],
     check_layers[];

@@ -6,11 +6,12 @@
 #include <string.h>
 
 #include "harness.h"
+#include "kernels/fit/fit.h"
 #include "kernels/transformer/transformer.h"
 
 static const check_kernel *const families[] = {
-    check_cast,   check_measure, check_scale,      check_offsets, check_pack,
-    check_random, check_compare, check_accumulate, check_update,  check_transformer};
+    check_cast,    check_measure,    check_scale,  check_offsets,     check_pack, check_random,
+    check_compare, check_accumulate, check_update, check_transformer, check_fit};
 
 static const check_kernel *const matmul_families[] = {check_matmul, check_prepared, check_blocks,
                                                       check_strips, check_layers};
@@ -140,8 +141,8 @@ static void run_backend(const options *chosen, const char *backend, totals *tota
                                  RDL_FLOAT32,
                                  &kernels.narrow->values,
                                  .kernels = kernels,
-                                 .transformer =
-                                     rdl_transformer_kernels_for(backend_named(backend))};
+                                 .transformer = rdl_transformer_kernels_for(backend_named(backend)),
+                                 .fit = rdl_fit_kernels_for(backend_named(backend))};
     const check_target wide = {backend, WIDE, RDL_FLOAT64, &kernels.wide->values,
                                .kernels = kernels};
     for (size_t i = 0; i < sizeof families / sizeof families[0]; i++) {

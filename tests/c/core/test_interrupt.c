@@ -1,7 +1,7 @@
 /* rdl_set_interrupt_check. A long call asks before its first piece of work, so none is timed. */
 #include <pthread.h>
 
-#include "support.h"
+#include "packed.h"
 
 enum { WIDTH = 1024, ROWS = 2048, N = ROWS * WIDTH };
 
@@ -33,6 +33,12 @@ static void check_search(rdl_context *context, const char *text) {
     const rdl_tensor x = matrix(values, (const int64_t[]){ROWS, WIDTH});
     asked = 0;
     EXPECT_FAILS(rdl_round(context, scheme, &x, &x, NULL), RDL_INTERRUPTED, "interrupted");
+    EXPECT(asked == 1);
+    asked = 0;
+    rdl_quantized packed = allocate_packed(scheme, &x, RDL_LAYOUT_NATIVE);
+    EXPECT_FAILS(rdl_fit(context, &x, &packed, NULL), RDL_INTERRUPTED, "interrupted");
+    EXPECT(is_packed_untouched(&packed));
+    free_packed(&packed);
     EXPECT(asked == 1 && same_bytes(values, rounded, sizeof values));
     const rdl_tensor few = matrix(values, (const int64_t[]){1, WIDTH});
     const rdl_tensor out = matrix((float[WIDTH]){0}, few.shape);

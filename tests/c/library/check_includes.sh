@@ -13,7 +13,7 @@ kernels
 tensor
 storage
 quantize
-matmul optimizer statistics
+fit matmul optimizer statistics
 cuda graph transformer
 graph/passes graph/run
 graph/ops/shared

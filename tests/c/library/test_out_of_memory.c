@@ -123,6 +123,11 @@ static void use_tensors(void) {
         watch_result(count);
         SURVIVES(rdl_dequantize_rows(context, &packed, (int64_t[]){3}, &row));
         move_parts(&packed, &x, cases[i].layout);
+        const rdl_tensor few = matrix(input, (const int64_t[]){2, FEW});
+        rdl_quantized fitted = allocate_packed(scheme, &few, RDL_LAYOUT_NATIVE);
+        watch_packed(&fitted);
+        SURVIVES(rdl_fit(context, &few, &fitted, NULL));
+        free_packed(&fitted);
         free_packed(&packed);
         rdl_scheme_free(scheme);
     }

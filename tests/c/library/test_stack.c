@@ -22,6 +22,7 @@ static void call_everything(const char *text) {
     rdl_scheme *scheme = parse_scheme(text);
     rdl_quantized packed = allocate_packed(scheme, &x, RDL_LAYOUT_NATIVE);
     EXPECT_OK(rdl_round(NULL, scheme, &x, &x, NULL));
+    if (!strstr(text, "stochastic")) EXPECT_OK(rdl_fit(NULL, &x, &packed, NULL));
     EXPECT_OK(rdl_quantize(NULL, &x, &packed, NULL));
     EXPECT_OK(rdl_dequantize(NULL, &packed, &x));
     EXPECT_OK(rdl_dequantize_add(NULL, &packed, 1, 0, &x));
@@ -129,6 +130,7 @@ static void *call_on_painted_stack(void *unused) {
     call_everything("uint3:group=3,rounding=stochastic");
     call_everything("uint3:group=3,rounding=stochastic,scale_format=(e3m2:group=5)");
     call_everything("int3:group=3,scale=mse,scale_format=(e3m2:group=5)");
+    call_everything("uint3:group=3,scale=range,scale_format=(e3m2:group=5)");
     round_transposed("uint3:group=32,rounding=stochastic");
     step_optimizer();
     observe(RDL_OBSERVE_KL);
