@@ -11,6 +11,7 @@ nav:
   - Home: README.md
   - Guides:
       - docs/guide/language-models.md
+      - docs/guide/calibration.md
       - docs/guide/finetuning.md
       - docs/guide/int8.md
       - docs/guide/training.md

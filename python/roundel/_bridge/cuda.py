@@ -44,7 +44,7 @@ def serves(device: torch.device) -> bool:
 
 
 def takes(x: Tensor, scheme: Scheme | None = None) -> bool:
-    """Whether the kernels can read a real tensor, once it is dense, and round it to any `scheme`."""
+    """Whether the kernels can read a real tensor, once it is dense, and round it to `scheme`."""
     return (
         serves(x.device)
         and x.dtype in DTYPES

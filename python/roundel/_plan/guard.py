@@ -17,23 +17,33 @@ _SAMPLE_ROWS = 16
 
 def quantize_weight(weight: Any, scheme: Scheme, **keys: Any) -> Quantized:
     """`quantize`, which refuses to turn a weight into zeros, or finite values into others."""
+    if not _may_be_ruined(weight, scheme):
+        return quantize(weight, scheme, **keys)
     # The rounded copy is gone before the result takes its memory.
-    is_suspect = _may_be_ruined(weight, scheme)
-    found = compare(weight, round(weight, scheme, **keys)) if is_suspect else None
+    found = compare(weight, round(weight, scheme, **keys))
     result = quantize(weight, scheme, **keys)
-    if found is not None:
-        if spoiled := found.not_finite - compare(weight, weight).not_finite:
-            raise ValueError(
-                f"{abridged(scheme)} would turn {spoiled:,} of its finite values into NaN or "
-                "infinity; leave it out, or choose another scheme"
-            )
-        if _is_lost(found):
-            raise ValueError(
-                f"{abridged(scheme)} would lose nearly all of it, and turn {found.flushed:,} of "
-                f"its {math.prod(weight.shape):,} values into zeros; choose a scheme with a scale "
-                "for each few values, such as nf4, mxfp4 or q8_0"
-            )
+    _refuse_ruin(weight, scheme, found)
     return result
+
+
+def check_unspoiled(weight: Any, scheme: Scheme) -> None:
+    """Refuse what `quantize_weight` would, for a scheme that rounds to nearest."""
+    if _may_be_ruined(weight, scheme):
+        _refuse_ruin(weight, scheme, compare(weight, round(weight, scheme)))
+
+
+def _refuse_ruin(weight: Any, scheme: Scheme, found: Difference) -> None:
+    if spoiled := found.not_finite - compare(weight, weight).not_finite:
+        raise ValueError(
+            f"{abridged(scheme)} would turn {spoiled:,} of its finite values into NaN or "
+            "infinity; leave it out, or choose another scheme"
+        )
+    if _is_lost(found):
+        raise ValueError(
+            f"{abridged(scheme)} would lose nearly all of it, and turn {found.flushed:,} of "
+            f"its {math.prod(weight.shape):,} values into zeros; choose a scheme with a scale "
+            "for each few values, such as nf4, mxfp4 or q8_0"
+        )
 
 
 def _may_be_ruined(weight: Any, scheme: Scheme) -> bool:

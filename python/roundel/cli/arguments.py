@@ -77,7 +77,7 @@ def add_seed(parser: Parser) -> None:
         type=_seed,
         default=0,
         metavar="N",
-        help="seed for stochastic rounding (default: 0)",
+        help="seed for stochastic rounding and calibration (default: 0)",
     )
 
 

@@ -1,20 +1,18 @@
-"""Tables, JSON and progress bars in which a file's text is only ever text."""
+"""Tables and JSON in which a file's text is only ever text."""
 
 import json
 import math
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, Protocol
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from rich import box, progress
+from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from roundel._text import printable
-from roundel.io.output import atomic
 
 _UNLIMITED_WIDTH = 100_000
 
@@ -70,36 +68,3 @@ def _finite(content: Any) -> Any:
     if isinstance(content, list):
         return [_finite(item) for item in content]
     return None if isinstance(content, float) and not math.isfinite(content) else content
-
-
-class Advance(Protocol):
-    """Counts bytes as done, or as `skipped`, which takes them off the total."""
-
-    def __call__(self, done: int = 0, /, *, skipped: int = 0) -> None: ...
-
-
-@contextmanager
-def progress_bar(title: str, total_bytes: int, *, shown: bool = True) -> Iterator[Advance]:
-    """Yield a function that counts bytes. The bar shows only if stderr is a terminal."""
-    if not (shown and sys.stderr.isatty()):
-        yield lambda done=0, skipped=0: None
-        return
-    bar = progress.Progress(
-        progress.TextColumn(title),
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        progress.TimeRemainingColumn(),
-        console=Console(stderr=True),
-        transient=True,
-        refresh_per_second=4,
-    )
-    task = bar.add_task(title, total=total_bytes)
-
-    def advance(done: int = 0, *, skipped: int = 0) -> None:
-        nonlocal total_bytes
-        total_bytes -= skipped
-        bar.update(task, advance=done, total=total_bytes)
-
-    with atomic.tidying(bar.stop):  # It hides the cursor.
-        bar.start()
-        yield advance

@@ -13,6 +13,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from roundel._bridge.tensors import torch_dtype
 from roundel.io import directory, own_config, transformers_view
 from roundel.io.entries import FLOAT_DTYPES, Model
+from roundel.io.transformers_logs import quietly
 
 _library: Any = transformers  # Its loaders are not typed.
 
@@ -52,6 +53,30 @@ def tokenizer(stored: Model) -> Any:
     if len(found) <= len(found.all_special_ids):
         raise ValueError("it holds no tokenizer files")
     return found
+
+
+def tokenizer_beside(model: Any) -> Any:
+    """The tokenizer of a loaded model's directory or hub name. None if it has none that fits."""
+    if not model.name_or_path:
+        return None
+    try:
+        with quietly():
+            found = _library.AutoTokenizer.from_pretrained(
+                model.name_or_path, trust_remote_code=False
+            )
+    except (OSError, ValueError):
+        return None
+    fits = len(found.all_special_ids) < len(found) <= model.config.get_text_config().vocab_size
+    return found if fits else None
+
+
+def is_causal(model: Any) -> bool:
+    """transformers will build an encoder as a causal model, which then sees the answers."""
+    if not (hasattr(model, "can_generate") and model.can_generate()):
+        return False
+    config = model.config
+    is_encoder = type(config) in _library.MODEL_FOR_MASKED_LM_MAPPING
+    return not (config.is_encoder_decoder or (is_encoder and not getattr(config, "is_decoder", 0)))
 
 
 def _from_config(path: Path, stored: Model, buffers: bool) -> Any:

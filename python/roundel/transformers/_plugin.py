@@ -54,3 +54,9 @@ class Plugin(TransformersPlugin):
 
     def unmark(self, model: nn.Module) -> None:
         _marks.unmark(model)
+
+    def writes(self, model: Any) -> bool:
+        return _building.is_causal(model)
+
+    def tokenizer(self, model: Any) -> Any:
+        return _building.tokenizer_beside(model)

@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save_file
 import roundel
 from roundel.cli import main
 from roundel.cli.measuring import scoring
-from roundel.cli.measuring.text_files import read_text
+from roundel.cli.text_files import read_text
 from support.byte_tokenizer import TINY, save_tokenizer
 
 TEXT = "Round the café's prices.\nThen <|endoftext|> them up,\nand round again.\n"

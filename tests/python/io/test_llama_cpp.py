@@ -155,7 +155,7 @@ def test_each_tensor_may_have_its_own_type(made, source):
     with Path("m.gguf").open("wb") as file:
         write(file, planned.encode(result))
     plan = Plan([replace(choice, scheme=own.get(choice.name)) for choice in planned.plan.values()])
-    assert gguf_planning.file_size(planned, plan) == Path("m.gguf").stat().st_size
+    assert gguf_planning.file_size(replace(planned, plan=plan)) == Path("m.gguf").stat().st_size
     assert "rope_freqs.weight" in tensors_of("m.gguf")
     loaded = load_model("m.gguf")
     found = logits_of(loaded)

@@ -21,6 +21,7 @@ _MODELS = (
     "model",
     "sentence-transformers/all-MiniLM-L6-v2",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
 )
 
 

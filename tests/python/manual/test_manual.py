@@ -49,6 +49,7 @@ def follow(files, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(hub, "_fetch", lambda name, *_: pytest.fail(f"{name} has no stand-in"))
+    monkeypatch.setattr("roundel.torch._calibration.text.CALIBRATION_TOKENS", 256)
 
     def alone(backend, join=distributed.init_process_group):
         """In place of torchrun. The scenarios of the distributed tests run on four ranks."""

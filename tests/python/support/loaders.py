@@ -375,7 +375,7 @@ def load_model_config(folder):
 
 @loader
 def text(folder):
-    from roundel.cli.measuring.text_files import read_text
+    from roundel.cli.text_files import read_text
 
     def use(text):
         assert 0 < len(text.encode().decode()) <= 30

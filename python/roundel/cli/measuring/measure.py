@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 import roundel
 from roundel._compare import Difference, compare, decibels
 from roundel.cli.selection import stream_of
-from roundel.cli.terminal import progress_bar
 from roundel.io.entries import Entry, naming, total_bytes
+from roundel.io.progress import progress_bar
 
 TIMED_RUNS = 3
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from roundel.cli.terminal import progress_bar
+from roundel.io.progress import progress_bar
 
 TIMED_STEPS = 16
 

@@ -66,19 +66,9 @@ def for_gguf(
     return planning.Planned(model, plan, before, exporter.remarks, exporter.encode)
 
 
-def file_size(planned: planning.Planned, plan: Plan | None = None) -> int:
-    """The bytes of the file under its own plan, or another for the same tensors. Reads none."""
-    plan = planned.plan if plan is None else plan
-
-    def shaped(entry: Entry) -> Entry:
-        choice = plan[entry.name]
-        if choice.scheme is None:
-            return entry
-        return replace(planning.folded(entry, choice), scheme=choice.scheme, encoding=None)
-
-    shards = [replace(s, entries=list(map(shaped, s.entries))) for s in planned.model.shards]
-    model = replace(planned.model, shards=shards)
-    return gguf.size_of(model if planned.encode is None else planned.encode(model))
+def file_size(planned: planning.Planned) -> int:
+    """The bytes of the file. Reads no tensor."""
+    return gguf.size_of(planning.shaped(planned))
 
 
 def _build(model: Model, name: str, exporter: Exporter | None) -> tuple[Any, Exporter]:

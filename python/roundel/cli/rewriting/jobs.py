@@ -11,12 +11,13 @@ import roundel
 from roundel._text import byte_size, counted, printable
 from roundel.cli.failures import AlreadyReportedError
 from roundel.cli.rewriting import torchrun
-from roundel.cli.terminal import progress_bar, say
+from roundel.cli.terminal import say
 from roundel.io import hub
 from roundel.io.entries import Entry, Model, total_bytes
 from roundel.io.formats import gguf
-from roundel.io.llama_cpp import families, importing
-from roundel.io.output import ranks, writing
+from roundel.io.llama_cpp import families, imatrix, importing
+from roundel.io.output import ranks, replacing, writing
+from roundel.io.progress import progress_bar
 from roundel.io.reading import open_path
 
 
@@ -62,11 +63,12 @@ def name_of(options: Namespace) -> str:
     return printable(Path(os.path.abspath(options.model)).name)
 
 
-def open_source(options: Namespace) -> Model:
-    """Open MODEL. A download includes the tokenizer only if OUT will hold it."""
+def open_source(options: Namespace, *, needs_model: bool = False) -> Model:
+    """Open MODEL. A download includes the tokenizer only if OUT holds it or a model is to run."""
     one_file = options.output is None or writing.names_file(Path(options.output))
     check = families.of_config if writes_gguf(options) else None
-    path, listed = hub.find(options.model, companions=bool(check) or not one_file, check=check)
+    companions = bool(check) or needs_model or not one_file
+    path, listed = hub.find(options.model, companions=companions, check=check)
     model = open_path(path)
     # A Path drops the slash, and would name a file where the user asked for a directory.
     has_slash = (options.output or "").endswith("/")
@@ -80,6 +82,18 @@ def open_source(options: Namespace) -> Model:
     if has_slash and (one_file or not model.is_directory):
         raise ValueError(f"{options.output} names a directory, but the output is one file")
     return replace(model, on_hub=listed)
+
+
+def check_output(model: Model, options: Namespace) -> None:
+    """Refuse now, before hours of work, an OUT that could not be written."""
+    writing.check(model, writing.Output(Path(options.output), options.force, None))
+
+
+def check_importance_output(options: Namespace) -> None:
+    """Likewise for --save-importance."""
+    if (path := options.save_importance).resolve() == Path(options.output).resolve():
+        raise ValueError(f"{path} is OUT too, but --save-importance needs a file of its own")
+    replacing.check_file(path, imatrix.is_importance, force=options.force, inputs=[])
 
 
 def _write(job: Job, options: Namespace, team: ranks.Ranks) -> list[str]:

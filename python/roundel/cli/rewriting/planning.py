@@ -1,6 +1,7 @@
 """The plan for a model in files: from the model that its config.json builds, or else from names."""
 
-from collections.abc import Callable, Sequence
+import glob
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
@@ -87,6 +88,31 @@ def folded(entry: Entry, choice: Choice) -> Entry:
     if (fold := choice.member.fold) is None or fold.is_plain:
         return entry
     return replace(entry, shape=fold.matrix, read=lambda: fold.to_matrix(entry.read()), fold=fold)
+
+
+def shaped(planned: Planned) -> Model:
+    """The model as it will be written, but not to be read."""
+
+    def described(entry: Entry) -> Entry:
+        choice = planned.plan[entry.name]
+        if choice.scheme is None:
+            return entry
+        return replace(folded(entry, choice), scheme=choice.scheme, encoding=None)
+
+    shards = [replace(s, entries=list(map(described, s.entries))) for s in planned.model.shards]
+    model = replace(planned.model, shards=shards)
+    return model if planned.encode is None else planned.encode(model)
+
+
+def with_schemes(planned: Planned, schemes: Mapping[str, Scheme]) -> Planned:
+    """With other schemes for some tensors that have one."""
+    choices = [replace(c, scheme=schemes.get(c.name, c.scheme)) for c in planned.plan.values()]
+    model, plan = planned.model, Plan(choices)
+    if model.config is not None and own_config.is_ours(model.config):
+        weights = [[glob.escape(choice.name), str(choice.scheme)] for choice in plan.quantized]
+        settings = {**model.config[own_config.KEY], "weights": weights}
+        model = replace(model, config={**model.config, own_config.KEY: settings})
+    return replace(planned, model=model, plan=plan)
 
 
 def decoded(model: Model, dtype: np.dtype[Any] | None = None) -> Model:

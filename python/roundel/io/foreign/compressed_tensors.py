@@ -10,7 +10,7 @@ import numpy as np
 from roundel._arrays import Array
 from roundel._patterns import Names
 from roundel._quantized import Quantized
-from roundel._scheme import Grouping, Scheme, with_defaults
+from roundel._scheme import Grouping, Scheme, derive, with_defaults
 from roundel._text import abridged
 from roundel.io.entries import FLOAT_DTYPES, Entry
 from roundel.io.foreign.schemes import has_element, has_plain_scales, whole_numbers
@@ -196,7 +196,30 @@ def skipping(layer: str, packed: Names) -> tuple[str | None, str]:
 
 
 def describe(weights: Sequence[Entry], scheme: Scheme, skipped: list[str]) -> dict[str, object]:
-    """Give the fields of the package's QuantizationConfig."""
+    """Give the fields of the package's QuantizationConfig. Mixed schemes have one format."""
+    layers: dict[Scheme, list[str]] = {}
+    for entry in weights:
+        layers.setdefault(entry.scheme or scheme, []).append(entry.name.removesuffix(".weight"))
+    groups = (
+        _group(own, names if len(layers) > 1 else ["Linear"]) for own, names in layers.items()
+    )
+    return {
+        "quant_method": NAME,
+        "format": _format(scheme),
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{at}": group for at, group in enumerate(groups)},
+        "ignore": skipped,
+    }
+
+
+def mixable(scheme: Scheme) -> list[Scheme]:
+    """The schemes that one model may have beside `scheme`, which is int4 in groups."""
+    longest = scheme._fields.grouping.length
+    fours = [derive(scheme, group=length) for length in _USUAL_GROUPS if length <= longest]
+    return [*fours, derive("int8", group=longest, scale_format=scheme.scale_format)]
+
+
+def _group(scheme: Scheme, targets: list[str]) -> dict[str, object]:
     form, group = _format(scheme), scheme._fields.grouping
     element: dict[str, object] = {
         "num_bits": scheme.bits,
@@ -214,14 +237,7 @@ def describe(weights: Sequence[Entry], scheme: Scheme, skipped: list[str]) -> di
         width = group.length
         strategy = _strategy(Grouping("run", width)) if width else {"strategy": "token"}
         inputs = {**element, "symmetric": True, "dynamic": True, **strategy}
-    linear = {"targets": ["Linear"], "weights": stored, "input_activations": inputs, "format": form}
-    return {
-        "quant_method": NAME,
-        "format": form,
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": linear},
-        "ignore": skipped,
-    }
+    return {"targets": targets, "weights": stored, "input_activations": inputs, "format": form}
 
 
 def _strategy(group: Grouping) -> dict[str, object]:

@@ -185,6 +185,7 @@ class Writer:
             self._header[name] = {"dtype": code, "shape": shape, "data_offsets": (start, end)}
             self._offsets[name] = start
         self._data_start = len(self._encode_header())
+        self.size = self._data_start + end
 
     def put(self, name: str, array: NDArray[Any]) -> None:
         """Store the array that was announced under `name`."""

@@ -1,5 +1,6 @@
 """How Roundel keeps quantized tensors in a safetensors file: byte arrays plus a description."""
 
+import io
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -66,6 +67,13 @@ def write(
     for entry in entries:
         _put(writer, entry)
     writer.finish()
+
+
+def size_of(entries: Sequence[Entry], metadata: Mapping[str, str]) -> int:
+    """The bytes that the `roundel` command would write."""
+    described = {**metadata, **describe(entries)}
+    writer = container.Writer(io.BytesIO(), slots(entries), described, by_command=True)
+    return writer.size
 
 
 def part_name(name: str, buffer: str) -> str:

@@ -107,6 +107,12 @@ def save_importance(
         gguf.write(output, Model(Path(path), [file]), by_command=False)
 
 
+def is_importance(path: Path) -> bool:
+    """Whether a file is such a matrix, in the GGUF form."""
+    is_gguf = first_bytes(path).startswith(gguf.MAGIC)
+    return is_gguf and gguf.read(path).metadata.get("general.type") == "imatrix"
+
+
 def _checked(name: str, values: NDArray[Any]) -> NDArray[np.float32]:
     if values.ndim not in (1, 2) or not values.size or not np.can_cast(values.dtype, np.float64):
         raise ValueError(

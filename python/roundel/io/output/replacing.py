@@ -134,7 +134,7 @@ def is_weights(path: Path) -> bool:
 
 
 def is_plot(path: Path) -> bool:
-    """Whether `compare` drew a file."""
+    """Whether `compare` or `eval` drew a file."""
     with path.open("rb") as file:
         return SIGNATURE.encode() in file.read(_MOST_PLOT_BYTES)
 

@@ -44,7 +44,7 @@ def write_model(model: Model, output: Output, ranks: Ranks, skip: Callable[[Shar
     Returns the number that an earlier run had finished.
     """
     path, folder = output.path, resuming.folder_of(output.path)
-    as_directory = model.is_directory and not names_file(path)
+    as_directory = _is_directory(model, path)
     stamps = _stamps(model)
     # Machines may see one file with different numbers and times, so the leader's view counts.
     origins = ranks.meet(resuming.digest([_core.version(), output.recipe, stamps]))
@@ -60,7 +60,7 @@ def write_model(model: Model, output: Output, ranks: Ranks, skip: Callable[[Shar
     resumed = 0
     with ExitStack() as stack:
         if ranks.leads:
-            _check(model, output, as_directory)
+            check(model, output)
             if by_parts or folder.exists():
                 stack.enter_context(resuming.claiming(path, files))
         if by_parts:
@@ -81,8 +81,24 @@ def _refuse(ranks: Ranks, reason: str) -> None:
         raise ValueError(reason)
 
 
-def _check(model: Model, output: Output, as_directory: bool) -> None:
-    path = output.path
+def _is_directory(model: Model, path: Path) -> bool:
+    return model.is_directory and not names_file(path)
+
+
+def size_of(model: Model, path: Path) -> int:
+    """The bytes of all that `write_model` would write in safetensors. Reads no tensor."""
+    if not _is_directory(model, path):
+        return native.size_of(model.entries, _merged_metadata(model))
+    total = sum(native.size_of(shard.entries, shard.metadata) for shard in model.shards)
+    for name in _companions(model):
+        with _open_companion(model, name) as file:
+            total += file.seek(0, io.SEEK_END)
+    return total + (0 if model.index is None else len(_encode_index(model, model.index)))
+
+
+def check(model: Model, output: Output) -> None:
+    """Refuse an output that may not be written."""
+    path, as_directory = output.path, _is_directory(model, output.path)
     if path.suffix.lower() in _OTHER_FORMATS:
         raise ValueError(f"{path}: the output is safetensors, so its name cannot end {path.suffix}")
     if as_directory:

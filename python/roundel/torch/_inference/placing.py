@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from roundel._bridge import private
 from roundel._plan.guard import quantize_weight
 from roundel._plan.plan import Choice
+from roundel._quantized import Quantized
 from roundel._scheme import Scheme
 from roundel._text import naming
 from roundel.torch._inference import hosts, state, transformers_plugin
@@ -24,8 +25,10 @@ _PACKED_CLASSES = {nn.Linear: QuantizedLinear, nn.Embedding: QuantizedEmbedding}
 _FUSED = "_fused_unless_packed"
 
 
-def pack(weight: Tensor, choice: Choice, activations: str | Scheme | None) -> QuantizedTensor:
-    """Carry out one choice of a plan."""
+def pack(
+    weight: Tensor, choice: Choice, activations: str | Scheme | None, made: Quantized | None = None
+) -> QuantizedTensor:
+    """Carry out one choice of a plan, with the matrix that calibration `made` if there is one."""
     scheme, fold = choice.scheme, choice.member.fold
     assert scheme is not None
     assert fold is not None
@@ -36,7 +39,7 @@ def pack(weight: Tensor, choice: Choice, activations: str | Scheme | None) -> Qu
         if weight.is_meta:
             weights = empty_weights(scheme, fold.matrix)
         else:
-            weights = weights_of(quantize_weight(fold.to_matrix(weight.detach()), scheme))
+            weights = weights_of(made or quantize_weight(fold.to_matrix(weight.detach()), scheme))
     return as_weight(weights, weight.dtype, fold, inputs)
 
 

@@ -57,6 +57,14 @@ class TransformersPlugin(ABC):
     def unmark(self, model: nn.Module) -> None:
         """Undo either."""
 
+    @abstractmethod
+    def writes(self, model: nn.Module) -> bool:
+        """Whether it is a causal language model."""
+
+    @abstractmethod
+    def tokenizer(self, model: nn.Module) -> Any:
+        """The one that lies with the files that the model came from, or None."""
+
 
 @functools.cache
 def load() -> TransformersPlugin:

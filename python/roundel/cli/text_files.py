@@ -1,4 +1,4 @@
-"""The text that `eval` predicts."""
+"""The text that `eval` predicts, or that calibration reads."""
 
 from itertools import takewhile
 from pathlib import Path

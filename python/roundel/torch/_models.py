@@ -1,14 +1,19 @@
 """Planning, packing and unpacking a whole model."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from roundel._plan import rules
 from roundel._plan.plan import Plan, plan_weights
+from roundel._quantized import Quantized
 from roundel._scheme import Scheme
+from roundel.torch._calibration import batches, feedback, text
+from roundel.torch._calibration.subject import Subject
 from roundel.torch._inference import placing, state, transformers_plugin
 from roundel.torch._simulate.forward import release_weights, scheme_of_weight
 from roundel.torch._survey import Slot, check_module, survey
@@ -47,6 +52,7 @@ def quantize_model(
     activations: str | Scheme | None = None,
     *,
     skip: str | Iterable[str] = (),
+    calibration: Iterable[Any] | bool | None = None,
 ) -> Model:
     """Make each weight that `plan_model` chooses a QuantizedTensor, in place, and return the model.
 
@@ -60,6 +66,10 @@ def quantize_model(
             to a scheme or None. The first match wins; None, or no match, leaves a layer as it is.
         activations: A scheme for the inputs of linear layers and experts, as "int8:group=row".
         skip: Patterns of layers to leave, whatever `weights` says.
+        calibration: Batches of the model's inputs, for weights that give the least error on such
+            data: each a tensor, a dict of keyword arguments, or a tuple that begins with the
+            arguments that the model requires. With True, a language model writes its own text,
+            seeded by torch's generator. A warning names the weights that got too little data.
 
     Raises:
         TypeError, ValueError: An argument is bad, a pattern matches no layer, or a scheme cannot
@@ -68,9 +78,13 @@ def quantize_model(
     skip = list(skip) if isinstance(skip, Iterator) else skip
     plan, places = _plan(model, weights, skip)
     placing.refuse_offloaded(model, "give from_pretrained a roundel.transformers.RoundelConfig")
+    is_calibrated = calibration is not None and calibration is not False
+    matrices = _calibrated(model, plan, calibration, activations) if is_calibrated else {}
     packed = {
-        choice.name: placing.pack(places[choice.name][0].tensor, choice, activations)
-        for choice in plan.quantized
+        name: placing.pack(
+            places[name][0].tensor, plan[name], activations, matrices.pop(name, None)
+        )
+        for name in (choice.name for choice in plan.quantized)
     }
     for name, choice in plan.items():
         for slot in places[name]:
@@ -83,6 +97,36 @@ def quantize_model(
     if plugin := transformers_plugin.load_for(model):
         plugin.mark(model, weights, activations, skip)
     return model
+
+
+@torch.inference_mode(False)
+def _calibrated(
+    model: Any, plan: Plan, calibration: object, activations: str | Scheme | None
+) -> dict[str, Quantized]:
+    for choice in plan.quantized:
+        choice.activations(activations)
+    devices = {parameter.device for parameter in model.parameters()}
+    if torch.device("meta") in devices:
+        raise ValueError("the model has weights on the meta device, so it cannot be calibrated")
+    if calibration is not True:
+        data = batches.read(model, calibration, next(model.parameters()).device)
+    elif (plugin := transformers_plugin.load_for(model)) is None or not plugin.writes(model):
+        raise ValueError(
+            "calibration=True is for a causal language model of transformers; give "
+            f"{type(model).__name__} batches of its inputs"
+        )
+    subject = Subject(model, plan.quantized)
+    if calibration is True:
+        tokenizer = transformers_plugin.load().tokenizer(model)
+        tokens = text.write(
+            subject.model, tokenizer, text.usual_count(model), int(torch.randint(2**62, ()))
+        )
+        data = text.as_batches(subject.model, tokens, text.opening_of(tokenizer))
+    parts = {c.name: [feedback.Part(c.name, c.scheme)] for c in plan.quantized if c.scheme}
+    result = feedback.calibrate(subject, parts, data)
+    for line in result.report():
+        warnings.warn(line, stacklevel=4)
+    return result.parts
 
 
 def dequantize_model(model: Model) -> Model:

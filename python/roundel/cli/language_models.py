@@ -10,11 +10,14 @@ import torch
 import transformers
 
 import roundel
+from roundel._text import naming
 from roundel.io import directory
 from roundel.io.formats import container
 from roundel.io.reading import open_path
 from roundel.io.transformers_view import check_weights, view
-from roundel.torch import quantize_model
+from roundel.torch import load_model, plan_model, quantize_model
+from roundel.torch._calibration import text as calibration_text
+from roundel.torch._calibration.subject import EIGHT_BITS, Subject
 
 _library: Any = transformers  # Its loaders are not typed.
 
@@ -38,8 +41,8 @@ class Source:
             is_encoder and not getattr(config, "is_decoder", False)
         ):
             raise ValueError(f"{path} holds a {config.model_type}, not a causal language model")
-        self._tokenizer = self._read("tokenizer", _library.AutoTokenizer)
-        if len(self._tokenizer) <= len(self._tokenizer.all_special_ids):
+        self.tokenizer = self._read("tokenizer", _library.AutoTokenizer)
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise ValueError(f"{path} holds no tokenizer files")
         for file in model.files:
             if file.suffix == directory.WEIGHTS_SUFFIX:
@@ -67,21 +70,36 @@ class Source:
         return asked or min(usual, limit)
 
     def tokenize(self, text: str) -> list[int]:
-        """Return the tokens of `text`, in which the name of a special token is only text."""
-        tokens: list[int] = self._tokenizer.encode(
-            text, add_special_tokens=False, split_special_tokens=True, verbose=False
-        )
-        size = self._config.get_text_config().vocab_size
-        if (last := max(tokens, default=0)) >= size:
-            raise ValueError(
-                f"{self._path}: the tokenizer gives token {last}, but the model has only {size}"
-            )
-        return tokens
+        """Return the tokens of `text`."""
+        with naming(self._path):
+            return tokenize(self.tokenizer, text, self._config.get_text_config().vocab_size)
 
     def opening(self) -> list[int]:
         """Return the token with which the tokenizer begins every text, if there is one."""
-        first: list[int] = self._tokenizer.encode("a")[:1]
-        return first if first == [self._tokenizer.bos_token_id] else []
+        return calibration_text.opening_of(self.tokenizer)
+
+    def batches(
+        self, model: torch.nn.Module, given: str | None, count: int | None, seed: int
+    ) -> list[dict[str, Any]]:
+        """Return what `roundel quantize` would calibrate on: `given`, or the model's own text."""
+        count = count or calibration_text.usual_count(model)
+        if given is None:
+            writer = Subject(model, plan_model(model, EIGHT_BITS).quantized).model
+            tokens = calibration_text.write(writer, self.tokenizer, count, seed)
+        else:
+            tokens = calibration_text.spread(torch.tensor(self.tokenize(given)), count)
+        return [each.kwargs for each in calibration_text.as_batches(model, tokens, self.opening())]
+
+    def load_relative(self, path: str) -> torch.nn.Module:
+        """Return a quantized copy of the model from elsewhere, computing in float32."""
+        model = load_model(path)
+        own, theirs = (each.get_text_config().vocab_size for each in (self._config, model.config))
+        if own != theirs:
+            raise ValueError(
+                f"{path} has a vocabulary of {theirs:,} tokens, so it is no copy of {self._path}, "
+                f"which has {own:,}"
+            )
+        return cast(torch.nn.Module, model.float())
 
     def load(self) -> torch.nn.Module:
         """Return the model in float32."""
@@ -105,16 +123,27 @@ class Source:
         return cast(torch.nn.Module, loaded)
 
 
+def tokenize(tokenizer: Any, text: str, size: int) -> list[int]:
+    """The name of a special token is only text. `size` is that of the model's vocabulary."""
+    tokens: list[int] = tokenizer.encode(
+        text, add_special_tokens=False, split_special_tokens=True, verbose=False
+    )
+    if (last := max(tokens, default=0)) >= size:
+        raise ValueError(f"the tokenizer gives token {last}, but the model has only {size}")
+    return tokens
+
+
 def pack(
     model: torch.nn.Module,
     schemes: Sequence[str],
     activations: roundel.Scheme | None,
     exclude: Sequence[str],
     seed: int,
+    calibration: Any,
 ) -> Iterator[torch.nn.Module]:
     """Yield a copy under each scheme, which shares with `model` whatever stays in float."""
     for scheme in schemes:
-        yield _packed_copy(model, scheme, activations, exclude, seed)
+        yield _packed_copy(model, scheme, activations, exclude, seed, calibration)
 
 
 def _packed_copy(
@@ -123,9 +152,10 @@ def _packed_copy(
     activations: roundel.Scheme | None,
     exclude: Sequence[str],
     seed: int,
+    calibration: Any,
 ) -> torch.nn.Module:
     shared = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
     quantized = copy.deepcopy(model, shared)
     torch.manual_seed(seed)
-    quantize_model(quantized, scheme, activations, skip=exclude)
+    quantize_model(quantized, scheme, activations, skip=exclude, calibration=calibration)
     return quantized

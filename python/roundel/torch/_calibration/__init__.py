@@ -1,0 +1,1 @@
+"""Quantizing a model for the least error on data. docs/reference/calibration.md has the method."""

@@ -1,0 +1,63 @@
+"""What users give as calibration data."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Batch(NamedTuple):
+    """The arguments of one call of a model."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def mask(self) -> Tensor | None:
+        """False for padding."""
+        mask = self.kwargs.get("attention_mask")
+        return mask != 0 if isinstance(mask, Tensor) and mask.ndim == 2 else None
+
+
+def read(model: nn.Module, given: object, device: torch.device) -> list[Batch]:
+    """A tensor or a dictionary by itself is one batch."""
+    if isinstance(given, Tensor | Mapping):
+        given = [given]
+    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+        raise TypeError(
+            "calibration must be batches of the model's inputs, or True for text that the model "
+            f"writes, not {given!r:.60}"
+        )
+    parameters = inspect.signature(model.forward).parameters
+    if not (batches := [_read_one(each, parameters, device) for each in given]):
+        raise ValueError("calibration is empty, but must have a batch")
+    return batches
+
+
+def _read_one(
+    batch: object, parameters: Mapping[str, inspect.Parameter], device: torch.device
+) -> Batch:
+    """What the model does not need, such as labels, is left out."""
+
+    def moved(value: Any) -> Any:
+        """A copy, since a model may write to its input, and runs twice."""
+        return value.detach().to(device, copy=True) if isinstance(value, Tensor) else value
+
+    kinds = {each.kind for each in parameters.values()}
+    if isinstance(batch, Mapping):
+        takes_any = inspect.Parameter.VAR_KEYWORD in kinds
+        kept = (key for key in batch if key != "labels" and (takes_any or key in parameters))
+        return Batch((), {key: moved(batch[key]) for key in kept})
+    if isinstance(batch, Tensor):
+        return Batch((moved(batch),), {})
+    if not (isinstance(batch, tuple | list) and any(isinstance(each, Tensor) for each in batch)):
+        raise TypeError(
+            "a calibration batch must be a tensor, a tuple or list of tensors, or a dict of "
+            f"keyword arguments as from a tokenizer with return_tensors='pt', not {batch!r:.60}"
+        )
+    by_place = (each for each in parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD)
+    needed = max(1, sum(each.default is each.empty for each in by_place))
+    count = len(batch) if inspect.Parameter.VAR_POSITIONAL in kinds else needed
+    return Batch(tuple(map(moved, batch[:count])), {})
