@@ -1,0 +1,1 @@
+"""KL divergence against bytes, for Roundel's GGUF files and llama.cpp's own."""
