@@ -324,7 +324,7 @@ rdl_status rdl_scale_table_compute(const rdl_setup *setup, const rdl_view *x,
     if (status == RDL_OK && rdl_rule_has(setup->scheme->scale, RDL_RULE_SEARCH)) {
         rdl_search_scales(setup, x, &job.outer, job.extremes.above);
     }
-    if (status == RDL_OK && setup->outer_offsets)
+    if (status == RDL_OK && job.outer.offsets.setup.scheme && setup->outer_offsets)
         store_outer_offsets(&job.outer.offsets, setup->outer_offsets);
     if (status == RDL_OK) run_step(&job, STEP_COMPUTE);
     table->scaling.ordinary = !job.unusual;

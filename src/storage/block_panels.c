@@ -45,10 +45,10 @@ static rdl_plane plane_of(rdl_block_shape shape, int64_t rows, int64_t width, in
                        .block = {(uint16_t)block_codes, (uint16_t)map.size, (uint16_t)start, 0}};
 }
 
-void rdl_block_panels_lay_out(const rdl_scheme *scheme, rdl_block_shape shape, int64_t rows,
-                              int64_t width, rdl_plane planes[RDL_PARTS]) {
+void rdl_block_panels_lay_out(rdl_block_shape shape, int64_t rows, int64_t width,
+                              rdl_plane planes[RDL_PARTS]) {
     const rdl_block_map map = rdl_block_map_of(shape);
-    const bool nested = rdl_scale_is_nested(scheme);
+    const bool nested = shape.inner_bits > 0;
     rdl_plane *codes = &planes[RDL_PART_CODES];
     *codes = plane_of(shape, rows, width, shape.bits, map.columns, map.codes);
     codes->cell_codes = RDL_SEGMENT;
@@ -120,7 +120,7 @@ RDL_INLINE void move_cells(const rdl_plane *plane, int bits, int64_t row, int64_
         column = 0;
         block += block_size;
     }
-    for (; bits == 8 && write && ends_row && column % block_codes != 0; column++)
+    for (; bits == 8 && write && ends_row && column > 0 && column < block_codes; column++)
         block[column * step] &= (uint8_t)~mask;
 }
 

@@ -61,7 +61,7 @@ void rdl_panels_lay_out(const rdl_scheme *scheme, rdl_shape shape, rdl_plane pla
     const int64_t rows = shape.sizes[0], width = shape.sizes[1];
     rdl_block_format blocks;
     if (rdl_block_format_of(scheme, width, &blocks)) {
-        rdl_block_panels_lay_out(scheme, blocks.shape, rows, width, planes);
+        rdl_block_panels_lay_out(blocks.shape, rows, width, planes);
         return;
     }
     const int64_t groups = width / rdl_max(1, group_length(scheme, width));
