@@ -55,11 +55,13 @@ def fit(
         result = Quantized._allocate(scheme, shape, dtype, "native")
     else:
         result = under_scales(scales, scheme, shape)
-    arrays: tuple[Any, Any, Any]
-    arrays = (None, *weights) if isinstance(weights, Feedback) else (weights, None, None)
+    importance, factor, order = (
+        (None, *weights) if isinstance(weights, Feedback) else (weights, None, None)
+    )
     with np.errstate(over="ignore"):  # The library names a value that this makes infinite.
         values = array.astype(_FLOAT32, copy=False)
-    _core.fit(result._packed(), values, DTYPE_CODES[_FLOAT32], *arrays, scales is not None)
+    code, keeps = DTYPE_CODES[_FLOAT32], scales is not None
+    _core.fit(result._packed(), values, code, importance, factor, order, keeps)
     return delivered(result, dtype, str(x.device) if is_tensor(x) else None, out)
 
 

@@ -88,7 +88,7 @@ class Budget:
             members = [member for weight in weights for member in self._members(weight)]
             known = [own for weight in weights if (own := losses[weight])]
             schemes = self.candidates[weights[0]]
-            pairs = list(zip(schemes, map(sum, zip(*known, strict=True)), strict=False))
+            pairs = list(zip(schemes, map(math.fsum, zip(*known, strict=True)), strict=False))
             options[key] = [
                 budget.Option(scheme, sum(each.bytes_under(scheme) for each in members), loss)
                 for scheme, loss in pairs or [(next(s for s in schemes if s.bits >= 8), 0.0)]
