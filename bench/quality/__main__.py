@@ -8,11 +8,11 @@ import argparse
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import NamedTuple
 
 from bench.quality import chart, runs
 from bench.quality.llama_tools import Tools
+from bench.quality.texts import manual
 from roundel.io import hub
 
 SAME_TYPE, SAME_SIZE = 0.6, 0.7  # The targets, over llama.cpp's KL.
@@ -43,13 +43,6 @@ MODELS = {
         ("Q4_0", "IQ3_S", "IQ4_XS", "Q5_K_S"), ("IQ3_S", "IQ4_XS", "Q5_K_S"), _HALF_THE_TEXT
     ),
 }
-
-
-def manual(folder: Path) -> Path:
-    """Python's language reference: technical English, which nothing is calibrated on."""
-    path = folder / "manual.txt"
-    path.write_text("\n".join(topics[name] for name in sorted(topics)))
-    return path
 
 
 def _point(tools: Tools, label: str, file: Path) -> chart.Point:

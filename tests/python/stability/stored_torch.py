@@ -239,6 +239,25 @@ def _newer_tensor(folder, version):
         _write_tensor(folder)
 
 
+def _write_cache(folder):
+    from roundel.transformers import QuantizedCache  # Slow to import.
+
+    cache = QuantizedCache("q4_0")
+    cache.update(_tensor((1, 1, 97, 32), 26), _tensor((1, 1, 97, 32), 27), 0)
+    torch.save(cache, folder / _STATE)
+    return _cached(cache)
+
+
+def _cached(cache):
+    (layer,) = cache.layers
+    return {"keys": layer.keys[0, 0, ::16], "values": layer.values[0, 0, ::16]}
+
+
+def _newer_cache(folder, version):
+    with mock.patch("roundel.transformers._quantized_layer._PICKLE_VERSION", version + 1):
+        _write_cache(folder)
+
+
 def _tiny_llama():
     import transformers  # Slow to import.
 
@@ -353,6 +372,13 @@ FORMATS = [
         _write_tensor,
         lambda folder: {"kernel": _load(folder).dequantize()},
         _newer_tensor,
+    ),
+    Format(
+        "cache-pickle",
+        "python/roundel/transformers/_quantized_layer.py:_PICKLE_VERSION",
+        _write_cache,
+        lambda folder: _cached(torch.load(folder / _STATE, weights_only=False)),
+        _newer_cache,
     ),
     Format(
         "pretrained",
