@@ -51,6 +51,9 @@ BY_CAUTION = (
     *(POSITIONS, FILTER, ROUTER, WIDE, ADAPTER, COMPUTED, PACKED),
 )
 
+# Old checkpoints hold these, which transformers now computes.
+COMPUTED_NAMES = (r"\.(attn|attention)\.(masked_)?bias$", r"\.position_ids$", r"\.inv_freq$")
+
 _FEW_CHANNELS = 8
 
 _ADAPTER = re.compile(r"(^|\.)(lora_\w+|modules_to_save|prompt_encoder)(\.|$)")

@@ -17,7 +17,7 @@ from roundel.io.reading import open_path
 from roundel.io.transformers_view import check_weights, view
 from roundel.torch import load_model, plan_model, quantize_model
 from roundel.torch._calibration import text as calibration_text
-from roundel.torch._calibration.subject import EIGHT_BITS, Subject
+from roundel.torch._calibration.subject import STAND_IN, Subject
 
 _library: Any = transformers  # Its loaders are not typed.
 
@@ -82,12 +82,10 @@ class Source:
         self, model: torch.nn.Module, given: str | None, count: int | None, seed: int
     ) -> list[dict[str, Any]]:
         """Return what `roundel quantize` would calibrate on: `given`, or the model's own text."""
-        count = count or calibration_text.usual_count(model)
         if given is None:
-            writer = Subject(model, plan_model(model, EIGHT_BITS).quantized).model
-            tokens = calibration_text.write(writer, self.tokenizer, count, seed)
-        else:
-            tokens = calibration_text.spread(torch.tensor(self.tokenize(given)), count)
+            model = Subject(model, plan_model(model, STAND_IN).quantized).model  # It writes faster.
+        own = None if given is None else self.tokenize(given)
+        tokens = calibration_text.choose(model, self.tokenizer, own, count, seed)
         return [each.kwargs for each in calibration_text.as_batches(model, tokens, self.opening())]
 
     def load_relative(self, path: str) -> torch.nn.Module:

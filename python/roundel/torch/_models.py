@@ -1,5 +1,6 @@
 """Planning, packing and unpacking a whole model."""
 
+import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -12,7 +13,7 @@ from roundel._plan import rules
 from roundel._plan.plan import Plan, plan_weights
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme
-from roundel.torch._calibration import batches, feedback, text
+from roundel.torch._calibration import batches, feedback, reuse, text
 from roundel.torch._calibration.subject import Subject
 from roundel.torch._inference import placing, state, transformers_plugin
 from roundel.torch._simulate.forward import release_weights, scheme_of_weight
@@ -118,12 +119,13 @@ def _calibrated(
     subject = Subject(model, plan.quantized)
     if calibration is True:
         tokenizer = transformers_plugin.load().tokenizer(model)
-        tokens = text.write(
-            subject.model, tokenizer, text.usual_count(model), int(torch.randint(2**62, ()))
-        )
+        tokens = text.choose(subject.model, tokenizer, None, None, int(torch.randint(2**62, ())))
         data = text.as_batches(subject.model, tokens, text.opening_of(tokenizer))
+        probe = text.probe(subject.model)
+    else:
+        probe = min(data, key=lambda batch: batch.size or math.inf)
     parts = {c.name: [feedback.Part(c.name, c.scheme)] for c in plan.quantized if c.scheme}
-    result = feedback.calibrate(subject, parts, data)
+    result = feedback.calibrate(subject, parts, data, reuse.calls(subject, probe))
     for line in result.report():
         warnings.warn(line, stacklevel=4)
     return result.parts

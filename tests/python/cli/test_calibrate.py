@@ -10,6 +10,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 import transformers
 
@@ -74,6 +75,8 @@ def divergence(original, path):
 def test_every_layout_gains_at_the_same_size(saved, run, options, output):
     run(f"quantize model {options} -o plain-{output}")
     report = run(f"quantize model {options} --calibrate {FEW} -o {output}")
+    # Only a scheme's text in the header may differ.
+    assert abs(bytes_of(Path(output)) - bytes_of(Path(f"plain-{output}"))) < 100
     assert "Calibrated on 512 tokens that the model wrote." in report
     assert re.search(r"KL divergence from the float model: 0\.\d+, on 1,024 tokens", report)
     assert divergence(saved[1], output) < 0.7 * divergence(saved[1], f"plain-{output}")
@@ -127,6 +130,25 @@ def test_a_budget_is_filled_and_never_exceeded(run, fail, output):
         run(f"quantize model --size {budget} --calibrate text.txt {FEW} -f -o {output}")
         # The headers of these tiny tensors differ by some kilobytes from one scheme to another.
         assert budget - 7000 < bytes_of(Path(output.split()[0])) <= budget
+
+
+def test_unused_weights_and_old_masks_do_not_falsify_the_least_budget(run, fail):
+    gguf_models.save("gpt2", "gpt2", add_cross_attention=True)
+    least = re.search(r"which is (--bits \S+)", fail("quantize gpt2 --bits 1 -o out"))[1]
+    tensors = roundel.load("gpt2/model.safetensors")
+    tensors["transformer.h.0.attn.bias"] = np.ones((1, 1, 256, 256), np.float32)
+    safetensors.numpy.save_file(tensors, "gpt2/model.safetensors", {"format": "pt"})
+    assert "Dropped 1 tensor" in run(f"quantize gpt2 {least} {FEW} -o out")
+    assert load_model("out").transformer.h[0].crossattention.c_attn.weight.scheme.bits == 8
+
+
+def test_the_printed_divergence_counts_the_activations(run):
+    lines = (
+        f"quantize model -s q4_0 --calibrate {FEW} {each}"
+        for each in ("-o a", "--activations int3:group=row -o b")
+    )
+    plain, rounded = (float(re.search(r"model: (\S+),", run(line))[1]) for line in lines)
+    assert rounded > 2 * plain
 
 
 def test_bits_go_where_they_count(saved, run):
@@ -250,6 +272,7 @@ def test_eval_calibrates_scores_files_and_draws(run):
         ("model -s q4_0 --calibrate --importance text.txt", "does not go with"),
         ("model -s q4_0 --calibrate absent.txt", "absent.txt"),
         ("model -s q4_0 --calibrate --save-importance text.txt", "never replaced"),
+        ("model -s q4_0 --calibrate --save-importance out/i.gguf", "needs another place"),
         ("model/model.safetensors -s q4_0 --calibrate", "no config.json"),
     ],
 )

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pydoc_data.topics import topics
 
 import torch
-from torch import Tensor
 
 from roundel._quantized import Quantized
 from roundel._scheme import Scheme
@@ -15,9 +14,9 @@ from roundel.cli import calibration_options
 from roundel.cli.language_models import tokenize
 from roundel.cli.rewriting import planning, sizing
 from roundel.cli.rewriting.running import Runnable
-from roundel.io.llama_cpp.imatrix import save_importance
+from roundel.io.llama_cpp import imatrix
 from roundel.io.transformers_logs import quietly
-from roundel.torch._calibration import feedback, scoring, sensitivity, text
+from roundel.torch._calibration import feedback, reuse, scoring, sensitivity, text
 
 _SCORED_TOKENS = 1024
 _SCORED_TOPICS = "execmodel", "objects", "compound"
@@ -40,13 +39,21 @@ class Calibration:
             self._runnable = runnable = Runnable(planned)
         if not runnable.parts:
             raise ValueError("no tensor that is to be quantized is a weight that the model uses")
+        if options.save_importance is not None:
+            imatrix.check_names(map(_as_weight_name, runnable.parts))
+        with naming(planned.model.path), quietly():
+            self._subject = subject = runnable.subject(device)
+            self._calls = reuse.calls(subject, text.probe(subject.model))
         budget = None
         if calibration_options.has_budget(options):
             names = {weight: [part.name for part in own] for weight, own in runnable.parts.items()}
-            budget = sizing.Budget(planned, names, options)
+            used = {name for layer in self._calls for name in subject.layers[layer].values()}
+            planned = planning.without_computed(planned)
+            budget = sizing.Budget(planned, names, used, options)
         with naming(planned.model.path), quietly():
-            self._subject = runnable.subject(device)
-            self._tokens = self._read_or_write(options.calibration_tokens)
+            own = None if given is None else self._encode(given)
+            count, seed = options.calibration_tokens, options.seed
+            self._tokens = text.choose(subject.model, runnable.tokenizer, own, count, seed)
         if budget is not None:
             losses = sensitivity.losses(
                 self._subject, self._tokens, budget.candidates, options.seed
@@ -56,15 +63,11 @@ class Calibration:
             runnable.use(schemes)
         self.planned = planned
 
-    def _encode(self, words: str) -> Tensor:
+    def _encode(self, words: str) -> list[int]:
         config = self._subject.model.config.get_text_config()
-        return torch.tensor(tokenize(self._runnable.tokenizer, words, config.vocab_size))
-
-    def _read_or_write(self, count: int | None) -> Tensor:
-        count = count or text.usual_count(self._subject.model)
-        if self._given is not None:
-            return text.spread(self._encode(self._given), count)
-        return text.write(self._subject.model, self._runnable.tokenizer, count, self._options.seed)
+        if not (tokens := tokenize(self._runnable.tokenizer, words, config.vocab_size)):
+            raise ValueError("its tokenizer makes no token of the text")
+        return tokens
 
     def run(self, instead: Mapping[str, Scheme]) -> Outcome:
         """`instead` has the schemes that a layout needs in place of some of the plan's."""
@@ -72,11 +75,15 @@ class Calibration:
         self._runnable.use(instead)
         with quietly():
             batches = text.as_batches(subject.model, self._tokens, opening)
-            result = feedback.calibrate(subject, self._runnable.parts, batches)
+            result = feedback.calibrate(subject, self._runnable.parts, batches, self._calls)
             unseen = self._encode("\n".join(topics[name] for name in _SCORED_TOPICS))
-            (scored, *_) = text.as_batches(subject.model, unseen[:_SCORED_TOKENS], opening)
+            (scored, *_) = text.as_batches(
+                subject.model, torch.tensor(unseen[:_SCORED_TOKENS]), opening
+            )
             windows = scored.kwargs["input_ids"]
-            divergence = scoring.divergence(subject, result.weights, windows)
+            divergence = scoring.divergence(
+                subject, result.weights, self._options.activations, windows
+            )
         source = "that the model wrote" if self._given is None else f"of {self._options.calibrate}"
         report = [
             f"Calibrated on {counted(len(self._tokens), 'token')} {source}.",
@@ -90,13 +97,14 @@ class Calibration:
                 f"floats in that figure, since no layer has one as its own weight ({stray[0]}, ...)"
             )
         if (path := self._options.save_importance) is not None:
-            importance = {
-                name if name.endswith("weight") else f"{name}.weight": means
-                for name, means in result.importance.items()
-            }
+            importance = {_as_weight_name(name): own for name, own in result.importance.items()}
             dataset = "" if self._given is None else self._options.calibrate.name
-            save_importance(path, importance, tokens=len(self._tokens), dataset=dataset)
+            imatrix.save_importance(path, importance, tokens=len(self._tokens), dataset=dataset)
         return Outcome(result.parts, report)
+
+
+def _as_weight_name(name: str) -> str:
+    return name if name.endswith("weight") else f"{name}.weight"
 
 
 def _device(name: str | None) -> str:

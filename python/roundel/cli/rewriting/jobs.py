@@ -91,8 +91,8 @@ def check_output(model: Model, options: Namespace) -> None:
 
 def check_importance_output(options: Namespace) -> None:
     """Likewise for --save-importance."""
-    if (path := options.save_importance).resolve() == Path(options.output).resolve():
-        raise ValueError(f"{path} is OUT too, but --save-importance needs a file of its own")
+    if (path := options.save_importance).resolve().is_relative_to(Path(options.output).resolve()):
+        raise ValueError(f"{path} is OUT or lies in it, but --save-importance needs another place")
     replacing.check_file(path, imatrix.is_importance, force=options.force, inputs=[])
 
 

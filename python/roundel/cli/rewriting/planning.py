@@ -1,6 +1,7 @@
 """The plan for a model in files: from the model that its config.json builds, or else from names."""
 
 import glob
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -13,6 +14,7 @@ from roundel._plan import roles
 from roundel._plan.plan import Choice, Member, Plan, make_plan
 from roundel._plan.rules import Rule
 from roundel._scheme import Scheme
+from roundel._text import counted
 from roundel.cli.selection import DEQUANTIZE_FIRST, check_patterns, floats_of
 from roundel.io import directory, own_config
 from roundel.io.entries import Entry, Model, total_bytes
@@ -113,6 +115,26 @@ def with_schemes(planned: Planned, schemes: Mapping[str, Scheme]) -> Planned:
         settings = {**model.config[own_config.KEY], "weights": weights}
         model = replace(model, config={**model.config, own_config.KEY: settings})
     return replace(planned, model=model, plan=plan)
+
+
+def without_computed(planned: Planned) -> Planned:
+    """Without the masks and tables that old checkpoints hold, and that would use up a budget."""
+    unused = (name for name, c in planned.plan.items() if c.member.role is roles.UNUSED)
+    dropped = {
+        name for name in unused if any(re.search(each, name) for each in roles.COMPUTED_NAMES)
+    }
+    shards = [
+        replace(shard, entries=[entry for entry in shard.entries if entry.name not in dropped])
+        for shard in planned.model.shards
+    ]
+    plan = Plan([choice for name, choice in planned.plan.items() if name not in dropped])
+    remarks = [f"Dropped {counted(len(dropped), 'tensor')} that transformers computes by itself."]
+    return replace(
+        planned,
+        model=replace(planned.model, shards=[shard for shard in shards if shard.entries]),
+        plan=plan,
+        remarks=[*planned.remarks, *remarks * bool(dropped)],
+    )
 
 
 def decoded(model: Model, dtype: np.dtype[Any] | None = None) -> Model:

@@ -2,7 +2,7 @@
 
 import math
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from roundel._plan import budget
@@ -16,13 +16,22 @@ from roundel.io.output import writing
 _HALF = Scheme("fp16")
 
 
+def _safe(schemes: Sequence[Scheme]) -> Scheme:
+    """For a weight whose effect is unknown."""
+    return next(scheme for scheme in schemes if scheme.bits >= 8)
+
+
 class Budget:
     """For weights that are each some tensors of a plan: several, if the file holds a tie twice."""
 
     def __init__(
-        self, planned: planning.Planned, weights: Mapping[str, Sequence[str]], options: Namespace
+        self,
+        planned: planning.Planned,
+        weights: Mapping[str, Sequence[str]],
+        used: Collection[str],
+        options: Namespace,
     ) -> None:
-        """Refuses a budget that cannot be met."""
+        """Refuses a budget that cannot be met. A text has no effect on the weights not `used`."""
         self._planned, self._weights, self._options = planned, weights, options
         self._is_served = options.layout == compressed_tensors.NAME
         if self._is_served and any(list(own) != [name] for name, own in weights.items()):
@@ -33,12 +42,13 @@ class Budget:
         # A server multiplies by fused layers at once, so they need one scheme.
         self._sets: dict[str, list[str]] = {}
         for name in weights:
-            self._sets.setdefault(str(fused.set_of(name)) if self._is_served else name, []).append(
-                name
-            )
+            key = str(fused.set_of(name)) if self._is_served else name
+            self._sets.setdefault(key, []).append(name)
         self._values = sum(math.prod(choice.member.shape) for choice in planned.plan.values())
         self._bytes = options.size if options.bits is None else int(options.bits * self._values / 8)
         self.candidates = {name: self._schemes_for(self._members(name)[0]) for name in weights}
+        for name in weights.keys() - used:
+            self.candidates[name] = [_safe(self.candidates[name])]
         self._check({key: self.candidates[own[0]][0] for key, own in self._sets.items()})
 
     def _members(self, weight: str) -> list[Member]:
@@ -82,7 +92,7 @@ class Budget:
         )
 
     def choose(self, losses: Mapping[str, Sequence[float] | None]) -> dict[str, Scheme]:
-        """By the plan's names. A weight whose effect is unknown gets 8 bits."""
+        """By the plan's names."""
         options = {}
         for key, weights in self._sets.items():
             members = [member for weight in weights for member in self._members(weight)]
@@ -91,7 +101,7 @@ class Budget:
             pairs = list(zip(schemes, map(math.fsum, zip(*known, strict=True)), strict=False))
             options[key] = [
                 budget.Option(scheme, sum(each.bytes_under(scheme) for each in members), loss)
-                for scheme, loss in pairs or [(next(s for s in schemes if s.bits >= 8), 0.0)]
+                for scheme, loss in pairs or [(_safe(schemes), 0.0)]
             ]
         self._check({name: own[0].scheme for name, own in options.items()})
         return self._spread(budget.allocate(options, self._bytes, self._size_of))

@@ -1,7 +1,7 @@
 """llama.cpp's importance matrices: for each weight, the mean square of each of its inputs."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -83,15 +83,7 @@ def save_importance(
     if not isinstance(tokens, int | np.integer) or not 0 < tokens < 2**32:
         raise ValueError(f"tokens is {tokens!r:.30}, but must be an integer from 1 to 2^32 - 1")
     arrays: dict[str, NDArray[Any]] = {}
-    for given, values in importance.items():
-        if not isinstance(given, str):
-            raise TypeError(f"a weight's name must be a str, not {given!r:.60}")
-        name = families.ggml_name(given) or given
-        if name + _SUMS in arrays or len(name.encode()) > _LONGEST_NAME:
-            raise ValueError(
-                f"{given!r} is named {name!r} in the file, but each name must differ and take at "
-                f"most {_LONGEST_NAME} bytes"
-            )
+    for name, (given, values) in zip(check_names(importance), importance.items(), strict=True):
         means = np.atleast_2d(_checked(given, as_array(values, f"the importance of {given!r}")))
         with np.errstate(over="ignore"):
             arrays[name + _SUMS] = _checked(given, means * np.float32(tokens))
@@ -105,6 +97,22 @@ def save_importance(
     file = gguf.new_file([Entry.holding(name, arrays[name]) for name in sorted(arrays)], metadata)
     with atomic.new_file(Path(path), replace=True) as output:
         gguf.write(output, Model(Path(path), [file]), by_command=False)
+
+
+def check_names(given_names: Iterable[str]) -> list[str]:
+    """Those that the weights have in a file."""
+    names: dict[str, None] = {}
+    for given in given_names:
+        if not isinstance(given, str):
+            raise TypeError(f"a weight's name must be a str, not {given!r:.60}")
+        name = families.ggml_name(given) or given
+        if name in names or len(name.encode()) > _LONGEST_NAME:
+            raise ValueError(
+                f"{given!r} is named {name!r} in an importance matrix, but each name must differ "
+                f"and take at most {_LONGEST_NAME} bytes"
+            )
+        names[name] = None
+    return list(names)
 
 
 def is_importance(path: Path) -> bool:

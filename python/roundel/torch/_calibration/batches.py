@@ -20,6 +20,20 @@ class Batch(NamedTuple):
         mask = self.kwargs.get("attention_mask")
         return mask != 0 if isinstance(mask, Tensor) and mask.ndim == 2 else None
 
+    @property
+    def size(self) -> int:
+        """The values in its tensors."""
+        return sum(x.numel() for x in (*self.args, *self.kwargs.values()) if isinstance(x, Tensor))
+
+    def run(self, model: nn.Module) -> None:
+        """On copies, since a model may write to its input."""
+        args = (_copied(each) for each in self.args)
+        model(*args, **{key: _copied(each) for key, each in self.kwargs.items()})
+
+
+def _copied(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
 
 def read(model: nn.Module, given: object, device: torch.device) -> list[Batch]:
     """A tensor or a dictionary by itself is one batch."""
@@ -42,7 +56,7 @@ def _read_one(
     """What the model does not need, such as labels, is left out."""
 
     def moved(value: Any) -> Any:
-        """A copy, since a model may write to its input, and runs twice."""
+        """A copy, since a loader may use its buffers again."""
         return value.detach().to(device, copy=True) if isinstance(value, Tensor) else value
 
     kinds = {each.kind for each in parameters.values()}

@@ -1,5 +1,6 @@
 """Quantizing each layer in turn, on the inputs that the quantized layers before it give."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,10 +18,10 @@ from roundel._round import quantize
 from roundel._scheme import Scheme
 from roundel._text import counted
 from roundel.io.progress import progress_bar
-from roundel.torch._calibration import lockstep, rows
+from roundel.torch._calibration import lockstep, reuse, rows
 from roundel.torch._calibration.batches import Batch
 from roundel.torch._calibration.solving import Problem
-from roundel.torch._calibration.subject import EIGHT_BITS, Subject
+from roundel.torch._calibration.subject import STAND_IN, Subject
 from roundel.torch._inference.storage import as_quantized, join, weights_of
 
 # From here on, the original model's 8 bits are no better a guide than the quantized one.
@@ -55,9 +56,12 @@ class Calibrated:
 
 @torch.no_grad()
 def calibrate(
-    subject: Subject, parts: Mapping[str, Sequence[Part]], batches: Sequence[Batch]
+    subject: Subject,
+    parts: Mapping[str, Sequence[Part]],
+    batches: Sequence[Batch],
+    calls: Mapping[nn.Module, int],
 ) -> Calibrated:
-    """`parts` has each chosen weight."""
+    """`parts` has each chosen weight, and `calls` is how often a batch calls each layer."""
     sizes = {name: np.prod(choice.member.shape) for name, choice in subject.choices.items()}
     bits = sum(sizes[name] * own[0].scheme.bits for name, own in parts.items())
     streams = (False, True) if bits < _FINE_BITS * sum(sizes.values()) else (False,)
@@ -67,10 +71,16 @@ def calibrate(
     watched = [layer for layer in subject.layers if any(is_kind(layer) for is_kind in kinds)]
     with progress_bar("Calibrating", int(sum(sizes.values()))) as advance:
         work = _Work(subject, parts, lambda name: advance(int(sizes[name])))
-        seen = {name for layer in watched for name in subject.layers[layer].values()}
+        seen: Counter[str] = Counter()
+        for layer in watched:
+            seen.update(dict.fromkeys(subject.layers[layer].values(), calls.get(layer, 0)))
         for name in (name for name in parts if name not in seen):
             is_table = subject.choices[name].member.role in (roles.EMBEDDING, roles.POSITIONS)
             work.search(name, None if is_table else "its layer's inputs cannot be watched")
+        repeated = {name: count for name, count in seen.items() if count > 1}
+        gathered = reuse.inputs(subject, batches, repeated)
+        for name in repeated:
+            work.reused(name, gathered.pop(name, []))
         for layer in lockstep.layers(subject, runs, watched, work.result.weights):
             waiting = [pair for pair in pairs if pair[0].layer is layer]
             if rows.is_experts(layer):
@@ -82,13 +92,18 @@ def calibrate(
     return work.result
 
 
+def _version(x: Tensor) -> object:
+    """Equal only if `x` has not been written to since. An inference tensor does not say."""
+    return object() if x.is_inference() else x._version
+
+
 class _Work:
     def __init__(
         self, subject: Subject, parts: Mapping[str, Sequence[Part]], count: Callable[[str], None]
     ) -> None:
         self.result = Calibrated()
         self._subject, self._parts, self._count = subject, parts, count
-        self._inputs: list[tuple[Tensor, int]] = []  # Of the last problem, with their versions.
+        self._inputs: list[tuple[Tensor, object]] = []  # Of the last problem, with their versions.
         self._problem: Any = None
 
     def _fall_back(self, name: str, reason: str | None) -> None:
@@ -106,7 +121,7 @@ class _Work:
             if part.rows is not None:
                 assembled[part.rows] = result.dequantize(matrix.dtype)
         is_whole = own[0].rows is None
-        self.result.weights[name] = result if is_whole else quantize(assembled, EIGHT_BITS)
+        self.result.weights[name] = result if is_whole else quantize(assembled, STAND_IN)
         self._count(name)
 
     def search(self, name: str, reason: str | None) -> None:
@@ -118,6 +133,16 @@ class _Work:
     def _solve(self, problem: Problem, matrix: Tensor, part: Part) -> Quantized:
         self._fall_back(part.name, problem.obstacle(part.scheme))
         return problem.solve(matrix, part.scheme)
+
+    def reused(self, name: str, inputs: Sequence[Tensor]) -> None:
+        """On the inputs of all its uses."""
+        if not inputs:
+            return self.search(name, "its layer's inputs cannot be watched")
+        with self._subject.naming(name):
+            problem = Problem(inputs)
+            self._store(name, self._subject.matrix(name), partial(self._solve, problem))
+        self.result.importance[name] = problem.mean_squares
+        return None
 
     def layer(self, layer: nn.Module, pairs: Sequence[Sequence[lockstep.Run]]) -> None:
         """A pair has a batch's run through the quantized model, and perhaps the original's."""
@@ -133,12 +158,9 @@ class _Work:
             if not (rows.is_linear(layer) and self._were_last(given)):
                 self._problem, self._inputs = None, []  # Their memory is needed.
                 self._problem = Problem([inputs(pair[0]) for pair in pairs])
-            problem, matrix, scheme = (
-                self._problem,
-                subject.matrix(name),
-                self._parts[name][0].scheme,
-            )
-            self._inputs = [(x, x._version) for x in given if rows.is_linear(layer)]
+            problem, matrix = self._problem, subject.matrix(name)
+            scheme = self._parts[name][0].scheme
+            self._inputs = [(x, _version(x)) for x in given if rows.is_linear(layer)]
             if problem.obstacle(scheme) is None and self._can_follow(layer, name, pairs):
                 drifts = (inputs(original) - inputs(own) for own, original in pairs)
                 matrix = problem.corrected(matrix, drifts, scheme)
@@ -148,7 +170,7 @@ class _Work:
 
     def _were_last(self, given: Sequence[Tensor]) -> bool:
         """As for queries, keys and values."""
-        found = [(id(x), x._version) for x in given]
+        found = [(id(x), _version(x)) for x in given]
         return found == [(id(x), version) for x, version in self._inputs]
 
     def _can_follow(

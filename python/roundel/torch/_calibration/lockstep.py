@@ -7,6 +7,7 @@ needs to know how the model is put together.
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from greenlet import getcurrent, greenlet
@@ -21,11 +22,7 @@ class Run(greenlet):
     """One batch through the original model, if `is_original`, or else through the quantized one."""
 
     def __init__(self, model: nn.Module, batch: Batch, *, is_original: bool) -> None:
-        def forward() -> None:
-            args = (each.clone() if isinstance(each, Tensor) else each for each in batch.args)
-            model(*args, **batch.kwargs)
-
-        super().__init__(forward)
+        super().__init__(partial(batch.run, model))
         self.mask, self.is_original = batch.mask, is_original
         self.layer: nn.Module | None = None  # Where it waits.
         self.arguments: tuple[Any, ...] = ()

@@ -23,7 +23,7 @@ class Inputs:
     """
 
     def __init__(self, batches: Sequence[Tensor]) -> None:
-        norms = [torch.linalg.vector_norm(x, dim=1, dtype=torch.float32) for x in batches]
+        norms = [torch.linalg.vector_norm(x.float(), dim=1) for x in batches]
         every = torch.cat(norms)
         if not every.isfinite().all():
             raise ValueError("its inputs are not finite on the calibration data")
@@ -45,7 +45,7 @@ class Inputs:
             ):
                 if sum(map(len, pieces)) + len(x) > _TOKENS:
                     yield _joined(pieces)
-                pieces.append(x * weight[:, None])
+                pieces.append(x.float() * weight[:, None])
         yield _joined(pieces)
 
     def hessian(self) -> Tensor:

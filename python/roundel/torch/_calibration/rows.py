@@ -34,8 +34,9 @@ def of_layer(layer: Any, x: Tensor, mask: Tensor | None, batches: int) -> Tensor
     if (width := layer.weight.shape[0 if is_conv1d(layer) else 1]) != x.shape[axis:][0]:
         raise ValueError(f"its input has shape {tuple(x.shape)}, but must have {width} features")
     if is_linear(layer):
-        is_masked = mask is not None and mask.shape == x.shape[:-1] and not mask.all()
-        return x[mask] if is_masked else x.reshape(-1, x.shape[-1])
+        if mask is not None and mask.shape == x.shape[:-1] and not mask.all():
+            return x[mask.to(x.device)]
+        return x.reshape(-1, x.shape[-1])
     rank = len(layer.kernel_size)
     x = x if x.ndim == rank + 2 else x[None]
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode

@@ -12,13 +12,13 @@ _ROWS_AT_ONCE = 8
 
 
 @torch.no_grad()
-def divergence(subject: Subject, weights: Mapping[str, Quantized], windows: Tensor) -> float:
+def divergence(
+    subject: Subject, weights: Mapping[str, Quantized], activations: str | None, windows: Tensor
+) -> float:
     """The mean KL from the exact floats, which are read a layer at a time."""
 
     def quantized(name: str) -> Tensor:
-        fold = subject.choices[name].member.fold
-        assert fold is not None
-        return fold.to_weight(weights[name].dequantize(torch.float32))  # type: ignore[no-any-return]
+        return subject.as_weight(name, weights[name], activations)
 
     logits = []
     for weight_of in (subject.floats, quantized):

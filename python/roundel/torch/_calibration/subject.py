@@ -24,7 +24,7 @@ from roundel.torch._inference.storage import weights_of
 from roundel.torch._inference.tensor import as_weight
 from roundel.torch._survey import is_pretrained, slots_of
 
-EIGHT_BITS = Scheme("int8:group=32")
+STAND_IN = Scheme("int8:group=32")
 
 
 class Subject:
@@ -50,6 +50,8 @@ class Subject:
             id(each): nn.Parameter(each, False) if type(each) is nn.Parameter else each
             for each in itertools.chain(original.parameters(), original.buffers())
         }
+        for module in original.modules():  # What weight_norm computed cannot be copied.
+            shared |= {id(x): x.detach() for x in vars(module).values() if isinstance(x, Tensor)}
         names = {id(shared[id(held[name])]): name for name in self.choices}
         self.model: Any = copy.deepcopy(original, shared).eval()
         self.layers: dict[Any, dict[str, str]] = defaultdict(dict)
@@ -80,7 +82,7 @@ class Subject:
             fit(matrix[:1, :1], scheme)
             check_unspoiled(matrix, scheme)
             if is_from_file or matrix.is_cpu:
-                return self.as_weight(name, quantize(matrix, EIGHT_BITS))
+                return self.as_weight(name, quantize(matrix, STAND_IN))
         return nn.Parameter(self._read(name), False)
 
     def naming(self, name: str) -> Any:
@@ -97,10 +99,13 @@ class Subject:
         matrix: Tensor = fold.to_matrix(self._read(name).detach())
         return matrix
 
-    def as_weight(self, name: str, matrix: Quantized) -> Tensor:
+    def as_weight(
+        self, name: str, matrix: Quantized, activations: str | Scheme | None = STAND_IN
+    ) -> Tensor:
         """A packed matrix as the model's parameter, ready to run fast."""
         choice, weights = self.choices[name], weights_of(matrix)
-        inputs = choice.activations(EIGHT_BITS) if weights.codes.is_cpu else None
+        is_wanted = weights.codes.is_cpu or activations is not STAND_IN
+        inputs = choice.activations(activations) if is_wanted else None
         weight = as_weight(weights, self._dtypes[name], choice.member.fold, inputs)
         weight._storage.prepare(pieces=len(weight) if weight.ndim == 3 else 1)
         return weight

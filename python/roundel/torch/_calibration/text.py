@@ -15,12 +15,26 @@ from roundel.torch._calibration.openings import openings
 WINDOW = 512
 
 _LENGTH, _MOST_ROWS, _CACHE_BYTES = 256, 64, 2 << 30
-_BATCH_TOKENS = 2048
+_BATCH_TOKENS, _PROBE_TOKENS = 2048, 64
 
 
-def usual_count(model: Any) -> int:
-    """The default number of tokens. A layer's Hessian needs as many as it has inputs."""
-    return max(CALIBRATION_TOKENS, *(getattr(each, "in_features", 0) for each in model.modules()))
+def choose(
+    model: Any, tokenizer: Any, given: Sequence[int] | None, count: int | None, seed: int
+) -> Tensor:
+    """The tokens to calibrate on: some of those `given`, or else the model's own."""
+    widths = (getattr(each, "in_features", 0) for each in model.modules())
+    count = count or max(CALIBRATION_TOKENS, *widths)  # A Hessian needs one for each input.
+    return (
+        write(model, tokenizer, count, seed)
+        if given is None
+        else _spread(torch.tensor(given), count)
+    )
+
+
+def probe(model: Any) -> Batch:
+    """A few tokens, to see which layers a text reaches."""
+    words = model.config.get_text_config().vocab_size
+    return as_batches(model, torch.linspace(0, words - 1, _PROBE_TOKENS).long())[0]
 
 
 def window_of(model: Any) -> int:
@@ -41,7 +55,7 @@ def as_batches(model: Any, tokens: Tensor, opening: Sequence[int] = ()) -> list[
     ]
 
 
-def spread(tokens: Tensor, count: int) -> Tensor:
+def _spread(tokens: Tensor, count: int) -> Tensor:
     """At most `count` tokens of a text, in whole windows from all over it."""
     if len(tokens) <= count:
         return tokens

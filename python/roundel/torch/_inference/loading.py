@@ -29,8 +29,6 @@ from roundel.torch._survey import Slot, check_module, is_pretrained, slots_of, u
 
 Given = TypeVar("Given", bound=nn.Module)
 
-# Old checkpoints hold these, which transformers now computes.
-_COMPUTED = (r"\.(attn|attention)\.(masked_)?bias$", r"\.position_ids$", r"\.inv_freq$")
 # Speech models read this only to mask frames in training, and fine-tuned checkpoints leave it out.
 _OPTIONAL = "masked_spec_embed"
 
@@ -165,7 +163,10 @@ class _Loader:
         unused = sorted(self.entries.keys() - {without_wrappers(slot.name) for slot in self.slots})
         if unused and not is_pretrained(self.model):
             raise ValueError(f"the model has no place for its tensor {unused[0]!r}")
-        known = *_COMPUTED, *(getattr(self.model, "_keys_to_ignore_on_load_unexpected", ()) or ())
+        known = (
+            *roles.COMPUTED_NAMES,
+            *(getattr(self.model, "_keys_to_ignore_on_load_unexpected", ()) or ()),
+        )
         if unused := [name for name in unused if not any(re.search(each, name) for each in known)]:
             message = f"the model has no place for {len(unused)} tensors, such as {unused[0]!r}"
             warnings.warn(message, stacklevel=4)

@@ -82,6 +82,37 @@ def test_the_sums_are_those_of_the_inputs_with_loud_tokens_turned_down():
         assert (found - wanted).norm() < 0.03 * wanted.norm()  # The operands are int8.
 
 
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(64, 64)
+
+    def forward(self, x):
+        return torch.cat([self.layer(x), self.layer(x.flip(1))])
+
+
+class Inferring(nn.Sequential):
+    @torch.inference_mode()
+    def forward(self, x):
+        return super().forward(x)
+
+
+def test_a_layer_that_runs_twice_is_fitted_to_both_inputs():
+    unseen = correlated(256)
+    assert gain(Twice(), "q4_0", correlated(2048), lambda m: m(unseen)[256:]) < 0.4
+
+
+def test_float64_inference_mode_and_weight_norm():
+    data, unseen = correlated(2048), correlated(256)
+    assert gain(network().double(), "q4_0", data.double(), lambda m: m(unseen.double())) < 0.4
+    assert gain(Inferring(*network()), "q4_0", data.split(512), lambda m: m(unseen)) < 0.4
+    assert torch.is_grad_enabled()
+    assert not torch.is_inference_mode_enabled()
+    with pytest.warns(FutureWarning, match="weight_norm"):
+        model = nn.Sequential(nn.utils.weight_norm(nn.Linear(64, 64)), nn.Linear(64, 64))
+    assert isinstance(quantize_model(model, "q4_0", calibration=data)[1].weight, QuantizedTensor)
+
+
 def language_model(kind, **settings):
     sizes = {"vocab_size": 128, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.AutoConfig.for_model(
