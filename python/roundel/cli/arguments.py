@@ -15,6 +15,8 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         """Raise instead of printing the usage."""
+        if message.endswith("required: MODEL") and "--calibrate [FILE]" in self.format_usage():
+            message += "; a name right after --calibrate is taken as its FILE"
         raise UsageError(f"{message} (see '{self.prog} --help')")
 
 

@@ -59,6 +59,7 @@ def add(parser: arguments.Parser) -> None:
     )
     parser.add_argument(
         "--importance",
+        "--imatrix",
         type=Path,
         metavar="FILE",
         help="search scales under this importance matrix of llama.cpp, without calibrating",
@@ -92,6 +93,8 @@ def read_text(options: Namespace) -> str | None:
     """The start of the user's text, with room to take tokens from many places in it."""
     if not isinstance(options.calibrate, Path):
         return None
+    if options.calibrate.suffix in (".gguf", ".dat"):
+        raise UsageError(f"--calibrate takes a text, not {options.calibrate}; see --importance")
     count = options.calibration_tokens or CALIBRATION_TOKENS
     return text_files.read_text(options.calibrate, _CHARACTERS_READ * count)
 

@@ -91,12 +91,13 @@ class Source:
     def load_relative(self, path: str) -> torch.nn.Module:
         """Return a quantized copy of the model from elsewhere, computing in float32."""
         model = load_model(path)
-        own, theirs = (each.get_text_config().vocab_size for each in (self._config, model.config))
-        if own != theirs:
-            raise ValueError(
-                f"{path} has a vocabulary of {theirs:,} tokens, so it is no copy of {self._path}, "
-                f"which has {own:,}"
-            )
+        configs = [each.get_text_config() for each in (self._config, model.config)]
+        for key in ("vocab_size", "hidden_size", "num_hidden_layers"):
+            own, theirs = (getattr(config, key, None) for config in configs)
+            if own != theirs:
+                raise ValueError(
+                    f"{path} is no copy of {self._path}: its {key} is {theirs}, not {own}"
+                )
         return cast(torch.nn.Module, model.float())
 
     def load(self) -> torch.nn.Module:

@@ -139,7 +139,23 @@ def test_unused_weights_and_old_masks_do_not_falsify_the_least_budget(run, fail)
     tensors["transformer.h.0.attn.bias"] = np.ones((1, 1, 256, 256), np.float32)
     safetensors.numpy.save_file(tensors, "gpt2/model.safetensors", {"format": "pt"})
     assert "Dropped 1 tensor" in run(f"quantize gpt2 {least} {FEW} -o out")
-    assert load_model("out").transformer.h[0].crossattention.c_attn.weight.scheme.bits == 8
+    assert load_model("out").transformer.h[0].crossattention.c_attn.weight.scheme.bits == 4
+    run(f"quantize gpt2 --bits 10 {FEW} -o wide")
+    assert load_model("wide").transformer.h[0].crossattention.c_attn.weight.scheme.bits > 4
+
+
+def test_llama_cpp_s_rounding_of_the_inputs_counts(run):
+    """An outlier before the head spoils 32 of its inputs, or under a K-quant all 256."""
+    model = gguf_models.save("gpt2", "gpt2", hidden_size=256, num_hidden_layers=1)
+    model.transformer.ln_f.bias.data[0], model.transformer.wte.weight.data[:, 0] = 300, 0
+    model.save_pretrained("gpt2")
+    run(f"quantize gpt2 --bits 9 {FEW} -o out.gguf")
+    assert not str(roundel.load("out.gguf")["token_embd.weight"].scheme).endswith(("_k", "_xs"))
+    lines = (
+        f"quantize gpt2 -s q6_k --include '*wte*' --calibrate {FEW} -o {o}" for o in ("a", "a.gguf")
+    )
+    exact, rounded = (float(re.search(r"model: (\S+),", run(line))[1]) for line in lines)
+    assert rounded > 5 * exact
 
 
 def test_the_printed_divergence_counts_the_activations(run):
@@ -273,6 +289,8 @@ def test_eval_calibrates_scores_files_and_draws(run):
         ("model -s q4_0 --calibrate absent.txt", "absent.txt"),
         ("model -s q4_0 --calibrate --save-importance text.txt", "never replaced"),
         ("model -s q4_0 --calibrate --save-importance out/i.gguf", "needs another place"),
+        ("--calibrate model -s q4_0", "taken as its FILE"),
+        ("model -s q4_0 --calibrate i.gguf", "--importance"),
         ("model/model.safetensors -s q4_0 --calibrate", "no config.json"),
     ],
 )

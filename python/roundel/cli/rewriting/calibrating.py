@@ -12,8 +12,10 @@ from roundel._scheme import Scheme
 from roundel._text import counted, naming
 from roundel.cli import calibration_options
 from roundel.cli.language_models import tokenize
-from roundel.cli.rewriting import planning, sizing
+from roundel.cli.rewriting import jobs, planning, sizing
 from roundel.cli.rewriting.running import Runnable
+from roundel.io.foreign import compressed_tensors
+from roundel.io.formats import gguf_types
 from roundel.io.llama_cpp import imatrix
 from roundel.io.transformers_logs import quietly
 from roundel.torch._calibration import feedback, reuse, scoring, sensitivity, text
@@ -56,12 +58,20 @@ class Calibration:
             self._tokens = text.choose(subject.model, runnable.tokenizer, own, count, seed)
         if budget is not None:
             losses = sensitivity.losses(
-                self._subject, self._tokens, budget.candidates, options.seed
+                subject, self._tokens, budget.candidates, self._inputs_of, seed
             )
             schemes = budget.choose(losses)
             planned = planning.with_schemes(planned, schemes)
             runnable.use(schemes)
         self.planned = planned
+
+    def _inputs_of(self, scheme: Scheme) -> Scheme | None:
+        """What the runtime rounds the inputs of such a weight to."""
+        if jobs.writes_gguf(self._options):
+            return gguf_types.inputs_of(scheme)
+        if self._options.layout == compressed_tensors.NAME:
+            return compressed_tensors.inputs_of(scheme)
+        return self._options.activations and Scheme(self._options.activations)  # type: ignore[no-any-return]
 
     def _encode(self, words: str) -> list[int]:
         config = self._subject.model.config.get_text_config()
@@ -81,9 +91,7 @@ class Calibration:
                 subject.model, torch.tensor(unseen[:_SCORED_TOKENS]), opening
             )
             windows = scored.kwargs["input_ids"]
-            divergence = scoring.divergence(
-                subject, result.weights, self._options.activations, windows
-            )
+            divergence = scoring.divergence(subject, result.weights, self._inputs_of, windows)
         source = "that the model wrote" if self._given is None else f"of {self._options.calibrate}"
         report = [
             f"Calibrated on {counted(len(self._tokens), 'token')} {source}.",

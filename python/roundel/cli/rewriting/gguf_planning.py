@@ -12,7 +12,7 @@ from typing import Any
 from roundel._plan import roles
 from roundel._plan.plan import Choice, Member, Plan, make_plan
 from roundel._scheme import Scheme
-from roundel._text import abridged, naming
+from roundel._text import abridged, counted, naming
 from roundel.cli.rewriting import planning
 from roundel.cli.selection import DEQUANTIZE_FIRST
 from roundel.io import directory
@@ -52,8 +52,15 @@ def for_gguf(
     with naming(source.path):
         module, exporter = _build(model, name, exporter)
     model, members = planning.members_of(module, model, renames=True)
+    packed = [entry.name for entry in model.entries if entry.scheme is not None]
     with naming(source.path):
         model, members = _as_used(model, members, module, exporter)
+    remarks = list(exporter.remarks)
+    if unpacked := [e.name for e in model.entries if e.scheme is None and e.name in packed]:
+        remarks.append(
+            f"GGUF cannot hold {counted(len(unpacked), 'packed tensor')}, which became floats "
+            f"({unpacked[0]}, ...). For a smaller file, quantize the float model straight to .gguf."
+        )
     if text is None:
         plan = make_plan(members, [])
     elif any(entry.quantized for entry in source.entries) and not any(
@@ -63,7 +70,7 @@ def for_gguf(
     else:
         plan = _fitted(planning.plan_of(model, members, text, include, exclude), source)
     before = total_bytes(source.entries)
-    return planning.Planned(model, plan, before, exporter.remarks, exporter.encode)
+    return planning.Planned(model, plan, before, remarks, exporter.encode)
 
 
 def file_size(planned: planning.Planned) -> int:

@@ -1,5 +1,6 @@
 """`--size` and `--bits`: the schemes that a layout runs, and the bytes that a choice would take."""
 
+import itertools
 import math
 from argparse import Namespace
 from collections.abc import Collection, Mapping, Sequence
@@ -14,11 +15,6 @@ from roundel.io.formats import gguf_types
 from roundel.io.output import writing
 
 _HALF = Scheme("fp16")
-
-
-def _safe(schemes: Sequence[Scheme]) -> Scheme:
-    """For a weight whose effect is unknown."""
-    return next(scheme for scheme in schemes if scheme.bits >= 8)
 
 
 class Budget:
@@ -48,7 +44,7 @@ class Budget:
         self._bytes = options.size if options.bits is None else int(options.bits * self._values / 8)
         self.candidates = {name: self._schemes_for(self._members(name)[0]) for name in weights}
         for name in weights.keys() - used:
-            self.candidates[name] = [_safe(self.candidates[name])]
+            self.candidates[name] = [each for each in self.candidates[name] if each.bits >= 4]
         self._check({key: self.candidates[own[0]][0] for key, own in self._sets.items()})
 
     def _members(self, weight: str) -> list[Member]:
@@ -93,15 +89,30 @@ class Budget:
 
     def choose(self, losses: Mapping[str, Sequence[float] | None]) -> dict[str, Scheme]:
         """By the plan's names."""
-        options = {}
+        options, unknown = {}, []
         for key, weights in self._sets.items():
             members = [member for weight in weights for member in self._members(weight)]
             known = [own for weight in weights if (own := losses[weight])]
-            schemes = self.candidates[weights[0]]
-            pairs = list(zip(schemes, map(math.fsum, zip(*known, strict=True)), strict=False))
+            totals = map(math.fsum, zip(*known, strict=True)) if known else itertools.repeat(0.0)
             options[key] = [
                 budget.Option(scheme, sum(each.bytes_under(scheme) for each in members), loss)
-                for scheme, loss in pairs or [(_safe(schemes), 0.0)]
+                for scheme, loss in zip(self.candidates[weights[0]], totals, strict=False)
             ]
-        self._check({name: own[0].scheme for name, own in options.items()})
+            if not known:
+                unknown.append(key)
+        # A weight whose effect is unknown gets what all could have, if they had the same.
+        even = {key: own[0].scheme for key, own in options.items()}
+        for bits in sorted({o.scheme.bits_per_value for own in options.values() for o in own}):
+            trial = {key: _widest(own, bits).scheme for key, own in options.items()}
+            if not unknown or self._size_of(trial) > self._bytes:
+                break
+            even = trial
+        for key in unknown:
+            options[key] = [each for each in options[key] if each.scheme == even[key]]
         return self._spread(budget.allocate(options, self._bytes, self._size_of))
+
+
+def _widest(options: Sequence[budget.Option], bits: float) -> budget.Option:
+    """The best of at most so many bits, or else the smallest."""
+    within = [each for each in options if each.scheme.bits_per_value <= bits] or options[:1]
+    return max(within, key=lambda each: (each.nbytes, each.scheme.kind == "codebook"))

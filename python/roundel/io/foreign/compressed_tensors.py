@@ -212,6 +212,16 @@ def describe(weights: Sequence[Entry], scheme: Scheme, skipped: list[str]) -> di
     }
 
 
+def inputs_of(scheme: Scheme) -> Scheme | None:
+    """What the package rounds the inputs of such a weight to."""
+    if scheme.scale_format is None or not has_plain_scales(scheme, _SCALE_DTYPES):
+        return None
+    if _format(scheme) not in (INT, FLOAT):
+        return None
+    element = "e4m3" if scheme.kind == "float" else "int8"
+    return derive(element, group=scheme._fields.grouping.length or "row")
+
+
 def mixable(scheme: Scheme) -> list[Scheme]:
     """The schemes that one model may have beside `scheme`, which is int4 in groups."""
     longest = scheme._fields.grouping.length

@@ -68,6 +68,14 @@ def schemes_for(row: int) -> list[Scheme]:
     return sorted((s for s in schemes if holds(s, row)), key=lambda s: s.bits_per_value)
 
 
+def inputs_of(scheme: Scheme) -> Scheme | None:
+    """What llama.cpp rounds a layer's inputs to on the CPU, for weights of this type."""
+    import gguf
+
+    block = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_of(scheme)]][0]
+    return Scheme(f"int8:group={block}") if block > 1 else None
+
+
 def nearest(scheme: Scheme, row: int) -> Scheme:
     """`scheme` if a file can hold such rows under it, and else the nearest that is no coarser."""
     if holds(scheme, row):

@@ -48,7 +48,7 @@ class Calibrated:
     def report(self) -> list[str]:
         """A line for each reason that kept some weights from error feedback."""
         return [
-            f"{counted(len(names), 'weight')} got only a search for scales, since {reason}: "
+            f"{counted(len(names), 'weight')} got only a search for scales ({reason}): "
             f"{', '.join(names[:3])}{', ...' * (len(names) > 3)}"
             for reason, names in self.fallbacks.items()
         ]
@@ -76,7 +76,7 @@ def calibrate(
             seen.update(dict.fromkeys(subject.layers[layer].values(), calls.get(layer, 0)))
         for name in (name for name in parts if name not in seen):
             is_table = subject.choices[name].member.role in (roles.EMBEDDING, roles.POSITIONS)
-            work.search(name, None if is_table else "its layer's inputs cannot be watched")
+            work.search(name, None if is_table else "inputs that cannot be watched")
         repeated = {name: count for name, count in seen.items() if count > 1}
         gathered = reuse.inputs(subject, batches, repeated)
         for name in repeated:
@@ -88,7 +88,7 @@ def calibrate(
             else:
                 work.layer(layer, waiting)
         for name in (name for name in parts if name not in work.result.weights):
-            work.search(name, "its layer was never called")
+            work.search(name, "never called")
     return work.result
 
 
@@ -137,7 +137,7 @@ class _Work:
     def reused(self, name: str, inputs: Sequence[Tensor]) -> None:
         """On the inputs of all its uses."""
         if not inputs:
-            return self.search(name, "its layer's inputs cannot be watched")
+            return self.search(name, "inputs that cannot be watched")
         with self._subject.naming(name):
             problem = Problem(inputs)
             self._store(name, self._subject.matrix(name), partial(self._solve, problem))
@@ -148,7 +148,7 @@ class _Work:
         """A pair has a batch's run through the quantized model, and perhaps the original's."""
         subject, name = self._subject, self._subject.layers[layer]["weight"]
         if not pairs:
-            return self.search(name, "only the original model called its layer")
+            return self.search(name, "called only by the original model")
 
         def inputs(run: lockstep.Run) -> Tensor:
             return rows.of_layer(layer, run.arguments[0], run.mask, len(pairs))
@@ -207,7 +207,7 @@ class _Work:
         if "down_proj" in names:
             self._stack(names["down_proj"], count, second_inputs if calls else None)
         for name in (name for name in names.values() if name not in self.result.weights):
-            self.search(name, "its layer's inputs cannot be watched")
+            self.search(name, "inputs that cannot be watched")
 
     def _stack(self, name: str, count: int, inputs: Callable[[int], Tensor] | None) -> None:
         if name in self.result.weights or inputs is None:

@@ -1,11 +1,12 @@
 """How far a calibrated language model is from the original, on a text that it has not seen."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from roundel._quantized import Quantized
+from roundel._scheme import Scheme
 from roundel.torch._calibration.subject import Subject
 
 _ROWS_AT_ONCE = 8
@@ -13,12 +14,15 @@ _ROWS_AT_ONCE = 8
 
 @torch.no_grad()
 def divergence(
-    subject: Subject, weights: Mapping[str, Quantized], activations: str | None, windows: Tensor
+    subject: Subject,
+    weights: Mapping[str, Quantized],
+    inputs_of: Callable[[Scheme], Scheme | None],
+    windows: Tensor,
 ) -> float:
     """The mean KL from the exact floats, which are read a layer at a time."""
 
     def quantized(name: str) -> Tensor:
-        return subject.as_weight(name, weights[name], activations)
+        return subject.as_weight(name, weights[name], inputs_of(weights[name].scheme))
 
     logits = []
     for weight_of in (subject.floats, quantized):

@@ -52,16 +52,26 @@ class _Use:
 
 
 def losses(
-    subject: Subject, tokens: Tensor, schemes: Mapping[str, Sequence[Scheme]], seed: int
+    subject: Subject,
+    tokens: Tensor,
+    schemes: Mapping[str, Sequence[Scheme]],
+    inputs_of: Callable[[Scheme], Scheme | None],
+    seed: int,
 ) -> dict[str, list[float] | None]:
-    """For each weight, the loss under each of its schemes, or None if the text does not use it."""
+    """For each weight, the loss under each of its schemes, or None if the text does not use it.
+
+    `inputs_of` tells how the runtime rounds a layer's inputs, which may depend on its weight's
+    scheme and lose more than that does.
+    """
     length = min(_LENGTH, len(tokens), text.window_of(subject.model))
     starts = range(0, len(tokens) - length + 1, max(length, len(tokens) // _WINDOWS))[:_WINDOWS]
     generator = torch.Generator().manual_seed(seed)
-    watcher = _Watcher(subject)
+    roundings = {name: list(map(inputs_of, own)) for name, own in schemes.items()}
+    watcher = _Watcher(subject, roundings)
     with progress_bar("Measuring each weight's effect", 2 * len(starts) * len(schemes)) as advance:
         with contextlib.ExitStack() as hooks:
             for layer in subject.layers:
+                hooks.enter_context(layer.register_forward_pre_hook(watcher.before))
                 hooks.enter_context(layer.register_forward_hook(watcher.after, with_kwargs=True))
             table = subject.model.get_input_embeddings()
             hooks.enter_context(table.register_forward_hook(_needing_gradient, prepend=True))
@@ -100,10 +110,24 @@ def _draw(weights: Tensor, places: Tensor) -> Tensor:
 
 
 class _Watcher:
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
+    def __init__(self, subject: Subject, roundings: Mapping[str, Sequence[Scheme | None]]) -> None:
+        self._subject, self._roundings = subject, roundings
+        self._of_inputs: dict[tuple[str, Scheme | None], float] = defaultdict(float)
         self._uses: dict[str, dict[nn.Module, _Use]] = defaultdict(lambda: defaultdict(_Use))
         self._probed: dict[str, float] = defaultdict(float)
+
+    def before(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Give a linear layer a view of its input, whose gradient is that layer's alone."""
+        if not (args and rows.is_linear(layer) and args[0].requires_grad):
+            return args
+        name, x = self._subject.layers[layer]["weight"], args[0].view_as(args[0])
+        x.register_hook(partial(self._count_inputs, name, x.detach()))
+        return x, *args[1:]
+
+    def _count_inputs(self, name: str, x: Tensor, gradient: Tensor) -> None:
+        for scheme in filter(None, set(self._roundings[name])):
+            effects = (round(x, scheme) - x).float() * gradient
+            self._of_inputs[name, scheme] += float(effects.square().sum())
 
     def after(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         """Have the gradient of a layer's output counted."""
@@ -144,7 +168,7 @@ class _Watcher:
             ones = energies.new_ones(matrix.shape[1])
             error = (round(matrix, _PROBE) - matrix).float().square().sum() / len(matrix)
             uses.append(_Use(torch.ones_like(energies), ones * probed / error.clamp(min=1e-30)))
-        totals = [0.0] * len(schemes)
+        totals = [self._of_inputs[name, each] for each in self._roundings[name]]
         for use in uses:
             effects = use.rows / use.rows.sum() * energies
             importance = use.importance(matrix.shape[1])

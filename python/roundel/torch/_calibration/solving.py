@@ -37,10 +37,10 @@ class Problem:
     def obstacle(self, scheme: Scheme) -> str | None:
         """Why errors cannot be fed back, if they cannot."""
         if not self.tokens:
-            return "no token reached it"
+            return "no tokens"
         if self.tokens < max(_FEWEST_TOKENS, _TOKENS_A_COLUMN * self._inputs.width):
-            return "too few tokens reached it"
-        return "its Hessian is singular" if self._factor(scheme) is None else None
+            return "too few tokens"
+        return "a singular Hessian" if self._factor(scheme) is None else None
 
     def _factor(self, scheme: Scheme) -> Any:
         """The lower triangle and its order, or None."""

@@ -154,7 +154,21 @@ def test_padding_does_not_count():
         )
         for pad in (0, 77)
     ]
-    assert torch.equal(*(each(ids).logits for each in results))
+    as_pair = quantize_model(copy.deepcopy(model), "q4_0", calibration=[(ids, mask)])
+    as_lists = {"input_ids": ids.tolist(), "attention_mask": mask.tolist()}
+    results += as_pair, quantize_model(copy.deepcopy(model), "q4_0", calibration=as_lists)
+    assert all(torch.equal(each(ids).logits, results[0](ids).logits) for each in results[1:])
+
+
+def test_an_encoder_decoder_gets_its_labels():
+    sizes = {"vocab_size": 128, "d_model": 64, "d_ff": 64, "d_kv": 32, "num_heads": 2}
+    config = transformers.T5Config(**sizes, num_layers=1, decoder_start_token_id=0)
+    model, ids = (
+        transformers.T5ForConditionalGeneration(config).eval(),
+        torch.randint(128, (16, 32)),
+    )
+    batch = {"input_ids": ids, "labels": ids[:, :20].contiguous()}
+    assert gain(model, "int3", batch, lambda m: m(**batch).logits) < 1
 
 
 @pytest.mark.parametrize("has_tokenizer", [False, True])
@@ -187,11 +201,11 @@ class Branches(nn.Module):
 def test_what_falls_back_is_named():
     with pytest.warns(UserWarning, match="only a search") as caught:
         model = quantize_model(Branches(), "q4_0", calibration=[correlated(9)])
-    assert sorted(str(each.message).partition("since ")[2] for each in caught) == [
-        "its layer was never called: idle.weight",
-        "its layer's inputs cannot be watched: cell.weight_ih, cell.weight_hh",
-        "no token reached it: dead.weight",
-        "too few tokens reached it: used.weight",
+    assert sorted(str(each.message).partition("scales (")[2] for each in caught) == [
+        "inputs that cannot be watched): cell.weight_ih, cell.weight_hh",
+        "never called): idle.weight",
+        "no tokens): dead.weight",
+        "too few tokens): used.weight",
     ]
     assert all(isinstance(p, QuantizedTensor) for p in model.parameters() if p.ndim == 2)
 
@@ -201,7 +215,7 @@ def test_an_expert_that_saw_no_token_is_named():
     model.model.layers[0].mlp.router.bias.data[3] = -1e4
     experts = model.model.layers[0].mlp.experts
     unseen = experts.down_proj[3].T.detach().clone()
-    with pytest.warns(UserWarning, match=r"no token reached it: .*0.mlp.experts.gate_up_proj\[3\]"):
+    with pytest.warns(UserWarning, match=r"no tokens\): .*0.mlp.experts.gate_up_proj\[3\]"):
         quantize_model(model, "q4_0", calibration=torch.randint(128, (32, 32)))
     wanted = roundel.quantize(unseen, "q4_0", importance=torch.ones(96)).dequantize()
     assert torch.equal(experts.down_proj[3].T.dequantize(), wanted)
@@ -210,7 +224,7 @@ def test_an_expert_that_saw_no_token_is_named():
 def test_a_singular_hessian_falls_back(monkeypatch):
     monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda x: (x, 1))
     with pytest.warns(
-        UserWarning, match="3 weights got only a search for scales, since its Hessian"
+        UserWarning, match="3 weights got only a search for scales .a singular Hessian"
     ):
         quantize_model(network(), "q4_0", calibration=correlated(256))
 
