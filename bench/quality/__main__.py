@@ -24,6 +24,7 @@ class Setting(NamedTuple):
     types: tuple[str, ...]
     budgets: tuple[str, ...]
     options: tuple[str, ...] = ()
+    windows: int = 8  # That are scored.
 
 
 _HALF_THE_TEXT = "--calibration-tokens", "8192"
@@ -40,7 +41,7 @@ MODELS = {
         _HALF_THE_TEXT,
     ),
     "1.7B": Setting(
-        ("Q4_0", "IQ3_S", "IQ4_XS", "Q5_K_S"), ("IQ3_S", "IQ4_XS", "Q5_K_S"), _HALF_THE_TEXT
+        ("Q4_0", "IQ3_S", "IQ4_XS", "Q5_K_S"), ("IQ3_S", "IQ4_XS", "Q5_K_S"), _HALF_THE_TEXT, 4
     ),
 }
 
@@ -101,7 +102,15 @@ def main() -> None:
         (folder := options.folder / name).mkdir(parents=True, exist_ok=True)
         model = hub.locate(f"HuggingFaceTB/{name}", companions=True)
         texts = {"wikitext": options.test, "manual": manual(options.folder)}
-        tools = Tools(options.llama_cpp, options.programs, options.threads, model, folder, texts)
+        tools = Tools(
+            options.llama_cpp,
+            options.programs,
+            options.threads,
+            model,
+            folder,
+            texts,
+            setting.windows,
+        )
         peers = {
             k: _point(tools, k, tools.quantized(k, options.calibration)) for k in setting.types
         }

@@ -12,7 +12,6 @@ from pathlib import Path
 
 CONTEXT = 512
 IMATRIX_WINDOWS = 16
-SCORED_WINDOWS = 8  # It scores the second half of each.
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,7 @@ class Tools:
     model: Path
     folder: Path
     texts: Mapping[str, Path]
+    windows: int  # Of each text. It scores the second half of each.
 
     def _make(self, name: str, *command: object) -> Path:
         """Run `command`, with the path to write in place of None, unless that was done."""
@@ -58,7 +58,7 @@ class Tools:
     def divergence(self, file: Path, text: str) -> tuple[float, float]:
         """The mean KL of `file` from the float model, and its standard error."""
         of_floats, of_file = (
-            self._reading("llama-perplexity", each, self.texts[text], SCORED_WINDOWS)
+            self._reading("llama-perplexity", each, self.texts[text], self.windows)
             for each in (self.floats(), file)
         )
         base = self._make(f"{text}.logits", *of_floats, "--kl-divergence-base", None)

@@ -59,11 +59,14 @@ def layers(
     with subject.swapping(weight_of, wait), contextlib.ExitStack() as endings:
         for run in runs:
             endings.callback(run.throw)
+        latest = None
         while any(map(is_pending, watched)):
             for run in runs:
                 if not (run.dead or is_pending(run.layer)):
                     run.switch()
             ready.clear()
+            if latest is not None:
+                subject.retire(latest, done)
             if not (waiting := [run.layer for run in runs if run.layer is not None]):
                 return
-            yield min(waiting, key=rank.__getitem__)
+            yield (latest := min(waiting, key=rank.__getitem__))

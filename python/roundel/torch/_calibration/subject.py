@@ -5,7 +5,7 @@ import copy
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -66,6 +66,7 @@ class Subject:
         placing.adopt(self.model)
         if plugin := transformers_plugin.load_for(self.model):
             plugin.mark_loaded(self.model, None)
+        self._held = {layer: dict(layer._parameters) for layer in self.layers}
         # A cache would hold the keys and values of every layer for every batch.
         for each in self.model.modules():
             if is_pretrained(each):
@@ -110,6 +111,13 @@ class Subject:
         weight._storage.prepare(pieces=len(weight) if weight.ndim == 3 else 1)
         return weight
 
+    def retire(self, layer: Any, done: Mapping[str, Quantized]) -> None:
+        """Free the stand-ins of a layer that has run for the last time. It keeps the results."""
+        for key, name in self.layers[layer].items():
+            fold, dtype = self.choices[name].member.fold, self._dtypes[name]
+            self._held[layer][key] = as_weight(weights_of(done[name]), dtype, fold)
+        layer._parameters.update(self._held[layer])
+
     @contextlib.contextmanager
     def swapping(
         self,
@@ -120,7 +128,7 @@ class Subject:
 
         `before` is first told of the layer and its arguments.
         """
-        own = {layer: dict(layer._parameters) for layer in self.layers}
+        own = self._held
 
         def swap(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if before is not None:
