@@ -52,7 +52,9 @@ class Tools:
         """The model in one of its types, with an importance matrix."""
         reading = self._reading("llama-imatrix", self.floats(), calibration, IMATRIX_WINDOWS)
         imatrix = self._make("imatrix.gguf", *reading, "--no-ppl", "-o", None)
-        quantizer = self.programs / "llama-quantize", "--imatrix", imatrix
+        # Roundel's `-s q4_0` has this head, so the two files then take the same bytes.
+        head = ("--token-embedding-type", "q8_0") if kind == "Q4_0" else ()
+        quantizer = self.programs / "llama-quantize", "--imatrix", imatrix, *head
         return self._make(f"{kind}.gguf", *quantizer, self.floats(), None, kind, self.threads)
 
     def divergence(self, file: Path, text: str) -> tuple[float, float]:
