@@ -71,7 +71,7 @@ class Calibration:
             return gguf_types.inputs_of(scheme)
         if self._options.layout == compressed_tensors.NAME:
             return compressed_tensors.inputs_of(scheme)
-        return self._options.activations and Scheme(self._options.activations)  # type: ignore[no-any-return]
+        return self._options.activations and Scheme(self._options.activations)
 
     def _encode(self, words: str) -> list[int]:
         config = self._subject.model.config.get_text_config()
