@@ -40,7 +40,7 @@ MODELS = {
         ("IQ3_S", "Q4_K_S", "Q5_K_S"),
         _HALF_THE_TEXT,
     ),
-    "1.7B": Setting(("Q4_0", "IQ3_S", "IQ4_XS", "Q5_K_S"), ("IQ3_S", "IQ4_XS"), _HALF_THE_TEXT, 4),
+    "1.7B": Setting(("Q4_0", "IQ3_S", "IQ4_XS"), ("IQ3_S", "IQ4_XS"), _HALF_THE_TEXT, 4),
 }
 
 

@@ -18,7 +18,7 @@ from roundel._round import quantize
 from roundel._scheme import Scheme
 from roundel._text import counted
 from roundel.io.progress import progress_bar
-from roundel.torch._calibration import lockstep, reuse, rows
+from roundel.torch._calibration import heap, lockstep, reuse, rows
 from roundel.torch._calibration.batches import Batch
 from roundel.torch._calibration.solving import Problem
 from roundel.torch._calibration.subject import STAND_IN, Subject
@@ -26,6 +26,7 @@ from roundel.torch._inference.storage import as_quantized, join, weights_of
 
 # From here on, the original model's 8 bits are no better a guide than the quantized one.
 _FINE_BITS = 7
+_TRIM_EVERY = 1 << 24  # Values of weights.
 
 
 class Part(NamedTuple):
@@ -105,6 +106,7 @@ class _Work:
         self._subject, self._parts, self._count = subject, parts, count
         self._inputs: list[tuple[Tensor, object]] = []  # Of the last problem, with their versions.
         self._problem: Any = None
+        self._since_trim = _TRIM_EVERY  # Writing the text has left holes too.
 
     def _fall_back(self, name: str, reason: str | None) -> None:
         if reason is not None:
@@ -123,6 +125,10 @@ class _Work:
         is_whole = own[0].rows is None
         self.result.weights[name] = result if is_whole else quantize(assembled, STAND_IN)
         self._count(name)
+        self._since_trim += matrix.numel()
+        if self._since_trim >= _TRIM_EVERY:
+            self._since_trim = 0
+            heap.trim()
 
     def search(self, name: str, reason: str | None) -> None:
         """With nothing known of the inputs."""
