@@ -147,8 +147,8 @@ static const rdl_name nicknames[] = {
     {"bfloat", "bf16"},
     {"w4a16", "int4:group=128"},
     {"w8a16", "int8:group=row"},
-    {"gptq", "int4:group=128, with calibration"},
-    {"awq", "uint4:group=128, with calibration"},
+    {"gptq", "int4:group=128, which --calibrate improves as GPTQ does"},
+    {"awq", "uint4:group=128, which --calibrate improves"},
     {NULL, NULL},
 };
 

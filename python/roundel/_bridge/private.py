@@ -240,6 +240,12 @@ def non_persistent_buffers(module: torch.nn.Module) -> set[str]:
     return names
 
 
+def padding_of(convolution: torch.nn.Module) -> list[int]:
+    """As `functional.pad` takes it, whether it was given as numbers or as "same"."""
+    sides: list[int] = _member(convolution, "_reversed_padding_repeated_twice")
+    return sides
+
+
 def refresh_flat_weights(layer: torch.nn.RNNBase) -> None:
     """Have a recurrent layer list its weights again, after some were replaced."""
     _member(layer, "_init_flat_weights")()

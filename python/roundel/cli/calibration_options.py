@@ -58,8 +58,9 @@ def add(parser: arguments.Parser) -> None:
         "--device", help="where calibration runs the model, such as cuda (default: cpu)"
     )
     parser.add_argument(
-        "--importance",
         "--imatrix",
+        "--importance",
+        dest="importance",
         type=Path,
         metavar="FILE",
         help="search scales under this importance matrix of llama.cpp, without calibrating",

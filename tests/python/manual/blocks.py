@@ -69,7 +69,9 @@ class Reader:
         for line in _statements(block.code):
             name = line.removeprefix("roundel::").partition("(")[0]
             schema = str(getattr(torch.ops.roundel, name).default._schema)
-            assert re.fullmatch(re.escape(line).replace("WEIGHTS", "Tensor codes.*shape"), schema)
+            pattern = re.escape(line).replace("WEIGHTS", "Tensor codes.*shape")
+            later = re.escape("Tensor? offsets=None, Tensor? outer_offsets=None")
+            assert re.fullmatch(pattern.replace("LATER", later), schema), schema
 
     def script(self, block):
         for words in shell.commands(block.code):

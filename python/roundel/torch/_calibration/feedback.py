@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from roundel._arrays import Array, float_dtype
+from roundel._bridge import private
 from roundel._fit import fit
 from roundel._plan import roles
 from roundel._quantized import Quantized
@@ -95,7 +96,7 @@ def calibrate(
 
 def _version(x: Tensor) -> object:
     """Equal only if `x` has not been written to since. An inference tensor does not say."""
-    return object() if x.is_inference() else x._version
+    return object() if x.is_inference() else private.version(x)
 
 
 class _Work:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from roundel._bridge import private
 from roundel.torch._survey import is_conv1d
 
 _MOST_PATCHES = 1 << 16  # Of all batches. Each pixel is in several, and neighbours are alike.
@@ -40,7 +41,7 @@ def of_layer(layer: Any, x: Tensor, mask: Tensor | None, batches: int) -> Tensor
     rank = len(layer.kernel_size)
     x = x if x.ndim == rank + 2 else x[None]
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-    x = functional.pad(x, layer._reversed_padding_repeated_twice, mode)
+    x = functional.pad(x, private.padding_of(layer), mode)
     sizes = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
     for axis, (size, stride, dilation) in enumerate(sizes, 2):
         x = x.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
