@@ -41,7 +41,7 @@ def draw(path: Path, panels: Sequence[Panel]) -> None:
         axes.margins(x=0.18, y=0.08)
         axes.grid(color="#e6e6e6")
         axes.spines[["top", "right"]].set_visible(False)
-    all_axes[0].set_ylabel("KL from the float model on WikiText-2 (lower is better)")
+    all_axes[0].set_ylabel("KL on WikiText-2 (lower is better)")
     handles, labels = all_axes[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=130)
@@ -51,4 +51,5 @@ def _plot(axes: Any, points: Sequence[Point], style: str, colour: str, label: st
     places = [(point.size / 1e6, point.divergences[0]) for point in points]
     axes.plot(*zip(*places, strict=True), style, color=colour, label=label, markersize=5)
     for point, place in zip(points, places, strict=True):
-        axes.annotate(point.label, place, (5, 2), textcoords="offset points", size=8, color=QUIET)
+        shift = (5, 2) if colour == BEHIND else (5, -9)
+        axes.annotate(point.label, place, shift, textcoords="offset points", size=8, color=QUIET)

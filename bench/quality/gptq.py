@@ -14,9 +14,9 @@ from bench.quality import runs
 from bench.quality.texts import manual
 
 TOKENS, WINDOW, SCORED = 8192, 512, 2048
-# The model, the group, and how many layers of it to keep. The rows of the small model are not whole
-# groups of 128, and llm-compressor takes most of an hour over the large one.
-CASES = ("1.7B", 128, 3), ("135M", 64, 30)
+# The model, the group, and how many layers of it to keep. The rows of the two small models are not
+# whole groups of 128.
+CASES = (("1.7B", 128, 3),)
 
 _library: Any = transformers
 

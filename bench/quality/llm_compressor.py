@@ -12,8 +12,8 @@ from typing import Any
 
 def main(model: str, tokens: str, group: str, output: str) -> None:
     """With its defaults, but in float32, which is faster than bfloat16 on most processors."""
-    names = "datasets", "llmcompressor", "llmcompressor.modifiers.quantization", "transformers"
-    datasets, library, modifiers, transformers = map(import_module, names)
+    names = "torch", "llmcompressor", "llmcompressor.modifiers.quantization", "transformers"
+    torch, library, modifiers, transformers = map(import_module, names)
     rows = json.loads(Path(tokens).read_text())
     loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32")
     weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": int(group)}
@@ -21,7 +21,7 @@ def main(model: str, tokens: str, group: str, output: str) -> None:
     library.oneshot(
         model=loaded,
         processor=transformers.AutoTokenizer.from_pretrained(model),
-        dataset=datasets.Dataset.from_dict({"input_ids": rows}),
+        dataset=torch.utils.data.DataLoader([{"input_ids": torch.tensor(row)} for row in rows]),
         recipe=modifiers.GPTQModifier(config_groups=groups, ignore=["lm_head"]),
         max_seq_length=len(rows[0]),
         num_calibration_samples=len(rows),
