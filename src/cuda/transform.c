@@ -276,5 +276,6 @@ void rdl_cuda_transform_run(rdl_cuda_queue *queue, const rdl_cuda_transform *tra
                                                                : RDL_KERNEL_round_values;
         rdl_cuda_launch(queue, first + action, blocks_for(job.units), &job);
     }
-    if (transform->encoding) pack_scales(queue, transform->storage, &plan, &job);
+    if (transform->encoding && transform->storage)
+        pack_scales(queue, transform->storage, &plan, &job);
 }
