@@ -5,7 +5,6 @@ writes, and gets as many bytes as one of llama.cpp's files takes. It takes hours
 """
 
 import argparse
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -85,12 +84,9 @@ def main() -> None:
     add = parser.add_argument
     add("--llama-cpp", type=Path, required=True, help="its source, for its converter")
     add("--programs", type=Path, required=True, help="the folder of llama-quantize and the others")
-    add("--test", type=Path, required=True, help="WikiText-2's test set")
-    add("--calibration", type=Path, required=True, help="WikiText-2's validation set")
-    add("--folder", type=Path, default=Path("build/quality"), help="where files stay; about 15 GB")
     add("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    add("--threads", type=int, default=os.cpu_count())
     add("--chart", type=Path, default=Path("build/quality.png"))
+    runs.add_options(parser)
     options = parser.parse_args()
     print("| Model | Roundel | llama.cpp | MB | Its KL | Ours | Ratio | Target |")
     print("|---|---|---|--:|--:|--:|--:|---|")

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -45,10 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.quality.gptq", description=__doc__)
     add = parser.add_argument
     add("--python", type=Path, required=True, help="that of an environment with llmcompressor")
-    add("--test", type=Path, required=True, help="WikiText-2's test set")
-    add("--calibration", type=Path, required=True, help="WikiText-2's validation set")
-    add("--folder", type=Path, default=Path("build/quality"), help="where files stay")
-    add("--threads", type=int, default=os.cpu_count())
+    runs.add_options(parser)
     options = parser.parse_args()
     print("| Model | Group | Tool | Seconds | Processor seconds | KL on WikiText-2, the manual |")
     print("|---|--:|---|--:|--:|--:|")

@@ -1,5 +1,6 @@
 """Commands whose time and memory count. The figures stay beside the output."""
 
+import argparse
 import json
 import os
 import subprocess
@@ -16,6 +17,15 @@ class Cost(NamedTuple):
     seconds: float
     processor_seconds: float
     memory: int
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    """Those that both comparisons take."""
+    add = parser.add_argument
+    add("--test", type=Path, required=True, help="WikiText-2's test set")
+    add("--calibration", type=Path, required=True, help="WikiText-2's validation set")
+    add("--folder", type=Path, default=Path("build/quality"), help="where files stay; about 15 GB")
+    add("--threads", type=int, default=os.cpu_count())
 
 
 def measured(command: Sequence[object], output: Path, threads: int) -> Cost:

@@ -108,6 +108,14 @@ def add_json(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
+def token_count(text: str, most: int = 999_999_999) -> int:
+    """The type of an option that counts tokens."""
+    text = text.strip()
+    if not (text.isdecimal() and len(text) <= 9 and 2 <= int(text) <= most):
+        raise argparse.ArgumentTypeError(f"{text!r} is not an integer from 2 to {most}")
+    return int(text)
+
+
 def _seed(text: str) -> int:
     text = text.strip()
     if not (text.isdecimal() and len(text) <= 20 and int(text) < 2**64):

@@ -4,6 +4,7 @@ import math
 import re
 from argparse import ArgumentTypeError, Namespace
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 
 from roundel._fit import CALIBRATION_TOKENS
@@ -28,7 +29,7 @@ def add_calibrate(parser: arguments.Parser) -> None:
     )
     parser.add_argument(
         "--calibration-tokens",
-        type=_tokens,
+        type=partial(arguments.token_count, most=_MOST_TOKENS),
         metavar="N",
         help=f"how much text to use; time and memory grow with it (default: {CALIBRATION_TOKENS})",
     )
@@ -116,10 +117,3 @@ def _bits(text: str) -> float:
     if not 0 < bits <= 64:
         raise ArgumentTypeError(f"{text!r} is not a number above 0 and at most 64")
     return bits
-
-
-def _tokens(text: str) -> int:
-    text = text.strip()
-    if not (text.isdecimal() and len(text) <= 9 and 2 <= int(text) <= _MOST_TOKENS):
-        raise ArgumentTypeError(f"{text!r} is not an integer from 2 to {_MOST_TOKENS}")
-    return int(text)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from argparse import ArgumentTypeError, Namespace
+from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import ExitStack
 from importlib.util import find_spec
@@ -80,14 +80,14 @@ def register(commands: arguments.Commands) -> None:
     )
     add(
         "--tokens",
-        type=_count,
+        type=arguments.token_count,
         default=DEFAULT_TOKENS,
         metavar="N",
         help="use at most the first N tokens of the text (default: %(default)s)",
     )
     add(
         "--context",
-        type=_count,
+        type=arguments.token_count,
         metavar="N",
         help=f"context length (default: {DEFAULT_CONTEXT}, or the model's limit if that is lower)",
     )
@@ -108,13 +108,6 @@ def register(commands: arguments.Commands) -> None:
     arguments.add_force(parser)
     arguments.add_seed(parser)
     arguments.add_json(parser)
-
-
-def _count(text: str) -> int:
-    text = text.strip()
-    if not (text.isdecimal() and len(text) <= 9 and int(text) >= 2):
-        raise ArgumentTypeError(f"{text!r} is not an integer from 2 to 999999999")
-    return int(text)
 
 
 def _run(options: Namespace) -> None:

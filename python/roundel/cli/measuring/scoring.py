@@ -12,10 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from roundel.io.progress import progress_bar
+from roundel.torch._calibration.scoring import ROWS_AT_ONCE, summed_divergence
 
 TIMED_STEPS = 16
-
-_ROWS_AT_ONCE = 8  # Of logits, so that the temporaries are small and stay in cache.
 
 
 @dataclass(frozen=True)
@@ -64,14 +63,12 @@ class _Tally:
         return logits[0, -count:]
 
     def add(self, logits: Tensor, reference: Tensor, targets: Tensor) -> None:
-        parts = (torch.split(tensor, _ROWS_AT_ONCE) for tensor in (logits, reference, targets))
+        parts = (torch.split(tensor, ROWS_AT_ONCE) for tensor in (logits, reference, targets))
         for own, theirs, following in zip(*parts, strict=True):
             found = own.log_softmax(-1)
             self.loss -= float(found.gather(1, following[:, None]).sum())
             if logits is not reference:
-                expected = theirs.log_softmax(-1)
-                terms = expected.exp() * (expected - found)
-                self.divergence += float(terms.masked_fill_(expected.isneginf(), 0).sum())
+                self.divergence += summed_divergence(theirs.log_softmax(-1), found)
 
     def finish(self, windows: Windows) -> Score:
         loss = self.loss / windows.predictions

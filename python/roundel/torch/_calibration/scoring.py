@@ -9,7 +9,13 @@ from roundel._quantized import Quantized
 from roundel._scheme import Scheme
 from roundel.torch._calibration.subject import Subject
 
-_ROWS_AT_ONCE = 8
+ROWS_AT_ONCE = 8  # Of logits, so that the temporaries are small and stay in cache.
+
+
+def summed_divergence(expected: Tensor, found: Tensor) -> float:
+    """Of rows of log-probabilities."""
+    terms = expected.exp() * (expected - found)
+    return float(terms.masked_fill_(expected.isneginf(), 0).sum())
 
 
 @torch.no_grad()
@@ -28,10 +34,7 @@ def divergence(
     for weight_of in (subject.floats, quantized):
         with subject.swapping(weight_of):
             outputs = subject.model(input_ids=windows.to(subject.device)).logits
-        logits.append(outputs.flatten(0, 1).split(_ROWS_AT_ONCE))
-    total = 0.0
-    for expected, found in zip(*logits, strict=True):
-        expected, found = expected.log_softmax(-1), found.log_softmax(-1)
-        terms = expected.exp() * (expected - found)
-        total += float(terms.masked_fill_(expected.isneginf(), 0).sum())
+        logits.append(outputs.flatten(0, 1).split(ROWS_AT_ONCE))
+    pairs = zip(*logits, strict=True)
+    total = sum(summed_divergence(*(each.log_softmax(-1) for each in pair)) for pair in pairs)
     return max(total / windows.numel(), 0.0)
